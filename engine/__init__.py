@@ -1,0 +1,1 @@
+"""A continuous-batching inference engine. Its Python names are private; `cbench serve` is its interface."""

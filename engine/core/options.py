@@ -1,0 +1,110 @@
+"""What the user asks of the engine, and the limits that this becomes on a device."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class EngineOptions(BaseModel):
+    """Each field is a command-line flag and a key under `engine:` in a workload file. Times are in seconds."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: str = Field(
+        DEFAULT_MODEL, min_length=1, description="A hub name, a folder, or a built-in shape such as llama-3.1-8b."
+    )
+    random_weights: bool = Field(False, description="Use random weights of the model's shape; downloads no weights.")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="auto is bfloat16 on CUDA and float32 on the CPU."
+    )
+    eager: bool = Field(False, description="Plain torch only: no kernels, graphs, overlap or packed weights.")
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads for the model. Default: from the cores.")
+    batching: Literal["continuous", "static", "dynamic", "padded"] = Field(
+        "continuous", description="Admit at every step, or run one group at a time as a baseline."
+    )
+    batch_wait: float = Field(0.1, ge=0, description="How long dynamic batching waits for a full group.")
+    token_budget: int | None = Field(
+        None, ge=1, le=1 << 20, description="Most tokens in one step. Default: 512 on the CPU, 2048 on a GPU."
+    )
+    max_seqs: int | None = Field(
+        None, ge=1, le=1 << 14, description="Most sequences in one step. Default: 64 on the CPU, 256 on a GPU."
+    )
+    prefill: Literal["chunked", "whole", "first"] = Field(
+        "chunked", description="Prompts fill what decodes leave, are never split, or run alone ahead of decodes."
+    )
+    prefill_chunk: int | None = Field(None, ge=1, description="Most tokens of one prompt in a chunked step.")
+    policy: Literal["fcfs", "priority", "deadline", "fair"] = Field("fcfs", description="Who is served first.")
+    tenant_weights: dict[str, Annotated[float, Field(gt=0)]] = Field(
+        {}, description="A tenant's share under the fair policy, as NAME=WEIGHT. Repeat it for each. Default: 1."
+    )
+    kv_tokens: int | None = Field(
+        None, ge=BLOCK_TOKENS, le=1 << 26, description="KV cache on the device. Default: from free memory."
+    )
+    swap_tokens: int | None = Field(
+        None, ge=0, le=1 << 26, description="KV swap space on the host. Default: from free memory."
+    )
+    on_full: Literal["recompute", "swap", "auto", "wait", "reject"] = Field(
+        "recompute", description="What happens when the KV cache is full."
+    )
+    max_wait: float | None = Field(None, ge=0, description="A request that has waited this long goes first.")
+    max_preemptions: int | None = Field(None, ge=0, description="A request preempted this often is spared.")
+    max_queue: int | None = Field(None, ge=0, description="Most waiting requests; more are answered with 429.")
+    prefix_cache: bool = Field(True, description="Reuse the KV blocks of a prompt's known prefix.")
+    speculate: int = Field(0, ge=0, le=16, description="Draft up to N tokens a step from the request's own n-grams.")
+
+    @property
+    def may_swap(self) -> bool:
+        return self.batching == "continuous" and self.on_full in ("swap", "auto")
+
+    @property
+    def may_overlap(self) -> bool:
+        """Drafts are made from a request's latest token, so speculation cannot plan a step ahead."""
+        return not self.eager and not self.speculate
+
+    def step_limits(self, *, gpu: bool) -> tuple[int, int]:
+        """The token budget and the most sequences, with the device's defaults filled in."""
+        token_budget = self.token_budget or (2048 if gpu else 512)
+        return token_budget, min(self.max_seqs or (256 if gpu else 64), token_budget)
+
+
+@dataclass(frozen=True)
+class PreemptionCosts:
+    """What `--on-full auto` weighs. A swap's figures cover the way out and back."""
+
+    swap_s: float = 0.0
+    swap_token_s: float = 0.0
+    recompute_token_s: float = 0.0
+
+    def favour_swap(self, tokens: int) -> bool:
+        return self.swap_s + tokens * self.swap_token_s < tokens * self.recompute_token_s
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What an executor can hold. It tells the scheduler all that the scheduler knows of the device."""
+
+    token_budget: int
+    max_seqs: int
+    max_context: int
+    kv_blocks: int
+    swap_blocks: int = 0
+    block_bytes: int = 0
+    depth: int = 1  # steps in flight: with 2, the host plans while the device runs
+    costs: PreemptionCosts = PreemptionCosts()
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_blocks * BLOCK_TOKENS
+
+    @property
+    def max_request_tokens(self) -> int:
+        return min(self.max_context, self.kv_tokens)

@@ -1,0 +1,1 @@
+"""Triton kernels. Each has a plain twin in `engine.runtime.torch_ops` or beside it."""

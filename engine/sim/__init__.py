@@ -1,0 +1,1 @@
+"""The real scheduler and loop against a cost model, in virtual time."""

@@ -1,0 +1,120 @@
+import itertools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.core.blocks import BlockPool
+from engine.core.cache import KVCache
+from engine.core.messages import Cancel, Sampling, Submit
+from engine.core.options import PreemptionCosts
+from tests.support.checking import VOCAB, run_checked
+
+CHOICES = {
+    "batching": ["continuous", "static", "dynamic", "padded"],
+    "prefill": ["chunked", "whole", "first"],
+    "policy": ["fcfs", "priority", "deadline", "fair"],
+    "on_full": ["recompute", "swap", "auto", "wait", "reject"],
+    "prefix_cache": [True, False],
+}
+PACING = [{"depth": 1}, {"depth": 2}, {"speculate": 3}]
+
+
+def crowd(rng, size):
+    """Requests that share prefixes, stop early, carry deadlines and are cancelled at any moment."""
+    stems = [[rng.randrange(VOCAB) for _ in range(48)] for _ in range(2)]
+    commands = []
+    for number in range(size):
+        arrival = rng.choice([0.0, rng.uniform(0, 0.5)])
+        prompt = rng.choice(stems)[: rng.choice([1, 15, 16, 32, 33, 48])]
+        prompt += [rng.randrange(VOCAB) for _ in range(rng.choice([0, 0, 5, 20]))]
+        commands.append(
+            Submit(
+                number,
+                prompt,
+                max_tokens=rng.choice([1, 2, 17, 30, 45]),
+                arrival=arrival,
+                sampling=Sampling(seed=rng.randrange(2)),
+                stop_ids=frozenset([0] if rng.random() < 0.2 else []),
+                tenant=rng.choice("abc"),
+                priority=rng.randrange(3),
+                deadline=arrival + rng.uniform(0, 1.5) if rng.random() < 0.4 else None,
+            )
+        )
+        if rng.random() < 0.25:
+            commands.append(Cancel(number, arrival + rng.choice([0, 0.011, rng.uniform(0, 0.6)])))
+    return commands
+
+
+def tight_limits(rng):
+    token_budget = rng.choice([3, 16, 50, 128])
+    return {
+        "token_budget": token_budget,
+        "max_seqs": min(rng.choice([1, 3, 8]), token_budget),
+        "kv_blocks": rng.choice([4, 7, 9, 14]),
+        "swap_blocks": rng.choice([0, 3, 20]),
+        "costs": PreemptionCosts(swap_s=30, recompute_token_s=1),
+        "prefill_chunk": rng.choice([None, 7]),
+        "max_wait": rng.choice([None, None, 0.0, 0.1]),
+        "max_preemptions": rng.choice([None, None, 0, 1]),
+        "max_queue": rng.choice([None, None, None, 0, 3]),
+        "tenant_weights": {"a": 3},
+    }
+
+
+@pytest.mark.parametrize("batching", CHOICES["batching"])
+def test_invariants_hold_under_every_combination_of_options(batching):
+    others = {name: values for name, values in CHOICES.items() if name != "batching"}
+    steps = []
+    for seed, (pacing, *values) in enumerate(itertools.product(PACING, *others.values())):
+        rng = random.Random(seed)
+        options = {"batching": batching, **dict(zip(others, values, strict=True)), **pacing, **tight_limits(rng)}
+        steps += run_checked(crowd(rng, 10), **options).steps
+    if batching == "continuous":  # the crowds do reach the hard paths
+        for counter in ("preemptions", "forced_preemptions", "swaps", "evictions", "accepted_tokens"):
+            assert sum(getattr(step, counter) for step in steps) > 0, counter
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(
+    rng=st.randoms(use_true_random=False),
+    size=st.integers(1, 14),
+    pacing=st.sampled_from(PACING),
+    options=st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()}),
+)
+def test_invariants_hold_for_any_crowd(rng, size, pacing, options):
+    script = run_checked(crowd(rng, size), **options, **pacing, **tight_limits(rng))
+    assert len(script.finished) == size
+
+
+def run_crowds():
+    for seed in range(20):
+        run_checked(crowd(random.Random(seed), 12), kv_blocks=9)
+
+
+def test_checker_catches_a_planted_double_free(monkeypatch):
+    release = KVCache.release
+
+    def release_twice(cache, request, **flags):
+        cache.device.release(request.blocks[:1])
+        release(cache, request, **flags)
+
+    run_crowds()
+    monkeypatch.setattr(KVCache, "release", release_twice)
+    with pytest.raises(AssertionError, match="reference counts"):
+        run_crowds()
+
+
+def test_checker_catches_a_planted_stale_block(monkeypatch):
+    allocate = BlockPool.allocate
+
+    def allocate_but_stay_findable(pool, count):
+        findable = dict(pool._block_of)
+        blocks = allocate(pool, count)
+        pool._block_of.update(findable)
+        return blocks
+
+    monkeypatch.setattr(BlockPool, "allocate", allocate_but_stay_findable)
+    with pytest.raises(AssertionError, match=r"another sequence|other tokens|shared block"):
+        run_crowds()

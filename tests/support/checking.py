@@ -1,0 +1,207 @@
+"""An executor without torch that notices every wrong block, and a port that plays a script to the real loop."""
+
+import math
+import zlib
+from collections import defaultdict, deque
+
+from engine.core.loop import make_scheduler, run_loop
+from engine.core.messages import Cancel, Finished, Submit
+from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
+from engine.core.plan import PADDING
+
+VOCAB = 4  # so small that drafts often match and stop tokens often come
+STEP_S = 0.01
+
+
+def chain(digest, token):
+    return zlib.crc32(bytes([token % 256, token // 256]), digest)
+
+
+def next_token(digest, seed):
+    return chain(digest, seed) >> 8 & VOCAB - 1
+
+
+def reply_alone(submit):
+    """The reply by definition, with no cache and no scheduler."""
+    digest, reply = 1, []
+    for token in submit.prompt:
+        digest = chain(digest, token)
+    while len(reply) < submit.max_tokens and not (reply and reply[-1] in submit.stop_ids):
+        reply.append(next_token(digest, submit.sampling.seed))
+        digest = chain(digest, reply[-1])
+    return reply
+
+
+class CheckingExecutor:
+    """Each KV slot holds a token and the digest of all tokens up to it, so a reader can verify its whole context."""
+
+    def __init__(self, limits):
+        self.limits = limits
+        self.device = [[None] * BLOCK_TOKENS for _ in range(limits.kv_blocks)]
+        self.host = [None] * limits.swap_blocks
+        self.tables = defaultdict(list)
+        self.seeds, self.last_sample = {}, {}
+
+    def launch(self, plan):
+        assert sum(entry.count for entry in plan.entries) <= self.limits.token_budget
+        assert all(entry.count > 0 and 0 <= entry.slot < self.limits.max_seqs for entry in plan.entries)
+        for copy in plan.copies:
+            for on_device, on_host in zip(copy.device_blocks, copy.host_blocks, strict=True):
+                if copy.to_host:
+                    self.host[on_host] = list(self.device[on_device])
+                else:
+                    self.device[on_device] = list(self.host[on_host])
+        for slot, sampling in plan.joins:
+            self.seeds[slot] = sampling.seed
+            self.last_sample.pop(slot, None)
+        for write in plan.table_writes:
+            assert write.index <= len(self.tables[write.slot])
+            self.tables[write.slot][write.index :] = write.blocks
+        return [token for entry in plan.entries for token in self._run(entry)]
+
+    def collect(self, handle):
+        return handle
+
+    def _cell(self, slot, position):
+        assert position < self.limits.max_context
+        return self.device[self.tables[slot][position // BLOCK_TOKENS]], position % BLOCK_TOKENS
+
+    def _run(self, entry):
+        if entry.request_id == PADDING:
+            for position in range(entry.start, entry.start + entry.count):
+                block, offset = self._cell(entry.slot, position)
+                block[offset] = None
+            return [0] * entry.samples
+        digest = 1
+        for position in range(entry.start):
+            block, offset = self._cell(entry.slot, position)
+            assert block[offset] is not None, "read a KV slot that holds nothing"
+            digest = chain(digest, block[offset][0])
+            assert block[offset][1] == digest, "read a KV slot of another sequence"
+        tokens = list(entry.tokens) or [self.last_sample[entry.slot]]
+        assert len(tokens) == entry.count
+        sampled = []
+        for position, token in enumerate(tokens, entry.start):
+            digest = chain(digest, token)
+            block, offset = self._cell(entry.slot, position)
+            block[offset] = (token, digest)
+            sampled.append(next_token(digest, self.seeds[entry.slot]))
+        if entry.samples:
+            self.last_sample[entry.slot] = sampled[-1]
+        return sampled[len(sampled) - entry.samples :]
+
+
+class Script:
+    """A port on a virtual clock where a step takes 10 ms. It keeps all that the loop sends."""
+
+    def __init__(self, commands, most_steps=20_000):
+        self._due = deque(sorted(commands, key=self._time_of))
+        self._most_steps = most_steps
+        self.time = 0.0
+        self.replies, self.token_times = defaultdict(list), defaultdict(list)
+        self.finished, self.finish_times, self.steps = {}, {}, []
+
+    @staticmethod
+    def _time_of(command):
+        return command.time if isinstance(command, Cancel) else command.arrival
+
+    def now(self):
+        return self.time
+
+    def receive(self, until):
+        until = min(until, self._time_of(self._due[0])) if self._due else until
+        if until == math.inf:
+            return None
+        self.time = max(self.time, until)
+        commands = []
+        while self._due and self._time_of(self._due[0]) <= self.time:
+            commands.append(self._due.popleft())
+        return commands
+
+    def send(self, outputs, step):
+        for output in outputs:
+            assert output.id not in self.finished, "output after the final event"
+            if isinstance(output, Finished):
+                self.finished[output.id], self.finish_times[output.id] = output, self.time
+            else:
+                self.replies[output.id] += output.tokens
+                self.token_times[output.id].append(self.time)
+        if step:
+            self.steps.append(step)
+            assert len(self.steps) < self._most_steps, "the scheduler makes no progress"
+
+    def play(self, scheduler, executor):
+        collect = executor.collect
+
+        def timed_collect(handle):
+            self.time = round(self.time + STEP_S, 9)
+            return collect(handle)
+
+        executor.collect = timed_collect
+        try:
+            run_loop(scheduler, executor, self)
+        finally:
+            del executor.collect
+        return self
+
+
+def check_books(scheduler):
+    """Reference counts equal the holders, on the device and on the host."""
+    holders = list(scheduler.running) + list(getattr(scheduler, "_endings", ()))
+    for pool, tables in (
+        (scheduler.cache.device, [request.blocks for request in holders]),
+        (scheduler.cache.host, scheduler.cache.swapped.values()),
+    ):
+        counts = [0] * pool.size
+        for table in tables:
+            for block in table:
+                counts[block] += 1
+        assert pool._references == counts, "reference counts do not match the holders"
+        assert set(pool._free) == {block for block, count in enumerate(counts) if count == 0}
+
+
+def check_plan(scheduler, plan):
+    pool = scheduler.cache.device
+    assert not {entry.request_id for entry in plan.entries} & {request.id for request in scheduler._preempted}
+    for entry in plan.entries:
+        if request := scheduler.requests.get(entry.request_id):
+            assert len(request.blocks) * BLOCK_TOKENS >= min(len(request.tokens), request.prefill_end)
+            written = request.blocks[entry.start // BLOCK_TOKENS : (entry.start + entry.count - 1) // BLOCK_TOKENS + 1]
+            assert all(pool._references[b] == 1 and b not in pool._key_of for b in written), "wrote a shared block"
+    step = plan.step
+    counted = step.prefill_tokens + step.decode_tokens + step.draft_tokens + step.padding_tokens
+    assert counted == sum(entry.count for entry in plan.entries)
+
+
+def check_drained(scheduler):
+    check_books(scheduler)
+    assert scheduler.cache.device.free == scheduler.limits.kv_blocks
+    assert scheduler.cache.host.free == scheduler.limits.swap_blocks
+    assert sorted(scheduler._free_slots) == list(range(scheduler.limits.max_seqs))
+    tables = (scheduler.requests, scheduler.running, scheduler.waiting, scheduler.waiting._lanes)
+    assert not any(tables) and not scheduler.cache.swapped and not getattr(scheduler.policy, "_served", None)
+
+
+def run_checked(commands, *, token_budget=64, max_seqs=4, kv_blocks=256, swap_blocks=0, depth=1, costs=None, **options):
+    """Play the commands through the real loop, holding every invariant on the way."""
+    limits = Limits(token_budget, max_seqs, 2048, kv_blocks, swap_blocks, 100, depth, *filter(None, [costs]))
+    executor = CheckingExecutor(limits)
+    scheduler = make_scheduler(EngineOptions(**options), executor)
+    make_plan = scheduler.plan
+
+    def checked_plan(now):
+        plan = make_plan(now)
+        check_books(scheduler)
+        if plan:
+            check_plan(scheduler, plan)
+        return plan
+
+    scheduler.plan = checked_plan
+    script = Script(commands).play(scheduler, executor)
+    check_drained(scheduler)
+    for submit in (command for command in commands if isinstance(command, Submit)):
+        reply, expected = script.replies[submit.id], reply_alone(submit)
+        if script.finished[submit.id].reason not in ("stop", "length"):
+            expected = expected[: len(reply)]
+        assert reply == expected, "a request got other tokens in the crowd than alone"
+    return script
