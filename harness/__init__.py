@@ -1,0 +1,1 @@
+"""Workloads in, records out, and everything that a user sees computed from those records."""

@@ -1,0 +1,1 @@
+"""Sends a schedule over HTTP."""

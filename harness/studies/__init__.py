@@ -1,0 +1,1 @@
+"""What a command does: one run, or several on one schedule."""

@@ -1,0 +1,1 @@
+"""From a workload file or a trace to a schedule."""

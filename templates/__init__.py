@@ -1,0 +1,1 @@
+"""The report's pages, installed as harness.templates."""

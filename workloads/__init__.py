@@ -1,0 +1,1 @@
+"""The shipped workloads, installed as harness.workloads."""
