@@ -66,7 +66,7 @@ class Scheduler:
         if not self._plan.entries:
             return None
         plan, self._plan = self._plan, Plan()
-        self._describe(plan.step, now)
+        self._describe(plan, now)
         return plan
 
     def commit(self, plan: Plan, sampled: list[int], now: float) -> Step:
@@ -308,8 +308,15 @@ class Scheduler:
             self._free_slots.append(request.slot)
             request.slot = NO_SLOT
 
-    def _describe(self, step: Step, now: float) -> None:
-        pool, oldest = self.cache.device, self.waiting.oldest_since()
+    def _describe(self, plan: Plan, now: float) -> None:
+        step, pool, oldest = plan.step, self.cache.device, self.waiting.oldest_since()
+        samples = context = 0
+        for entry in plan.entries:
+            samples += entry.samples
+            context += entry.start + entry.count
+            if entry.count > 1:
+                step.attention_pairs += entry.count * (2 * entry.start + entry.count + 1) // 2
+        step.samples, step.context_tokens = samples, context
         step.start_s = now
         step.running = len(self.running)
         step.swapped = len(self.cache.swapped)

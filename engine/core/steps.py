@@ -19,6 +19,9 @@ class Step(Struct, array_like=True, gc=False):
     draft_tokens: int = 0
     accepted_tokens: int = 0  # drafts that the model agreed with
     padding_tokens: int = 0
+    samples: int = 0  # rows of logits
+    context_tokens: int = 0  # KV read: the summed lengths of the step's sequences
+    attention_pairs: int = 0  # query-key pairs of the entries that have several tokens
     running: int = 0
     waiting: int = 0
     swapped: int = 0

@@ -1,0 +1,95 @@
+"""Finds a model's files. It needs no torch, so a wrong name is refused before anything heavy loads."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.core.errors import EngineError, OptionError
+from engine.core.options import DEFAULT_MODEL, EngineOptions
+from engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
+
+_TOKENIZER_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_NO_DOWNLOAD = (
+    f"To run without a download, add --random-weights with a built-in --model: {', '.join(BUILT_IN_SHAPES)}"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    shape: ModelShape
+    folder: str | None = None  # None for a built-in shape
+    stop_ids: tuple[int, ...] = ()
+
+
+def find_shape(model: str) -> ModelShape:
+    """The shape alone, which costs at most the download of config.json."""
+    if shape := BUILT_IN_SHAPES.get("smollm2-135m" if model == DEFAULT_MODEL else model):
+        return shape
+    return _read_shape(_folder_with(model, ["config.json"]))
+
+
+def find_checkpoint(options: EngineOptions) -> Checkpoint:
+    """Downloads what is missing, and the weights only once the architecture is known to be supported."""
+    model = options.model
+    if options.random_weights and (model in BUILT_IN_SHAPES or model == DEFAULT_MODEL):
+        return Checkpoint(find_shape(model))
+    if model in BUILT_IN_SHAPES and not Path(model).is_dir():
+        raise OptionError(f"--model {model} is a built-in shape, which has no weights; add --random-weights")
+    shape = _read_shape(_folder_with(model, ["config.json"]))
+    folder = _folder_with(model, _TOKENIZER_FILES + ([] if options.random_weights else _WEIGHT_FILES))
+    if not options.random_weights and not weight_files(folder):
+        raise OptionError(f"--model {model} has no model*.safetensors file; convert it, or add --random-weights")
+    stop_ids: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        ids = read_json(folder / name).get("eos_token_id")
+        stop_ids.update([ids] if isinstance(ids, int) else ids or ())
+    return Checkpoint(shape, str(folder), tuple(sorted(stop_ids)))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file counts as empty."""
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise OptionError(f"{path} cannot be read as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise OptionError(f"{path} must hold a JSON object")
+    return content
+
+
+def _read_shape(folder: Path) -> ModelShape:
+    path = folder / "config.json"
+    if not path.exists():
+        raise OptionError(f"--model: {folder} has no config.json; give the folder of a Hugging Face checkpoint")
+    try:
+        return shape_from_config(read_json(path))
+    except KeyError as error:
+        raise OptionError(f"{path} lacks the field {error}") from error
+
+
+def _folder_with(model: str, patterns: list[str]) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists() or model.startswith(("/", ".", "~")):
+        raise OptionError(f"--model {model} is not a folder; give the folder that holds config.json")
+
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=patterns))
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise OptionError(
+            f"--model {model} is no folder, built-in shape or hub model that you can read; "
+            f"check the name, and set HF_TOKEN if the model is gated. {_NO_DOWNLOAD}"
+        ) from error
+    except Exception as error:  # the hub's client passes on the errors of its transports, which share no base
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise EngineError(f"could not download {model}: {reason}. {_NO_DOWNLOAD}") from error
+    return folder

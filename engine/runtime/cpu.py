@@ -1,0 +1,30 @@
+"""Settings of the process that decide the CPU's speed."""
+
+import ctypes
+import math
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def default_threads() -> int:
+    """One for each physical core. With four or fewer, a core set aside for the client costs more than it gives."""
+    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    with suppress(AttributeError):  # macOS has no affinity
+        cores = min(cores, len(psutil.Process().cpu_affinity()))
+    with suppress(OSError, ValueError):  # a container's quota; "max" is none
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores if cores <= 4 else cores - 1
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large buffers back to the system, and every layer would fault their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)

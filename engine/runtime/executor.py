@@ -1,0 +1,47 @@
+"""Carries out the scheduler's plans on a device."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engine.core.options import Limits
+from engine.core.plan import Plan
+from engine.runtime.batch import Batch, flatten
+from engine.runtime.state import DeviceState
+
+Launched = tuple[Tensor, torch.cuda.Event | None]
+
+
+class Runner(Protocol):
+    """Neither call waits for the device. Their results hold until the next step."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """A hidden state for each token."""
+
+    def sample(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """A token for each of the batch's samples. Each slot's last is also kept on the device, as its next input."""
+
+
+class ModelExecutor:
+    def __init__(self, limits: Limits, state: DeviceState, runner: Runner) -> None:
+        self.limits, self.state, self.runner = limits, state, runner
+
+    @torch.inference_mode()
+    def launch(self, plan: Plan) -> Launched:
+        self.state.apply(plan)
+        batch = flatten(plan.entries, self.state.spare_slot)
+        hidden = self.runner.forward(batch)
+        tokens = self.runner.sample(batch, hidden) if len(batch.sample_rows) else torch.empty(0, dtype=torch.int32)
+        tokens = tokens.to("cpu", non_blocking=True, copy=True)
+        if self.state.device.type != "cuda":
+            return tokens, None
+        done = torch.cuda.Event()
+        done.record()
+        return tokens, done
+
+    def collect(self, handle: Launched) -> list[int]:
+        tokens, done = handle
+        if done is not None:
+            done.synchronize()
+        return tokens.tolist()

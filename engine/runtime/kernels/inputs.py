@@ -1,0 +1,66 @@
+"""A step's inputs at fixed addresses, so that a captured graph can be replayed on the next step's."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from engine.core.shape import ModelShape
+from engine.runtime.batch import Batch, Ints, ranges
+from engine.runtime.state import DeviceState
+
+MOST_SPLITS = 32
+_LEAST_SPLIT_TOKENS = 64
+_PROGRAMS_PER_CORE = 4
+
+
+class Tiles(NamedTuple):
+    """Short tiles hold decodes and drafts and may be split over their context; long ones hold prompts."""
+
+    rows: int
+    firsts: Tensor
+    counts: Tensor
+    header: Tensor  # the number of tiles, then of splits
+
+
+class StepInputs:
+    def __init__(self, shape: ModelShape, state: DeviceState, capacity: int) -> None:
+        self._state = state
+        # Rows of a multiple of 16 bytes, since Triton compiles again for a pointer that is aligned otherwise.
+        self._buffer = torch.zeros((11, -(-capacity // 4) * 4), dtype=torch.int32, device=state.device)
+        self.tokens, self.positions, self.slots, self.sample_rows, self.keep_slots = self._buffer[:5]
+        self.group_pad = next_power_of_2(shape.group)
+        self.short = Tiles(max(16, self.group_pad), *self._buffer[5:8])
+        self.long = Tiles(max(64, self.group_pad), *self._buffer[8:])
+        is_cuda = state.device.type == "cuda"
+        cores = torch.cuda.get_device_properties(state.device).multi_processor_count if is_cuda else 4
+        self.enough_work = max(_PROGRAMS_PER_CORE * cores // shape.kv_heads, 2)  # tiles × splits that fill the card
+
+    @property
+    def long_tokens(self) -> int:
+        return self.long.rows // self.group_pad
+
+    def load(self, batch: Batch, size: int) -> bool:
+        """Upload the batch, padded to `size` tokens. Says whether it has long tiles."""
+        host = np.zeros((len(self._buffer), max(size, 2)), np.int32)
+        host[2] = host[4] = self._state.spare_slot
+        is_long = batch.counts >= max(self.long_tokens, 2)
+        short = _tiles(batch.first_rows[~is_long], batch.counts[~is_long], self.short.rows // self.group_pad)
+        long = _tiles(batch.first_rows[is_long], batch.counts[is_long], self.long_tokens)
+        splits = 1
+        if tiles := len(short[0]):
+            by_length = int(batch.positions[short[0]].max()) // _LEAST_SPLIT_TOKENS
+            splits = max(min(self.enough_work // tiles, by_length, MOST_SPLITS), 1)
+        fields = (batch.tokens, batch.positions, batch.slots, batch.sample_rows, batch.keep_slots)
+        for row, field in zip(host, (*fields, *short, (tiles, splits), *long, (len(long[0]), 1)), strict=True):
+            row[: len(field)] = field
+        self._buffer[:, : host.shape[1]].copy_(self._state.upload(host))
+        return len(long[0]) > 0
+
+
+def _tiles(first_rows: Ints, counts: Ints, most: int) -> tuple[Ints, Ints]:
+    pieces = -(-counts // most)
+    firsts = ranges(first_rows, pieces, most)
+    return firsts, np.minimum((first_rows + counts).repeat(pieces) - firsts, most)

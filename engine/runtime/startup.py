@@ -1,0 +1,127 @@
+"""From options to an executor that is warm: loaded, sized, compiled and captured."""
+
+import gc
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.core.errors import OptionError
+from engine.core.options import EngineOptions, Limits
+from engine.runtime import cpu, memory, trials
+from engine.runtime.executor import ModelExecutor
+from engine.runtime.linear import can_pack
+from engine.runtime.model import Model
+from engine.runtime.state import DeviceState
+from engine.runtime.torch_runner import TorchRunner
+from engine.runtime.weights import load_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    executor: ModelExecutor
+    model: Model
+    facts: dict[str, str | int | bool | None]  # for a result's contract
+
+
+def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | None = None) -> Runtime:
+    """`kernels=True` takes the CUDA path on any device, which on the CPU needs Triton's interpreter."""
+    device = _choose_device(options.device)
+    gpu = device.type == "cuda"
+    dtype = _choose_dtype(options.dtype, gpu=gpu)
+    torch.set_num_threads(options.threads or (1 if gpu else cpu.default_threads()))
+    cpu.keep_freed_memory()
+    tuned_cpu = not gpu and not options.eager and dtype == torch.float32
+    packed = tuned_cpu and can_pack()
+    _check_weights_fit(options, checkpoint, device, dtype)
+    model = load_model(checkpoint, device, dtype, random=options.random_weights, packed=packed)
+
+    executor, fallback = None, None
+    kernels = gpu and not options.eager if kernels is None else kernels
+    if kernels:
+        try:
+            executor = _build(options, model, kernels=True)
+        except OptionError:
+            raise
+        except Exception as error:  # Triton, its compilers and the driver each fail in their own way
+            fallback = f"{type(error).__name__}: {error}".strip()[:500]
+            log.warning("WARNING: the CUDA fast path failed, so the engine runs eagerly and SLOWLY. %s", fallback)
+        gc.collect()
+    if executor is None:
+        executor, kernels = _build(options, model, kernels=False, in_place=tuned_cpu), False
+    facts: dict[str, str | int | bool | None] = {
+        "device": str(device),
+        "gpu": torch.cuda.get_device_name(device) if gpu else None,
+        "dtype": str(dtype).removeprefix("torch."),
+        "torch": str(torch.__version__),
+        "threads": torch.get_num_threads(),
+        "attention": "triton" if kernels else "torch",
+        "cuda_graphs": kernels and gpu,
+        "overlap": executor.limits.depth > 1,
+        "packed_weights": packed,
+        "fallback": fallback,
+    }
+    return Runtime(executor, model, facts)
+
+
+def _build(options: EngineOptions, model: Model, *, kernels: bool, in_place: bool = False) -> ModelExecutor:
+    shape, device, dtype = model.shape, model.embedding.device, model.embedding.dtype
+    gpu = device.type == "cuda"
+
+    def assemble(limits: Limits, *, capture: bool) -> ModelExecutor:
+        state = DeviceState(shape, limits, device, dtype)
+        if not kernels:
+            return ModelExecutor(limits, state, TorchRunner(model, state, in_place=in_place))
+        from engine.runtime.graph_runner import GraphRunner  # only this path needs Triton
+
+        runner = GraphRunner(model, state, limits)
+        if capture:
+            runner.capture(limits.max_seqs * (1 + options.speculate))
+        return ModelExecutor(limits, state, runner)
+
+    limits = Limits(*options.step_limits(gpu=gpu), shape.max_context, 1, block_bytes=shape.block_bytes(dtype.itemsize))
+    if gpu:
+        try:
+            free = default = memory.cuda_bytes_for_cache(assemble(limits, capture=False))
+        except torch.OutOfMemoryError as error:
+            raise OptionError(f"a step of {limits.token_budget} tokens does not fit; lower --token-budget") from error
+    else:
+        free = memory.free_host_bytes()
+        default = min(free // 4, 4 * memory.GIB)
+    limits = replace(limits, kv_blocks=memory.cache_blocks(options, limits, free, default))
+    depth = 2 if kernels and options.may_overlap else 1
+    executor = assemble(replace(limits, swap_blocks=memory.swap_blocks(options, limits), depth=depth), capture=True)
+    if kernels:
+        trials.check_against(executor, TorchRunner(model, executor.state))
+    token_s = trials.warm_up(executor, limits.token_budget if gpu else 64)
+    executor.limits = replace(executor.limits, costs=trials.preemption_costs(executor, token_s))
+    return executor
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise OptionError(f"--device {name}: torch {torch.__version__} sees {count} CUDA devices; use --device cpu")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(name: str, *, gpu: bool) -> torch.dtype:
+    if name == "auto" and gpu:
+        name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, torch.float32)
+
+
+def _check_weights_fit(options: EngineOptions, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    needed = checkpoint.shape.parameters * dtype.itemsize
+    free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else memory.free_host_bytes()
+    if needed > free:
+        raise OptionError(
+            f"--model {options.model} needs {needed / memory.GIB:.1f} GiB for its weights, and {device} has "
+            f"{free / memory.GIB:.1f} GiB free; use a smaller model or --dtype, or try it with --simulate h100"
+        )

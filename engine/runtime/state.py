@@ -1,0 +1,75 @@
+"""What stays on the device between steps: the KV cache, and a row for each slot. A step uploads only changes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.core.options import BLOCK_TOKENS, Limits, blocks_for
+from engine.core.plan import Copy, Plan, TableWrite
+from engine.core.shape import ModelShape
+
+
+class DeviceState:
+    """There is one slot and one block more than the scheduler knows. Padding rows write there."""
+
+    def __init__(self, shape: ModelShape, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.spare_slot, self.spare_block = limits.max_seqs, limits.kv_blocks
+        slots = limits.max_seqs + 1
+        block = (shape.layers, 2, BLOCK_TOKENS, shape.kv_heads, shape.head_dim)  # whole, so a swap is one copy
+        self.cache = _zeros((limits.kv_blocks + 1, *block), device, dtype)
+        self.swap_space = torch.empty((limits.swap_blocks, *block), dtype=dtype, pin_memory=device.type == "cuda")
+
+        self.host_tables = np.zeros((slots, blocks_for(limits.max_context)), np.int32)
+        self.host_tables[self.spare_slot] = self.spare_block
+        self.tables = torch.tensor(self.host_tables, device=device)
+        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
+        # Columns as in Sampling. Doubles hold a 32-bit seed exactly.
+        self.host_sampling = np.zeros((slots, 4), np.float64)
+        self.sampling = torch.tensor(self.host_sampling, device=device)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Does not wait. torch reuses the pinned buffer only once its copy has ended."""
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+    def apply(self, plan: Plan) -> None:
+        """Carry out all of the plan but its entries."""
+        for copy in plan.copies:
+            self.copy_blocks(copy)
+        if plan.joins:
+            for slot, how in plan.joins:
+                self.host_sampling[slot] = how.temperature, how.top_k, how.top_p, how.seed % 2**32
+            self.sampling.copy_(self.upload(self.host_sampling))
+        if plan.table_writes:
+            self._write_tables(plan.table_writes)
+
+    def copy_blocks(self, copy: Copy) -> None:
+        for device_block, host_block in zip(copy.device_blocks, copy.host_blocks, strict=True):
+            pair = self.cache[device_block], self.swap_space[host_block]
+            source, target = pair if copy.to_host else pair[::-1]
+            target.copy_(source, non_blocking=True)
+
+    def input_tokens(self, tokens: Tensor, slots: Tensor) -> Tensor:
+        """A negative token stands for its slot's last sample."""
+        return torch.where(tokens < 0, self.last_tokens.index_select(0, slots), tokens)
+
+    def _write_tables(self, writes: list[TableWrite]) -> None:
+        # Through the host's copy, since one plan can write a cell twice and a scatter has no order.
+        flat, cells = self.host_tables.reshape(-1), list[int]()
+        for write in writes:
+            first = write.slot * self.host_tables.shape[1] + write.index
+            flat[first : first + len(write.blocks)] = write.blocks
+            cells += range(first, first + len(write.blocks))
+        where, blocks = self.upload(np.array([cells, flat[cells]], np.int64))
+        self.tables.view(-1).index_copy_(0, where, blocks.int())
+
+
+def _zeros(size: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(size, device=device, dtype=dtype)
+    # NumPy's zeros take memory only as they are written.
+    return torch.from_numpy(np.zeros(size, f"i{dtype.itemsize}")).view(dtype)

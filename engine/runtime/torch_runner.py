@@ -1,0 +1,72 @@
+"""Runs a step in torch alone, at its exact size."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.core.options import BLOCK_TOKENS
+from engine.runtime.attention import BatchedAttention
+from engine.runtime.batch import Batch
+from engine.runtime.model import Model
+from engine.runtime.sampling import sample
+from engine.runtime.state import DeviceState
+
+
+class TorchOps:
+    def __init__(self, model: Model, state: DeviceState, batch: Batch, *, in_place: bool = False) -> None:
+        self._shape = shape = model.shape
+        self._attention = BatchedAttention(shape, state, batch, in_place=in_place)
+        cos, sin = model.rope.index_select(0, state.upload(batch.positions)).to(state.cache.dtype).chunk(2, dim=1)
+        self._cos, self._sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
+        self._cells = state.cache.view(-1, shape.kv_heads, shape.head_dim)
+        blocks = state.host_tables[batch.slots, batch.positions // BLOCK_TOKENS].astype(np.int64)
+        self._cell_index = state.upload(blocks * 2 * shape.layers * BLOCK_TOKENS + batch.positions % BLOCK_TOKENS)
+
+    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        if update is not None:
+            stream += update
+        return self._norm(stream, weight)
+
+    def rope_and_store(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
+        heads, kv_heads, head_dim = self._shape.heads, self._shape.kv_heads, self._shape.head_dim
+        qk, values = qkv.view(len(qkv), -1, head_dim).split([heads + kv_heads, kv_heads], dim=1)
+        if qk_norm is not None:
+            qk = torch.cat([self._norm(qk[:, :heads], qk_norm[0]), self._norm(qk[:, heads:], qk_norm[1])], dim=1)
+        qk = qk.roll(head_dim // 2, dims=2).mul_(self._sin).addcmul_(qk, self._cos)
+        self._cells[2 * layer * BLOCK_TOKENS :].index_copy_(0, self._cell_index, qk[:, heads:])
+        self._cells[(2 * layer + 1) * BLOCK_TOKENS :].index_copy_(0, self._cell_index, values)
+        return qk[:, :heads]
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        return self._attention(layer, queries)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate).mul_(up)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, self._shape.norm_eps)
+
+
+class TorchRunner:
+    def __init__(self, model: Model, state: DeviceState, *, in_place: bool = False) -> None:
+        self._model, self._state, self._in_place = model, state, in_place
+
+    def forward(self, batch: Batch) -> Tensor:
+        state = self._state
+        tokens = state.input_tokens(state.upload(batch.tokens), state.upload(batch.slots))
+        return self._model.forward(tokens, TorchOps(self._model, state, batch, in_place=self._in_place))
+
+    def sample(self, batch: Batch, hidden: Tensor) -> Tensor:
+        state, rows = self._state, batch.sample_rows
+        logits = self._model.head(hidden.index_select(0, state.upload(rows)))
+        how = state.host_sampling[batch.slots[rows]]
+        temperature, top_k, top_p, _ = how.T
+        if temperature.any():
+            truncate = bool(top_k.any() or (top_p < 1).any())
+            tokens = sample(logits, state.upload(how), state.upload(batch.positions[rows]), truncate=truncate)
+        else:
+            tokens = logits.argmax(1)
+        state.last_tokens[state.upload(batch.keep_slots)] = tokens.int()
+        return tokens

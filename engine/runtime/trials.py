@@ -1,0 +1,77 @@
+"""Steps that start-up runs for no request: to size the cache, warm up, check the kernels and price a preemption."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from engine.core.errors import EngineError
+from engine.core.messages import Sampling
+from engine.core.options import BLOCK_TOKENS, Limits, PreemptionCosts, blocks_for
+from engine.core.plan import PADDING, Copy, Entry, Plan, TableWrite
+from engine.runtime.batch import flatten
+from engine.runtime.executor import ModelExecutor, Runner
+
+
+def trial_plan(limits: Limits, sequences: Sequence[tuple[int, int]], *, samples: int = 1) -> Plan:
+    """A step over sequences given as (start, count). They share blocks only when the cache is too small for them."""
+    plan, taken = Plan(), 0
+    for slot, (start, count) in enumerate(sequences):
+        blocks = range(taken, taken := taken + blocks_for(start + count))
+        plan.table_writes.append(TableWrite(slot, 0, [block % limits.kv_blocks for block in blocks]))
+        tokens = [(slot + position) % 97 for position in range(start, start + count)]
+        plan.entries.append(Entry(PADDING, slot, start, count, tokens, min(samples, count)))
+    return plan
+
+
+def largest_plan(limits: Limits) -> Plan:
+    """The whole budget at the end of the context, with as many samples as drafts could ask for."""
+    decodes = [(limits.max_context - 1, 1)] * (limits.max_seqs - 1)
+    count = min(limits.token_budget - len(decodes), limits.max_context)
+    plan = trial_plan(limits, [(limits.max_context - count, count), *decodes], samples=min(count, 16 * limits.max_seqs))
+    plan.joins = [(slot, Sampling(1.0, 50, 0.9)) for slot in range(limits.max_seqs)]
+    return plan
+
+
+def warm_up(executor: ModelExecutor, prompt_tokens: int) -> float:
+    """Run a prompt and some decodes twice. Gives the second prompt's time for each token."""
+    limits = executor.limits
+    count = min(prompt_tokens, limits.token_budget, limits.max_context - 1)
+    for _ in range(2):
+        executor.collect(executor.launch(trial_plan(limits, [(count, 1)] * min(limits.max_seqs, 4))))
+        began = time.perf_counter()
+        executor.collect(executor.launch(trial_plan(limits, [(0, count)])))
+    return (time.perf_counter() - began) / count
+
+
+def preemption_costs(executor: ModelExecutor, recompute_token_s: float) -> PreemptionCosts:
+    state, most = executor.state, min(executor.limits.kv_blocks, executor.limits.swap_blocks, 16)
+
+    def round_trip_s(count: int) -> float:
+        began = time.perf_counter()
+        for to_host in (True, False):
+            state.copy_blocks(Copy(to_host, list(range(count)), list(range(count))))
+        if state.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    if not most:
+        return PreemptionCosts()
+    one, many = (min(round_trip_s(count) for _ in range(3)) for count in (1, most))
+    block_s = max(many - one, 0) / max(most - 1, 1)
+    return PreemptionCosts(max(one - block_s, 0), block_s / BLOCK_TOKENS, recompute_token_s)
+
+
+@torch.inference_mode()
+def check_against(executor: ModelExecutor, twin: Runner) -> None:
+    """A prompt, then a decode. The bound is far above rounding, and far below what a wrong kernel gives."""
+    limits = executor.limits
+    count = min(200, limits.token_budget, limits.max_request_tokens - 1)
+    for sequence in ((0, count), (count, 1)):
+        plan = trial_plan(limits, [sequence])
+        executor.state.apply(plan)
+        batch = flatten(plan.entries, executor.state.spare_slot)
+        ours, theirs = (runner.forward(batch).to(torch.float32, copy=True) for runner in (executor.runner, twin))
+        error = float((ours - theirs).norm() / theirs.norm())
+        if not error < 0.25:
+            raise EngineError(f"the kernels' hidden states differ from torch's by {error:.0%}")

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from engine.checkpoint import find_checkpoint
+from engine.core.errors import OptionError
+from engine.core.options import EngineOptions
+from engine.core.plan import Entry, Plan, TableWrite
+from engine.runtime.batch import flatten
+from engine.runtime.weights import load_model
+from tests.support.models import CPU, make_executor, random_prompt
+
+TINY = {
+    "vocab_size": 120,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+CONFIGS = {
+    "llama": transformers.LlamaConfig(**TINY),
+    "llama-tied-rope3": transformers.LlamaConfig(**TINY, tie_word_embeddings=True, rope_parameters=LLAMA_3_ROPE),
+    "llama-biases-mha": transformers.LlamaConfig(
+        **TINY | {"num_key_value_heads": 6}, attention_bias=True, mlp_bias=True
+    ),
+    "mistral": transformers.MistralConfig(**TINY, head_dim=24, sliding_window=128),
+    "qwen2": transformers.Qwen2Config(**TINY),
+    "qwen3": transformers.Qwen3Config(**TINY, head_dim=32, tie_word_embeddings=True),
+}
+
+
+def save_random(config, folder):
+    torch.manual_seed(0)
+    reference = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in reference.parameters():  # norms and biases too, which start as ones and zeros
+        parameter.data.add_(torch.randn_like(parameter) * 0.15)
+    reference.save_pretrained(folder, max_shard_size="40KB")
+    return reference
+
+
+@pytest.mark.parametrize("path", ["plain", "in_place", "kernels"])
+@pytest.mark.parametrize("name", CONFIGS)
+@torch.inference_mode()
+def test_logits_match_transformers(name, path, tmp_path):
+    prompt = random_prompt(41, 120)
+    expected = save_random(CONFIGS[name], tmp_path)(torch.tensor([prompt])).logits[0]
+    model = load_model(find_checkpoint(EngineOptions(model=str(tmp_path))), CPU, torch.float32, random=False)
+    executor = make_executor(model, path)
+    executor.state.apply(Plan(table_writes=[TableWrite(3, 0, [9, 2, 5])]))
+    for start, end in [(0, 30), (30, 40), (40, 41)]:
+        batch = flatten([Entry(0, 3, start, end - start, prompt[start:end], 1)], executor.state.spare_slot)
+        logits = model.head(executor.runner.forward(batch))
+        torch.testing.assert_close(logits, expected[start:end], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "architecture GPT2LMHeadModel is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"intermediate_size": 81}, "config.json implies"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+    ],
+)
+def test_a_checkpoint_that_would_run_wrongly_is_refused(change, message, tmp_path):
+    save_random(CONFIGS["llama"], tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(OptionError, match=message):
+        load_model(find_checkpoint(EngineOptions(model=str(tmp_path))), CPU, torch.float32, random=False)

@@ -1,0 +1,98 @@
+"""Greedy float32 tokens of SmolLM2 equal transformers', however the scheduler slices the work."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from engine.core.messages import Submit
+from engine.runtime.weights import load_model
+from tests.support.models import CPU, make_executor, play, total
+
+REPLY = 20
+SHARED = "The lighthouse keeper wrote in his log every night, noting the wind, the tide and each ship that passed. "
+TEXTS = [
+    "The capital of France is",
+    SHARED + "One night he wrote:",
+    "Repeat after me: one two three four, one two three four, one two three four, one two",
+    SHARED + "Nobody ever read it, until a storm in the winter of 1903 drove a small boat onto the rocks below, and",
+]
+
+
+@pytest.fixture(scope="module")
+def cases(smollm2):
+    reference = AutoModelForCausalLM.from_pretrained(smollm2.folder, dtype=torch.float32)
+    reference.generation_config.eos_token_id = None
+    prompts = AutoTokenizer.from_pretrained(smollm2.folder)(TEXTS).input_ids
+    replies = [reference.generate(torch.tensor([p]), max_new_tokens=REPLY, do_sample=False) for p in prompts]
+    return [(prompt, reply[0, len(prompt) :].tolist()) for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def model(smollm2):
+    return load_model(smollm2, CPU, torch.float32, random=False, packed=True)
+
+
+def check(cases, executor, gap_s=0.02, **options):
+    submits = [
+        Submit(index, prompt, REPLY, index * gap_s, tenant=str(index % 2), priority=-index, deadline=100.0 - index)
+        for index, (prompt, _) in enumerate(cases)
+    ]
+    script = play(executor, submits, **options)
+    assert [script.replies[index] for index in range(len(cases))] == [reply for _, reply in cases]
+    return script
+
+
+def test_alone(cases, model):
+    script = check(cases, make_executor(model), gap_s=1, prefix_cache=False)
+    assert max(step.sequences for step in script.steps) == 1
+
+
+def test_eagerly(cases, smollm2):
+    check(cases, make_executor(load_model(smollm2, CPU, torch.float32, random=False), "plain"))
+
+
+def test_in_a_mixed_batch_with_a_prefix_hit(cases, model):
+    script = check(cases, make_executor(model))
+    assert any(step.prefill_tokens and step.decode_tokens for step in script.steps)
+    assert script.finished[3].stats.cached_tokens == 16
+
+
+def test_chunked(cases, model):
+    script = check(cases, make_executor(model, token_budget=11), prefill_chunk=7)
+    assert max(step.prefill_tokens + step.decode_tokens for step in script.steps) <= 11
+
+
+@pytest.mark.parametrize(
+    ("on_full", "evidence"), [("recompute", "preemptions"), ("swap", "swaps"), ("auto", "preemptions"), ("wait", None)]
+)
+def test_when_the_cache_is_full(cases, model, on_full, evidence):
+    executor = make_executor(model, kv_blocks=6, swap_blocks=16)
+    script = check(cases, executor, on_full=on_full, prefix_cache=False)
+    assert total(script, evidence) > 0 if evidence else total(script, "preemptions") == 0
+    assert (sum(end.stats.recomputed_tokens for end in script.finished.values()) > 0) or on_full != "recompute"
+
+
+@pytest.mark.parametrize("batching", ["static", "dynamic", "padded"])
+def test_under_a_baseline(cases, model, batching):
+    script = check(cases, make_executor(model), batching=batching)
+    assert (total(script, "padding_tokens") > 0) == (batching == "padded")
+
+
+@pytest.mark.parametrize("prefill", ["whole", "first"])
+def test_under_a_prefill_mode(cases, model, prefill):
+    check(cases, make_executor(model), prefill=prefill)
+
+
+@pytest.mark.parametrize("policy", ["priority", "deadline", "fair"])
+def test_under_a_policy(cases, model, policy):
+    script = check(cases, make_executor(model, max_seqs=3), policy=policy)
+    assert (total(script, "preemptions") > 0) == (policy == "priority")
+
+
+def test_with_speculation(cases, model):
+    script = check(cases, make_executor(model), speculate=4)
+    assert 0 < total(script, "accepted_tokens") < total(script, "draft_tokens")
+
+
+def test_with_overlap(cases, model):
+    check(cases, make_executor(model, depth=2, kv_blocks=7))

@@ -1,0 +1,49 @@
+"""Ways to drive the real runtime from a test."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.core.loop import make_scheduler
+from engine.core.options import EngineOptions, Limits, PreemptionCosts
+from engine.runtime.executor import ModelExecutor
+from engine.runtime.graph_runner import GraphRunner
+from engine.runtime.state import DeviceState
+from engine.runtime.torch_runner import TorchRunner
+from engine.runtime.weights import load_model
+from tests.support.checking import Script, check_drained
+
+CPU = torch.device("cpu")
+
+
+def random_model(shape, dtype=torch.float32):
+    return load_model(Checkpoint(shape), CPU, dtype, random=True)
+
+
+def random_prompt(length, vocab, seed=0):
+    return np.random.default_rng([seed, length]).integers(vocab, size=length).tolist()
+
+
+def make_executor(model, path="in_place", *, token_budget=512, max_seqs=8, kv_blocks=64, **limits):
+    """`path` is plain, in_place or kernels."""
+    limits = Limits(token_budget, max_seqs, model.shape.max_context, kv_blocks, **limits)
+    state = DeviceState(model.shape, limits, model.embedding.device, model.embedding.dtype)
+    if path != "kernels":
+        return ModelExecutor(limits, state, TorchRunner(model, state, in_place=path == "in_place"))
+    runner = GraphRunner(model, state, limits)
+    runner.capture(max_seqs)
+    return ModelExecutor(limits, state, runner)
+
+
+def play(executor, commands, **options):
+    executor.limits = replace(executor.limits, costs=PreemptionCosts(1.0, 0.0, 1 / 40))  # auto swaps past 40 tokens
+    scheduler = make_scheduler(EngineOptions(**options), executor)
+    script = Script(commands).play(scheduler, executor)
+    check_drained(scheduler)
+    return script
+
+
+def total(script, field):
+    return sum(getattr(step, field) for step in script.steps)
