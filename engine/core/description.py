@@ -1,0 +1,25 @@
+"""How an engine is set up, as plain data for a result's contract."""
+
+from typing import Any
+
+from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
+from engine.core.shape import ModelShape
+
+
+def describe_engine(
+    options: EngineOptions, limits: Limits, shape: ModelShape, runtime: dict[str, Any]
+) -> dict[str, Any]:
+    """The options with every default that depends on the device filled in."""
+    resolved = {
+        "token_budget": limits.token_budget,
+        "max_seqs": limits.max_seqs,
+        "kv_tokens": limits.kv_tokens,
+        "swap_tokens": limits.swap_blocks * BLOCK_TOKENS,
+    }
+    return {
+        "options": options.model_dump() | resolved,
+        "vocab": shape.vocab,
+        "max_context": limits.max_context,
+        "kv_bytes": limits.kv_blocks * limits.block_bytes,
+        "runtime": runtime,
+    }
