@@ -3,12 +3,9 @@
 from typing import Any
 
 from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
-from engine.core.shape import ModelShape
 
 
-def describe_engine(
-    options: EngineOptions, limits: Limits, shape: ModelShape, runtime: dict[str, Any]
-) -> dict[str, Any]:
+def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime: dict[str, Any]) -> dict[str, Any]:
     """The options with every default that depends on the device filled in."""
     resolved = {
         "token_budget": limits.token_budget,
@@ -18,7 +15,7 @@ def describe_engine(
     }
     return {
         "options": options.model_dump() | resolved,
-        "vocab": shape.vocab,
+        "vocab": vocab,
         "max_context": limits.max_context,
         "kv_bytes": limits.kv_blocks * limits.block_bytes,
         "runtime": runtime,

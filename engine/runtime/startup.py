@@ -55,6 +55,7 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
     facts: dict[str, str | int | bool | None] = {
         "device": str(device),
         "gpu": torch.cuda.get_device_name(device) if gpu else None,
+        "gpu_uuid": f"GPU-{torch.cuda.get_device_properties(device).uuid}" if gpu else None,
         "dtype": str(dtype).removeprefix("torch."),
         "torch": str(torch.__version__),
         "threads": torch.get_num_threads(),

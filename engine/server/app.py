@@ -51,7 +51,7 @@ def make_app(link: EngineLink, launch: Launch, tokenizer: Tokenizer, api_key: st
         return web.Response(body=link.metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def info(_: web.Request) -> web.Response:
-        return json_response(describe_engine(options, ready.limits, launch.checkpoint.shape, ready.runtime))
+        return json_response(describe_engine(options, ready.limits, launch.checkpoint.shape.vocab, ready.runtime))
 
     async def steps(request: web.Request) -> web.Response:
         after = request.query.get("after", "0")

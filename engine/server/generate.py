@@ -92,11 +92,14 @@ class Generator:
         try:
             pieces = self._pieces(generation, text)
             if body.stream:
-                return await _stream(request, pieces, text, reply, body.stream_options or StreamOptions())
+                return await _stream(request, pieces, text, reply, body)
             whole = "".join([piece async for piece, _ in pieces])
             assert generation.finished
             reason = _finish_reason(text, generation.finished)
-            return json_response(reply.whole(whole, reason, text.tokens, generation.finished.stats))
+            answer = reply.whole(whole, reason, len(text.ids), generation.finished.stats)
+            if body.return_token_ids:
+                answer["choices"][0]["token_ids"] = text.ids
+            return json_response(answer)
         finally:
             if not generation.finished:  # the client has left
                 generation.abandoned_as = request.headers.get("X-Request-Id", reply.id)
@@ -131,17 +134,19 @@ def _event(body: object) -> bytes:
 
 
 async def _stream(
-    request: web.Request, pieces: AsyncIterator[Piece], text: ReplyText, reply: CompletionReply, options: StreamOptions
+    request: web.Request, pieces: AsyncIterator[Piece], text: ReplyText, reply: CompletionReply, body: Body
 ) -> web.StreamResponse:
     """The headers wait for the first token, so that a refusal can still have its own status."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    ending = b""
+    options, ending, told = body.stream_options or StreamOptions(), b"", 0
     with suppress(ConnectionError):
         try:
             async for piece, finished in pieces:
                 chunk = reply.chunk(piece, finished and _finish_reason(text, finished))
                 if options.continuous_usage_stats:
-                    chunk["usage"] = reply.usage(text.tokens)
+                    chunk["usage"] = reply.usage(len(text.ids))
+                if body.return_token_ids:
+                    chunk["choices"][0]["token_ids"], told = text.ids[told:], len(text.ids)
                 if not response.prepared:
                     await response.prepare(request)
                 if finished is None:
@@ -149,7 +154,7 @@ async def _stream(
                     continue
                 ending = _event(chunk | {"cbench": finished.stats})
                 if options.include_usage:
-                    ending += _event(reply.usage_chunk(text.tokens, finished.stats))
+                    ending += _event(reply.usage_chunk(len(text.ids), finished.stats))
         except (ApiError, EngineError) as error:
             if not response.prepared:
                 raise

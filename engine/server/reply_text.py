@@ -11,7 +11,7 @@ class ReplyText:
     """Holds back half a character, and whatever may turn out to begin a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], context: Sequence[int] = ()) -> None:
-        self.tokens = 0
+        self.ids: list[int] = []
         self.stopped = False
         self._decode, self._stops = tokenizer.decode, stops
         # Some tokenizers spell a token by its neighbour, so new tokens are decoded behind the last released ones.
@@ -22,7 +22,7 @@ class ReplyText:
         for token in tokens:
             if self.stopped:
                 break
-            self.tokens += 1
+            self.ids.append(token)
             self._pending.append(token)
             self._extend(force=len(self._pending) >= _MOST_HELD_TOKENS)
         if last and self._pending and not self.stopped:

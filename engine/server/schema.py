@@ -33,6 +33,7 @@ class Body(Struct, kw_only=True):
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=16)] | None = None
     ignore_eos: bool | None = None
+    return_token_ids: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     tenant: Annotated[str, Meta(max_length=256)] | None = None

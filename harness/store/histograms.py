@@ -1,0 +1,40 @@
+"""latency.hlog: a tagged HdrHistogram for each latency, in microseconds."""
+
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+from hdrh.histogram import HdrHistogram
+
+from harness.store.folder import HISTOGRAMS, RunInfo, write_text
+from harness.workload.randomness import Floats
+
+_MOST_US = 86_400 * 10**6
+_CHUNK = 1 << 20
+
+
+def new_histogram() -> HdrHistogram:
+    return HdrHistogram(1, _MOST_US, 3)
+
+
+def add_seconds(histogram: HdrHistogram, seconds: Floats) -> None:
+    """Rounds to the histogram's own precision first, so that millions of values take thousands of calls."""
+    for start in range(0, len(seconds), _CHUNK):
+        fraction, exponent = np.frexp(np.clip(np.rint(seconds[start : start + _CHUNK] * 1e6), 0, _MOST_US))
+        values, counts = np.unique(np.ldexp(np.floor(fraction * 2048) / 2048, exponent), return_counts=True)
+        for value, count in zip(values.tolist(), counts.tolist(), strict=True):
+            histogram.record_value(int(value), count)
+
+
+def write_histograms(folder: Path, info: RunInfo, latencies: dict[str, Floats]) -> None:
+    lines = [
+        "#[Histogram log format version 1.3]",
+        "#[Values are microseconds; Interval_Max is in milliseconds]",
+        f"#[StartTime: {datetime.fromisoformat(info.started).timestamp():.3f} (seconds since epoch), {info.started}]",
+        '"StartTimestamp","Interval_Length","Interval_Max","Interval_Compressed_Histogram"',
+    ]
+    for name, seconds in latencies.items():
+        if len(seconds):
+            add_seconds(histogram := new_histogram(), seconds)
+            lines.append(f"Tag={name},0.000,{info.ended_s or 0:.3f},{seconds.max() * 1e3:.3f},{histogram.encode().decode()}")
+    write_text(folder / HISTOGRAMS, "\n".join(lines) + "\n")

@@ -1,0 +1,58 @@
+"""Numbers and names as people read them."""
+
+import math
+import unicodedata
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+UNKNOWN = "–"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, with no exponent."""
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    if value == 0 or abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    text = f"{value:.{min(2 - math.floor(math.log10(abs(value))), 6)}f}"
+    return text.rstrip("0").rstrip(".")
+
+
+def milliseconds(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    return f"{number(value / 1000)} s" if abs(value) >= 999.5 else f"{number(round(value, 2))} ms"
+
+
+def seconds(value: float | None) -> str:
+    if value is not None and value >= 120:
+        return f"{number(value / 3600)} h" if value >= 7200 else f"{number(value / 60)} min"
+    return milliseconds(None if value is None else value * 1000)
+
+
+def percent(share: float | None) -> str:
+    """Only all is 100%, and only none is 0%."""
+    if share is None or not math.isfinite(share):
+        return UNKNOWN
+    if 0.9995 <= share < 1 or 0 < share < 0.0005:
+        return ">99.9%" if share > 0.5 else "<0.1%"
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def plain(text: str) -> str:
+    """Text from a file or a server, without the characters that would steer a terminal."""
+    return "".join("?" if char != "\n" and unicodedata.category(char) in ("Cc", "Cf", "Cs") else char for char in text)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    close = get_close_matches(word.lower().replace("-", "_"), choices, n=1)
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
