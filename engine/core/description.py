@@ -18,5 +18,6 @@ def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime:
         "vocab": vocab,
         "max_context": limits.max_context,
         "kv_bytes": limits.kv_blocks * limits.block_bytes,
+        "swap_token_s": limits.costs.swap_token_s,
         "runtime": runtime,
     }

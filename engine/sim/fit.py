@@ -13,12 +13,7 @@ from engine.sim.profile import Curve, Profile
 
 Floats = NDArray[np.float64]
 
-_LINEAR_TERMS = {
-    "sequence_ms": ("sequences", 1.0),
-    "context_token_ms": ("context_tokens", 1.0),
-    "attention_pair_ms": ("attention_pairs", 1.0),
-    "swap_gb_ms": ("swapped_bytes", 1e-9),
-}
+_LINEAR_TERMS = {"sequence_ms": "sequences", "context_token_ms": "context_tokens", "attention_pair_ms": "attention_pairs"}
 
 
 def fit_terms(steps: Sequence[Step]) -> dict[str, Any]:
@@ -26,7 +21,7 @@ def fit_terms(steps: Sequence[Step]) -> dict[str, Any]:
     tokens = _column(steps, "prefill_tokens") + _column(steps, "decode_tokens") + _column(steps, "draft_tokens")
     token_knots, token_ramps = _ramps(tokens, (2, 4, 8, 16, 32, 64, 128, 256, 1024))
     sample_knots, sample_ramps = _ramps(_column(steps, "samples"), (1, 8, 64))
-    linear = [_column(steps, field) * scale for field, scale in _LINEAR_TERMS.values()]
+    linear = [_column(steps, field) for field in _LINEAR_TERMS.values()]
     design = np.column_stack([np.ones(len(steps)), *linear, *token_ramps, *sample_ramps])
     fitted = iter(_relative_fit(design, 1e3 * _column(steps, "duration_s")).tolist())
     terms: dict[str, Any] = {name: next(fitted) for name in ("step_ms", *_LINEAR_TERMS)}

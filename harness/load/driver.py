@@ -107,6 +107,8 @@ class Driver:
         self.last_status = exchange.status
         if self._job.form.keep_text and record.counted_by == "events":
             record.text = exchange.reply.text.decode(errors="replace")
+        if self._job.form.token_ids and record.prompt_tokens is None:
+            record.prompt_tokens = record.asked_prompt_tokens
         if request.measured:
             self._batch.records.append(record)
         history = None

@@ -1,0 +1,49 @@
+"""Small fixed schedules, for probing and calibrating."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from threading import Event
+
+import numpy as np
+
+from harness.errors import CbenchError
+from harness.store.records import Batch, Record
+from harness.targets.base import Target
+from harness.workload.randomness import Floats, Ints
+from harness.workload.schedule import Schedule, Stream
+
+
+@dataclass(frozen=True)
+class Played:
+    records: list[Record]
+    batches: list[Batch]
+
+    def succeeded(self, purpose: str) -> list[Record]:
+        if ok := [record for record in self.records if record.outcome == "ok"]:
+            return ok
+        error = next((record.error for record in self.records if record.error), "none ended in time")
+        raise CbenchError(f"no request of {purpose} succeeded: {error}")
+
+
+def burst(prompts: Sequence[int] | Ints, outputs: Sequence[int] | Ints, times: Floats | None = None, users: int = 0) -> Schedule:
+    """All at once, at the given times, or by so many users in turn."""
+    arrivals = None if users else np.zeros(len(prompts)) if times is None else times
+    stream = Stream("probe", np.array(prompts), np.array(outputs), arrivals, users=users, most_requests=len(prompts))
+    return Schedule([stream], None)
+
+
+def play(target: Target, schedule: Schedule, most_s: float) -> Played:
+    batches, stop = list[Batch](), Event()
+
+    def deliver(batch: Batch) -> None:
+        batches.append(batch)
+        if batch.now_s > most_s:
+            stop.set()
+
+    target.prepare(schedule)
+    target.play(schedule, secrets.token_hex(4), deliver, stop)
+    if stop.is_set():
+        target.settle()
+    target.take_notices()
+    return Played([record for batch in batches for record in batch.records], batches)

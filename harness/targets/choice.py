@@ -1,0 +1,104 @@
+"""Which target the user chose, as plain data that a study can vary and hand to another process."""
+
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.core.errors import EngineError, OptionError
+from engine.core.options import EngineOptions
+from harness.errors import BadInput, CbenchError
+from harness.targets.base import Say, Target
+from harness.targets.endpoint import ClientOptions, Endpoint
+from harness.targets.engine_options import engine_options
+from harness.words import flag
+from harness.workload.spec import Workload
+
+_PLACEHOLDER = re.compile(r"\{([A-Za-z][\w-]*)\}")
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    urls: Sequence[str] = field(default=(), repr=False)
+    simulate: str | None = None
+    serve_cmd: str | None = field(default=None, repr=False)
+    settings: dict[str, Any] = field(default_factory=dict)  # engine options, or values for serve_cmd
+    client: ClientOptions = field(default_factory=ClientOptions)
+
+    @property
+    def is_external(self) -> bool:
+        return bool(self.urls or self.serve_cmd)
+
+    def check(self, workload: Workload) -> None:
+        """Finds what can be found without starting anything."""
+        if self.simulate and self.is_external:
+            raise BadInput("--simulate and --url or --serve-cmd are different targets; choose one")
+        if self.serve_cmd:
+            self._command()
+        elif self.urls and self.settings:
+            raise BadInput(
+                f"{flag(next(iter(self.settings)))} sets the bundled engine, and a server at --url has its own "
+                "settings; leave it out, or sweep the server's flags with --serve-cmd"
+            )
+        elif self.urls:
+            self.client.addresses(self.urls)
+        elif self.simulate:
+            with self.open(workload, lambda _: None):
+                pass
+        else:
+            self.engine(workload)
+
+    def engine(self, workload: Workload) -> EngineOptions:
+        return engine_options(self.settings, workload.engine, f"the workload {workload.name}")
+
+    @contextmanager
+    def open(self, workload: Workload, say: Say) -> Iterator[Target]:
+        """Each kind is imported only when it is used, which gets the first request to a URL out sooner."""
+        with engine_errors():
+            if self.simulate:
+                from engine.sim.machine import find_machine
+                from harness.targets.simulated import Simulated
+
+                yield Simulated(find_machine(self.simulate, self.engine(workload)))
+            elif self.urls and not self.serve_cmd:
+                if workload.engine:
+                    say("The workload's engine settings do not apply to a server at --url.")
+                yield Endpoint(self.urls, self.client, say)
+            else:
+                from harness.targets.started import bundled_engine, commanded_server
+
+                if self.serve_cmd:
+                    started = commanded_server(self._command(), next(iter(self.urls), None), self.client, say)
+                else:
+                    started = bundled_engine(self.engine(workload), self.client, say)
+                with started as server:
+                    yield server
+
+    def _command(self) -> list[str]:
+        """Values go in after the command is split into words, so none can add a word."""
+        try:
+            words = shlex.split(self.serve_cmd or "")
+        except ValueError as error:
+            raise BadInput(f"--serve-cmd cannot be split into words: {error}") from error
+        named = {name.replace("-", "_") for word in words for name in _PLACEHOLDER.findall(word)}
+        if not words or not shutil.which(words[0]):
+            raise BadInput("--serve-cmd must begin with a program on the PATH; no shell runs it")
+        if "port" not in named and not self.urls:
+            raise BadInput("--serve-cmd needs {port} where the server's port goes, or --url to say where it listens")
+        for name in named - set(self.settings) - {"port"}:
+            raise BadInput(f"--serve-cmd has {{{name}}}, which has no values; give them like --vary {name}=1,2")
+        for name in set(self.settings) - named:
+            raise BadInput(f"{name} has values, but --serve-cmd has no {{{name}}} to put them in")
+        values = self.settings | {"port": "{port}"}
+        return [_PLACEHOLDER.sub(lambda match: str(values[match[1].replace("-", "_")]), word) for word in words]
+
+
+@contextmanager
+def engine_errors() -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        raise (BadInput if isinstance(error, OptionError) else CbenchError)(str(error)) from error

@@ -1,0 +1,244 @@
+"""Any server that is reached over HTTP, the bundled one included."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from threading import Event
+from typing import Any
+
+from harness.errors import BadInput, CbenchError
+from harness.load.address import Address, is_loopback, parse_address
+from harness.load.bodies import Api, RequestForm
+from harness.load.crew import Crew, most_workers, spare_cores, workers_needed
+from harness.load.detect import detect_server, dialect_named, refuses_connections, reset_cache
+from harness.load.dialects import DIALECTS
+from harness.load.driver import Job
+from harness.load.monitor import Monitor
+from harness.load.ray_worker import RayWorker, ray_nodes
+from harness.load.trial import choose_form, send_one
+from harness.load.vocabulary import count_tokens, load_tokenizer, single_token_words
+from harness.load.worker import LocalWorker
+from harness.store.folder import Notice
+from harness.store.records import BROKEN, UNREACHABLE, Batch
+from harness.targets.base import Say
+from harness.targets.engine_options import engine_contract
+from harness.targets.host import Neighbours, gpu_neighbours, hardware
+from harness.words import counted, seconds
+from harness.workload.prompts import ordinary_ids
+from harness.workload.schedule import Schedule
+
+_LEAST_SILENCE_S = 30.0
+_MOST_SETTLE_S = 120.0
+_USUAL_VOCAB = 32_000
+_SECRET_KEY = re.compile("key|token$|secret|password|auth", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ClientOptions:
+    api: Api | None = None
+    model: str | None = None
+    tokenizer: str | None = None
+    dialect: str | None = None
+    timeout_s: float = 600.0
+    headers: Sequence[str] = field(default=(), repr=False)
+    api_key: str | None = field(default=None, repr=False)
+    proxy: str | None = field(default=None, repr=False)
+    extra_body: dict[str, Any] = field(default_factory=dict, repr=False)
+    ignore_eos: bool | None = None
+    reset_cache: bool = False
+    workers: int | None = None
+    ray: str | None = None
+
+    def addresses(self, urls: Sequence[str]) -> list[Address]:
+        return [parse_address(url, self.headers, self.api_key, self.proxy, list(_secrets_in(self.extra_body))) for url in urls]
+
+
+class Endpoint:
+    simulated = False
+
+    def __init__(self, urls: Sequence[str], options: ClientOptions, say: Say) -> None:
+        self._options, self._say = options, say
+        dialect = dialect_named(options.dialect) if options.dialect else None
+        self.server = detect_server(options.addresses(urls), options.model, dialect)
+        self.most_workers = options.workers or (ray_nodes(options.ray) if options.ray else spare_cores())
+        self._form: RequestForm | None = None
+        self._notices: list[Notice] = []
+        self._crew_facts: dict[str, Any] = {}
+
+    def prepare(self, schedule: Schedule) -> None:
+        server, (prompts, outputs) = self.server, schedule.lengths()
+        if server.max_context and (too_long := int((prompts + outputs > server.max_context).sum())):
+            self._say(f"{too_long:,} of {counted(len(prompts), 'request')} exceed the context of {server.max_context:,} tokens.")
+        if self._form is None:
+            self._form = self._choose_form(schedule, int(prompts.min()))
+        if self._options.workers and self._options.workers > (most := most_workers(schedule)):
+            raise BadInput(f"--workers {self._options.workers} is more than the workload's concurrency; use {most} or fewer")
+
+    def play(self, schedule: Schedule, salt: str, deliver: Callable[[Batch], None], stop: Event) -> None:
+        options, addresses = self._options, self.server.addresses
+        assert self._form
+        if options.reset_cache:
+            reset_cache(self.server)
+        self._note_unsent_fields(schedule)
+        size = int(min(self.most_workers if options.workers or options.ray else workers_needed(schedule), most_workers(schedule)))
+        hire = partial(RayWorker, options.ray) if options.ray else LocalWorker
+        crew = Crew(Job(schedule, addresses, self._form, salt), size, hire, 0.5 if options.ray else 0.02)
+        try:
+            offsets = [round(worker.clock_offset_s * 1e3, 3) for worker in crew.workers] if options.ray else None
+            self._crew_facts = {"workers": size, "clock_offsets_ms": offsets}
+            monitor, neighbours = Monitor(self.server), Neighbours({a.port for a in addresses if is_loopback(a.host)})
+            monitor.start(crew.start())
+            failure = None
+            try:
+                failure = self._follow(crew, monitor, deliver, stop)
+            finally:
+                monitor.finish(last_reading=failure is None)
+            while not monitor.batches.empty():
+                deliver(monitor.batches.get())
+        finally:
+            crew.close()
+        self._notices += neighbours.notices() + self._engine_notices(monitor)
+        if failure := failure or next(iter(crew.lost), None):
+            raise CbenchError(failure)
+
+    def settle(self) -> None:
+        """A small request gets through once the queue before it has."""
+        assert self._form
+        monitor, deadline = Monitor(self.server), time.monotonic() + _MOST_SETTLE_S
+        for address in self.server.addresses:
+            send_one(address, replace(self._form, timeout_s=_MOST_SETTLE_S), 8, 1)
+        while any(sample.get("running") or sample.get("waiting") for sample in monitor.read_samples()):
+            if time.monotonic() > deadline:
+                self._notices.append(Notice("server_not_idle", "The server was still busy when this run began."))
+                break
+            time.sleep(0.2)
+
+    def contract(self) -> dict[str, Any]:
+        server, form = self.server, self._form
+        assert form
+        contract = {"target": "endpoint", "simulated": False, "urls": list(map(str, server.addresses)), "model": server.model}
+        contract |= engine_contract(server.engine) if server.engine else {"runtime": {"server": server.dialect.name}}
+        client = {
+            "api": form.api,
+            "dialect": form.dialect.name,
+            "prompts": "token ids" if form.token_ids else "text",
+            "ignore_eos": form.ignore_eos,
+            "timeout": seconds(form.timeout_s),
+            # Names alone, and numbers: a text may be a secret.
+            "extra_body": {k: v if isinstance(v, int | float | None) else "…" for k, v in form.extra_body.items()},
+            "cache_reset": self._options.reset_cache,
+            "hardware": hardware(),
+        }
+        return contract | {"client": client | self._crew_facts}
+
+    def take_notices(self) -> list[Notice]:
+        notices, self._notices = self._notices, []
+        return list(dict.fromkeys(notices))
+
+    def log(self) -> str:
+        return ""
+
+    def failure(self) -> str | None:
+        """For a server that we started: why it has ended, if it has."""
+        return None
+
+    def _follow(self, crew: Crew, monitor: Monitor, deliver: Callable[[Batch], None], stop: Event) -> str | None:
+        """Passes batches on until the workers end. Gives the server's failure, if there was one."""
+        assert self._form
+        failure, heard_s, checked = None, -math.inf, -math.inf
+        most_silence_s, is_stopping, is_suspect = max(self._form.timeout_s * 0.99, _LEAST_SILENCE_S), False, False
+        idle_s = -math.inf  # silence counts only while something is in flight
+        for batch in crew.batches():
+            while not monitor.batches.empty():
+                deliver(monitor.batches.get())
+            if batch:
+                self._count_texts(batch)
+                deliver(batch)
+                is_suspect |= any(record.code in (UNREACHABLE, BROKEN) for record in batch.records)
+                heard_s, idle_s = max(heard_s, batch.heard_s or 0), idle_s if batch.in_flight else batch.now_s
+                if batch.now_s - max(heard_s, idle_s) > most_silence_s:
+                    failure = failure or f"the server has sent nothing for {seconds(most_silence_s)}, and seems to hang"
+            failure = failure or self.failure()
+            if is_suspect and not failure and time.monotonic() - checked > 1:
+                failure, is_suspect, checked = self._death(), False, time.monotonic()
+            if (failure or stop.is_set()) and not is_stopping:
+                crew.stop()
+                is_stopping = True
+        return failure or self.failure() or (self._death() if is_suspect or checked > 0 else None)
+
+    def _death(self) -> str | None:
+        if all(map(refuses_connections, self.server.addresses)):
+            return self.failure() or f"the server at {self.server.addresses[0]} has died: it refuses connections"
+        return None
+
+    def _count_texts(self, batch: Batch) -> None:
+        if uncounted := [record for record in batch.records if record.text is not None]:
+            counts = count_tokens(self._tokenizer, [record.text or "" for record in uncounted])
+            for record, count in zip(uncounted, counts, strict=True):
+                record.text = None
+                if count:
+                    record.output_tokens, record.counted_by = count, "tokenizer"
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        name = self._options.tokenizer or self.server.model
+        return name and load_tokenizer(name, download=bool(self._options.tokenizer))
+
+    def _choose_form(self, schedule: Schedule, prompt_tokens: int) -> RequestForm:
+        wanted = next(self._candidates(schedule))
+        form, trial = choose_form(self.server, self._candidates(schedule), prompt_tokens)
+        if trial.outcome != "ok":
+            self._say(f"The trial request failed, and the run goes on: {trial.error}")
+        if form.dialect != wanted.dialect or form.ignore_eos != wanted.ignore_eos:
+            self._say(f"The server refused some fields, so requests take the {form.dialect.name} form, without ignore_eos.")
+        return replace(form, keep_text=trial.counted_by == "events" and bool(self._tokenizer))
+
+    def _candidates(self, schedule: Schedule) -> Iterator[RequestForm]:
+        """From the most exact form to the plainest."""
+        options, server = self._options, self.server
+        dialect, apis = server.dialect, (options.api,) if options.api else ("completions", "chat")
+        ignore_eos = dialect.ignore_eos if options.ignore_eos is None else options.ignore_eos
+        form = RequestForm(dialect, apis[0], server.model, ignore_eos, options.timeout_s, extra_body=options.extra_body)
+        # A later turn carries the earlier replies, and only our own server gives those back as ids.
+        needs_text = any(s.texts for s in schedule.streams) or (schedule.has_sessions and not server.engine)
+        if options.tokenizer:
+            form = replace(form, words=single_token_words(self._tokenizer))
+        if dialect.token_ids and form.api == "completions" and not needs_text:
+            vocab = server.vocab or (self._tokenizer.get_vocab_size() if options.tokenizer else _USUAL_VOCAB)
+            yield replace(form, token_ids=ordinary_ids(vocab))
+        if self._tokenizer:
+            form = replace(form, words=single_token_words(self._tokenizer))
+        yield from (replace(form, api=api) for api in apis)
+        if dialect.name == "generic" and not options.dialect:
+            for plainer in ("generic", "openai", "plain"):
+                plain = replace(form, dialect=DIALECTS[plainer], ignore_eos=bool(options.ignore_eos))
+                yield from (replace(plain, api=api) for api in apis)
+
+    def _note_unsent_fields(self, schedule: Schedule) -> None:
+        assert self._form
+        unsent = {
+            "priority": any(s.priority for s in schedule.streams) and not self._form.dialect.priority,
+            "deadline": any(s.deadline_s for s in schedule.streams) and not self.server.engine,
+        }
+        if names := " or ".join(name for name, applies in unsent.items() if applies):
+            self._notices.append(Notice("field_not_sent", f"This server takes no {names}, so the workload's was not sent."))
+
+    def _engine_notices(self, monitor: Monitor) -> list[Notice]:
+        runtime = self.server.engine["runtime"] if self.server.engine else {}
+        notices = gpu_neighbours(runtime["gpu_uuid"]) if runtime.get("gpu_uuid") else []
+        if runtime.get("fallback"):
+            notices.append(Notice("eager_fallback", f"The CUDA fast path failed, so the engine ran slowly: {runtime['fallback']}"))
+        if monitor.lost_steps:
+            notices.append(Notice("steps_lost", f"{counted(monitor.lost_steps, 'step')} are missing from the step log."))
+        return notices
+
+
+def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _secrets_in(inner, is_secret or bool(_SECRET_KEY.search(key)))
+    elif isinstance(value, str) and is_secret:
+        yield value
