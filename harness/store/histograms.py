@@ -1,5 +1,6 @@
 """latency.hlog: a tagged HdrHistogram for each latency, in microseconds."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
@@ -26,14 +27,14 @@ def add_seconds(histogram: HdrHistogram, seconds: Floats) -> None:
             histogram.record_value(int(value), count)
 
 
-def write_histograms(folder: Path, info: RunInfo, latencies: dict[str, Floats]) -> None:
+def write_histograms(folder: Path, info: RunInfo, latencies: Iterable[tuple[str, Floats]]) -> None:
     lines = [
         "#[Histogram log format version 1.3]",
         "#[Values are microseconds; Interval_Max is in milliseconds]",
         f"#[StartTime: {datetime.fromisoformat(info.started).timestamp():.3f} (seconds since epoch), {info.started}]",
         '"StartTimestamp","Interval_Length","Interval_Max","Interval_Compressed_Histogram"',
     ]
-    for name, seconds in latencies.items():
+    for name, seconds in latencies:
         if len(seconds):
             add_seconds(histogram := new_histogram(), seconds)
             lines.append(f"Tag={name},0.000,{info.ended_s or 0:.3f},{seconds.max() * 1e3:.3f},{histogram.encode().decode()}")

@@ -210,6 +210,12 @@ class Workload(Traffic):
     def has_relative_limits(self) -> bool:
         return any(traffic.has_relative_limits for traffic in self.all_classes())
 
+    @property
+    def total_rate(self) -> float:
+        """Arrivals a second, over the classes that declare a number."""
+        rates = (c.arrival.mean_rate if c.arrival else c.trace and c.trace.rate for c in self.all_classes())
+        return float(f"{sum(rate for rate in rates if isinstance(rate, float)):.6g}")
+
     def at_rate(self, rate: float | Relative) -> "Workload":
         """Classes keep their proportions. Those with no rate stay as they are, unless no class has one."""
         classes = self.all_classes()

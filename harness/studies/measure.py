@@ -1,0 +1,106 @@
+"""One run: a schedule is played against a target, and a run folder comes of it."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from harness.analysis.live import Live
+from harness.errors import CbenchError
+from harness.store import folder as files
+from harness.store.journal import Journal
+from harness.store.records import Batch
+from harness.studies.contract import Terms, contract, run_info
+from harness.studies.interrupts import deferring_interrupts
+from harness.studies.progress import Progress
+from harness.targets.base import Target
+from harness.workload.files import dump_workload
+from harness.workload.schedule import Schedule
+from harness.workload.spec import Workload
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that a run needs but its target."""
+
+    workload: Workload  # with no relative number left
+    schedule: Schedule
+    terms: Terms
+    out: Path | None
+    label: str = "Running"
+
+
+@dataclass(frozen=True)
+class Measured:
+    folder: Path
+    summary: dict[str, Any]
+    failure: str | None
+    was_interrupted: bool = False
+    target_failed: bool = False
+
+
+def measure(target: Target, trial: Trial, progress: Progress, is_hopeless: Callable[[Live], bool] | None = None) -> Measured:
+    workload, schedule = trial.workload, trial.schedule
+    target.prepare(schedule)
+    info = run_info(workload, schedule, target, trial.terms)
+    folder = files.new_folder(trial.out, workload.name)
+    files.write_text(folder / files.WORKLOAD, dump_workload(workload))
+    files.write_json(folder / files.INFO, info)
+    live, stop = Live(info.classes, schedule.planned, schedule.offered_s or workload.duration), Event()
+    salt = f"seed{workload.seed}" if trial.terms.same_prompts else secrets.token_hex(4)
+    target_failed = False
+
+    def end_early(status: files.Status, reason: str) -> None:
+        if info.status == "running":
+            info.status, info.failure = status, reason
+        stop.set()
+
+    def deliver(batch: Batch) -> None:
+        nonlocal can_write
+        live.add(batch)
+        if is_hopeless and is_hopeless(live):
+            end_early("interrupted", "it was stopped once it could no longer keep the SLO")
+        try:
+            if can_write:
+                journal.append(batch)
+        except OSError as error:
+            can_write = False
+            end_early("failed", f"its records could not be written: {error.strerror}")
+
+    with deferring_interrupts(stop) as interrupt:
+        with closing(Journal(folder / files.JOURNAL)) as journal, progress.watching(trial.label, live):
+            can_write = True
+            try:
+                target.play(schedule, salt, deliver, stop)
+            except CbenchError as error:
+                target_failed = True
+                end_early("failed", str(error))
+        if interrupt.is_set():
+            end_early("interrupted", "it was interrupted")
+        if not live.outcomes["ok"] and not live.outcomes["cancelled"]:
+            end_early("failed", "no request succeeded")
+        info.status = "complete" if info.status == "running" else info.status
+        info.contract = contract(workload, schedule, target, trial.terms)
+        info.notices += target.take_notices()
+        summary = _finish(folder, info, target.log())
+    failure = info.failure
+    if failure == "no request succeeded" and summary["errors"]:
+        failure += f": {summary['errors'][0]['message']}"
+    return Measured(folder, summary, failure, interrupt.is_set(), target_failed or not can_write)
+
+
+def _finish(folder: Path, info: files.RunInfo, log: str) -> dict[str, Any]:
+    from harness.studies.results import rebuild_run  # pandas loads only now, after the timed part
+
+    try:
+        files.write_json(folder / files.INFO, info)
+        if log:
+            files.write_text(folder / files.ENGINE_LOG, log)
+        return rebuild_run(folder)
+    except CbenchError as error:
+        raise CbenchError(
+            f"{error}. The records so far are kept; free some space, then run: cbench report {folder}"
+        ) from error

@@ -1,0 +1,148 @@
+"""A short, bounded probe that turns relative rates and limits into numbers."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from harness.analysis.live import record_latencies
+from harness.errors import BadInput, CbenchError
+from harness.load.crew import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
+from harness.store.folder import Notice
+from harness.targets.base import Say, Target
+from harness.targets.bursts import burst, play
+from harness.targets.choice import TargetChoice
+from harness.words import number, seconds
+from harness.workload.build import build_schedule
+from harness.workload.schedule import Schedule, Stream
+from harness.workload.spec import TrafficClass, Workload
+from harness.workload.stats import describe_schedule
+from harness.workload.units import Relative
+
+# Below these, a limit would judge the client's and the system's jitter.
+FLOORS_S = {"ttft": 0.02, "tpot": 0.002, "max_itl": 0.02, "e2e": 0.05}
+_IDLE_REQUESTS, _IDLE_OUTPUT_TOKENS = 5, 16
+_WAVES = (4, 16, 64, 256, 1024)
+_MOST_PROBE_S, _MOST_WAVE_S, _MOST_WAVE_TOKENS = 45.0, 90.0, 5_000_000
+_LEAST_GAIN = 1.1
+
+
+@dataclass
+class Probe:
+    saturated_rate_per_s: float | None = None  # of arrivals, each of which may be a session
+    idle_s: dict[str, dict[str, float]] = field(default_factory=dict)  # by class
+    rates: list[str] = field(default_factory=list)  # what was relative, and what it became
+    limits: list[str] = field(default_factory=list)
+    bounds: list[str] = field(default_factory=list)
+
+    def notices(self) -> list[Notice]:
+        relative = f"Relative to this target, so a slower one would get easier terms: {'; '.join(self.rates + self.limits)}."
+        found = [Notice("relative", relative)] if self.rates or self.limits else []
+        return found + [Notice("probe_bounded", bound) for bound in self.bounds]
+
+
+def check_consent(workload: Workload, choice: TargetChoice, *, probe: bool) -> None:
+    if workload.has_relative_rate and choice.urls and not choice.serve_cmd and not probe:
+        raise BadInput(
+            f"the rate of {workload.name} is a share of saturation, and finding that means saturating the server; "
+            "give a rate like --rate 2, or allow it with --probe"
+        )
+
+
+def sample_schedule(workload: Workload) -> Schedule:
+    """Enough requests to know the lengths by, whatever the rates turn out to be."""
+    absolute = workload.with_classes(lambda traffic: _with_rates(traffic, 1.0))
+    if workload.has_relative_rate:
+        absolute = absolute.model_copy(update={"requests": workload.requests or 2000, "duration": None, "warmup": None})
+    return build_schedule(absolute)
+
+
+def run_probe(target: Target, workload: Workload, say: Say, *, saturate: bool = False) -> Probe:
+    probe, sample = Probe(), sample_schedule(workload)
+    target.prepare(sample)
+    streams = {stream.name: stream for stream in sample.measured if len(stream.prompt_tokens)}
+    if workload.has_relative_limits:
+        say("Probing latency on the idle target…")
+        for traffic in workload.all_classes():
+            if traffic.has_relative_limits:
+                probe.idle_s[traffic.name] = _idle_latencies(target, streams.get(traffic.name) or next(iter(streams.values())))
+    if workload.has_relative_rate or saturate:
+        say("Probing the saturated rate with a few bursts" + ("…" if target.simulated else ", for up to about a minute…"))
+        probe.saturated_rate_per_s = _saturated_rate(target, sample, probe)
+    return probe
+
+
+def resolve(workload: Workload, probe: Probe, *, simulated: bool) -> tuple[Workload, Probe]:
+    """The workload with numbers alone, and the probe with a record of what became of each relative one."""
+    used = Probe(probe.saturated_rate_per_s, probe.idle_s, bounds=list(probe.bounds))
+
+    def change(traffic: TrafficClass) -> dict[str, Any]:
+        whose, keys = f"{traffic.name} " if workload.classes else "", {}
+        if traffic.has_relative_rate and (saturated := probe.saturated_rate_per_s):
+            keys = _with_rates(traffic, saturated)
+            rate = keys["arrival"].mean_rate if "arrival" in keys else keys["trace"].rate
+            used.rates.append(f"{whose}rate {rate / saturated:.0%} of saturation = {number(rate)}/s")
+        if traffic.slo and traffic.has_relative_limits:
+            limits = {}
+            for name, limit in traffic.slo.limits.items():
+                if isinstance(limit, Relative):
+                    limits[name] = float(f"{limit.factor * probe.idle_s[traffic.name][name]:.3g}")
+                    if not simulated and limits[name] < FLOORS_S[name]:
+                        limits[name] = FLOORS_S[name]
+                        used.bounds.append(f"The {whose}{name} limit was raised to its floor of {seconds(limits[name])}.")
+                    used.limits.append(f"{whose}{name} {limit.text} idle = {seconds(limits[name])}")
+            keys["slo"] = traffic.slo.model_copy(update=limits)
+        return keys
+
+    return workload.with_classes(change), used
+
+
+def _with_rates(traffic: TrafficClass, saturated: float) -> dict[str, Any]:
+    if traffic.arrival and traffic.arrival.is_relative:
+        return {"arrival": traffic.arrival.scaled(saturated)}
+    if traffic.trace and isinstance(share := traffic.trace.rate, Relative):
+        return {"trace": traffic.trace.model_copy(update={"rate": float(f"{share.factor * saturated:.6g}")})}
+    return {}
+
+
+def _idle_latencies(target: Target, stream: Stream) -> dict[str, float]:
+    prompt, output = int(np.median(stream.whole_prompts())), int(np.median(stream.output_tokens))
+    schedule = burst([prompt] * _IDLE_REQUESTS, [_IDLE_OUTPUT_TOKENS] * _IDLE_REQUESTS, users=1)
+    records = play(target, schedule, math.inf if target.simulated else _MOST_WAVE_S).succeeded("the idle probe")
+    ttft = float(np.median([record_latencies(record)["ttft"] for record in records]))
+    tpots = [tpot for record in records if (tpot := record_latencies(record)["tpot"]) > 0]
+    gaps = np.concatenate([np.diff(np.frombuffer(record.event_times)) for record in records])
+    tpot, gap = (float(np.median(values)) if len(values) else ttft for values in (tpots, gaps))
+    return {"ttft": ttft, "tpot": tpot, "max_itl": gap or tpot, "e2e": ttft + tpot * (output - 1)}
+
+
+def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
+    """Waves of equal requests start and end together, so none of a wave's time goes on a thinning tail."""
+    facts = describe_schedule(sample)
+    prompt = max(round(facts["prompt_tokens"]["mean"] * (1 - facts["prefix_reuse"])), 1)
+    output = round(facts["output_tokens"]["mean"])
+    turns = sum(len(s.prompt_tokens) for s in sample.measured) / sum(s.sessions for s in sample.measured)
+    best, spent_s = 0.0, 0.0
+    for size in _WAVES:
+        if best and not target.simulated and spent_s + 0.8 * size / best > _MOST_PROBE_S:
+            probe.bounds.append("The probe ran out of time while larger bursts still gained, so saturation may be higher.")
+            break
+        if best and size * (prompt + output) > _MOST_WAVE_TOKENS:
+            break
+        played = play(target, burst([prompt] * size, [output] * size), math.inf if target.simulated else _MOST_WAVE_S)
+        try:
+            ok = played.succeeded("the probe for the saturated rate")
+        except CbenchError as error:
+            if best:
+                break
+            raise CbenchError(f"{error}; give a rate like --rate 1") from error
+        took_s = max(record.ended_s or 0 for record in ok)
+        earlier, best, spent_s = best, max(best, len(ok) / took_s), spent_s + took_s
+        if best < earlier * _LEAST_GAIN:
+            break
+    most = target.most_workers * min(WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S / output)
+    if not target.simulated and best > most:
+        probe.bounds.append(f"The probed rate of {number(best)}/s was capped at {number(most)}/s, which this client can measure.")
+        best = most
+    return best / turns

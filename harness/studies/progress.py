@@ -1,0 +1,15 @@
+"""How a study tells of itself as it goes. This one is silent; the command line's draws."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.analysis.live import Live
+
+
+class Progress:
+    def say(self, text: str) -> None:
+        pass
+
+    @contextmanager
+    def watching(self, label: str, live: Live) -> Iterator[None]:
+        yield

@@ -1,0 +1,50 @@
+"""`cbench run`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from harness.errors import BadInput
+from harness.store.folder import check_unused, new_folder
+from harness.studies.contract import Terms
+from harness.studies.measure import Measured, Trial, measure
+from harness.studies.probe import check_consent, resolve, run_probe, sample_schedule
+from harness.studies.progress import Progress
+from harness.targets.choice import TargetChoice
+from harness.workload.build import build_schedule
+from harness.workload.spec import Workload
+
+
+def need_slo(workload: Workload, purpose: str) -> None:
+    if not workload.has_slo:
+        raise BadInput(f"{purpose} needs an SLO, and {workload.name} declares none; add one like --slo ttft:500ms,tpot:50ms")
+
+
+def run(
+    workload: Workload,
+    choice: TargetChoice,
+    out: Path | None,
+    terms: Terms,
+    progress: Progress,
+    *,
+    probe: bool = False,
+    repeats: int = 1,
+) -> list[Measured]:
+    """Repeats go into folders of their own within `out`, and end at the first that does not complete."""
+    check_unused(out)
+    check_consent(workload, choice, probe=probe)
+    choice.check(workload)
+    schedule = sample_schedule(workload)
+    with choice.open(workload, progress.say) as target:
+        if workload.has_relative_rate or workload.has_relative_limits:
+            workload, used = resolve(workload, run_probe(target, workload, progress.say), simulated=target.simulated)
+            terms, schedule = replace(terms, probe=used), build_schedule(workload)
+            progress.say(f"Using {'; '.join(used.rates + used.limits)}.")
+        if repeats == 1:
+            return [measure(target, Trial(workload, schedule, terms, out), progress)]
+        target.prepare(schedule)
+        folder, results = new_folder(out, workload.name), list[Measured]()
+        while len(results) < repeats and not (results and results[-1].failure):
+            number = len(results) + 1
+            trial = Trial(workload, schedule, terms, folder / f"repeat-{number}", f"Repeat {number}/{repeats}")
+            results.append(measure(target, trial, progress))
+        return results
