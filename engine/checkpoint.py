@@ -11,9 +11,7 @@ from engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
 
 _TOKENIZER_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-_NO_DOWNLOAD = (
-    f"To run without a download, add --random-weights with a built-in --model: {', '.join(BUILT_IN_SHAPES)}"
-)
+_NO_DOWNLOAD = f"To run without a download, add --random-weights with a built-in --model: {', '.join(BUILT_IN_SHAPES)}"
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,9 @@ def _choose_dtype(name: str, *, gpu: bool) -> torch.dtype:
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, torch.float32)
 
 
-def _check_weights_fit(options: EngineOptions, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+def _check_weights_fit(
+    options: EngineOptions, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+) -> None:
     needed = checkpoint.shape.parameters * dtype.itemsize
     free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else memory.free_host_bytes()
     if needed > free:

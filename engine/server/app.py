@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from engine.core.description import describe_engine
 from engine.core.errors import EngineError
 from engine.core.options import EngineOptions
-from engine.core.description import describe_engine
 from engine.server.generate import Generator, as_api_error, json_response
 from engine.server.link import EngineLink
 from engine.server.schema import ApiError

@@ -76,7 +76,9 @@ class Generator:
             prompt=prompt,
             max_tokens=max_tokens,
             arrival=arrival,
-            sampling=Sampling(temperature, top_k, body.top_p or 1.0, seed) if temperature >= _GREEDY_BELOW else Sampling(),
+            sampling=Sampling(temperature, top_k, body.top_p or 1.0, seed)
+            if temperature >= _GREEDY_BELOW
+            else Sampling(),
             stop_ids=frozenset(() if body.ignore_eos else self._checkpoint.stop_ids),
             tenant=body.tenant or "",
             priority=body.priority or 0,

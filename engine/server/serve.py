@@ -33,7 +33,9 @@ def _bind(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise EngineError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port") from error
+        raise EngineError(
+            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
+        ) from error
     return listener
 
 

@@ -13,7 +13,11 @@ from engine.sim.profile import Curve, Profile
 
 Floats = NDArray[np.float64]
 
-_LINEAR_TERMS = {"sequence_ms": "sequences", "context_token_ms": "context_tokens", "attention_pair_ms": "attention_pairs"}
+_LINEAR_TERMS = {
+    "sequence_ms": "sequences",
+    "context_token_ms": "context_tokens",
+    "attention_pair_ms": "attention_pairs",
+}
 
 
 def fit_terms(steps: Sequence[Step]) -> dict[str, Any]:

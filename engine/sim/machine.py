@@ -35,7 +35,9 @@ def find_machine(name: str, options: EngineOptions) -> Machine:
     source = profile.source
     token_budget, max_seqs = options.step_limits(gpu=source.gpu)
     kv_blocks = (options.kv_tokens or source.kv_tokens or _AMPLE_TOKENS) // BLOCK_TOKENS
-    swap_tokens = min(4 * kv_blocks * BLOCK_TOKENS, _AMPLE_TOKENS) if options.swap_tokens is None else options.swap_tokens
+    swap_tokens = (
+        min(4 * kv_blocks * BLOCK_TOKENS, _AMPLE_TOKENS) if options.swap_tokens is None else options.swap_tokens
+    )
     prompt = Step(sequences=1, prefill_tokens=token_budget, context_tokens=token_budget)
     limits = Limits(
         token_budget,

@@ -54,11 +54,17 @@ def advise(cause: str, judged: Judged) -> dict[str, str | None]:
             options = f"--max-seqs {max(int(steps['sequences'].quantile(0.9)) // 2, 1)}"
             reason = "Steps slow down as they fill. Fewer slots move that wait into the queue."
         case "own_prefill" | "own_decoding":
-            options, reason = None, "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit."
+            options, reason = (
+                None,
+                "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit.",
+            )
         case "client":
             options, reason = None, "Raise max_concurrency if the workload sets it, and otherwise --workers."
         case "queue_full":
-            options, reason = f"--max-queue {2 * (engine['max_queue'] or 4)}", "A longer queue turns refusals into waits."
+            options, reason = (
+                f"--max-queue {2 * (engine['max_queue'] or 4)}",
+                "A longer queue turns refusals into waits.",
+            )
         case _:
             options, reason = None, "See their errors."
     return {"try": options, "advice": reason}
@@ -92,7 +98,9 @@ def evidence(judged: Judged, summary: dict[str, Any]) -> list[str]:
         facts.append(f"Late first tokens spent {percent(min(held, 1))} of their wait in the client, before the send.")
     if len(late) and queue["mean"] is not None:
         mean_ttft = milliseconds(summary["latency_ms"]["ttft"]["mean"])
-        facts.append(f"The server reports a mean queue time of {milliseconds(queue['mean'])}, of a mean TTFT of {mean_ttft}.")
+        facts.append(
+            f"The server reports a mean queue time of {milliseconds(queue['mean'])}, of a mean TTFT of {mean_ttft}."
+        )
     if engine["peak_waiting"] is not None:
         facts.append(f"When its metrics were read, at most {counted(int(engine['peak_waiting']), 'request')} waited.")
     if engine["peak_kv_usage"] is not None:

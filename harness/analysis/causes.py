@@ -66,14 +66,18 @@ def split_misses(judged: Judged) -> pd.DataFrame:
     for phase, applies in phases:
         seconds = seconds.add(phase.fillna(0).clip(lower=0).mul(applies.to_numpy(), axis=0), fill_value=0)
     code, is_failure = misses["code"], misses["outcome"].isin(["error", "timeout", "rejected"])
-    reason = np.select([code.isin(CACHE_REFUSALS), code.isin(["queue_full"]), is_failure], ["kv", "queue_full", "failed"], "")
+    reason = np.select(
+        [code.isin(CACHE_REFUSALS), code.isin(["queue_full"]), is_failure], ["kv", "queue_full", "failed"], ""
+    )
     is_unexplained = seconds.sum(axis=1).to_numpy() <= 0
     for cause in ("kv", "queue_full", "failed", ""):
         seconds.loc[is_unexplained & (reason == cause), cause or "own_decoding"] = 1e-9
     return seconds.set_axis(misses.index)
 
 
-def _before_first_token(misses: pd.DataFrame, meters: dict[str, Meter], preempted: Floats, *, is_baseline: bool) -> pd.DataFrame:
+def _before_first_token(
+    misses: pd.DataFrame, meters: dict[str, Meter], preempted: Floats, *, is_baseline: bool
+) -> pd.DataFrame:
     end = misses["first_token_s"].fillna(misses["ended_s"])
     sent = misses["sent_s"].fillna(end).to_numpy()
     start = np.fmin(sent + misses["queue_s"].to_numpy(), end.to_numpy())
@@ -94,8 +98,12 @@ def _meters(steps: pd.DataFrame) -> dict[str, Meter]:
     """A step's time is that of the lightest decode, plus what its batch adds, plus what its prompts add."""
     duration, start = steps["duration_s"].to_numpy(), steps["start_s"].to_numpy()
     usual = steps[steps["prefill_tokens"] == 0].groupby("decode_tokens")["duration_s"].median()
-    decoding = np.interp(steps["decode_tokens"], usual.index, usual) if len(usual) else np.full(len(steps), duration.min())
-    decoding = np.where(steps["prefill_tokens"] > 0, np.minimum(decoding * (steps["decode_tokens"] > 0), duration), duration)
+    decoding = (
+        np.interp(steps["decode_tokens"], usual.index, usual) if len(usual) else np.full(len(steps), duration.min())
+    )
+    decoding = np.where(
+        steps["prefill_tokens"] > 0, np.minimum(decoding * (steps["decode_tokens"] > 0), duration), duration
+    )
     blocker = steps["blocked_by"]
     amounts = {name: duration * (blocker == name) for name in _BLOCKERS} | {
         "others_prefill": duration - decoding,

@@ -74,20 +74,29 @@ def _load(judged: Judged, summary: Summary) -> Iterator[Notice]:
     sent = firsts["sent_s"].count() / max(span, firsts["sent_s"].max())
     if abs(sent / declared - 1) > _RATE_DRIFT:
         is_chance = abs(sent / drawn - 1) < _RATE_DRIFT / 2
-        why = "the schedule's random gaps fell that way; more requests narrow it" if is_chance else "sends were held back"
-        yield Notice("rate_drift", f"The load was {number(sent)} requests/s and not the declared {number(declared)}: {why}.")
+        why = (
+            "the schedule's random gaps fell that way; more requests narrow it" if is_chance else "sends were held back"
+        )
+        yield Notice(
+            "rate_drift", f"The load was {number(sent)} requests/s and not the declared {number(declared)}: {why}."
+        )
 
 
 def _lengths(judged: Judged, summary: Summary) -> Iterator[Notice]:
     ok = judged.table[judged["ok"]]
-    hints = {"prompt": "--tokenizer makes text prompts exact", "output": "the server does not honour ignore_eos, or it is off"}
+    hints = {
+        "prompt": "--tokenizer makes text prompts exact",
+        "output": "the server does not honour ignore_eos, or it is off",
+    }
     for kind, hint in hints.items():
         asked, got = ok[[f"asked_{kind}_tokens", f"{kind}_tokens"]].dropna().to_numpy(float).T
         if np.abs(got - asked).sum() > _LENGTH_DRIFT * asked.sum():
             means = f"{number(got.mean())} tokens on average, and {number(asked.mean())} were asked for"
             yield Notice(f"{kind}_length_drift", f"{kind.capitalize()}s had {means}: {hint}.")
     if (ok["counted_by"] == "events").any() and judged.run.info.contract.get("target") == "endpoint":
-        yield Notice("tokens_estimated", "The server gave no token counts, so each event counts as one token; give --tokenizer.")
+        yield Notice(
+            "tokens_estimated", "The server gave no token counts, so each event counts as one token; give --tokenizer."
+        )
 
 
 def _cache(judged: Judged, summary: Summary) -> Iterator[Notice]:

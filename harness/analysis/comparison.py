@@ -69,7 +69,9 @@ def _judge(name: str, a: list[Estimate], b: list[Estimate], *, is_paired: bool) 
     if is_paired:
         within = half_width((mean_b - mean_a).variance, (mean_b - mean_a).degrees, CONFIDENCE)
     else:
-        within = _welch([(sum(e.variance for e in side) / len(side) ** 2, sum(e.degrees for e in side)) for side in (a, b)])
+        within = _welch(
+            [(sum(e.variance for e in side) / len(side) ** 2, sum(e.degrees for e in side)) for side in (a, b)]
+        )
     half = within
     if len(a) + len(b) > 2:  # the spread between repeats, pooled over both sides
         squares = sum((e.value - mean.value) ** 2 for side, mean in ((a, mean_a), (b, mean_b)) for e in side)
@@ -111,7 +113,10 @@ def _differences(a: dict[str, Any], b: dict[str, Any], path: str = "") -> Iterat
 
 def _identical_replies(a: Judged, b: Judged) -> dict[str, int] | None:
     contracts = [run.run.info.contract for run in (a, b)]
-    if not all(c.get("same_prompts") and not c["simulated"] for c in contracts) or len({c["seed"] for c in contracts}) > 1:
+    if (
+        not all(c.get("same_prompts") and not c["simulated"] for c in contracts)
+        or len({c["seed"] for c in contracts}) > 1
+    ):
         return None
     both = _joined(a, b).query("ok_a and ok_b")
     return {"compared": len(both), "identical": int((both["reply_digest_a"] == both["reply_digest_b"]).sum())}

@@ -13,15 +13,27 @@ CACHE_REFUSALS = ("cache_full", "cache_too_small")
 def engine_figures(judged: Judged) -> dict[str, Any]:
     table, steps, samples = judged.table, judged.run.steps, judged.run.samples
     options = judged.run.info.contract.get("engine_options")
-    from_steps = ("preemptions", "forced_preemptions", "swaps", "swapped_bytes", "evictions", "draft_tokens", "accepted_tokens")
+    from_steps = (
+        "preemptions",
+        "forced_preemptions",
+        "swaps",
+        "swapped_bytes",
+        "evictions",
+        "draft_tokens",
+        "accepted_tokens",
+    )
     figures: dict[str, Any] = {"steps": None, **dict.fromkeys(from_steps), "slot_utilization": None}
     if steps is not None and options and steps["duration_s"].sum():
         busy_slots = (steps["sequences"] * steps["duration_s"]).sum() / steps["duration_s"].sum()
         figures |= {name: int(steps[name].sum()) for name in from_steps}
         figures |= {"steps": len(steps), "slot_utilization": float(busy_slots / options["max_seqs"])}
-    elif (preemptions := _total(table["preemptions"])) is not None or (preemptions := _rise(samples, "preemptions")) is not None:
+    elif (preemptions := _total(table["preemptions"])) is not None or (
+        preemptions := _rise(samples, "preemptions")
+    ) is not None:
         figures["preemptions"] = int(preemptions)
-    limit = judged.run.info.starved_after_s or (table["ttft_limit_s"] * _STARVED_TTFT_MULTIPLE).replace(float("inf"), _STARVED_S)
+    limit = judged.run.info.starved_after_s or (table["ttft_limit_s"] * _STARVED_TTFT_MULTIPLE).replace(
+        float("inf"), _STARVED_S
+    )
     return figures | {
         "recomputed_tokens": _total(table["recomputed_tokens"]),
         "starved": int((table["longest_wait_s"] > limit).sum()) if table["longest_wait_s"].notna().any() else None,
@@ -65,4 +77,7 @@ def _peaks(steps: pd.DataFrame | None, samples: pd.DataFrame | None, options: di
     source = pd.DataFrame() if samples is None else samples
     if steps is not None and len(steps) and options:
         source = steps[["running", "waiting"]].assign(kv_usage=steps["kv_used_tokens"] / options["kv_tokens"])
-    return {f"peak_{name}": float(source[name].max()) if name in source else None for name in ("running", "waiting", "kv_usage")}
+    return {
+        f"peak_{name}": float(source[name].max()) if name in source else None
+        for name in ("running", "waiting", "kv_usage")
+    }

@@ -17,7 +17,9 @@ def fairness(judged: Judged) -> dict[str, Any] | None:
     until_s = info.offered_s or (judged.busy_s or 0) / 2
     early = np.concatenate([[0], np.cumsum(events.tokens * (events.times <= until_s))])
     table = judged.table.assign(served=np.diff(early[events.starts]), tenant=judged.table["class"].map(tenant_of))
-    table["wanted"] = table["output_tokens"].where(table["outcome"].isin(["ok", "cancelled"]), table["asked_output_tokens"])
+    table["wanted"] = table["output_tokens"].where(
+        table["outcome"].isin(["ok", "cancelled"]), table["asked_output_tokens"]
+    )
     totals = table[table["scheduled_s"] <= until_s].groupby("tenant")[["served", "wanted"]].sum().query("wanted > 0")
     if len(totals) < 2 or not totals["served"].sum():
         return None

@@ -101,4 +101,6 @@ def _goodput(judged: Judged) -> Estimate:
     if not span or judged.run.info.offered_s is None:
         return _rate(judged, judged["good"]) if span else Estimate(0.0, np.full(STRETCHES, np.nan))
     counts = np.histogram(judged["scheduled_s"][judged["good"]], STRETCHES, (0, span))[0] * STRETCHES / span
-    return Estimate(goodput(judged, judged.everyone) or 0.0, counts if len(judged.table) >= STRETCHES else counts * np.nan)
+    return Estimate(
+        goodput(judged, judged.everyone) or 0.0, counts if len(judged.table) >= STRETCHES else counts * np.nan
+    )

@@ -1,6 +1,7 @@
 """Running totals while a run goes on."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class Live:
         self.misses: Counter[str] = Counter()  # by class
         self.tokens = self.in_flight = 0
         self.now_s = self.heard_s = 0.0
+        self.on_change: Callable[[], None] = lambda: None
         self._ttft = new_histogram()
 
     def add(self, batch: Batch) -> None:
@@ -34,6 +36,7 @@ class Live:
                 self.misses[record.traffic_class] += any(latencies[n] > limit + SLACK_S for n, limit in limits.items())
             elif record.outcome not in ("cancelled", "unfinished"):
                 self.misses[record.traffic_class] += 1
+        self.on_change()
 
     def ttft_ms(self, percentile: float) -> float | None:
         return self._ttft.get_value_at_percentile(percentile) / 1e3 if self.outcomes["ok"] else None

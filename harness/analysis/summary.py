@@ -74,5 +74,7 @@ def _errors(judged: Judged) -> list[dict[str, Any]]:
     """Messages that differ only in their numbers, past the HTTP status, form one group."""
     failed = judged.table[judged.table["error"].notna()]
     kind = failed["error"].str[:9] + failed["error"].str[9:].str.replace(r"[0-9a-f-]*\d[0-9a-f-]*", "#", regex=True)
-    groups = failed.groupby([failed["outcome"], kind])["error"].agg(["first", "size"]).nlargest(_MOST_ERROR_GROUPS, "size")
+    groups = (
+        failed.groupby([failed["outcome"], kind])["error"].agg(["first", "size"]).nlargest(_MOST_ERROR_GROUPS, "size")
+    )
     return [{"outcome": key[0], "message": row["first"], "count": int(row["size"])} for key, row in groups.iterrows()]

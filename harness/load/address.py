@@ -61,7 +61,11 @@ class Address:
 
 
 def parse_address(
-    url: str, headers: Sequence[str] = (), api_key: str | None = None, proxy: str | None = None, hide: Sequence[str] = ()
+    url: str,
+    headers: Sequence[str] = (),
+    api_key: str | None = None,
+    proxy: str | None = None,
+    hide: Sequence[str] = (),
 ) -> Address:
     parts = _split(url, "--url", "http://localhost:8000")
     assert parts.hostname

@@ -67,7 +67,12 @@ class Bodies:
             prompt = b'"prompt":[%b]%b' % (content[:-1], b',"return_token_ids":true' * request.has_next_turn)
         else:
             prompt = b'"prompt":"%b"' % content
-        return b'{%b,"%b":%d,%b}' % (self._fields[request.stream.name], self._length_field, request.output_tokens, prompt)
+        return b'{%b,"%b":%d,%b}' % (
+            self._fields[request.stream.name],
+            self._length_field,
+            request.output_tokens,
+            prompt,
+        )
 
     def with_reply(self, content: bytes, reply: Reply) -> bytes:
         if self._form.token_ids:
@@ -81,7 +86,10 @@ class Bodies:
         if any(priorities):
             fields["priority"] = priority_value(form.dialect, stream.priority or 0, priorities)
         if form.dialect.name == "cbench":
-            fields |= {"tenant": stream.tenant or stream.name, "deadline_ms": stream.deadline_s and stream.deadline_s * 1e3}
+            fields |= {
+                "tenant": stream.tenant or stream.name,
+                "deadline_ms": stream.deadline_s and stream.deadline_s * 1e3,
+            }
         return msgspec.json.encode({k: v for k, v in (fields | form.extra_body).items() if v is not None})[1:-1]
 
 

@@ -142,7 +142,9 @@ class Pool:
         """The name is looked up once, and the first of its addresses that answers is kept."""
         loop, address = asyncio.get_running_loop(), self.address
         if not self._peers:
-            host, port = (address.proxy.hostname, address.proxy.port or 80) if address.proxy else (address.host, address.port)
+            host, port = (
+                (address.proxy.hostname, address.proxy.port or 80) if address.proxy else (address.host, address.port)
+            )
             found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             self._peers = [(str(entry[4][0]), port) for entry in found]
         peers = self._peers
@@ -184,7 +186,9 @@ async def _ask_for_tunnel(tunnel: Connection, address: Address) -> None:
     tunnel.send(answer := _Whole(), f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
     await asyncio.wait([answer.status, answer.ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
     if not answer.status.done() or answer.status.result() != 200:
-        raise ConnectionError(f"the proxy refused a tunnel ({answer.status.result() if answer.status.done() else 'closed'})")
+        raise ConnectionError(
+            f"the proxy refused a tunnel ({answer.status.result() if answer.status.done() else 'closed'})"
+        )
 
 
 async def fetch(pool: Pool, path: str, method: str = "GET", timeout_s: float = 5.0) -> tuple[int, bytes]:

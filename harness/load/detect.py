@@ -75,7 +75,9 @@ def _list_models(address: Address) -> list[Any]:
         status, body = run_async(fetch(Pool(address), f"{address.api_path}/models"))
     except OSError as error:
         via = f" through the proxy {address.proxy.hostname}" if address.proxy else ""
-        raise CbenchError(f"{address} cannot be reached{via}: {describe_os_error(error)}; {_fix(error, address)}") from error
+        raise CbenchError(
+            f"{address} cannot be reached{via}: {describe_os_error(error)}; {_fix(error, address)}"
+        ) from error
     listing = _as_object(body).get("data") if status == 200 else None
     return listing if isinstance(listing, list) else []
 

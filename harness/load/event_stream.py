@@ -17,7 +17,13 @@ class EventStream:
 
     def feed(self, chunk: bytes) -> list[Event]:
         is_clear = not (self._partial or self._data or self._type)
-        if is_clear and chunk.find(b"\n") == len(chunk) - 2 and chunk[:6] == b"data: " and chunk[-1] == 10 and 13 not in chunk:
+        if (
+            is_clear
+            and chunk.find(b"\n") == len(chunk) - 2
+            and chunk[:6] == b"data: "
+            and chunk[-1] == 10
+            and 13 not in chunk
+        ):
             self._after_cr = self._is_new = False
             return [(b"", chunk[6:-2])]  # nearly every read is one whole event
         if self._after_cr and chunk.startswith(b"\n"):

@@ -162,4 +162,6 @@ def describe_os_error(error: OSError) -> str:
     if isinstance(error, TimeoutError):
         return "timed out"
     is_plain = type(error).__module__ == "builtins" and error.errno and error.errno > 0
-    return os.strerror(error.errno) if is_plain and error.errno else error.strerror or str(error) or type(error).__name__
+    return (
+        os.strerror(error.errno) if is_plain and error.errno else error.strerror or str(error) or type(error).__name__
+    )

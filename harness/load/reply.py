@@ -10,7 +10,17 @@ from msgspec import Struct
 
 from harness.store.records import Record, ServerFigures
 
-_NORMAL_ENDS = {"stop", "length", "eos", "eos_token", "stop_sequence", "end_turn", "max_tokens", "tool_calls", "function_call"}
+_NORMAL_ENDS = {
+    "stop",
+    "length",
+    "eos",
+    "eos_token",
+    "stop_sequence",
+    "end_turn",
+    "max_tokens",
+    "tool_calls",
+    "function_call",
+}
 _MOST_MESSAGE = 400
 
 
@@ -144,7 +154,7 @@ class Reply:
         usage, total = self._usage, self._count
         if usage and usage.completion_tokens and 0 < usage.completion_tokens < 2**31:
             details = None if self._has_reasoned else usage.completion_tokens_details
-            total = max(usage.completion_tokens - (details and details.reasoning_tokens or 0), 0)
+            total = max(usage.completion_tokens - ((details and details.reasoning_tokens) or 0), 0)
             record.counted_by = "server"
         elif self._has_running_count:
             record.counted_by = "server"

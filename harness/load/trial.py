@@ -22,7 +22,9 @@ _MOST_TEMPLATE_TOKENS = 256
 _TOO_LONG = r"context|too long|too large|too many tokens|maximum.*(length|tokens)|exceed|must be <="
 
 
-def send_one(address: Address, form: RequestForm, prompt_tokens: int, output_tokens: int = 2) -> tuple[int | None, Record]:
+def send_one(
+    address: Address, form: RequestForm, prompt_tokens: int, output_tokens: int = 2
+) -> tuple[int | None, Record]:
     """The HTTP status, and the record."""
     stream = Stream("trial", np.array([prompt_tokens]), np.array([output_tokens]), np.zeros(1))
     batches: list[Batch] = []

@@ -35,7 +35,11 @@ class Chart:
         """Only where the values span more than a decade or so."""
         values = np.array([value for trace in self.traces for value in trace[name] if value], float)
         values = values[values > 0]
-        return self.axis(name, type="log", minorloglabels="complete") if len(values) and values.max() > 20 * values.min() else self
+        return (
+            self.axis(name, type="log", minorloglabels="complete")
+            if len(values) and values.max() > 20 * values.min()
+            else self
+        )
 
     def with_limit(self, name: str, limit_ms: float | None) -> "Chart":
         """Drawn as a trace, so that the axis makes room for it."""
@@ -44,7 +48,9 @@ class Chart:
             ends = [across[0], across[-1]] if isinstance(across[0], str) else [min(across), max(across)]
             x, y = ([limit_ms] * 2, ends) if name == "x" else (ends, [limit_ms] * 2)
             line = {"color": COLOURS[-1], "dash": "dot", "width": 1.5}
-            self.traces.append({"x": x, "y": y, "name": f"limit {milliseconds(limit_ms)}", "mode": "lines", "line": line})
+            self.traces.append(
+                {"x": x, "y": y, "name": f"limit {milliseconds(limit_ms)}", "mode": "lines", "line": line}
+            )
         return self
 
     def figure(self) -> dict[str, Any]:
@@ -54,7 +60,9 @@ class Chart:
 
 def values(numbers: Any) -> list[Any]:
     """Five significant digits keep a page small. NaN becomes a gap."""
-    return [escape(n) if isinstance(n, str) else None if n is None or n != n else float(f"{n:.5g}") for n in list(numbers)]
+    return [
+        escape(n) if isinstance(n, str) else None if n is None or n != n else float(f"{n:.5g}") for n in list(numbers)
+    ]
 
 
 def series(index: int, name: str, x: Any, y: Any, mode: str = "lines", **more: Any) -> Trace:

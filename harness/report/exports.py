@@ -20,17 +20,24 @@ _STEP_COUNTERS = {"requests": ["running", "waiting", "swapped"], "KV tokens": ["
 
 
 def write_csv(judged: Judged, path: Path) -> None:
-    table = judged.table[[*_CSV_COLUMNS, *_CSV_LATENCIES, "preemptions"]].astype({"prompt_tokens": "Int64", "preemptions": "Int64"})
+    table = judged.table[[*_CSV_COLUMNS, *_CSV_LATENCIES, "preemptions"]].astype(
+        {"prompt_tokens": "Int64", "preemptions": "Int64"}
+    )
     for column in ("class", "error"):  # a spreadsheet would read these as formulas, numbers or dates
         table[column] = table[column].str.replace(r"^(?=[\s=+\-@.\d])", "'", regex=True)
     with replacing(path) as partial:
-        table.assign(good=table["good"] if judged.has_slo else None).to_csv(partial, index=False, encoding="utf-8-sig", float_format="%.6f")
+        table.assign(good=table["good"] if judged.has_slo else None).to_csv(
+            partial, index=False, encoding="utf-8-sig", float_format="%.6f"
+        )
 
 
 def write_markdown(overview: Overview, more: list[Table], path: Path) -> None:
     lines = [f"# {_text(overview.title)}{' (simulated)' * overview.simulated}", "", _text(overview.subtitle), ""]
     lines += [f"**{_text(overview.verdict)}** {_text(overview.explanation)}".rstrip(), ""]
-    lines += [f"- {label}: {_text(cell.text)}" + (f" ({_text(cell.detail)})" if cell.detail else "") for label, cell in overview.tiles]
+    lines += [
+        f"- {label}: {_text(cell.text)}" + (f" ({_text(cell.detail)})" if cell.detail else "")
+        for label, cell in overview.tiles
+    ]
     lines += [f"- ⚠ {_text(warning)}" for warning in overview.warnings]
     for table in (*overview.tables, *more):
         rows = [[_text(cell.text) for cell in row] for row in table.cells()]
@@ -58,16 +65,38 @@ def _trace_events(judged: Judged) -> Iterator[dict[str, Any]]:
 
     def span(process: int, track: int, name: str, start: float, end: float, args: dict[str, Any]) -> dict[str, Any]:
         begin = round((start - origin) * 1e6)
-        return {"ph": "X", "pid": process, "tid": track, "name": name, "ts": begin, "dur": round((end - origin) * 1e6) - begin, "args": args}
+        return {
+            "ph": "X",
+            "pid": process,
+            "tid": track,
+            "name": name,
+            "ts": begin,
+            "dur": round((end - origin) * 1e6) - begin,
+            "args": args,
+        }
 
     for process, name in enumerate(("engine", "requests"), 1):
         yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
     for step in () if judged.run.steps is None else (row._asdict() for row in judged.run.steps.itertuples(index=False)):
-        kind = "mixed" if step["prefill_tokens"] and step["decode_tokens"] else "prefill" if step["prefill_tokens"] else "decode"
-        event = span(1, 1, kind, step["start_s"], step["start_s"] + step["duration_s"], {k: v for k, v in step.items() if v})
+        kind = (
+            "mixed"
+            if step["prefill_tokens"] and step["decode_tokens"]
+            else "prefill"
+            if step["prefill_tokens"]
+            else "decode"
+        )
+        event = span(
+            1, 1, kind, step["start_s"], step["start_s"] + step["duration_s"], {k: v for k, v in step.items() if v}
+        )
         yield event
         for name, fields in _STEP_COUNTERS.items():
-            yield {"ph": "C", "pid": 1, "name": name, "ts": event["ts"], "args": {field: step[field] for field in fields}}
+            yield {
+                "ph": "C",
+                "pid": 1,
+                "name": name,
+                "ts": event["ts"],
+                "args": {field: step[field] for field in fields},
+            }
     busy: list[tuple[float, int]] = []
     for row, about in enumerate(judged.table[["id", "class", "outcome", "output_tokens"]].to_dict("records")):
         if own := phases(judged, row):

@@ -35,9 +35,13 @@ def render(overview: Overview, sections: list[Section]) -> str:
 def _template() -> jinja2.Template:
     folder, plotly = files("harness.templates"), find_spec("plotly")
     assert plotly and plotly.origin
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    assets = {name.replace(".", "_"): (folder / name).read_text("utf-8") for name in ("report.css", "charts.js", "limits.js")}
+    assets = {
+        name.replace(".", "_"): (folder / name).read_text("utf-8") for name in ("report.css", "charts.js", "limits.js")
+    }
     assets["plotly_js"] = (Path(plotly.origin).parent / "package_data" / "plotly.min.js").read_text("utf-8")
     environment.globals |= {name: Markup(text) for name, text in assets.items()}
     return environment.from_string((folder / "report.html").read_text("utf-8"))

@@ -38,7 +38,9 @@ def over_time(judged: Judged, summary: dict[str, Any]) -> Iterator[Chart]:
         yield _ttft_dots(judged, summary)
         edges = np.linspace(0, end_s, _RATE_BINS + 1)
         made = np.histogram(run.events.times, edges, weights=run.events.tokens)[0] / edges[1]
-        yield Chart("Output tokens", "s", "tokens/s", [series(0, "output", _middles(edges), made)]).axis("y", rangemode="tozero")
+        yield Chart("Output tokens", "s", "tokens/s", [series(0, "output", _middles(edges), made)]).axis(
+            "y", rangemode="tozero"
+        )
     edges = np.linspace(0, end_s, _BINS + 1)
     options, times = summary["contract"].get("engine_options"), _middles(edges)
     counts = {"in flight": _mean_level(table["sent_s"], table["ended_s"], 1, edges)}
@@ -46,14 +48,18 @@ def over_time(judged: Judged, summary: dict[str, Any]) -> Iterator[Chart]:
     if (steps := run.steps) is not None and len(steps):
         start, end = steps["start_s"], steps["start_s"] + steps["duration_s"]
         counts = {"in the batch": _mean_level(start, end, steps["sequences"], edges)}
-        counts |= {name: _mean_level(start, end, steps[name], edges) for name in ("waiting", "swapped") if steps[name].any()}
+        counts |= {
+            name: _mean_level(start, end, steps[name], edges) for name in ("waiting", "swapped") if steps[name].any()
+        }
         used = _mean_level(start, end, steps["kv_used_tokens"] * 100 / options["kv_tokens"], edges)
         kv = [series(0, "KV cache in use", times, used)]
         if (hit := np.histogram(start, edges, weights=steps["preemptions"])[0] > 0).any():
             kv.append(series(3, "preemptions", times[hit], used[hit], "markers", marker={"symbol": "x"}))
     traces = [series(index, name, times, level) for index, (name, level) in enumerate(counts.items())]
     if steps is None and run.samples is not None:
-        second = run.samples.groupby([run.samples["time_s"] // max(edges[1], 1.0) * max(edges[1], 1.0), "replica"]).mean()
+        second = run.samples.groupby(
+            [run.samples["time_s"] // max(edges[1], 1.0) * max(edges[1], 1.0), "replica"]
+        ).mean()
         for index, name in enumerate(("running", "waiting"), 1):
             if name in second:
                 total = second[name].groupby(level=0).sum()
@@ -71,10 +77,19 @@ def _ttft_dots(judged: Judged, summary: dict[str, Any]) -> Chart:
     shown = ok.iloc[:: -(-len(ok) // _MOST_DOTS)]
     traces = [
         series(index, name, own["scheduled_s"], own["ttft_s"] * 1e3, "markers", marker={"size": 5, "symbol": symbol})
-        for index, name, symbol, own in ((0, "good" if judged.has_slo else "ok", "circle", shown[shown["good"]]), (3, "missed", "x", shown[~shown["good"]]))
+        for index, name, symbol, own in (
+            (0, "good" if judged.has_slo else "ok", "circle", shown[shown["good"]]),
+            (3, "missed", "x", shown[~shown["good"]]),
+        )
         if len(own)
     ]
-    chart = Chart("TTFT by arrival", "s", "ms", traces, f"Shows {len(shown):,} of {len(ok):,} requests." if len(shown) < len(ok) else "")
+    chart = Chart(
+        "TTFT by arrival",
+        "s",
+        "ms",
+        traces,
+        f"Shows {len(shown):,} of {len(ok):,} requests." if len(shown) < len(ok) else "",
+    )
     limits = {own["slo"]["limits_ms"].get("ttft") for own in summary["classes"].values()}
     return chart.with_limit("y", limits.pop() if len(limits) == 1 else None).log("y")
 
@@ -101,7 +116,13 @@ def phases(judged: Judged, row: int) -> list[tuple[str, float, float]]:
     sent = first if np.isnan(own["sent_s"]) else own["sent_s"]
     found = [("in the client", own["scheduled_s"], sent)]
     if np.isnan(own["queue_s"]):
-        found.append(("queued" if judged.run.steps is not None and np.isnan(own["first_token_s"]) else "queued or prefill", sent, first))
+        found.append(
+            (
+                "queued" if judged.run.steps is not None and np.isnan(own["first_token_s"]) else "queued or prefill",
+                sent,
+                first,
+            )
+        )
     else:
         found += [("queued", sent, started := min(sent + own["queue_s"], first)), ("prefill", started, first)]
     times, cursor = events.times[events.starts[row] : events.starts[row + 1]], first
@@ -137,13 +158,39 @@ def timeline(judged: Judged) -> Chart | None:
     for name, (colour, pattern) in _PHASE_STYLES.items():
         if own := [(row, round(start, 5), round(end - start, 5)) for row, phase, start, end in bars if phase == name]:
             y, base, x = zip(*own, strict=True)
-            marker = {"color": colour, "pattern": {"shape": pattern, "size": 5, "solidity": 0.25, "fillmode": "overlay"}}
+            marker = {
+                "color": colour,
+                "pattern": {"shape": pattern, "size": 5, "solidity": 0.25, "fillmode": "overlay"},
+            }
             hover = f"request %{{y}}: {name} from %{{base:.3f}} s to %{{x:.3f}} s<extra></extra>"
-            traces.append({"type": "bar", "orientation": "h", "name": name, "y": y, "base": base, "x": x, "marker": marker, "hovertemplate": hover})
+            traces.append(
+                {
+                    "type": "bar",
+                    "orientation": "h",
+                    "name": name,
+                    "y": y,
+                    "base": base,
+                    "x": x,
+                    "marker": marker,
+                    "hovertemplate": hover,
+                }
+            )
     if missed := [row for row in rows if judged.has_slo and judged["counted"][row] and not judged["attained"][row]]:
-        traces.append(series(3, "missed", judged["scheduled_s"][missed], missed, "markers", marker={"symbol": "triangle-right", "size": 7}) | {"y": missed})
+        traces.append(
+            series(
+                3,
+                "missed",
+                judged["scheduled_s"][missed],
+                missed,
+                "markers",
+                marker={"symbol": "triangle-right", "size": 7},
+            )
+            | {"y": missed}
+        )
     if not bars:
         return None
     note = f"Requests {rows[0]:,} to {rows[-1]:,} of {count:,}: the worst stretch." if count > len(rows) else ""
     layout = {"barmode": "overlay", "bargap": 0.15, "height": 200 + 7 * len(rows), "showlegend": True}
-    return Chart("Timeline of requests", "s", "request", traces, note, wide=True, layout=layout).axis("y", autorange="reversed")
+    return Chart("Timeline of requests", "s", "request", traces, note, wide=True, layout=layout).axis(
+        "y", autorange="reversed"
+    )

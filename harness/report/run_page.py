@@ -18,7 +18,9 @@ def run_page(judged: Judged, summary: dict[str, Any]) -> str:
     sections = [
         Section("Why requests missed", tables=[causes] if causes else [], points=summary["evidence"]),
         Section("Try other limits", what_if=_what_if(judged, summary) if judged["ok"].any() else None),
-        Section("Counts", small_tables=list(run_tables.detail_tables(summary)), tables=list(run_tables.wide_tables(summary))),
+        Section(
+            "Counts", small_tables=list(run_tables.detail_tables(summary)), tables=list(run_tables.wide_tables(summary))
+        ),
         Section("Latency distributions", list(run_charts.distributions(judged, summary))),
         Section("Over time", [*run_charts.over_time(judged, summary), *([timeline] if timeline else [])]),
         Section("Benchmark contract", tables=[run_tables.contract_table(summary["contract"])]),
@@ -45,4 +47,9 @@ def _what_if(judged: Judged, summary: dict[str, Any]) -> dict[str, Any]:
         )
     span_s = (judged.goodput_span_s or 1) * len(shown) / len(table)
     labels = [run_tables.LABELS[limit] for limit in LIMITS]
-    return {"classes": classes, "spanS": span_s, "labels": labels, "sampled": len(shown) if len(shown) < len(table) else 0}
+    return {
+        "classes": classes,
+        "spanS": span_s,
+        "labels": labels,
+        "sampled": len(shown) if len(shown) < len(table) else 0,
+    }

@@ -53,7 +53,9 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
     if not requests["ok"] and not requests["cancelled"]:
         return "No request succeeded.", "bad"
     if slo["met"] is None:
-        return sentence(f"{requests['ok']:,} of {counted(requests['scheduled'], 'request')} succeeded. No SLO was declared."), "plain"
+        return sentence(
+            f"{requests['ok']:,} of {counted(requests['scheduled'], 'request')} succeeded. No SLO was declared."
+        ), "plain"
     judged = {name: own["slo"] for name, own in summary["classes"].items() if own["slo"]["met"] is not None}
     name = min(judged, key=lambda name: judged[name]["attainment"] - judged[name]["target"])
     kept = f"{percent(judged[name]['attainment'])} of {'' if len(summary['classes']) == 1 else name + ' '}requests kept every limit"
@@ -83,10 +85,18 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
         low, high = summary["intervals"].get("attainment") or (None, None)
         tiles.append(("Goodput", Cell(f"{number(slo['goodput_per_s'])}/s", detail="requests that kept every limit")))
         tiles.append(("Attainment", Cell(percent(slo["attainment"]), detail=f"{percent(low)} to {percent(high)}")))
-    tokens = Cell(f"{number(speed['output_tokens_per_s'])} tokens/s", detail=f"{number(speed['requests_per_s'])} requests/s")
-    others = ", ".join(f"{count:,} {name}" for name, count in requests.items() if count and name not in ("ok", "scheduled"))
+    tokens = Cell(
+        f"{number(speed['output_tokens_per_s'])} tokens/s", detail=f"{number(speed['requests_per_s'])} requests/s"
+    )
+    others = ", ".join(
+        f"{count:,} {name}" for name, count in requests.items() if count and name not in ("ok", "scheduled")
+    )
     sent = f"sent at {number(rate)}/s" if (rate := summary["client"]["achieved_rate_per_s"]) else "sent at once"
-    return [*tiles, ("Output", tokens), ("Succeeded", Cell(f"{requests['ok']:,} of {requests['scheduled']:,}", detail=others or sent))]
+    return [
+        *tiles,
+        ("Output", tokens),
+        ("Succeeded", Cell(f"{requests['ok']:,} of {requests['scheduled']:,}", detail=others or sent)),
+    ]
 
 
 def latency_table(summary: Summary) -> Table:
@@ -96,10 +106,14 @@ def latency_table(summary: Summary) -> Table:
         figures = summary["latency_ms"][name]
         limits = {own.get("max_itl" if name == "itl" else name) for own in all_limits}
         limit = next(iter(limits)) if len(limits) == 1 else None
-        cells = [_latency_cell(figures[p], limit, summary["intervals"].get(f"{name}_{p}_ms")) for p in (*_PERCENTILES, "max")]
+        cells = [
+            _latency_cell(figures[p], limit, summary["intervals"].get(f"{name}_{p}_ms")) for p in (*_PERCENTILES, "max")
+        ]
         rows.append([LABELS[name], *cells, "by class" if len(limits) > 1 else milliseconds(limit) if limit else ""])
     ok, scheduled, queue = summary["requests"]["ok"], summary["requests"]["scheduled"], summary["latency_ms"]["queue"]
-    note = f"Over the {ok:,} of {counted(scheduled, 'request')} that succeeded. ▲ is over its limit; {UNKNOWN} is unknown."
+    note = (
+        f"Over the {ok:,} of {counted(scheduled, 'request')} that succeeded. ▲ is over its limit; {UNKNOWN} is unknown."
+    )
     if queue["p50"] is None and queue["mean"] is not None:
         note += f" The server's metrics give a mean queue time of {milliseconds(queue['mean'])}."
     return Table("Latency", ["", *_PERCENTILES, "max", "limit"], rows, note)
@@ -118,7 +132,9 @@ def _group_row(name: str, own: Summary) -> list[Cell | str]:
     latencies = []
     for metric in ("ttft", "tpot", "e2e"):
         cell = _latency_cell(own["latency_ms"][metric]["p95"], limits.get(metric))
-        latencies.append(Cell(cell.text, cell.tone, f"limit {milliseconds(limits[metric])}" if metric in limits else ""))
+        latencies.append(
+            Cell(cell.text, cell.tone, f"limit {milliseconds(limits[metric])}" if metric in limits else "")
+        )
     succeeded = f"{own['requests']['ok']:,} of {own['requests']['scheduled']:,}"
     return [name, succeeded, Cell(mark + percent(slo["attainment"]), tone), number(slo["goodput_per_s"]), *latencies]
 
@@ -129,30 +145,60 @@ _GROUP_HEADER = ["succeeded", "attainment", "goodput/s", "TTFT p95", "TPOT p95",
 def _class_table(summary: Summary) -> Table:
     rows = [_group_row(name, own) for name, own in summary["classes"].items()]
     fair = summary["fairness"]
-    note = f"Fairness across tenants: {fair['index']:.2f}, where 1 gives each its fair share of output tokens." if fair else ""
+    note = (
+        f"Fairness across tenants: {fair['index']:.2f}, where 1 gives each its fair share of output tokens."
+        if fair
+        else ""
+    )
     return Table("Classes", ["", *_GROUP_HEADER], rows, note)
 
 
 def cause_table(summary: Summary) -> Table | None:
     rows: list[list[Cell | str]] = [
-        [own["label"].capitalize().replace("kv", "KV"), percent(own["share"]), f"{own['requests']:,}", Cell(own["try"] or "", detail=own["advice"])]
+        [
+            own["label"].capitalize().replace("kv", "KV"),
+            percent(own["share"]),
+            f"{own['requests']:,}",
+            Cell(own["try"] or "", detail=own["advice"]),
+        ]
         for own in summary["causes"] or ()
     ]
     note = "Each miss counts the same, and is split by its time in the phases that its broken limits cover."
-    return Table("Why requests missed", ["cause", "share", "main cause of", "try"], rows, note, numeric=False) if rows else None
+    return (
+        Table("Why requests missed", ["cause", "share", "main cause of", "try"], rows, note, numeric=False)
+        if rows
+        else None
+    )
 
 
 def detail_tables(summary: Summary) -> Iterator[Table]:
     engine, speed, client = summary["engine"], summary["throughput"], summary["client"]
     yield Table("Outcomes", [], [[name, f"{count:,}"] for name, count in summary["requests"].items()])
-    load: list[list[Cell | str]] = [[name.removesuffix("_per_s").replace("_", " ") + "/s", number(v)] for name, v in speed.items()]
+    load: list[list[Cell | str]] = [
+        [name.removesuffix("_per_s").replace("_", " ") + "/s", number(v)] for name, v in speed.items()
+    ]
     load += [["sent/s", number(client["achieved_rate_per_s"])], ["most in flight", number(client["peak_concurrency"])]]
-    load += [[f"{name} lag p99", milliseconds((client[f"{name}_lag_ms"] or {}).get("p99"))] for name in ("send", "loop")]
+    load += [
+        [f"{name} lag p99", milliseconds((client[f"{name}_lag_ms"] or {}).get("p99"))] for name in ("send", "loop")
+    ]
     yield Table("Throughput and client", [], load)
-    counts = {"steps": "steps", "preemptions": "preemptions", "swaps": "swaps", "recomputed_tokens": "recomputed tokens"}
+    counts = {
+        "steps": "steps",
+        "preemptions": "preemptions",
+        "swaps": "swaps",
+        "recomputed_tokens": "recomputed tokens",
+    }
     counts |= {"starved": "starved requests", "evictions": "evicted blocks", "out_of_memory": "refused for KV space"}
-    counts |= {name: name.replace("_", " ") for name in ("forced_preemptions", "draft_tokens", "accepted_tokens") if engine[name]}
-    shares = {"prefix_hit_rate": "prefix hit rate", "slot_utilization": "slot utilization", "peak_kv_usage": "peak KV use"}
+    counts |= {
+        name: name.replace("_", " ")
+        for name in ("forced_preemptions", "draft_tokens", "accepted_tokens")
+        if engine[name]
+    }
+    shares = {
+        "prefix_hit_rate": "prefix hit rate",
+        "slot_utilization": "slot utilization",
+        "peak_kv_usage": "peak KV use",
+    }
     rows: list[list[Cell | str]] = [[label, number(engine[name])] for name, label in counts.items()]
     yield Table("Engine", [], rows + [[label, percent(engine[name])] for name, label in shares.items()])
 
@@ -165,7 +211,10 @@ def wide_tables(summary: Summary) -> Iterator[Table]:
         yield Table("Replicas", ["", *_GROUP_HEADER], [_group_row(own["url"], own) for own in summary["replicas"]])
     latencies = summary["latency_ms"]
     shown = [name for name in _MORE_LABELS if latencies[name]["count"] and latencies[name] != latencies["ttft"]]
-    rows = [[_MORE_LABELS[n], f"{latencies[n]['count']:,}", *(milliseconds(latencies[n][p]) for p in _PERCENTILES)] for n in shown]
+    rows = [
+        [_MORE_LABELS[n], f"{latencies[n]['count']:,}", *(milliseconds(latencies[n][p]) for p in _PERCENTILES)]
+        for n in shown
+    ]
     if rows:
         yield Table("Other latencies", ["", "requests", *_PERCENTILES], rows)
     rows = [

@@ -30,7 +30,9 @@ def capacity_page(study: Study) -> str:
     curves: Curves = {"probes": [(probe["rate_per_s"], probe) for probe in probes]}
     charts = list(_curve_charts(study, curves, "offered requests/s")) if probes else []
     note = ["A probe that was stopped early covers only its start, so its latencies are too low."]
-    section = Section("Against load", charts, points=note if any("early" in (p["reason"] or "") for p in probes) else [])
+    section = Section(
+        "Against load", charts, points=note if any("early" in (p["reason"] or "") for p in probes) else []
+    )
     return render(tables.capacity_overview(study), [section, _contract(study, "the last probe")])
 
 
@@ -38,7 +40,11 @@ def compare_page(study: Study) -> str:
     return render(tables.compare_overview(study), [Section("Changes", list(map(_changes, study["comparisons"])))])
 
 
-STUDY_PAGES: dict[str, Callable[[Study], str]] = {"sweep": sweep_page, "capacity": capacity_page, "compare": compare_page}
+STUDY_PAGES: dict[str, Callable[[Study], str]] = {
+    "sweep": sweep_page,
+    "capacity": capacity_page,
+    "compare": compare_page,
+}
 
 
 def _contract(study: Study, whose: str) -> Section:
@@ -75,27 +81,37 @@ def _curve_charts(study: Study, curves: Curves, x_title: str) -> Iterator[Chart]
         return traces
 
     if any(study["limits_ms"].values()):
-        yield Chart("Goodput", x_title, "good requests/s", lines(lambda p: p["goodput_per_s"])).axis("y", rangemode="tozero")
+        yield Chart("Goodput", x_title, "good requests/s", lines(lambda p: p["goodput_per_s"])).axis(
+            "y", rangemode="tozero"
+        )
         yield Chart("Attainment", x_title, "%", lines(lambda p: 100 * (p["attainment"] or 0))).axis("y", range=[0, 104])
     else:
-        yield Chart("Output", x_title, "tokens/s", lines(lambda p: p["output_tokens_per_s"])).axis("y", rangemode="tozero")
+        yield Chart("Output", x_title, "tokens/s", lines(lambda p: p["output_tokens_per_s"])).axis(
+            "y", rangemode="tozero"
+        )
     for name, percentile in (("ttft", "p95"), ("tpot", "p95"), ("itl", "p99")):
         limits = {own.get("max_itl" if name == "itl" else name) for own in study["limits_ms"].values()}
         traces = lines(lambda point, name=name, p=percentile: point["latency_ms"][name][p])  # type: ignore[misc]
         chart = Chart(f"{LABELS[name]} {percentile}", x_title, "ms", traces)
         yield chart.with_limit("y", limits.pop() if len(limits) == 1 else None).axis("y", rangemode="tozero").log("y")
     frontier = lines(lambda point: point["latency_ms"]["e2e"]["p95"], lambda point: point["output_tokens_per_s"])
-    yield Chart("Throughput against latency", "output tokens/s", "E2E p95, ms", frontier, "Lower and further right is better.").log("y")
+    yield Chart(
+        "Throughput against latency", "output tokens/s", "E2E p95, ms", frontier, "Lower and further right is better."
+    ).log("y")
 
 
 def _heat_map(study: Study, points: list[Point]) -> Iterator[Chart]:
     """Of the two options with the most values. Each square shows its best over any others."""
-    levels = {name: list(dict.fromkeys(_label(point["settings"][name]) for point in points)) for name in points[0]["settings"]}
+    levels = {
+        name: list(dict.fromkeys(_label(point["settings"][name]) for point in points)) for name in points[0]["settings"]
+    }
     if len(levels) < 2:
         return
     x, y = sorted(levels, key=lambda name: -len(levels[name]))[:2]
     key = "goodput_per_s" if study["ranked_by"] == "goodput" else "output_tokens_per_s"
-    squares = {(_label(p["settings"][x]), _label(p["settings"][y])): p for p in sorted(points, key=lambda p: p[key] or 0)}
+    squares = {
+        (_label(p["settings"][x]), _label(p["settings"][y])): p for p in sorted(points, key=lambda p: p[key] or 0)
+    }
     grid = [[squares.get((column, row)) for column in levels[x]] for row in levels[y]]
     trace = {
         "type": "heatmap",
@@ -110,20 +126,29 @@ def _heat_map(study: Study, points: list[Point]) -> Iterator[Chart]:
         "ygap": 2,
         "hovertemplate": "%{x}, %{y}: %{text}<extra></extra>",
     }
-    note = "✗ misses the SLO." * (key == "goodput_per_s") + " Each square is the best over the other options." * (len(levels) > 2)
+    note = "✗ misses the SLO." * (key == "goodput_per_s") + " Each square is the best over the other options." * (
+        len(levels) > 2
+    )
     chart = Chart(metric_label(key).capitalize(), x.replace("_", " "), y.replace("_", " "), [trace], note, wide=True)
     yield chart.axis("x", type="category", showgrid=False).axis("y", type="category", showgrid=False)
 
 
 def _changes(comparison: dict[str, Any]) -> Chart:
-    known = {name: own for name, own in comparison["metrics"].items() if own["change"] is not None and own["low"] is not None}
+    known = {
+        name: own for name, own in comparison["metrics"].items() if own["change"] is not None and own["low"] is not None
+    }
     traces = []
     for index, verdict in ((2, "better"), (3, "worse"), (6, "unclear")):
         if shown := {name: own for name, own in known.items() if own["verdict"] == verdict}:
-            bars = {"array": values(100 * (own["high"] - own["difference"]) / own["a"] for own in shown.values()), "thickness": 1.5}
+            bars = {
+                "array": values(100 * (own["high"] - own["difference"]) / own["a"] for own in shown.values()),
+                "thickness": 1.5,
+            }
             changes = [100 * own["change"] for own in shown.values()]
             traces.append(series(index, verdict, changes, map(metric_label, shown), "markers", error_x=bars))
     layout = {"height": 160 + 22 * len(known), "showlegend": True}
     chart = Chart(comparison["b"], f"% change from {comparison['a']}", "", traces, wide=True, layout=layout)
     order = [metric_label(name) for name in reversed(known)]
-    return chart.axis("y", type="category", categoryorder="array", categoryarray=order).axis("x", zeroline=True, zerolinewidth=2)
+    return chart.axis("y", type="category", categoryorder="array", categoryarray=order).axis(
+        "x", zeroline=True, zerolinewidth=2
+    )

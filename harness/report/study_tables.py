@@ -31,7 +31,11 @@ def as_flags(settings: dict[str, Any]) -> str:
 
 
 def _warnings(study: Study, points: list[Point], noun: str) -> list[str]:
-    found = [] if study["status"] == "complete" else [f"Partial: it {'failed' if study['status'] == 'failed' else 'was interrupted'} before its end."]
+    found = (
+        []
+        if study["status"] == "complete"
+        else [f"Partial: it {'failed' if study['status'] == 'failed' else 'was interrupted'} before its end."]
+    )
     for code, text in _CAUTIONS.items():
         if count := sum(code in point.get("warnings", ()) for point in points):
             found.append(f"In {count} of {counted(len(points), noun)}, {text}.")
@@ -43,7 +47,11 @@ def _subtitle(study: Study) -> str:
 
 
 def _limits(study: Study) -> str:
-    each = {name: ", ".join(f"{LABELS[k]} {milliseconds(v)}" for k, v in own.items()) for name, own in study["limits_ms"].items() if own}
+    each = {
+        name: ", ".join(f"{LABELS[k]} {milliseconds(v)}" for k, v in own.items())
+        for name, own in study["limits_ms"].items()
+        if own
+    }
     text = "; ".join(f"{name}: {own}" if len(study["limits_ms"]) > 1 else own for name, own in each.items())
     return f"Limits: {text}." if text else ""
 
@@ -51,8 +59,15 @@ def _limits(study: Study) -> str:
 def _figures(point: Point) -> list[Cell | str]:
     if "latency_ms" not in point:
         return [UNKNOWN] * 6
-    latencies = [milliseconds(point["latency_ms"][name][p]) for name, p in (("ttft", "p95"), ("tpot", "p95"), ("itl", "p99"))]
-    return [number(point["goodput_per_s"]), percent(point["attainment"]), number(point["output_tokens_per_s"]), *latencies]
+    latencies = [
+        milliseconds(point["latency_ms"][name][p]) for name, p in (("ttft", "p95"), ("tpot", "p95"), ("itl", "p99"))
+    ]
+    return [
+        number(point["goodput_per_s"]),
+        percent(point["attainment"]),
+        number(point["output_tokens_per_s"]),
+        *latencies,
+    ]
 
 
 _FIGURES = ["goodput/s", "attainment", "tokens/s", "TTFT p95", "TPOT p95", "ITL p99"]
@@ -86,7 +101,11 @@ def sweep_overview(study: Study) -> Overview:
     tone: Tone = "good" if best else "bad"
     if best:
         speed = f"{number(best['output_tokens_per_s'])} output tokens/s"
-        figure = f"goodput {number(best['goodput_per_s'])}/s at {percent(best['attainment'])} attainment" if by_goodput else speed
+        figure = (
+            f"goodput {number(best['goodput_per_s'])}/s at {percent(best['attainment'])} attainment"
+            if by_goodput
+            else speed
+        )
         verdict = f"Best by {study['ranked_by']}: {as_flags(best['settings'])}, with {figure}."
         ties = [as_flags(point["settings"]) for point in points if point["tie"]]
         more = f"; and {len(ties) - 4} more" if len(ties) > 4 else ""
@@ -99,15 +118,31 @@ def sweep_overview(study: Study) -> Overview:
             f"{percent(closest['attainment'])} attainment. Try a lower --rate, or find the highest with cbench capacity."
         )
     else:
-        verdict, explanation = "No point was measured.", next((point["error"] for point in points if point["error"]), "")
+        verdict, explanation = (
+            "No point was measured.",
+            next((point["error"] for point in points if point["error"]), ""),
+        )
     tables = [point_table("Points", points, best, _limits(study))]
     if pairs := [(point, point["predicted"]) for point in done if point["predicted"]]:
         rows: list[list[Cell | str]] = []
         for point, predicted in pairs:
-            rows += [[as_flags(point["settings"]), "measured", *_figures(point)], ["", "simulated", *_figures(predicted)]]
+            rows += [
+                [as_flags(point["settings"]), "measured", *_figures(point)],
+                ["", "simulated", *_figures(predicted)],
+            ]
         tables.append(Table("Predicted beside measured", ["", "", *_FIGURES], rows))
     warnings = _warnings(study, points, "point")
-    return Overview(f"{study['name']}: sweep", _subtitle(study), verdict, tone, study["simulated"], explanation, [], warnings, tables)
+    return Overview(
+        f"{study['name']}: sweep",
+        _subtitle(study),
+        verdict,
+        tone,
+        study["simulated"],
+        explanation,
+        [],
+        warnings,
+        tables,
+    )
 
 
 def capacity_overview(study: Study) -> Overview:
@@ -126,7 +161,9 @@ def capacity_overview(study: Study) -> Overview:
             ("Output there", Cell(f"{number(at['output_tokens_per_s'])} tokens/s")),
         ]
     else:
-        verdict = "No rate keeps the SLO." if study["status"] == "complete" else "No rate had passed when the search ended."
+        verdict = (
+            "No rate keeps the SLO." if study["status"] == "complete" else "No rate had passed when the search ended."
+        )
     results = {True: ("✓ passes", "good"), False: ("✗ fails", "bad"), None: ("repeated", "plain")}
     rows: list[list[Cell | str]] = [
         [
@@ -136,9 +173,22 @@ def capacity_overview(study: Study) -> Overview:
         ]
         for probe in sorted(probes, key=lambda probe: probe["rate_per_s"])
     ]
-    table, warnings = Table("Probes", ["requests/s", "", *_FIGURES], rows, _limits(study)), _warnings(study, probes, "probe")
+    table, warnings = (
+        Table("Probes", ["requests/s", "", *_FIGURES], rows, _limits(study)),
+        _warnings(study, probes, "probe"),
+    )
     title = f"{study['name']}: capacity"
-    return Overview(title, _subtitle(study), verdict, "good" if low else "bad", study["simulated"], explanation, tiles, warnings, [table])
+    return Overview(
+        title,
+        _subtitle(study),
+        verdict,
+        "good" if low else "bad",
+        study["simulated"],
+        explanation,
+        tiles,
+        warnings,
+        [table],
+    )
 
 
 def metric_label(name: str) -> str:
@@ -160,11 +210,15 @@ def _comparison_table(comparison: dict[str, Any], confidence: float) -> Table:
     note = f"A is {comparison['a']}, and B {comparison['b']}: {repeats} runs, {how}. Intervals are at {percent(confidence)}."
     if replies := comparison["replies"]:
         note += f" {replies['identical']:,} of {replies['compared']:,} replies are identical."
-    return Table(f"{comparison['b']} against {comparison['a']}", ["", "A", "B", "change", "interval of B − A", ""], rows, note)
+    return Table(
+        f"{comparison['b']} against {comparison['a']}", ["", "A", "B", "change", "interval of B − A", ""], rows, note
+    )
 
 
 def difference_table(comparison: dict[str, Any]) -> Table:
-    rows: list[list[Cell | str]] = [[key, spelt(own["a"]), spelt(own["b"])] for key, own in comparison["contract_differences"].items()]
+    rows: list[list[Cell | str]] = [
+        [key, spelt(own["a"]), spelt(own["b"])] for key, own in comparison["contract_differences"].items()
+    ]
     return Table(f"What differs in {comparison['b']}", ["", "A", "B"], rows, "" if rows else "Nothing.", numeric=False)
 
 
@@ -174,19 +228,25 @@ def compare_overview(study: Study) -> Overview:
         metrics, parts = comparison["metrics"], []
         for verdict in ("worse", "better"):
             if names := [name for name, own in metrics.items() if own["verdict"] == verdict]:
-                kinds = dict.fromkeys(LABELS[n.partition("_")[0]] if n.endswith("_ms") else metric_label(n) for n in names)
+                kinds = dict.fromkeys(
+                    LABELS[n.partition("_")[0]] if n.endswith("_ms") else metric_label(n) for n in names
+                )
                 parts.append(f"{verdict} on {', '.join(kinds)}")
         name = comparison["b"].rstrip("/").rpartition("/")[2]
         sentences.append(f"{name} is {' and '.join(parts)}." if parts else f"{name} shows no difference beyond noise.")
         if (replies := comparison["replies"]) and replies["identical"] < replies["compared"]:
-            warnings.append(f"{replies['compared'] - replies['identical']:,} of {replies['compared']:,} replies differ in {name}.")
+            warnings.append(
+                f"{replies['compared'] - replies['identical']:,} of {replies['compared']:,} replies differ in {name}."
+            )
         if any("reason" in own for own in metrics.values()):
             warnings.append(f"The rates or limits of {name} differ, so goodput and attainment get no verdict.")
     regressed = dict.fromkeys(metric_label(name) for comparison in comparisons for name in comparison["regressions"])
     explanation = f"Worse by more than {percent(study['min_effect'])}: {', '.join(regressed)}." if regressed else ""
     tables = [t for c in comparisons for t in (_comparison_table(c, study["confidence"]), difference_table(c))]
     subtitle, tone = f"against {comparisons[0]['a']}", "bad" if regressed else "plain"
-    return Overview("Comparison", subtitle, " ".join(sentences), tone, study["simulated"], explanation, [], warnings, tables)  # type: ignore[arg-type]
+    return Overview(
+        "Comparison", subtitle, " ".join(sentences), tone, study["simulated"], explanation, [], warnings, tables
+    )  # type: ignore[arg-type]
 
 
 OVERVIEWS = {"sweep": sweep_overview, "capacity": capacity_overview, "compare": compare_overview}

@@ -74,7 +74,9 @@ def new_folder(out: Path | None, name: str) -> Path:
                 continue
             break
     except OSError as error:
-        raise BadInput(f"the folder {out or 'results'} cannot be made: {error.strerror}; choose another --out") from error
+        raise BadInput(
+            f"the folder {out or 'results'} cannot be made: {error.strerror}; choose another --out"
+        ) from error
     return folder
 
 
@@ -128,7 +130,9 @@ def read_info(folder: Path) -> RunInfo:
         with _unless_damaged():
             read_json(folder / SUMMARY)
     if not (folder / INFO).is_file():
-        raise BadInput(f"{folder} is not a run folder: {f'it has no {INFO}' if folder.exists() else 'it does not exist'}")
+        raise BadInput(
+            f"{folder} is not a run folder: {f'it has no {INFO}' if folder.exists() else 'it does not exist'}"
+        )
     try:
         return msgspec.convert(read_json(folder / INFO), RunInfo)
     except msgspec.ValidationError as error:

@@ -37,5 +37,7 @@ def write_histograms(folder: Path, info: RunInfo, latencies: Iterable[tuple[str,
     for name, seconds in latencies:
         if len(seconds):
             add_seconds(histogram := new_histogram(), seconds)
-            lines.append(f"Tag={name},0.000,{info.ended_s or 0:.3f},{seconds.max() * 1e3:.3f},{histogram.encode().decode()}")
+            lines.append(
+                f"Tag={name},0.000,{info.ended_s or 0:.3f},{seconds.max() * 1e3:.3f},{histogram.encode().decode()}"
+            )
     write_text(folder / HISTOGRAMS, "\n".join(lines) + "\n")

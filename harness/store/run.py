@@ -86,7 +86,9 @@ def read_run(folder: Path) -> Run:
             return run_from_batches(info, unpack(file))
     try:
         table = pq.read_table(folder / files.REQUESTS)
-        steps, samples = (pd.read_parquet(p) if p.exists() else None for p in (folder / files.STEPS, folder / files.SAMPLES))
+        steps, samples = (
+            pd.read_parquet(p) if p.exists() else None for p in (folder / files.STEPS, folder / files.SAMPLES)
+        )
         lists = [table[name].combine_chunks() for name in _EVENT_COLUMNS]
         starts = np.concatenate([[0], pc.list_value_length(lists[0]).to_numpy().cumsum()]).astype(np.int64)
         events = Events(lists[0].flatten().to_numpy(), lists[1].flatten().to_numpy(), starts)
@@ -118,7 +120,9 @@ def run_from_batches(info: RunInfo, batches: Iterable[Batch]) -> Run:
         now_s = max(now_s, batch.now_s)
     requests = _frame(pa.concat_tables([*tables, _table([*pending, *begun.values()], events)]))
     for row, name in requests["request_id"][requests["request_id"].isin(abandoned)].items():
-        requests.loc[row, list(_FIGURE_COLUMNS)] = np.array([getattr(abandoned[name], f) for f in _FIGURE_COLUMNS], float)
+        requests.loc[row, list(_FIGURE_COLUMNS)] = np.array(
+            [getattr(abandoned[name], f) for f in _FIGURE_COLUMNS], float
+        )
     requests = requests.sort_values(["scheduled_s", "index", "class"])
     ordered = _join_events(events, requests.index.tolist())
     requests = requests.reset_index(drop=True)
@@ -175,8 +179,13 @@ def write_records(folder: Path, run: Run, good: Any) -> None:
             table = table.append_column(name, lists)
         return table
 
-    edges = sorted({0, *np.searchsorted(events.starts, range(0, events.starts[-1], _GROUP_EVENTS)).tolist(), len(frame)})
-    with replacing(folder / files.REQUESTS) as path, pq.ParquetWriter(path, group(0, 0).schema, compression="zstd") as out:
+    edges = sorted(
+        {0, *np.searchsorted(events.starts, range(0, events.starts[-1], _GROUP_EVENTS)).tolist(), len(frame)}
+    )
+    with (
+        replacing(folder / files.REQUESTS) as path,
+        pq.ParquetWriter(path, group(0, 0).schema, compression="zstd") as out,
+    ):
         for first, end in pairwise(edges):
             out.write_table(group(first, end))
     for name, extra in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):

@@ -32,7 +32,14 @@ class _Results(msgspec.Struct):
 def read_vllm_results(path: Path) -> Run:
     try:
         found = msgspec.json.decode(path.read_bytes().replace(b": Infinity", b': "inf"'), type=_Results)
-        lists = (found.input_lens, found.output_lens, found.itls, found.errors, found.generated_texts, found.start_times)
+        lists = (
+            found.input_lens,
+            found.output_lens,
+            found.itls,
+            found.errors,
+            found.generated_texts,
+            found.start_times,
+        )
         if not found.ttfts or any(len(own) != len(found.ttfts) for own in (*lists[:3], *filter(None, lists[3:]))):
             raise ValueError("its lists are empty or differ in length")
     except (OSError, ValueError) as error:
@@ -54,7 +61,9 @@ def read_vllm_results(path: Path) -> Run:
         "concurrency": found.max_concurrency,
         "timed_from": "the send",
     }
-    info = RunInfo(name=path.stem, started="", status="complete", contract=contract, classes={DEFAULT_CLASS: ClassInfo()})
+    info = RunInfo(
+        name=path.stem, started="", status="complete", contract=contract, classes={DEFAULT_CLASS: ClassInfo()}
+    )
     records = [_record(found, index, max(start, 0.0)) for index, start in enumerate(starts.tolist())]
     return run_from_batches(info, [Batch(found.duration, records)])
 

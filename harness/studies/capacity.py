@@ -12,7 +12,7 @@ from harness.store.folder import check_unused, new_folder
 from harness.studies.contract import Terms
 from harness.studies.measure import Measured, Trial, measure
 from harness.studies.points import Point, point_figures
-from harness.studies.probe import check_consent, resolve, run_probe, sample_schedule
+from harness.studies.probe import check_consent, resolve, run_probe
 from harness.studies.progress import Progress
 from harness.studies.results import write_study
 from harness.studies.run import need_slo
@@ -21,6 +21,7 @@ from harness.targets.choice import TargetChoice
 from harness.words import milliseconds, number, percent
 from harness.workload.arrivals import Arrival
 from harness.workload.build import build_schedule
+from harness.workload.preview import sample_schedule
 from harness.workload.schedule import Schedule
 from harness.workload.spec import Workload
 from harness.workload.stats import describe_schedule
@@ -42,7 +43,12 @@ class CapacityOptions:
 
 
 def find_capacity(
-    workload: Workload, choice: TargetChoice, out: Path | None, options: CapacityOptions, terms: Terms, progress: Progress
+    workload: Workload,
+    choice: TargetChoice,
+    out: Path | None,
+    options: CapacityOptions,
+    terms: Terms,
+    progress: Progress,
 ) -> tuple[Path, dict[str, Any]]:
     need_slo(workload, "capacity")
     check_unused(out)
@@ -56,12 +62,16 @@ def find_capacity(
         probe = run_probe(target, workload, progress.say, saturate=saturate)
         workload, used = resolve(workload, probe, simulated=target.simulated)
         used.rates.clear()
-        search = _Search(target, workload, new_folder(out, f"{workload.name}-capacity"), replace(terms, probe=used), progress)
+        search = _Search(
+            target, workload, new_folder(out, f"{workload.name}-capacity"), replace(terms, probe=used), progress
+        )
         try:
             if saturate and probe.saturated_rate_per_s:
                 search.run(_START_SHARE * probe.saturated_rate_per_s, 1.25, options)
             else:
-                search.run(workload.total_rate or describe_schedule(build_schedule(workload))["rate_per_s"], 2.0, options)
+                search.run(
+                    workload.total_rate or describe_schedule(build_schedule(workload))["rate_per_s"], 2.0, options
+                )
         except BaseException as error:
             search.write("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
             progress.say(f"The probes so far are in {search.folder}")
@@ -71,7 +81,13 @@ def find_capacity(
 
 class _Search:
     def __init__(self, target: Target, workload: Workload, folder: Path, terms: Terms, progress: Progress) -> None:
-        self._target, self._workload, self.folder, self._terms, self._progress = target, workload, folder, terms, progress
+        self._target, self._workload, self.folder, self._terms, self._progress = (
+            target,
+            workload,
+            folder,
+            terms,
+            progress,
+        )
         self._probes: list[Point] = []
         self._notes = [notice.message for notice in terms.probe.notices()] if terms.probe else []
         self._summary: dict[str, Any] | None = None
@@ -103,7 +119,11 @@ class _Search:
     def write(self, status: str) -> dict[str, Any]:
         failures = [probe for probe in self._probes if probe["rate_per_s"] == self._high]
         behind = failures and "client_behind" in failures[-1]["warnings"]
-        doubt = ["The client fell behind in the probe that failed, so the limit found may be the client's."] if behind else []
+        doubt = (
+            ["The client fell behind in the probe that failed, so the limit found may be the client's."]
+            if behind
+            else []
+        )
         classes = self._summary["classes"] if self._summary else {}
         content = {
             "name": self._workload.name,
@@ -125,15 +145,23 @@ class _Search:
             measured = self._measure(workload, schedule, f"{number(rate)} requests/s", f"rate={rate:g}")
             slo, figures = measured.summary["slo"], point_figures([measured.summary])
             if measured.failure or not slo["met"]:
-                reason = "stopped early: too many misses" if measured.summary["status"] == "interrupted" else measured.failure
+                reason = (
+                    "stopped early: too many misses"
+                    if measured.summary["status"] == "interrupted"
+                    else measured.failure
+                )
                 reason = reason or f"attainment {percent(slo['attainment'])}"
             else:
                 reason = slo["queue_growth"] and f"waits grew by {milliseconds(slo['queue_growth'] * 1e3)} each second"
             if not reason:
                 self._reply_s = (measured.summary["latency_ms"]["e2e"]["mean"] or 0) / 1e3
-            is_too_short = not reason and self._requests(rate) > 1.5 * (schedule.planned or math.inf) and not self._is_trace
+            is_too_short = (
+                not reason and self._requests(rate) > 1.5 * (schedule.planned or math.inf) and not self._is_trace
+            )
             place = {"rate_per_s": rate, "folder": measured.folder.name, "passed": None if is_too_short else not reason}
-            self._probes.append(place | {"reason": reason or ("too short to judge" if is_too_short else None)} | figures)
+            self._probes.append(
+                place | {"reason": reason or ("too short to judge" if is_too_short else None)} | figures
+            )
             self._progress.say(f"{number(rate)} requests/s: {self._probes[-1]['reason'] or 'passes'}")
             if not is_too_short or len(self._probes) >= _MOST_PROBES:
                 return not reason
@@ -153,7 +181,9 @@ class _Search:
         """A random schedule misses its rate by chance, so its clock is rescaled until it offers that rate exactly."""
         workload = self._workload.at_rate(rate)
         if not self._is_trace:
-            workload = workload.model_copy(update={"requests": self._requests(rate), "duration": None, "min_requests": None})
+            workload = workload.model_copy(
+                update={"requests": self._requests(rate), "duration": None, "min_requests": None}
+            )
             drawn = build_schedule(workload)
             workload = workload.at_rate(rate * rate * (drawn.offered_s or 0) / len(drawn.arrivals()) or rate)
         return workload, build_schedule(workload)
@@ -180,7 +210,9 @@ class _Search:
         """One request at a time. If that clearly misses the SLO, no rate can keep it."""
         count = 400 if self._target.simulated else _IDLE_REQUESTS
         alone = self._workload.with_classes(lambda _: {"arrival": Arrival(concurrency=1)})
-        alone = alone.model_copy(update={"requests": count, "duration": None, "min_requests": None, "max_concurrency": None})
+        alone = alone.model_copy(
+            update={"requests": count, "duration": None, "min_requests": None, "max_concurrency": None}
+        )
         if len(alone.all_classes()) > 1:  # their users would meet
             return False
         [own] = self._measure(alone, build_schedule(alone), "One request at a time", "idle").summary["classes"].values()

@@ -13,10 +13,20 @@ from harness.store.vllm_results import read_vllm_results
 from harness.studies.results import study_kind, write_study
 from harness.words import suggestion
 
-GATED = ("ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "tpot_p95_ms", "output_tokens_per_s", "goodput_per_s", "attainment")
+GATED = (
+    "ttft_p50_ms",
+    "ttft_p95_ms",
+    "tpot_p50_ms",
+    "tpot_p95_ms",
+    "output_tokens_per_s",
+    "goodput_per_s",
+    "attainment",
+)
 
 
-def compare_runs(names: Sequence[str], out: Path | None, metrics: Sequence[str], min_effect: float) -> tuple[Path, dict[str, Any]]:
+def compare_runs(
+    names: Sequence[str], out: Path | None, metrics: Sequence[str], min_effect: float
+) -> tuple[Path, dict[str, Any]]:
     if len(names) < 2:
         raise BadInput("compare needs at least two runs, like: cbench compare results/before results/after")
     for metric in set(metrics) - set(METRICS):
@@ -28,7 +38,9 @@ def compare_runs(names: Sequence[str], out: Path | None, metrics: Sequence[str],
         found = compare(baseline, other)
         for metric in set(metrics) - set(found["metrics"]):
             raise BadInput(f"--metric {metric} is not known for both {names[0]} and {name}; choose another")
-        regressions = [metric for metric in metrics or GATED if _has_regressed(found["metrics"].get(metric), min_effect)]
+        regressions = [
+            metric for metric in metrics or GATED if _has_regressed(found["metrics"].get(metric), min_effect)
+        ]
         comparisons.append({"a": names[0], "b": name, **found, "regressions": regressions})
     content = {
         "comparisons": comparisons,
@@ -64,10 +76,12 @@ def _notes(names: Sequence[str], sides: list[list[Judged]]) -> list[str]:
     for name, side in zip(names, sides, strict=True):
         if any(run.run.info.status != "complete" for run in side):
             notes.append(f"{name} is a partial run.")
-        if (failed := sum(int((run["counted"] & ~run["ok"] & ~run.where("outcome", "cancelled")).sum()) for run in side)):
+        if failed := sum(int((run["counted"] & ~run["ok"] & ~run.where("outcome", "cancelled")).sum()) for run in side):
             notes.append(f"{name} has {failed:,} requests that did not succeed, which its latencies leave out.")
         if side[0].run.info.contract.get("timed_from"):
             notes.append(f"{name} is timed from the send, so its TTFT and E2E leave out any wait in its client.")
     if any(len(side) == 1 and not side[0].run.info.contract["simulated"] for side in sides):
-        notes.append("With one run a side, the intervals cannot see the machine drift between runs; use run --repeats 3.")
+        notes.append(
+            "With one run a side, the intervals cannot see the machine drift between runs; use run --repeats 3."
+        )
     return notes

@@ -16,7 +16,15 @@ from harness.workload.schedule import Schedule
 from harness.workload.spec import TrafficClass, Workload
 from harness.workload.units import spell
 
-_FROM_THE_TARGET = ("model", "runtime", "hardware", "scheduler_policy", "token_budget", "memory_limit", "engine_options")
+_FROM_THE_TARGET = (
+    "model",
+    "runtime",
+    "hardware",
+    "scheduler_policy",
+    "token_budget",
+    "memory_limit",
+    "engine_options",
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,9 @@ def _class_info(traffic: TrafficClass, workload: Workload) -> ClassInfo:
     slo, arrival = traffic.slo, traffic.arrival
     limits = {name: limit for name, limit in slo.limits.items() if isinstance(limit, float)} if slo else {}
     has_steady_rate = arrival and not traffic.requests and not (arrival.process == "ramp" and workload.requests)
-    return ClassInfo(limits, slo and slo.attainment, traffic.tenant, arrival.mean_rate if arrival and has_steady_rate else None)
+    return ClassInfo(
+        limits, slo and slo.attainment, traffic.tenant, arrival.mean_rate if arrival and has_steady_rate else None
+    )
 
 
 def _describe_arrival(traffic: TrafficClass) -> str:

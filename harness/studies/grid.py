@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.errors import BadInput
 from harness.store.folder import slug
-from harness.studies.probe import sample_schedule
+from harness.workload.preview import sample_schedule
 from harness.workload.spec import Workload
 
 MOST_POINTS = 2000

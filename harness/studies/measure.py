@@ -42,7 +42,9 @@ class Measured:
     target_failed: bool = False
 
 
-def measure(target: Target, trial: Trial, progress: Progress, is_hopeless: Callable[[Live], bool] | None = None) -> Measured:
+def measure(
+    target: Target, trial: Trial, progress: Progress, is_hopeless: Callable[[Live], bool] | None = None
+) -> Measured:
     workload, schedule = trial.workload, trial.schedule
     target.prepare(schedule)
     info = run_info(workload, schedule, target, trial.terms)

@@ -20,13 +20,17 @@ def point_figures(summaries: Sequence[dict[str, Any]]) -> Point:
         values = [value for summary in summaries if (value := _at(summary, path)) is not None]
         return float(np.mean(values)) if values else None
 
-    targets = {name: own["slo"]["target"] for name, own in summaries[0]["classes"].items() if own["slo"]["target"] is not None}
+    targets = {
+        name: own["slo"]["target"] for name, own in summaries[0]["classes"].items() if own["slo"]["target"] is not None
+    }
     attained = {name: mean("classes", name, "slo", "attainment") for name in targets}
     causes = summaries[0]["causes"]
     return {
         "goodput_per_s": mean("slo", "goodput_per_s"),
         "attainment": mean("slo", "attainment"),
-        "met": all(share is None or share >= targets[name] - 1e-12 for name, share in attained.items()) if targets else None,
+        "met": all(share is None or share >= targets[name] - 1e-12 for name, share in attained.items())
+        if targets
+        else None,
         "starved": mean("engine", "starved"),
         "preemptions": mean("engine", "preemptions"),
         "slot_utilization": mean("engine", "slot_utilization"),
@@ -84,7 +88,9 @@ def _noise(summaries: Sequence[dict[str, Any]]) -> float:
     """Half the 95% interval of the score. Points share their arrivals, so only attainment's share of it counts."""
     first = summaries[0]
     has_slo = first["slo"]["attainment"] is not None
-    scores = [(s["slo"]["goodput_per_s"] if has_slo else s["throughput"]["output_tokens_per_s"]) or 0 for s in summaries]
+    scores = [
+        (s["slo"]["goodput_per_s"] if has_slo else s["throughput"]["output_tokens_per_s"]) or 0 for s in summaries
+    ]
     low, high = first["intervals"].get("attainment" if has_slo else "output_tokens_per_s") or (0, 0)
     within = (high - low) / 2 * (scores[0] / (first["slo"]["attainment"] or 1) if has_slo else 1)
     between = half_width(float(np.var(scores, ddof=1)) / len(scores), len(scores) - 1) if len(scores) > 1 else 0

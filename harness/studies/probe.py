@@ -14,7 +14,7 @@ from harness.targets.base import Say, Target
 from harness.targets.bursts import burst, play
 from harness.targets.choice import TargetChoice
 from harness.words import number, seconds
-from harness.workload.build import build_schedule
+from harness.workload.preview import sample_schedule
 from harness.workload.schedule import Schedule, Stream
 from harness.workload.spec import TrafficClass, Workload
 from harness.workload.stats import describe_schedule
@@ -37,7 +37,9 @@ class Probe:
     bounds: list[str] = field(default_factory=list)
 
     def notices(self) -> list[Notice]:
-        relative = f"Relative to this target, so a slower one would get easier terms: {'; '.join(self.rates + self.limits)}."
+        relative = (
+            f"Relative to this target, so a slower one would get easier terms: {'; '.join(self.rates + self.limits)}."
+        )
         found = [Notice("relative", relative)] if self.rates or self.limits else []
         return found + [Notice("probe_bounded", bound) for bound in self.bounds]
 
@@ -50,14 +52,6 @@ def check_consent(workload: Workload, choice: TargetChoice, *, probe: bool) -> N
         )
 
 
-def sample_schedule(workload: Workload) -> Schedule:
-    """Enough requests to know the lengths by, whatever the rates turn out to be."""
-    absolute = workload.with_classes(lambda traffic: _with_rates(traffic, 1.0))
-    if workload.has_relative_rate:
-        absolute = absolute.model_copy(update={"requests": workload.requests or 2000, "duration": None, "warmup": None})
-    return build_schedule(absolute)
-
-
 def run_probe(target: Target, workload: Workload, say: Say, *, saturate: bool = False) -> Probe:
     probe, sample = Probe(), sample_schedule(workload)
     target.prepare(sample)
@@ -66,9 +60,14 @@ def run_probe(target: Target, workload: Workload, say: Say, *, saturate: bool = 
         say("Probing latency on the idle target…")
         for traffic in workload.all_classes():
             if traffic.has_relative_limits:
-                probe.idle_s[traffic.name] = _idle_latencies(target, streams.get(traffic.name) or next(iter(streams.values())))
+                probe.idle_s[traffic.name] = _idle_latencies(
+                    target, streams.get(traffic.name) or next(iter(streams.values()))
+                )
     if workload.has_relative_rate or saturate:
-        say("Probing the saturated rate with a few bursts" + ("…" if target.simulated else ", for up to about a minute…"))
+        say(
+            "Probing the saturated rate with a few bursts"
+            + ("…" if target.simulated else ", for up to about a minute…")
+        )
         probe.saturated_rate_per_s = _saturated_rate(target, sample, probe)
     return probe
 
@@ -80,7 +79,7 @@ def resolve(workload: Workload, probe: Probe, *, simulated: bool) -> tuple[Workl
     def change(traffic: TrafficClass) -> dict[str, Any]:
         whose, keys = f"{traffic.name} " if workload.classes else "", {}
         if traffic.has_relative_rate and (saturated := probe.saturated_rate_per_s):
-            keys = _with_rates(traffic, saturated)
+            keys = traffic.absolute_rates(saturated)
             rate = keys["arrival"].mean_rate if "arrival" in keys else keys["trace"].rate
             used.rates.append(f"{whose}rate {rate / saturated:.0%} of saturation = {number(rate)}/s")
         if traffic.slo and traffic.has_relative_limits:
@@ -90,20 +89,14 @@ def resolve(workload: Workload, probe: Probe, *, simulated: bool) -> tuple[Workl
                     limits[name] = float(f"{limit.factor * probe.idle_s[traffic.name][name]:.3g}")
                     if not simulated and limits[name] < FLOORS_S[name]:
                         limits[name] = FLOORS_S[name]
-                        used.bounds.append(f"The {whose}{name} limit was raised to its floor of {seconds(limits[name])}.")
+                        used.bounds.append(
+                            f"The {whose}{name} limit was raised to its floor of {seconds(limits[name])}."
+                        )
                     used.limits.append(f"{whose}{name} {limit.text} idle = {seconds(limits[name])}")
             keys["slo"] = traffic.slo.model_copy(update=limits)
         return keys
 
     return workload.with_classes(change), used
-
-
-def _with_rates(traffic: TrafficClass, saturated: float) -> dict[str, Any]:
-    if traffic.arrival and traffic.arrival.is_relative:
-        return {"arrival": traffic.arrival.scaled(saturated)}
-    if traffic.trace and isinstance(share := traffic.trace.rate, Relative):
-        return {"trace": traffic.trace.model_copy(update={"rate": float(f"{share.factor * saturated:.6g}")})}
-    return {}
 
 
 def _idle_latencies(target: Target, stream: Stream) -> dict[str, float]:
@@ -126,7 +119,9 @@ def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
     best, spent_s = 0.0, 0.0
     for size in _WAVES:
         if best and not target.simulated and spent_s + 0.8 * size / best > _MOST_PROBE_S:
-            probe.bounds.append("The probe ran out of time while larger bursts still gained, so saturation may be higher.")
+            probe.bounds.append(
+                "The probe ran out of time while larger bursts still gained, so saturation may be higher."
+            )
             break
         if best and size * (prompt + output) > _MOST_WAVE_TOKENS:
             break
@@ -143,6 +138,8 @@ def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
             break
     most = target.most_workers * min(WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S / output)
     if not target.simulated and best > most:
-        probe.bounds.append(f"The probed rate of {number(best)}/s was capped at {number(most)}/s, which this client can measure.")
+        probe.bounds.append(
+            f"The probed rate of {number(best)}/s was capped at {number(most)}/s, which this client can measure."
+        )
         best = most
     return best / turns

@@ -7,16 +7,19 @@ from harness.errors import BadInput
 from harness.store.folder import check_unused, new_folder
 from harness.studies.contract import Terms
 from harness.studies.measure import Measured, Trial, measure
-from harness.studies.probe import check_consent, resolve, run_probe, sample_schedule
+from harness.studies.probe import check_consent, resolve, run_probe
 from harness.studies.progress import Progress
 from harness.targets.choice import TargetChoice
 from harness.workload.build import build_schedule
+from harness.workload.preview import sample_schedule
 from harness.workload.spec import Workload
 
 
 def need_slo(workload: Workload, purpose: str) -> None:
     if not workload.has_slo:
-        raise BadInput(f"{purpose} needs an SLO, and {workload.name} declares none; add one like --slo ttft:500ms,tpot:50ms")
+        raise BadInput(
+            f"{purpose} needs an SLO, and {workload.name} declares none; add one like --slo ttft:500ms,tpot:50ms"
+        )
 
 
 def run(

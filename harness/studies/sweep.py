@@ -15,7 +15,7 @@ from harness.studies.grid import LADDER, Cell, budget_ladder, cells
 from harness.studies.measure import Measured, Trial, measure
 from harness.studies.parallel import Outcome, run_tasks
 from harness.studies.points import Point, mark_best, point_figures, ranked
-from harness.studies.probe import Probe, check_consent, resolve, run_probe, sample_schedule
+from harness.studies.probe import Probe, check_consent, resolve, run_probe
 from harness.studies.progress import Progress
 from harness.studies.results import write_study
 from harness.targets.choice import TargetChoice
@@ -23,6 +23,7 @@ from harness.words import counted, flag, number, percent, seconds
 from harness.workload.build import build_schedule
 from harness.workload.files import dump_workload
 from harness.workload.overrides import with_rate
+from harness.workload.preview import sample_schedule
 from harness.workload.spec import Workload
 
 _BUDGET_SWEEP_RATE = "90%"
@@ -53,21 +54,32 @@ class _Site:
 
 
 class Sweep:
-    def __init__(self, workload: Workload, choice: TargetChoice, options: SweepOptions, terms: Terms, progress: Progress) -> None:
+    def __init__(
+        self, workload: Workload, choice: TargetChoice, options: SweepOptions, terms: Terms, progress: Progress
+    ) -> None:
         """Checks every point. Nothing is started or written."""
         self._choice, self._options, self._terms, self._progress = choice, options, terms, progress
         self._axes, self._notes = dict(options.axes), list[str]()
         if self._axes.get("token_budget") == [LADDER]:
             self._axes["token_budget"] = budget_ladder(workload)
-        if "token_budget" in self._axes and "rate" not in self._axes and workload.has_relative_rate and not options.keeps_rate:
+        if (
+            "token_budget" in self._axes
+            and "rate" not in self._axes
+            and workload.has_relative_rate
+            and not options.keeps_rate
+        ):
             workload = with_rate(workload, _BUDGET_SWEEP_RATE)
-            self._notes.append(f"The relative rate is set to {_BUDGET_SWEEP_RATE} of saturation, where token budgets matter.")
+            self._notes.append(
+                f"The relative rate is set to {_BUDGET_SWEEP_RATE} of saturation, where token budgets matter."
+            )
         if not workload.has_slo:
             self._notes.append("No SLO was declared, so points are ranked by throughput.")
         if options.shortlist and choice.is_external:
             raise BadInput("--shortlist simulates the bundled engine, so it cannot go with --url or --serve-cmd")
         self._workload, self._cells = workload, cells(self._axes)
-        self._by_rate = {rate: with_rate(workload, rate) if rate else workload for rate in self._axes.get("rate", [None])}
+        self._by_rate = {
+            rate: with_rate(workload, rate) if rate else workload for rate in self._axes.get("rate", [None])
+        }
         for own in self._by_rate.values():
             check_consent(own, choice, probe=options.probe)
             sample_schedule(own)
@@ -97,7 +109,9 @@ class Sweep:
             self._write("interrupted")
             chosen = self._shortlist() if self._options.shortlist else dict.fromkeys(range(len(self._cells)))
             repeats = 1 if self._real.simulate else self._options.repeats  # a simulation repeats itself exactly
-            self._sites = [self._site(self._cells[index], self.folder, repeats, chosen[index]) for index in sorted(chosen)]
+            self._sites = [
+                self._site(self._cells[index], self.folder, repeats, chosen[index]) for index in sorted(chosen)
+            ]
             self._run_sites(self._sites, self._real)
         except KeyboardInterrupt:
             self._write("interrupted")
@@ -112,13 +126,26 @@ class Sweep:
         workloads = sorted(self._by_rate.values(), key=lambda workload: workload.has_relative_rate)
         if workloads[-1].has_relative_rate or self._workload.has_relative_limits:
             first = self._cells[0]
-            needed = {name: value for name, value in first.settings.items() if self._real.serve_cmd or name in _NEEDED_TO_START}
-            with self._at(replace(first, settings=needed), self._real).open(self._workload, self._progress.say) as target:
+            needed = {
+                name: value
+                for name, value in first.settings.items()
+                if self._real.serve_cmd or name in _NEEDED_TO_START
+            }
+            with self._at(replace(first, settings=needed), self._real).open(
+                self._workload, self._progress.say
+            ) as target:
                 self._probe = run_probe(target, workloads[-1], self._progress.say)
 
     def _fingerprint(self) -> str:
         choice, options = self._choice, self._options
-        plan = (dump_workload(self._workload), self._axes, choice.settings, choice.simulate, choice.is_external, options.shortlist)
+        plan = (
+            dump_workload(self._workload),
+            self._axes,
+            choice.settings,
+            choice.simulate,
+            choice.is_external,
+            options.shortlist,
+        )
         return blake2b(repr((*plan, options.repeats > 1)).encode(), digest_size=8).hexdigest()
 
     def _reopen(self, out: Path | None) -> None:
@@ -126,7 +153,9 @@ class Sweep:
             raise BadInput("--resume needs the --out of an earlier sweep, with the rest of the command as it was")
         earlier = files.read_json(out / "sweep.json")
         if earlier.get("fingerprint") != self._fingerprint():
-            raise BadInput(f"{out} holds a sweep of another workload, grid or target; repeat its command, or name a new --out")
+            raise BadInput(
+                f"{out} holds a sweep of another workload, grid or target; repeat its command, or name a new --out"
+            )
         self.folder, self._probe = out, Probe(**earlier["probe"])
 
     def _shortlist(self) -> dict[int, Point | None]:
@@ -135,7 +164,9 @@ class Sweep:
         if not self._choice.simulate and not Path(profile).exists():
             from harness.targets.calibrate import calibrate
 
-            files.write_json(Path(profile), calibrate(self._choice.engine(self._workload), _CALIBRATION_S, self._progress.say))
+            files.write_json(
+                Path(profile), calibrate(self._choice.engine(self._workload), _CALIBRATION_S, self._progress.say)
+            )
         self._simulated = [self._site(cell, self.folder / "simulated", 1) for cell in self._cells]
         self._run_sites(self._simulated, replace(self._choice, simulate=profile))
         points = [self._point(site) for site in self._simulated]
@@ -143,7 +174,9 @@ class Sweep:
 
     def _site(self, cell: Cell, parent: Path, repeats: int, predicted: Point | None = None) -> _Site:
         home = parent / cell.name
-        site = _Site(cell, [home / f"repeat-{n + 1}" for n in range(repeats)] if repeats > 1 else [home], predicted=predicted)
+        site = _Site(
+            cell, [home / f"repeat-{n + 1}" for n in range(repeats)] if repeats > 1 else [home], predicted=predicted
+        )
         for folder in filter(Path.exists, site.folders):
             if (folder / files.REPORT).exists() and files.read_info(folder).status == "complete":
                 site.summaries[folder] = files.read_json(folder / files.SUMMARY)
@@ -177,7 +210,9 @@ class Sweep:
 
     def _simulate(self, todo: list[Cell], trials: list[Trial], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
         with ExitStack() as stack:
-            targets = [stack.enter_context(self._at(cell, choice).open(self._workload, self._progress.say)) for cell in todo]
+            targets = [
+                stack.enter_context(self._at(cell, choice).open(self._workload, self._progress.say)) for cell in todo
+            ]
             yield from run_tasks(list(zip(targets, trials, strict=True)), choice.client.workers, choice.client.ray)
 
     def _measure(self, todo: list[Cell], trials: list[Trial], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
@@ -215,11 +250,18 @@ class Sweep:
         settings = dict(cell.settings)
         if not self._choice.is_external:  # as the engine reads them: 128, not "128"
             options = self._at(cell, self._choice).engine(self._workload)
-            settings = {name: text if name.endswith("_wait") else getattr(options, name) for name, text in settings.items()}
+            settings = {
+                name: text if name.endswith("_wait") else getattr(options, name) for name, text in settings.items()
+            }
         if cell.rate:
             settings["rate"] = trial.workload.total_rate or cell.rate
         home = site.folders[0].parent if len(site.folders) > 1 else site.folders[0]
-        point = {"settings": settings, "folder": str(home.relative_to(self.folder)), "goodput_per_s": None, "attainment": None}
+        point = {
+            "settings": settings,
+            "folder": str(home.relative_to(self.folder)),
+            "goodput_per_s": None,
+            "attainment": None,
+        }
         point |= point_figures(list(site.summaries.values())) if site.summaries else {}
         status = "failed" if site.error else "complete" if len(site.summaries) == len(site.folders) else "pending"
         runs = [str(folder.relative_to(self.folder)) for folder in site.folders if (folder / files.REPORT).exists()]
@@ -239,7 +281,9 @@ class Sweep:
             "simulated_points": [self._point(site) for site in self._simulated],
             "notes": self._notes + [notice.message for notice in (used.notices() if used else ())],
             "contract": summaries[0]["contract"] if summaries else None,
-            "limits_ms": {name: own["slo"]["limits_ms"] for name, own in summaries[0]["classes"].items()} if summaries else {},
+            "limits_ms": {name: own["slo"]["limits_ms"] for name, own in summaries[0]["classes"].items()}
+            if summaries
+            else {},
             "probe": asdict(self._probe),
             "fingerprint": self._fingerprint(),
         }

@@ -26,7 +26,9 @@ class Played:
         raise CbenchError(f"no request of {purpose} succeeded: {error}")
 
 
-def burst(prompts: Sequence[int] | Ints, outputs: Sequence[int] | Ints, times: Floats | None = None, users: int = 0) -> Schedule:
+def burst(
+    prompts: Sequence[int] | Ints, outputs: Sequence[int] | Ints, times: Floats | None = None, users: int = 0
+) -> Schedule:
     """All at once, at the given times, or by so many users in turn."""
     arrivals = None if users else np.zeros(len(prompts)) if times is None else times
     stream = Stream("probe", np.array(prompts), np.array(outputs), arrivals, users=users, most_requests=len(prompts))

@@ -54,7 +54,9 @@ def _schedules(engine: dict[str, Any], idle_steps: list[Step]) -> list[tuple[str
     options, random = engine["options"], np.random.default_rng(0)
     slots, budget = options["max_seqs"], options["token_budget"]
     longest = min(4 * budget, engine["max_context"] // 2, options["kv_tokens"] // 4)
-    reply = int(np.clip(1 / np.median([step.duration_s for step in idle_steps]), 16, max(longest, 16)))  # about a second
+    reply = int(
+        np.clip(1 / np.median([step.duration_s for step in idle_steps]), 16, max(longest, 16))
+    )  # about a second
 
     def mix(users: int, most_prompt: int, most_reply: int) -> Schedule:
         prompts = np.exp(random.uniform(np.log(min(8, most_prompt)), np.log(most_prompt), 2000)).astype(int)
@@ -65,7 +67,10 @@ def _schedules(engine: dict[str, Any], idle_steps: list[Step]) -> list[tuple[str
         ("a few users", mix(4, min(budget, longest), reply)),
         ("half-full batches", mix(max(slots // 4, 1), max(min(budget // 2, longest), 1), reply)),
         ("full batches", mix(slots, min(16, longest), reply)),
-        ("long prompts", burst(random.integers(longest // 4, longest, 500) + 1, [reply // 2] * 500, users=min(2, slots))),
+        (
+            "long prompts",
+            burst(random.integers(longest // 4, longest, 500) + 1, [reply // 2] * 500, users=min(2, slots)),
+        ),
     ]
 
 

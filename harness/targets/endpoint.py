@@ -53,7 +53,10 @@ class ClientOptions:
     ray: str | None = None
 
     def addresses(self, urls: Sequence[str]) -> list[Address]:
-        return [parse_address(url, self.headers, self.api_key, self.proxy, list(_secrets_in(self.extra_body))) for url in urls]
+        return [
+            parse_address(url, self.headers, self.api_key, self.proxy, list(_secrets_in(self.extra_body)))
+            for url in urls
+        ]
 
 
 class Endpoint:
@@ -71,11 +74,15 @@ class Endpoint:
     def prepare(self, schedule: Schedule) -> None:
         server, (prompts, outputs) = self.server, schedule.lengths()
         if server.max_context and (too_long := int((prompts + outputs > server.max_context).sum())):
-            self._say(f"{too_long:,} of {counted(len(prompts), 'request')} exceed the context of {server.max_context:,} tokens.")
+            self._say(
+                f"{too_long:,} of {counted(len(prompts), 'request')} exceed the context of {server.max_context:,} tokens."
+            )
         if self._form is None:
             self._form = self._choose_form(schedule, int(prompts.min()))
         if self._options.workers and self._options.workers > (most := most_workers(schedule)):
-            raise BadInput(f"--workers {self._options.workers} is more than the workload's concurrency; use {most} or fewer")
+            raise BadInput(
+                f"--workers {self._options.workers} is more than the workload's concurrency; use {most} or fewer"
+            )
 
     def play(self, schedule: Schedule, salt: str, deliver: Callable[[Batch], None], stop: Event) -> None:
         options, addresses = self._options, self.server.addresses
@@ -83,7 +90,12 @@ class Endpoint:
         if options.reset_cache:
             reset_cache(self.server)
         self._note_unsent_fields(schedule)
-        size = int(min(self.most_workers if options.workers or options.ray else workers_needed(schedule), most_workers(schedule)))
+        size = int(
+            min(
+                self.most_workers if options.workers or options.ray else workers_needed(schedule),
+                most_workers(schedule),
+            )
+        )
         hire = partial(RayWorker, options.ray) if options.ray else LocalWorker
         crew = Crew(Job(schedule, addresses, self._form, salt), size, hire, 0.5 if options.ray else 0.02)
         try:
@@ -119,7 +131,12 @@ class Endpoint:
     def contract(self) -> dict[str, Any]:
         server, form = self.server, self._form
         assert form
-        contract = {"target": "endpoint", "simulated": False, "urls": list(map(str, server.addresses)), "model": server.model}
+        contract = {
+            "target": "endpoint",
+            "simulated": False,
+            "urls": list(map(str, server.addresses)),
+            "model": server.model,
+        }
         contract |= engine_contract(server.engine) if server.engine else {"runtime": {"server": server.dialect.name}}
         client = {
             "api": form.api,
@@ -193,7 +210,9 @@ class Endpoint:
         if trial.outcome != "ok":
             self._say(f"The trial request failed, and the run goes on: {trial.error}")
         if form.dialect != wanted.dialect or form.ignore_eos != wanted.ignore_eos:
-            self._say(f"The server refused some fields, so requests take the {form.dialect.name} form, without ignore_eos.")
+            self._say(
+                f"The server refused some fields, so requests take the {form.dialect.name} form, without ignore_eos."
+            )
         return replace(form, keep_text=trial.counted_by == "events" and bool(self._tokenizer))
 
     def _candidates(self, schedule: Schedule) -> Iterator[RequestForm]:
@@ -224,15 +243,21 @@ class Endpoint:
             "deadline": any(s.deadline_s for s in schedule.streams) and not self.server.engine,
         }
         if names := " or ".join(name for name, applies in unsent.items() if applies):
-            self._notices.append(Notice("field_not_sent", f"This server takes no {names}, so the workload's was not sent."))
+            self._notices.append(
+                Notice("field_not_sent", f"This server takes no {names}, so the workload's was not sent.")
+            )
 
     def _engine_notices(self, monitor: Monitor) -> list[Notice]:
         runtime = self.server.engine["runtime"] if self.server.engine else {}
         notices = gpu_neighbours(runtime["gpu_uuid"]) if runtime.get("gpu_uuid") else []
         if runtime.get("fallback"):
-            notices.append(Notice("eager_fallback", f"The CUDA fast path failed, so the engine ran slowly: {runtime['fallback']}"))
+            notices.append(
+                Notice("eager_fallback", f"The CUDA fast path failed, so the engine ran slowly: {runtime['fallback']}")
+            )
         if monitor.lost_steps:
-            notices.append(Notice("steps_lost", f"{counted(monitor.lost_steps, 'step')} are missing from the step log."))
+            notices.append(
+                Notice("steps_lost", f"{counted(monitor.lost_steps, 'step')} are missing from the step log.")
+            )
         return notices
 
 

@@ -19,7 +19,12 @@ def hardware(gpu: str | None = None) -> dict[str, Any]:
     cpu = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return {"gpu": gpu, "cpu": cpu, "cores": psutil.cpu_count(), "memory_gib": round(psutil.virtual_memory().total / 2**30)}
+    return {
+        "gpu": gpu,
+        "cpu": cpu,
+        "cores": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+    }
 
 
 class Neighbours:
@@ -47,7 +52,9 @@ class Neighbours:
                 names += [process.name()] if used[process] > least / 5 else []
         doubt = " The server may be among them." if self._ports and not servers else ""
         cores = number(sum(used.values()) / elapsed)
-        return [Notice("busy_machine", f"Other processes ({', '.join(names)}) used {cores} cores during the run.{doubt}")]
+        return [
+            Notice("busy_machine", f"Other processes ({', '.join(names)}) used {cores} cores during the run.{doubt}")
+        ]
 
     def _servers(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
@@ -71,4 +78,8 @@ def gpu_neighbours(uuid: str) -> list[Notice]:
         others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(uuid))) - 1
     except pynvml.NVMLError:
         return []
-    return [Notice("busy_gpu", f"Other processes ({others}) hold the engine's GPU, and may have slowed it.")] if others > 0 else []
+    return (
+        [Notice("busy_gpu", f"Other processes ({others}) hold the engine's GPU, and may have slowed it.")]
+        if others > 0
+        else []
+    )

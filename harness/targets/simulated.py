@@ -155,7 +155,11 @@ class _SchedulePort:
         if after_s:
             heapq.heappush(self._cancels, (flight.cancel_s, self._submitted))
         deadline = stream.deadline_s and sent + stream.deadline_s
-        how: dict[str, Any] = {"tenant": stream.tenant or stream.name, "priority": stream.priority or 0, "deadline": deadline}
+        how: dict[str, Any] = {
+            "tenant": stream.tenant or stream.name,
+            "priority": stream.priority or 0,
+            "deadline": deadline,
+        }
         return Submit(self._submitted, prompt, request.output_tokens, sent, **how)
 
     def _finish(self, finished: Finished, time: float) -> None:
@@ -187,5 +191,7 @@ class _SchedulePort:
 
     def _flush(self) -> None:
         now = self._clock.now
-        self._deliver(Batch(now, self._records, steps=as_columns(self._steps), in_flight=len(self._flights), heard_s=now))
+        self._deliver(
+            Batch(now, self._records, steps=as_columns(self._steps), in_flight=len(self._flights), heard_s=now)
+        )
         self._records, self._steps = [], []

@@ -88,7 +88,9 @@ def bundled_engine(engine: EngineOptions, client: ClientOptions, say: Say) -> It
             raise CbenchError(process.ending())
         if isinstance(message := msgspec.json.decode(line, type=Listening | Failed), Failed):
             raise message.as_error()
-        client = replace(client, tokenizer=client.tokenizer or (launch.checkpoint.folder if client.api == "chat" else None))
+        client = replace(
+            client, tokenizer=client.tokenizer or (launch.checkpoint.folder if client.api == "chat" else None)
+        )
         server = StartedServer(process, f"http://127.0.0.1:{message.port}", client, say, {"target": "bundled"})
         if server.server.engine and server.server.engine["runtime"]["fallback"]:
             say(process.log())
@@ -110,7 +112,9 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
         return False
 
     if answers():
-        raise BadInput(f"a server already answers at {address}; stop it, or put {{port}} in --serve-cmd and leave out --url")
+        raise BadInput(
+            f"a server already answers at {address}; stop it, or put {{port}} in --serve-cmd and leave out --url"
+        )
     say(f"Starting {words[0]}…")
     command = [sys.executable, "-P", "-c", _WARDEN, *(word.replace("{port}", port) for word in words)]
     with _running(words[0], command, talks=False) as process:

@@ -38,7 +38,9 @@ class Arrival(Section):
     @classmethod
     def _imply_process(cls, given: Any) -> Any:
         if isinstance(given, dict) and "process" not in given:
-            return {"process": next((IMPLIED_PROCESS[key] for key in given if key in IMPLIED_PROCESS), "poisson")} | given
+            return {
+                "process": next((IMPLIED_PROCESS[key] for key in given if key in IMPLIED_PROCESS), "poisson")
+            } | given
         return given
 
     @model_validator(mode="after")

@@ -70,7 +70,9 @@ def _draft(workload: Workload, traffic: TrafficClass) -> _Draft:
     end_s = math.inf
     if arrival is None and rows and traffic.trace and rows.times is None:
         if not traffic.trace.rate:
-            raise BadInput(f"{traffic.trace.path} has no times; give a rate like --rate 4, or --rate inf for all at once")
+            raise BadInput(
+                f"{traffic.trace.path} has no times; give a rate like --rate 4, or --rate inf for all at once"
+            )
         arrival = Arrival(rate=traffic.trace.rate)
     if arrival is None:
         arrivals, end_s = _trace_times(traffic, rows, workload.warmup or 0)

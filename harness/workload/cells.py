@@ -96,7 +96,11 @@ def _in_seconds(amounts: Floats, table: Table, trace: Trace) -> tuple[Floats, li
     if not len(valid):
         return amounts, []
     low, high = _EPOCH_SECONDS
-    epoch = (u for u in ("s", "ms", "us", "ns") if low < valid.min() * UNIT_SECONDS[u] <= valid.max() * UNIT_SECONDS[u] < high)
+    epoch = (
+        u
+        for u in ("s", "ms", "us", "ns")
+        if low < valid.min() * UNIT_SECONDS[u] <= valid.max() * UNIT_SECONDS[u] < high
+    )
     unit = trace.time_unit or table.layout.header_unit or next(epoch, None) or table.layout.format.time_unit
     if unit is None and np.ptp(valid) > 0:
         if (valid == valid.round()).all():

@@ -131,6 +131,14 @@ class Traffic(Section):
     def has_relative_limits(self) -> bool:
         return self.slo is not None and any(isinstance(limit, Relative) for limit in self.slo.limits.values())
 
+    def absolute_rates(self, saturated: float) -> dict[str, Any]:
+        """The keys that change once the saturated rate is known."""
+        if self.arrival and self.arrival.is_relative:
+            return {"arrival": self.arrival.scaled(saturated)}
+        if self.trace and isinstance(share := self.trace.rate, Relative):
+            return {"trace": self.trace.model_copy(update={"rate": float(f"{share.factor * saturated:.6g}")})}
+        return {}
+
     def problem(self) -> str | None:
         sources = [key for key in ("trace", "lengths", "prompts") if getattr(self, key)]
         if len(sources) > 1:
@@ -165,7 +173,9 @@ class Workload(Traffic):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"format_version is {self.format_version}, and this cbench reads {FORMAT_VERSION}; upgrade")
+            raise ValueError(
+                f"format_version is {self.format_version}, and this cbench reads {FORMAT_VERSION}; upgrade"
+            )
         classes = self.all_classes()
         for index, traffic in enumerate(classes):
             where = f"classes.{index}: " if self.classes else ""

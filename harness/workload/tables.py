@@ -109,7 +109,9 @@ def _read_csv(text: IO[str], trace: Trace) -> Table:
     reader = pyarrow.csv.open_csv(
         io.BufferedReader(_Utf8(text)),
         pyarrow.csv.ReadOptions(column_names=[f"c{n}" for n in range(width)], block_size=1 << 22, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values="prompt" in positions, invalid_row_handler=skip),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values="prompt" in positions, invalid_row_handler=skip
+        ),
         pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
     )
     batches, rows = [], 0
@@ -125,7 +127,9 @@ def _find_header(text: IO[str], trace: Trace) -> tuple[list[str], str]:
     widest: list[str] = []
     for _ in range(_MOST_TITLE_LINES):
         line = text.readline(1 << 16).strip("\n")
-        splits = {delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in ",;\t|"}
+        splits = {
+            delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in ",;\t|"
+        }
         delimiter, names = max(splits.items(), key=lambda split: len(split[1]))
         if recognise(names, trace.columns):
             return names, delimiter
@@ -183,7 +187,9 @@ def _first_exchange(prompt: Any) -> tuple[str | None, str | None]:
     """Of a conversation, the user's first message and the answer to it."""
     if not isinstance(prompt, list):
         return prompt if isinstance(prompt, str) else None, None
-    turns = [(t.get("from") or t.get("role"), t.get("value") or t.get("content")) for t in prompt if isinstance(t, dict)]
+    turns = [
+        (t.get("from") or t.get("role"), t.get("value") or t.get("content")) for t in prompt if isinstance(t, dict)
+    ]
     for (who, text), (_, answer) in zip(turns, [*turns[1:], (None, None)], strict=False):
         if who in ("human", "user") and isinstance(text, str):
             return text, answer if isinstance(answer, str) else None
@@ -202,4 +208,6 @@ def _joined(arrays: list[pa.Array]) -> pa.ChunkedArray:
         tables = [pa.table({"cells": array}) for array in arrays]
         return pa.concat_tables(tables, promote_options="permissive")["cells"]
     except pa.ArrowException:
-        return pa.chunked_array([pa.array([v if v is None else str(v) for v in a.to_pylist()], pa.string()) for a in arrays])
+        return pa.chunked_array(
+            [pa.array([v if v is None else str(v) for v in a.to_pylist()], pa.string()) for a in arrays]
+        )

@@ -41,7 +41,8 @@ def _read(trace: Trace, _modified: int) -> Rows:
     rows = replace(
         rows,
         prompt_tokens=_resized(rows.prompt_tokens, trace.scale_prompt, trace.max_prompt, "prompt", notes),
-        blocks=rows.blocks and replace(rows.blocks, tokens=max(round(rows.blocks.tokens * (trace.scale_prompt or 1)), 1)),
+        blocks=rows.blocks
+        and replace(rows.blocks, tokens=max(round(rows.blocks.tokens * (trace.scale_prompt or 1)), 1)),
     )
     if rows.output_tokens is not None:
         outputs = _resized(rows.output_tokens, trace.scale_output, trace.max_output, "output", notes)

@@ -70,7 +70,7 @@ def spell(value: float | Relative) -> str:
     return f"{value * 1000:.12g}ms" if 0 < value < 1 else f"{value:.12g}s"
 
 
-def _positive_seconds(value: object) -> float:
+def parse_span(value: object) -> float:
     if not (seconds := parse_seconds(value)):
         raise ValueError("must be longer than 0s")
     return seconds
@@ -91,7 +91,7 @@ def _parse_limit(value: object) -> float | Relative:
         if not 0 < (factor := float(match[1])) <= 1e6:
             raise ValueError("a multiple must be above 0, like 10x")
         return Relative(factor, f"{factor:g}x")
-    return _positive_seconds(value)
+    return parse_span(value)
 
 
 def parse_share(value: object) -> float:
@@ -124,7 +124,7 @@ def _schema(pattern: str, *, numbers: bool = False) -> WithJsonSchema:
 
 _TIME_SCHEMA = _schema(r"^[0-9.].*[a-zA-Z]$")
 Seconds = Annotated[float, PlainValidator(parse_seconds), PlainSerializer(spell), _TIME_SCHEMA]
-Span = Annotated[float, PlainValidator(_positive_seconds), PlainSerializer(spell), _TIME_SCHEMA]
+Span = Annotated[float, PlainValidator(parse_span), PlainSerializer(spell), _TIME_SCHEMA]
 Limit = Annotated[float | Relative, PlainValidator(_parse_limit), PlainSerializer(spell), _TIME_SCHEMA]
 Rate = Annotated[
     float | Relative, PlainValidator(parse_rate), PlainSerializer(_spell_rate), _schema("^[0-9.]", numbers=True)

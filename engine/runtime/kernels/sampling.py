@@ -80,7 +80,16 @@ def _top_k_floor(row, top, k, VOCAB, COLUMNS: tl.constexpr):
 
 @triton.jit
 def sample(
-    logits, sampling, slots, positions, rows, keep_slots, last_tokens, output, VOCAB: tl.constexpr, COLUMNS: tl.constexpr
+    logits,
+    sampling,
+    slots,
+    positions,
+    rows,
+    keep_slots,
+    last_tokens,
+    output,
+    VOCAB: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * VOCAB

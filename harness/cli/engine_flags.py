@@ -1,0 +1,55 @@
+"""The engine's options as flags, made from their one definition."""
+
+from dataclasses import asdict, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from engine.core.options import EngineOptions
+from harness.errors import BadInput
+from harness.targets.engine_options import TIMES
+from harness.words import flag
+from harness.workload.units import spell
+
+_ALIASES = {"max_seqs": ["--max-num-seqs"], "token_budget": ["--max-num-batched-tokens"]}
+
+
+def _field(name: str) -> tuple[str, Any, None]:
+    info = EngineOptions.model_fields[name]
+    names, kind, metavar = [flag(name), *_ALIASES.get(name, ())], Any, "TIME" if name in TIMES else "N"
+    about, default = info.description or "", spell(info.default) if name in TIMES and info.default else info.default
+    if info.annotation is bool:
+        names, kind = [f"{flag(name)}/{flag('no_' + name)}" if info.default else flag(name)], bool | None
+    elif name == "tenant_weights":
+        names, kind, metavar = ["--tenant-weight"], list[str] | None, "NAME=N"
+    else:
+        kind, metavar = str | None, "NAME" if isinstance(info.default, str) else metavar
+        choices = get_args(info.annotation) if get_origin(info.annotation) is Literal else ()
+        about += f" One of {', '.join(choices)}." if choices else ""
+        about += f" Default: {default}." if default not in (None, "auto") else ""
+    panel = "Engine: bundled or simulated"
+    option = typer.Option(
+        *names,
+        help=about,
+        metavar=None if info.annotation is bool else metavar,
+        rich_help_panel=panel,
+        show_default=False,
+    )
+    return name, Annotated[kind, option], None
+
+
+if TYPE_CHECKING:
+    EngineFlags = Any
+else:
+    EngineFlags = make_dataclass("EngineFlags", map(_field, EngineOptions.model_fields), frozen=True)
+
+
+def given_settings(flags: EngineFlags) -> dict[str, Any]:
+    """Values stay as they were typed, for the engine's own validation."""
+    settings = {name: value for name, value in asdict(flags).items() if value not in (None, [], ())}
+    if "tenant_weights" in settings:
+        pairs = [part.rpartition("=") for text in settings["tenant_weights"] for part in text.split(",")]
+        if not all(name for name, _, _ in pairs):
+            raise BadInput("--tenant-weight: write NAME=WEIGHT, like paying=3")
+        settings["tenant_weights"] = {name: weight for name, _, weight in pairs}
+    return settings

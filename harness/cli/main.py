@@ -1,0 +1,85 @@
+"""The `cbench` command."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from harness.cli.groups import flatten_groups
+from harness.errors import CbenchError
+from harness.words import plain
+
+# Each is a function of that name in that module, which is imported only when it is the one that was typed.
+_COMMANDS = {
+    "run": ("measuring", "Measure one target on one workload."),
+    "sweep": ("measuring", "Find the settings with the highest goodput."),
+    "capacity": ("measuring", "Find the highest rate that keeps the SLO."),
+    "compare": ("results", "Say which run is better, and whether it is noise."),
+    "report": ("results", "Rebuild a folder's summary and report."),
+    "export": ("results", "Write CSV, Markdown or a Perfetto trace."),
+    "workload": ("workloads", "List, show and fit workloads and traces."),
+    "calibrate": ("serving", "Fit a cost profile to this machine."),
+    "serve": ("serving", "Serve the bundled engine over HTTP."),
+}
+_ABOUT = "How much load a language-model server can take, which settings to ship, and why requests miss their SLO."
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin beside the server
+    try:
+        _app(words[0])(_with_ladder(words), prog_name="cbench")
+    except (CbenchError, OSError) as error:
+        print(f"Error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)
+
+
+def _app(typed: str) -> typer.Typer:
+    settings: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False}
+    app = typer.Typer(help=_ABOUT, context_settings={"help_option_names": ["-h", "--help"]}, **settings)
+    app.callback()(_version)
+    for name, (module, about) in _COMMANDS.items():
+        command: Callable[..., None] = (
+            getattr(import_module(f"harness.cli.{module}"), name) if name == typed else _unused
+        )
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=about)
+        else:
+            app.command(name, short_help=about)(flatten_groups(command))
+    return app
+
+
+def _unused() -> None:
+    """Stands for a command in the list of commands."""
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from harness.studies.contract import cbench_version
+
+        print(f"cbench {cbench_version()}")
+        raise typer.Exit
+
+
+def _version(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def _with_ladder(words: list[str]) -> list[str]:
+    """In a sweep, `--token-budget` may stand alone, which the parser has no way to say."""
+    bare = ("--token-budget", "--max-num-batched-tokens")
+    pairs = zip(words, [*words[1:], "--"], strict=True)
+    return [
+        f"{word}=ladder" if words[0] == "sweep" and word in bare and after.startswith("--") else word
+        for word, after in pairs
+    ]

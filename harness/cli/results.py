@@ -1,0 +1,86 @@
+"""The commands that read results."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.analysis.judged import judge
+from harness.analysis.summary import summarize
+from harness.cli.terminal import show, tell
+from harness.cli.workload_flags import parsed
+from harness.errors import BadInput
+from harness.report import exports
+from harness.report.run_tables import cause_table, contract_table, overview
+from harness.report.study_tables import OVERVIEWS, compare_overview
+from harness.store.folder import REPORT, read_json
+from harness.store.run import read_run
+from harness.studies.compare import GATED, compare_runs
+from harness.studies.results import rebuild_run, rebuild_study, study_kind
+from harness.words import suggestion
+from harness.workload.units import parse_share
+
+Folder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The folder of a run, sweep, capacity search or comparison.")
+]
+_EXPORTS = {"csv": "requests.csv", "markdown": "summary.md", "perfetto": "perfetto.json"}
+_REGRESSION = 3
+
+
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="A B ...", help="Each is a run, a folder of repeats, runs joined by commas, or a vLLM result file."
+        ),
+    ],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder.", show_default=False)] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 on a regression.")] = False,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option("--metric", "--metrics", metavar="NAME", help=f"What may regress. Default: {', '.join(GATED)}."),
+    ] = None,
+    min_effect: Annotated[str, typer.Option(metavar="SHARE", help="A smaller change is no regression.")] = "5%",
+) -> None:
+    """Compare each run with the first, and say which differences are beyond noise."""
+    metrics = [name.strip() for text in metric or () for name in text.split(",")]
+    folder, content = compare_runs(runs, out, metrics, parsed("--min-effect", min_effect, parse_share))
+    show(compare_overview(content), folder / REPORT)
+    if check and any(comparison["regressions"] for comparison in content["comparisons"]):
+        raise typer.Exit(_REGRESSION)
+
+
+def report(folder: Folder) -> None:
+    """Rebuild the summary and the report from the raw records. This also recovers a run that was killed."""
+    kind = study_kind(folder)
+    show(OVERVIEWS[kind](rebuild_study(folder, kind)) if kind else overview(rebuild_run(folder)), folder / REPORT)
+
+
+def export(
+    folder: Folder,
+    formats: Annotated[
+        str | None,
+        typer.Option("--format", metavar="NAMES", help="Any of csv, markdown, perfetto. Default: all that apply."),
+    ] = None,
+) -> None:
+    """Write requests.csv, summary.md and perfetto.json into the folder."""
+    kind = study_kind(folder)
+    names = formats.split(",") if formats else ["markdown"] if kind else list(_EXPORTS)
+    for name in set(names) - set(_EXPORTS):
+        raise BadInput(f"--format {name} is not known; {suggestion(name, _EXPORTS)}")
+    if kind and names != ["markdown"]:
+        raise BadInput(f"{folder} holds a {kind}, which exports only as markdown; name one of the runs inside it")
+    if kind:
+        exports.write_markdown(OVERVIEWS[kind](read_json(folder / f"{kind}.json")), [], folder / _EXPORTS["markdown"])
+    else:
+        judged = judge(read_run(folder))
+        if "csv" in names:
+            exports.write_csv(judged, folder / _EXPORTS["csv"])
+        if "perfetto" in names:
+            exports.write_perfetto(judged, folder / _EXPORTS["perfetto"])
+        if "markdown" in names:
+            summary = summarize(judged)
+            more = filter(None, [cause_table(summary), contract_table(summary["contract"])])
+            exports.write_markdown(overview(summary), list(more), folder / _EXPORTS["markdown"])
+    for name in names:
+        tell(f"Wrote {folder / _EXPORTS[name]}")

@@ -1,0 +1,103 @@
+"""The options that choose a target and say how to talk to it."""
+
+import json
+import os
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Annotated, Any, cast
+
+import typer
+
+from harness.cli.workload_flags import parsed
+from harness.errors import BadInput
+from harness.load.bodies import Api
+from harness.load.dialects import DIALECTS
+from harness.targets.choice import TargetChoice
+from harness.targets.endpoint import ClientOptions
+from harness.words import flag
+from harness.workload.units import parse_span
+
+_target: Any = partial(
+    typer.Option, rich_help_panel="Target: the bundled engine, unless one is given", show_default=False
+)
+_client: Any = partial(typer.Option, rich_help_panel="Client", show_default=False)
+_OWN_FIELDS = ("prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
+
+
+@dataclass(frozen=True)
+class TargetFlags:
+    url: Annotated[
+        list[str] | None,
+        _target("--url", "--base-url", metavar="URL", help="An OpenAI-style server. Repeat it for replicas."),
+    ] = None
+    simulate: Annotated[
+        str | None,
+        _target(metavar="PROFILE", help="Virtual time, from a cost profile's file or a GPU's name like h100."),
+    ] = None
+    api: Annotated[str | None, _client(metavar="NAME", help="completions or chat. Default: the first that works.")] = (
+        None
+    )
+    tokenizer: Annotated[
+        str | None, _client(metavar="NAME", help="A hub name or a tokenizer.json, for exact text.")
+    ] = None
+    dialect: Annotated[
+        str | None, _client(metavar="NAME", help=f"One of {', '.join(DIALECTS)}. Default: detected.")
+    ] = None
+    timeout: Annotated[str | None, _client(metavar="TIME", help="For a whole request. Default: 10m.")] = None
+    header: Annotated[list[str] | None, _client(metavar="NAME=VALUE", help="OPENAI_API_KEY is sent without it.")] = None
+    extra_body: Annotated[str | None, _client(metavar="JSON", help="Fields for every request; null removes one.")] = (
+        None
+    )
+    proxy: Annotated[str | None, _client(metavar="URL", help="Default: HTTP_PROXY or HTTPS_PROXY.")] = None
+    ignore_eos: Annotated[
+        bool | None,
+        _client("--ignore-eos/--no-ignore-eos", help="Ask for replies of full length. Default: where it works."),
+    ] = None
+    reset_cache: Annotated[bool, _client("--reset-cache", help="Empty the server's prefix cache before each run.")] = (
+        False
+    )
+    workers: Annotated[
+        int | None,
+        _client(min=1, max=1024, metavar="N", help="Processes that send or simulate. Default: from cores and load."),
+    ] = None
+    ray: Annotated[str | None, _client(metavar="ADDRESS", help="Run those processes on a Ray cluster.")] = None
+
+    def choice(self, settings: dict[str, Any], serve_cmd: str | None = None) -> TargetChoice:
+        is_external = bool(self.url or serve_cmd)
+        if self.api not in (None, "completions", "chat"):
+            raise BadInput(f"--api {self.api} is not known; use completions or chat")
+        given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], ())]
+        for name in set(given) - {"url", "simulate", "workers", "ray"} if self.simulate else ():
+            raise BadInput(f"{flag(name)} is for a server, and --simulate has none; leave it out")
+        if self.ray and not (self.url or self.simulate):
+            raise BadInput("--ray needs a --url that every node can reach, or a simulated sweep")
+        settings = dict(settings)
+        client = ClientOptions(
+            api=cast(Api | None, self.api),
+            model=settings.pop("model", None) if is_external and "{model}" not in (serve_cmd or "") else None,
+            tokenizer=self.tokenizer,
+            dialect=self.dialect,
+            timeout_s=parsed("--timeout", self.timeout or "10m", parse_span),
+            headers=self.header or (),
+            api_key=os.environ.get("OPENAI_API_KEY") if is_external else None,
+            proxy=self.proxy,
+            extra_body=parsed("--extra-body", self.extra_body or "{}", _parse_extra_body),
+            ignore_eos=self.ignore_eos,
+            reset_cache=self.reset_cache,
+            workers=self.workers,
+            ray=self.ray,
+        )
+        return TargetChoice(self.url or (), self.simulate, serve_cmd, settings, client)
+
+
+def _parse_extra_body(text: str) -> dict[str, Any]:
+    try:
+        body = json.loads(text)
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise ValueError("write a JSON object, like '{\"temperature\": 0.7}'")
+    for name in _OWN_FIELDS:
+        if body.get(name) is not None:
+            raise ValueError(f"{name} comes from the workload; leave it out")
+    return body

@@ -1,0 +1,133 @@
+"""`cbench workload`."""
+
+import json
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from harness.cli.groups import flatten_groups
+from harness.cli.terminal import out, show_table, tell
+from harness.cli.workload_flags import Changes
+from harness.errors import BadInput
+from harness.report.content import Cell, Table
+from harness.store.folder import write_text
+from harness.words import counted, number, percent, seconds
+from harness.workload.files import dump_workload, shipped_workloads
+from harness.workload.fit import fit_trace
+from harness.workload.preview import preview
+from harness.workload.randomness import Floats, Ints
+from harness.workload.spec import Workload
+
+workload = typer.Typer(no_args_is_help=True)
+_BAR_WIDTH, _BARS, _SPARKS = 40, 10, " ▁▂▃▄▅▆▇█"
+_STATS = ("min", "p50", "p95", "p99", "max", "mean", "sum")
+
+
+@workload.command("list")
+def list_shipped() -> None:
+    """List the shipped workloads."""
+    rows: list[list[Cell | str]] = []
+    for name, path in shipped_workloads().items():
+        comments = takewhile(lambda line: line.startswith("# "), path.read_text("utf-8").splitlines())
+        rows.append([name, " ".join(line[2:] for line in comments)])
+    show_table(Table("", [], rows, f"Copy one from {path.parent} to start your own.", numeric=False))
+
+
+@workload.command()
+@flatten_groups
+def show(
+    file: Annotated[str, typer.Argument(help="A workload file, a trace or a shipped workload.")],
+    changes: Changes,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Show what a workload or a trace contains."""
+    loaded = changes.load(file)
+    schedule, facts = preview(loaded)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    count = counted(facts["requests"], "request") if facts["requests"] else "as many requests as the target takes"
+    timing = f" over {seconds(facts['span_s'])}, {number(facts['rate_per_s'])}/s, CV of gaps {number(facts['gap_cv'])}"
+    tell(f"{loaded.name}: {count}{timing if facts['rate_per_s'] else ''}", "bold")
+    if facts["prefix_reuse"]:
+        tell(f"{percent(facts['prefix_reuse'])} of prompt tokens repeat an earlier prefix.")
+    show_table(_length_table(facts))
+    for title, lengths in zip(("Prompt tokens", "Output tokens"), schedule.lengths(), strict=True):
+        _draw_histogram(title, lengths)
+    if facts["rate_per_s"]:
+        _draw_arrivals(schedule.arrivals())
+    out.print()
+    for note in facts["notes"]:
+        tell(f"! {note}", "yellow")
+
+
+@workload.command()
+@flatten_groups
+def fit(
+    trace: Annotated[str, typer.Argument(help="A trace, or a workload that replays one.")],
+    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="The workload file to write.")],
+    changes: Changes,
+) -> None:
+    """Write a small workload file that resembles a trace."""
+    if file.exists():
+        raise BadInput(f"--out {file} exists, and nothing is overwritten; name a new file")
+    found = fit_trace(changes.load(trace))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_text(file, "# Fitted to a trace by `cbench workload fit`.\n" + dump_workload(found.workload))
+    rows: list[list[Cell | str]] = [
+        [name, number(wanted), number(got), f"{got / wanted - 1:+.1%}" if wanted else ""]
+        for name, (wanted, got) in found.figures.items()
+    ]
+    show_table(Table("", ["", "trace", "fitted", "error"], rows))
+    for note in found.notes:
+        tell(f"! {note}", "yellow")
+    tell(f"Wrote {file}", "bold")
+
+
+@workload.command()
+def schema() -> None:
+    """Print the JSON Schema of workload files, for an editor's completion."""
+    from engine.core.options import EngineOptions
+    from harness.targets.engine_options import TIMES
+
+    content, engine = Workload.model_json_schema(), EngineOptions.model_json_schema()
+    for name in TIMES:
+        engine["properties"][name] = {"type": "string", "description": engine["properties"][name]["description"]}
+    content["properties"]["engine"] = engine | {"description": "Defaults for the engine options."}
+    print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **content}, indent=2))
+
+
+def _length_table(facts: dict[str, Any]) -> Table:
+    groups = {"": facts} | (
+        {f"{name} ": own for name, own in facts["classes"].items()} if len(facts["classes"]) > 1 else {}
+    )
+    rows: list[list[Cell | str]] = [
+        [f"{whose}{kind}", *(number(own[f"{kind}_tokens"][stat]) for stat in _STATS)]
+        for whose, own in groups.items()
+        for kind in ("prompt", "output")
+        if own[f"{kind}_tokens"]
+    ]
+    return Table("", ["tokens", *_STATS], rows)
+
+
+def _draw_histogram(title: str, lengths: Ints) -> None:
+    if not np.ptp(lengths):
+        return
+    edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BARS + 1).round().astype(int))
+    counts = np.histogram(lengths, edges)[0]
+    tell(f"\n{title}", "bold")
+    for low, high, count in zip(edges, edges[1:] - 1, counts, strict=False):
+        bar = "█" * round(_BAR_WIDTH * count / counts.max()) or "▏" * bool(count)
+        tell(f"{f'{low:,}–{high:,}':>17} {bar} {percent(count / len(lengths))}")
+
+
+def _draw_arrivals(times: Floats) -> None:
+    counts, edges = np.histogram(times, min(60, len(times)))
+    tell(
+        f"\nArrivals, up to {number(counts.max() / (edges[1] - edges[0]))}/s in steps of {seconds(edges[1] - edges[0])}",
+        "bold",
+    )
+    tell("".join(_SPARKS[level] for level in np.ceil(8 * counts / counts.max()).astype(int)))
