@@ -1,6 +1,5 @@
 """The `cbench` command."""
 
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -31,7 +30,6 @@ _ABOUT = "How much load a language-model server can take, which settings to ship
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin beside the server
     try:
         _app(words[0])(_with_ladder(words), prog_name="cbench")
     except (CbenchError, OSError) as error:
