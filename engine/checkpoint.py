@@ -35,8 +35,9 @@ def find_checkpoint(options: EngineOptions) -> Checkpoint:
         return Checkpoint(find_shape(model))
     if model in BUILT_IN_SHAPES and not Path(model).is_dir():
         raise OptionError(f"--model {model} is a built-in shape, which has no weights; add --random-weights")
-    shape = _read_shape(_folder_with(model, ["config.json"]))
-    folder = _folder_with(model, _TOKENIZER_FILES + ([] if options.random_weights else _WEIGHT_FILES))
+    shape = _read_shape(folder := _folder_with(model, ["config.json"]))
+    patterns = _TOKENIZER_FILES + ([] if options.random_weights else _WEIGHT_FILES)
+    folder = _folder_with(model, patterns, show_progress=not options.random_weights and not weight_files(folder))
     if not options.random_weights and not weight_files(folder):
         raise OptionError(f"--model {model} has no model*.safetensors file; convert it, or add --random-weights")
     stop_ids: set[int] = set()
@@ -71,7 +72,7 @@ def _read_shape(folder: Path) -> ModelShape:
         raise OptionError(f"{path} lacks the field {error}") from error
 
 
-def _folder_with(model: str, patterns: list[str]) -> Path:
+def _folder_with(model: str, patterns: list[str], *, show_progress: bool = False) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -79,9 +80,14 @@ def _folder_with(model: str, patterns: list[str]) -> Path:
         raise OptionError(f"--model {model} is not a folder; give the folder that holds config.json")
 
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings | {"disable": True})
 
     try:
-        folder = Path(snapshot_download(model, allow_patterns=patterns))
+        folder = Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=None if show_progress else Silent))
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise OptionError(
             f"--model {model} is no folder, built-in shape or hub model that you can read; "

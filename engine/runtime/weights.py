@@ -62,7 +62,8 @@ def _noise(device: torch.device) -> Source:
     def source(name: str, size: tuple[int, ...]) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(size, device=device)
-        return torch.empty(size, device=device).normal_(0, size[-1] ** -0.5, generator=generator)
+        noise = torch.empty(size, device=device).normal_(0, size[-1] ** -0.5, generator=generator)
+        return noise.bfloat16()  # as a checkpoint holds them
 
     return source
 
