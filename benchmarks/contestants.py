@@ -160,9 +160,13 @@ def transformers_generate(options: EngineOptions, device: torch.device) -> Itera
 
     def timer(case: Case) -> Timing:
         width = max(case.prompts)
-        ids = torch.tensor([[0] * (width - len(own)) + own for own in case.token_ids(model.config.vocab_size)], device=device)
+        ids = torch.tensor(
+            [[0] * (width - len(own)) + own for own in case.token_ids(model.config.vocab_size)], device=device
+        )
         began = time.perf_counter()
-        made = model.generate(ids, attention_mask=ids > 0, max_new_tokens=max(case.outputs), do_sample=False, pad_token_id=0).cpu()
+        made = model.generate(
+            ids, attention_mask=ids > 0, max_new_tokens=max(case.outputs), do_sample=False, pad_token_id=0
+        ).cpu()
         assert made.shape[1] == width + max(case.outputs)
         return Timing(time.perf_counter() - began)
 
@@ -178,7 +182,9 @@ def transformers_generate_batch(options: EngineOptions, device: torch.device) ->
     generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0, max_new_tokens=1024)
     sizes = {} if device.type == "cuda" else {"num_blocks": 64, "max_batch_tokens": 512}  # else it takes all memory
     batching = transformers.ContinuousBatchingConfig(**sizes)
-    with model.continuous_batching_context_manager(generation_config=generation, continuous_batching_config=batching) as manager:
+    with model.continuous_batching_context_manager(
+        generation_config=generation, continuous_batching_config=batching
+    ) as manager:
 
         def timer(case: Case) -> Timing:
             prompts, began = case.token_ids(model.config.vocab_size), time.perf_counter()
@@ -201,7 +207,12 @@ def llama_cpp(program: Path, weights: Path) -> Iterator[Timer]:
         requests, prompt, output = len(case.prompts), case.prompts[0], case.outputs[0]
         flags = {"-m": weights, "-t": torch.get_num_threads(), "-npp": prompt, "-ntg": output, "-npl": requests}
         flags |= {"-c": requests * max(prompt + output, 256), "--output-format": "jsonl"}
-        done = subprocess.run([program, *(str(word) for pair in flags.items() for word in pair)], capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            [program, *(str(word) for pair in flags.items() for word in pair)],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
         return Timing(next(json.loads(line)["t"] for line in done.stdout.splitlines() if line.startswith("{")))
 
     yield timer

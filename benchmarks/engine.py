@@ -30,7 +30,9 @@ OURS, HTTP, GENERATE, GENERATE_BATCH, LIMIT = "cbench", "cbench through HTTP", "
 def all_cases(mixed_requests: int, scale: float = 1.0) -> dict[str, Case]:
     prompts, outputs = np.random.default_rng(0).integers(100, 1025, (2, mixed_requests)).tolist()
     lengths = {"batch": ([128] * 16, [64] * 16), "mixed": (prompts, outputs), "single": ([16], [128])}
-    return {name: Case(name, *([max(int(n * scale), 2) for n in own] for own in both)) for name, both in lengths.items()}
+    return {
+        name: Case(name, *([max(int(n * scale), 2) for n in own] for own in both)) for name, both in lengths.items()
+    }
 
 
 def openers(options: EngineOptions, device: torch.device) -> dict[str, Opener]:
@@ -42,7 +44,9 @@ def openers(options: EngineOptions, device: torch.device) -> dict[str, Opener]:
     }
 
 
-def race(options: EngineOptions, device: torch.device, entrants: dict[str, Opener], cases: Sequence[Case], rounds: int) -> Results:
+def race(
+    options: EngineOptions, device: torch.device, entrants: dict[str, Opener], cases: Sequence[Case], rounds: int
+) -> Results:
     """The engines take turns, and each keeps its best round: noise only ever slows one down."""
     results: Results = {case.name: {} for case in cases}
 
@@ -81,7 +85,10 @@ def main() -> None:
         parser.error("--llama-cpp and --gguf go together")
 
     is_gpu = torch.cuda.is_available()
-    device, options = torch.device("cuda" if is_gpu else "cpu"), EngineOptions(model=args.model, random_weights=args.random_weights)
+    device, options = (
+        torch.device("cuda" if is_gpu else "cpu"),
+        EngineOptions(model=args.model, random_weights=args.random_weights),
+    )
     known = all_cases(256 if is_gpu else 8)
     cases = [known[name] for name in args.cases.split(",")]
     entrants = {name: opener for name, opener in openers(options, device).items() if name not in args.skip}

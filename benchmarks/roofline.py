@@ -14,20 +14,23 @@ from engine.core.shape import ModelShape
 class Roofline:
     bytes_per_s: float
     flops_per_s: float
-    value_bytes: int
+    kv_value_bytes: int  # weights count as 16 bits on any device, since checkpoints hold no more
 
     def step_s(self, shape: ModelShape, sequences: Sequence[tuple[int, int]]) -> float:
         """Each sequence is (start, count)."""
         start, count = np.array(sequences, float).T
-        values = shape.layer_parameters + shape.head_parameters + (start + count).sum() * shape.kv_values_per_token
+        read = 2 * (shape.layer_parameters + shape.head_parameters)
+        read += (start + count).sum() * shape.kv_values_per_token * self.kv_value_bytes
         flops = 2 * (count.sum() * shape.layer_parameters + len(count) * shape.head_parameters)
         flops += (count * (start + (count + 1) / 2)).sum() * shape.attention_flops_per_pair
-        return float(max(values * self.value_bytes / self.bytes_per_s, flops / self.flops_per_s))
+        return float(max(read / self.bytes_per_s, flops / self.flops_per_s))
 
     def case_s(self, shape: ModelShape, prompts: Sequence[int], outputs: Sequence[int]) -> float:
         """All prompts in one step, and then all decodes together."""
         pairs = list(zip(prompts, outputs, strict=True))
-        decodes = ([(prompt + made - 1, 1) for prompt, output in pairs if made < output] for made in range(1, max(outputs)))
+        decodes = (
+            [(prompt + made - 1, 1) for prompt, output in pairs if made < output] for made in range(1, max(outputs))
+        )
         return sum(self.step_s(shape, step) for step in ([(0, prompt) for prompt in prompts], *decodes))
 
 

@@ -1,0 +1,50 @@
+"""The time of plan + commit with 256 requests running, with an empty queue and with a long one."""
+
+import statistics
+import time
+
+from benchmarks.common import print_machine, print_table
+from engine.core.messages import Submit
+from engine.core.options import EngineOptions, Limits
+from engine.core.policies import POLICIES
+from engine.core.scheduler import Scheduler
+
+RUNNING, QUEUES, ROUNDS, STEPS = 256, (0, 10_000), 10, 64
+
+
+def filled(policy: str, waiting: int) -> Scheduler:
+    scheduler = Scheduler(EngineOptions.model_validate({"policy": policy}), Limits(2048, RUNNING, 8192, 1 << 16))
+    for index in range(RUNNING + waiting):
+        scheduler.submit(
+            Submit(index, [index] * (100 + index % 16), 4000, tenant=f"tenant {index % 8}", deadline=1e9 + index)
+        )
+    step_times(scheduler)
+    assert (len(scheduler.running), len(scheduler.waiting)) == (RUNNING, waiting)
+    return scheduler
+
+
+def step_times(scheduler: Scheduler) -> list[float]:
+    times = []
+    for _ in range(STEPS):
+        began = time.perf_counter()
+        plan = scheduler.plan(began)
+        assert plan
+        scheduler.commit(plan, [1] * plan.step.samples, began)
+        scheduler.take_outputs()
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def main() -> None:
+    rows = []
+    for policy in POLICIES:
+        schedulers = [filled(policy, waiting) for waiting in QUEUES]
+        rounds = [[statistics.mean(step_times(scheduler)) for scheduler in schedulers] for _ in range(ROUNDS)]
+        empty, long = (statistics.median(own) for own in zip(*rounds, strict=True))
+        rows.append([policy, f"{empty * 1e3:.3f}", f"{long * 1e3:.3f}", f"{long / empty:.2f}"])
+    print_machine()
+    print_table(["policy", "ms a step", "with 10,000 waiting", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()

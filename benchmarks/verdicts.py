@@ -1,0 +1,64 @@
+"""How often `compare` calls a difference between simulated runs that differ only in seed, and finds a real one."""
+
+import argparse
+from threading import Event
+
+from benchmarks.common import print_table
+from engine.core.options import EngineOptions, Limits
+from engine.sim.machine import Machine
+from engine.sim.profile import Profile
+from harness.analysis.comparison import compare
+from harness.analysis.judged import Judged, judge
+from harness.store.records import Batch
+from harness.store.run import run_from_batches
+from harness.studies.contract import Terms, run_info
+from harness.targets.simulated import Simulated
+from harness.workload.build import build_schedule
+from harness.workload.files import workload_from
+
+SLOTS, STEP_MS, SEQUENCE_MS, MEAN_OUTPUT = 4, 8.0, 0.5, 20
+SATURATED = SLOTS / (MEAN_OUTPUT * (STEP_MS + SLOTS * SEQUENCE_MS) / 1e3)
+
+
+def simulate(seed: int, load: float, requests: int, slowdown: float = 1.0) -> Judged:
+    lengths = {"prompt_tokens": 32, "output_tokens": {"dist": "lognormal", "mean": MEAN_OUTPUT, "sigma": 0.6}}
+    keys = {"seed": seed, "requests": requests, "arrival": {"rate": load * SATURATED}, "slo": {"ttft": "200ms"}}
+    workload = workload_from(keys | lengths, "the benchmark")
+    profile = Profile(step_ms=STEP_MS * slowdown, sequence_ms=SEQUENCE_MS * slowdown)
+    target, schedule = (
+        Simulated(Machine(EngineOptions(), profile, Limits(512, SLOTS, 8192, 4096))),
+        build_schedule(workload),
+    )
+    info, batches = run_info(workload, schedule, target, Terms()), list[Batch]()
+    target.play(schedule, "", batches.append, Event())
+    info.status = "complete"
+    return judge(run_from_batches(info, batches))
+
+
+def called(a: Judged, b: Judged) -> set[str]:
+    return {own["verdict"] for own in compare([a], [b])["metrics"].values()} - {"unclear"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=100)
+    pairs, rows = parser.parse_args().pairs, []
+    for requests in (200, 1000):
+        for load in (0.25, 0.75):
+            false = same_seed = other_seed = 0
+            for pair in range(pairs):
+                a, b, slow = (
+                    simulate(2 * pair, load, requests),
+                    simulate(2 * pair + 1, load, requests),
+                    simulate(2 * pair, load, requests, 1.1),
+                )
+                false += bool(called(a, b))
+                same_seed += "worse" in called(a, slow)
+                other_seed += "worse" in called(b, slow)
+            rows.append([requests, f"{load:.0%}", false, same_seed, other_seed])
+    print(f"Simulated, of {pairs} pairs:\n")
+    print_table(["requests", "load", "any false verdict", "10% slowdown found, same seed", "found, other seed"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+import json
+
+import numpy as np
+import pytest
+
+from engine.core.shape import BUILT_IN_SHAPES
+from engine.core.steps import Step
+from engine.sim.data_sheets import CARDS, estimate_profile
+from engine.sim.fit import fit_terms, prediction_error
+from engine.sim.profile import Profile, along
+from tests.support.commands import TINY
+
+
+def test_a_curve_runs_from_zero_through_its_points_and_on():
+    assert [along([(2, 4.0), (6, 6.0)], count) for count in (0, 1, 2, 4, 10)] == [0, 2, 4, 5, 8]
+
+
+def test_the_fit_recovers_a_known_machine_from_noisy_steps():
+    truth = Profile(step_ms=5, tokens_ms=[(16, 2), (256, 60), (512, 130)], samples_ms=[(64, 3)], context_token_ms=0.002)
+    random, steps = np.random.default_rng(0), []
+    for _ in range(1500):
+        decodes, prefill = int(random.integers(1, 64)), int(random.integers(2) * random.integers(448))
+        step = Step(sequences=decodes, samples=decodes, decode_tokens=decodes, prefill_tokens=prefill)
+        step.context_tokens = prefill + decodes * int(random.integers(500))
+        step.duration_s = truth.device_s(step) * random.normal(1, 0.05)
+        steps.append(step)
+    fitted = Profile(**fit_terms(steps[:1000]))
+    assert max(abs(fitted.device_s(step) / truth.device_s(step) - 1) for step in steps[1000:]) < 0.05
+    assert prediction_error(fitted, steps[1000:])["median"] == pytest.approx(0.034, abs=0.01)
+
+
+@pytest.mark.parametrize("card", ["l4", "a100", "h100", "h200"])
+def test_an_estimate_never_beats_the_data_sheet(card):
+    shape = BUILT_IN_SHAPES["llama-3.1-8b"]
+    profile, sheet = estimate_profile(CARDS[card], "m", shape), CARDS[card]
+    decode, prefill = Step(sequences=1, samples=1, decode_tokens=1), Step(sequences=1, prefill_tokens=4096)
+    assert 1 < profile.device_s(decode) / (2 * shape.layer_parameters / sheet.memory_gb_per_s / 1e9) < 2
+    assert 1 < profile.device_s(prefill) / (2 * 4096 * shape.layer_parameters / sheet.dense_16_bit_tflops / 1e12) < 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "JSON"),
+        ("[]", "step_ms"),
+        ('{"step_ms": -1}', "step_ms"),
+        ('{"step_ms": 0}', "at least"),
+        ('{"stepms": 1}', "unknown key"),
+        ('{"step_ms": 1, "tokens_ms": [[4, 2], [2, 3]]}', "curve"),
+        ('{"format_version": 2, "new": 1}', "upgrade"),
+    ],
+)
+def test_a_bad_profile_is_refused(cbench, text, message):
+    (cbench.home / "p.json").write_text(text)
+    error = cbench.run("--simulate", "p.json", code=2).err
+    assert "p.json" in error and message in error
+
+
+def test_calibration_writes_a_profile_of_its_model(cbench):
+    assert "not fitted to" in cbench("calibrate", *TINY, "--duration", "3s", "--out", "p.json").out
+    source = json.loads((cbench.home / "p.json").read_text())["source"]
+    assert (source["kind"], source["model"]) == ("calibrated", "tiny") and source["held_out_error"]["steps"] > 10
+    assert cbench.run("--simulate", "p.json").summary["contract"]["token_budget"] == 512
+    assert "describes tiny" in cbench.run("--simulate", "p.json", "--model", "qwen3-0.6b", code=2).err

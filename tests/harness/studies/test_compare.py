@@ -1,0 +1,94 @@
+import json
+
+import pytest
+
+from tests.support.mock_server import DONE, token
+
+LOAD = {
+    "requests": 400,
+    "arrival": {"rate": 20},
+    "output_tokens": {"dist": "uniform", "min": 5, "max": 25},
+    "slo": {"ttft": "100ms"},
+}
+
+
+def compare(cbench, *words, code=0):
+    done = cbench.into_folder("compare", *(getattr(word, "folder", word) for word in words), code=code)
+    return done, done.json("compare")["comparisons"]
+
+
+def verdicts(comparison):
+    return {name: own["verdict"] for name, own in comparison["metrics"].items() if own["verdict"] != "unclear"}
+
+
+def test_a_planted_slowdown_is_found_and_fails_the_gate(cbench):
+    base, same, slow, tiny = (
+        cbench.simulate("--max-seqs", 8, terms={"step_ms": ms}, **LOAD) for ms in (10, 10, 11, 10.2)
+    )
+    _, [unchanged, slower] = compare(cbench, base, same, slow, "--check", code=3)
+    tpot = slower["metrics"]["tpot_p50_ms"]
+    assert not verdicts(unchanged) and slower["paired"] and tpot["verdict"] == "worse"
+    assert (tpot["a"], tpot["b"], tpot["difference"]) == pytest.approx((10, 11, 1)) and tpot["low"] <= 1 <= tpot["high"]
+    assert slower["contract_differences"] == {"runtime.profile.step_ms": {"a": 10, "b": 11}}
+    assert verdicts(compare(cbench, slow, base, "--check")[1][0])["tpot_p50_ms"] == "better"
+    compare(cbench, base, tiny, "--check")
+    compare(cbench, base, tiny, "--check", "--min-effect", "1%", code=3)
+    compare(cbench, base, slow, "--check", "--metric", "output_tokens_per_s")
+
+
+def test_seeds_alone_seldom_differ(cbench):
+    runs = [cbench.simulate("--max-seqs", 4, "--seed", seed, **LOAD) for seed in range(12)]  # 75% load
+    found = [compare(cbench, *runs[n : n + 2])[1][0] for n in range(0, 12, 2)]
+    assert sum(bool(verdicts(own)) for own in found) <= 1 and not any(own["paired"] for own in found)
+
+
+def test_the_spread_between_repeats_widens_the_interval(cbench):
+    runs = [cbench.simulate(terms={"step_ms": ms}, **LOAD).folder for ms in (9, 10, 11, 9.5, 10.5, 11.5)]
+    _, [single] = compare(cbench, runs[1], runs[4])
+    _, [repeated] = compare(cbench, *(",".join(map(str, side)) for side in (runs[:3], runs[3:])))
+    assert (
+        verdicts(single)["tpot_p50_ms"] == "worse"
+        and "tpot_p50_ms" not in verdicts(repeated)
+        and repeated["repeats"] == [3, 3]
+    )
+
+
+def test_goodput_gets_no_verdict_between_different_terms(cbench):
+    _, [found] = compare(cbench, cbench.simulate(**LOAD), cbench.simulate("--slo", "ttft:1ms", **LOAD))
+    assert found["metrics"]["attainment"]["difference"] == -1 and not verdicts(found)
+
+
+def test_replies_that_changed_are_counted(cbench, mock):
+    def run(changed):
+        server = mock(
+            lambda sent: [(0, token(sent.body["prompt"] + "!" * (sent.wanted in changed), finish="stop") + DONE)]
+        )
+        return cbench.run(
+            "--url", server.url, "--same-prompts", "--repeats", 2, **cbench.trace(*((0, 9, n) for n in range(3, 8)))
+        )
+
+    done, [found] = compare(cbench, run(()), run((4, 5)))
+    assert (found["replies"], found["repeats"]) == (
+        {"compared": 5, "identical": 3},
+        [2, 2],
+    ) and "2 of 5 replies differ" in done.out
+
+
+@pytest.mark.parametrize("starts", [{}, {"start_times": [100 + n / 10 for n in range(50)]}])
+def test_a_detailed_vllm_result_is_read(cbench, starts):
+    result = {
+        "duration": 5.06,
+        "input_lens": [16] * 50,
+        "output_lens": [4] * 50,
+        "ttfts": [0.1] * 50,
+        "itls": [[0.02] * 3] * 50,
+    }
+    (cbench.home / "v.json").write_text(
+        json.dumps(result | starts | {"errors": ["boom"] + [""] * 49, "request_rate": float("inf")})
+    )
+    _, [found] = compare(cbench, "v.json", cbench.simulate(**LOAD))
+    assert [found["metrics"][name]["a"] for name in ("ttft_p50_ms", "tpot_p50_ms", "requests_per_s")] == pytest.approx(
+        [100, 20, 49 / 5.06]
+    )
+    (cbench.home / "v.json").write_text('{"duration": 1}')
+    assert "--save-detailed" in cbench("compare", "v.json", "v.json", code=2).err

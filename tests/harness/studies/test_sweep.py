@@ -1,0 +1,136 @@
+import json
+import shlex
+import signal
+
+import pytest
+
+from tests.support.commands import CBENCH, TINY, started, wait_until
+
+LOAD = {"requests": 200, "arrival": {"rate": 10}, "output_tokens": 50, "slo": {"ttft": "200ms", "tpot": "30ms"}}
+COSTS = {"sequence_ms": 0.5}
+
+
+def sweep(cbench, *flags, code=0, **keys):
+    done = cbench.simulate("--workers", 1, *flags, command="sweep", terms=COSTS, code=code, **LOAD | keys)
+    return done, done.json("sweep")
+
+
+def test_the_best_point_keeps_the_slo_with_the_highest_goodput(cbench):
+    done, found = sweep(cbench, "--max-seqs", "2,32", "--batching", "static,continuous", "--workers", 2)
+    assert len(found["points"]) == 4 and found["best"]["settings"] == {"batching": "continuous", "max_seqs": 32}
+    schedules = {
+        tuple(done.__class__(0, "", "", done.folder / p["folder"]).requests["scheduled_s"]) for p in found["points"]
+    }
+    assert len(schedules) == 1 and "--batching continuous --max-seqs 32" in done.out
+
+
+def test_equal_goodput_is_settled_by_the_margin_and_shown_as_a_tie(cbench):
+    _, found = sweep(cbench, "--token-budget", "32,512", prompt_tokens=64, arrival={"rate": 2})
+    assert found["best"]["settings"] == {"token_budget": 512} and [p["tie"] for p in found["points"]] == [True, False]
+
+
+def test_a_point_that_starves_a_request_is_not_the_best(cbench):
+    _, found = sweep(cbench, "--max-seqs", "8,32", "--starved-after", "100ms", slo={"ttft": "1m"})
+    assert (
+        found["points"][0]["starved"]
+        and not found["points"][0]["tie"]
+        and found["best"]["settings"] == {"max_seqs": 32}
+    )
+
+
+def test_every_class_must_keep_its_own_slo(cbench):
+    classes = [{"name": "bulk", "slo": {"e2e": "1h"}, "priority": 1}, {"name": "rare", "arrival": {"rate": 0.5}}]
+    _, found = sweep(cbench, "--max-seqs", 4, "--policy", "fcfs,priority", "--starved-after", "1h", classes=classes)
+    assert found["points"][0]["attainment"] > 0.9 and found["best"]["settings"] == {"policy": "priority"}
+
+
+def test_when_no_point_keeps_the_slo_there_is_no_best(cbench):
+    done, found = sweep(cbench, "--rate", "5,10", "--check", slo={"tpot": "1ms"}, code=3)
+    assert (
+        found["best"] is None
+        and [p["settings"]["rate"] for p in found["points"]] == [5, 10]
+        and "No point keeps" in done.out
+    )
+
+
+def test_without_an_slo_points_are_ranked_by_throughput(cbench):
+    done, found = sweep(cbench, "--max-seqs", "1,8", slo=None)
+    assert found["best"]["settings"] == {"max_seqs": 8} and "ranked by throughput" in done.out
+
+
+def test_a_bare_token_budget_sweeps_a_ladder_near_saturation(cbench):
+    done = cbench.into_folder("sweep", "--token-budget", "--simulate", "l4", "--requests", 60, "--workers", 1)
+    points = done.json("sweep")["points"]
+    assert [point["settings"]["token_budget"] for point in points] == [
+        32,
+        128,
+        512,
+        2048,
+    ] and "90% of saturation" in done.out
+    assert len({(done.folder / point["folder"] / "workload.yaml").read_text() for point in points}) == 1
+
+
+def test_a_failed_point_does_not_end_the_sweep(cbench):
+    _, found = sweep(cbench, "--kv-tokens", "16,4096")
+    assert [p["status"] for p in found["points"]] == ["failed", "complete"] and "KV cache" in found["points"][0][
+        "error"
+    ]
+
+
+def test_a_bad_point_is_refused_before_any_runs(cbench):
+    assert "did you mean static" in cbench.run("--batching", "continuous,statik", command="sweep", code=2).err
+
+
+def test_an_interrupted_sweep_resumes_without_repeating_what_it_has(cbench, mock):
+    server = mock()
+    words = [
+        "sweep",
+        "--workload",
+        cbench.workload(requests=20),
+        "--url",
+        server.url,
+        "--rate",
+        "100,10",
+        "--repeats",
+        2,
+        "--out",
+        "s",
+    ]
+    with started(*CBENCH, *words) as process:
+        wait_until(lambda: len(server.load) > 22)
+        process.send_signal(signal.SIGINT)
+        assert "--resume" in process.communicate()[1] and process.returncode == 130
+    server.sent.clear()
+    assert "another workload" in cbench(*words, "--seed", 5, "--resume", code=2).err
+    assert "3 runs, in about" in cbench(*words, "--resume").err and len(server.load) == 60
+    assert [len(point["runs"]) for point in json.loads((cbench.home / "s" / "sweep.json").read_text())["points"]] == [
+        2,
+        2,
+    ]
+    assert (cbench.home / "s" / "2-rate=10" / "repeat-1.partial-1" / "requests.parquet").exists()
+
+
+def test_a_shortlist_is_simulated_first_and_then_measured(cbench):
+    done, found = sweep(cbench, *TINY, "--max-seqs", "1,2,32", "--shortlist", 1, requests=20)
+    [point] = found["points"]
+    assert (point["settings"], len(found["simulated_points"]), found["contract"]["simulated"]) == (
+        {"max_seqs": 32},
+        3,
+        False,
+    )
+    assert point["predicted"]["latency_ms"]["tpot"]["p50"] > 10 and "simulated" in done.out
+
+
+def test_an_external_servers_own_flags_are_swept_without_a_shell(cbench):
+    command = shlex.join([*CBENCH, "serve", *TINY]) + " --port {port} --max-seqs {slots}"
+    done = cbench.run("--serve-cmd", command, "--vary", "slots=2,3; touch oops", command="sweep")
+    first, second = done.json("sweep")["points"]
+    assert done.json("sweep")["contract"]["engine_options"]["max_seqs"] == 2 and first["status"] == "complete"
+    assert "--max-seqs" in second["error"] and not (cbench.home / "oops").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"), [("sleep {port} {n}", "--vary n="), ("sleep {k}", "{port}"), ("no-such {port} {k}", "PATH")]
+)
+def test_a_bad_server_command_is_refused(cbench, command, message):
+    assert message in cbench.run("--serve-cmd", command, "--vary", "k=1,2", command="sweep", code=2).err

@@ -1,0 +1,200 @@
+import gzip
+import json
+from datetime import datetime, timedelta
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from harness.errors import BadInput
+from harness.workload.build import build_schedule
+from harness.workload.files import workload_from
+from harness.workload.stats import describe_schedule
+
+ROWS = [(0.0, 1200, 5), (1.5, 20, 60), (2.25, 300, 7), (4.0, 40, 1000)]
+START = datetime(2025, 3, 24, 23, 59, 58)  # the rows cross midnight
+HEADER = "timestamp,input_length,output_length"
+
+
+def csv(header=HEADER, time=str, length=str, sep=",", rows=ROWS):
+    return (
+        "\n".join([header.replace(",", sep), *(sep.join([time(t), length(a), length(b)]) for t, a, b in rows)]) + "\n"
+    )
+
+
+def dated(spelling, start=START):
+    return lambda t: (start + timedelta(seconds=t)).strftime(spelling)
+
+
+def lines(make):
+    return "".join(json.dumps(make(*row)) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def load(content, keys=None, **trace):
+        path = tmp_path / f"trace-{len(list(tmp_path.iterdir()))}.dat"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return build_schedule(workload_from({"trace": {"path": str(path), **trace}} | (keys or {}), "test"))
+
+    return load
+
+
+def rows_of(schedule):
+    return [(round(t, 4), a, b) for t, a, b in zip(schedule.arrivals(), *schedule.lengths(), strict=True)]
+
+
+SAME = {
+    "generic": csv(),
+    "azure-2023": csv("TIMESTAMP,ContextTokens,GeneratedTokens", dated("%Y-%m-%d %H:%M:%S.%f0")).replace("\n", "\r\n"),
+    "azure-2024": csv("TIMESTAMP,ContextTokens,GeneratedTokens", dated("%Y-%m-%d %H:%M:%S.%f+00:00")).replace(
+        ".000000", ""
+    ),
+    "mooncake": lines(
+        lambda t, a, b: {"timestamp": int(t * 1000), "input_length": a, "output_length": b, "hash_ids": [a]}
+    ),
+    "bailian": lines(
+        lambda t, a, b: {"chat_id": a, "timestamp": t, "input_length": a, "output_length": b, "hash_ids": []}
+    ),
+    "burstgpt": "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+    + "".join(f"{t + 5},,1,GPT-4,{a},{b},{a + b},API log\n" for t, a, b in [*ROWS, (9, 5, 0)]),
+    "vidur": csv("arrived_at,num_prefill_tokens,num_decode_tokens"),
+    "json-array": json.dumps(
+        [{"Timestamp": t, "Input Length": str(a), "output_length": b} for t, a, b in ROWS], indent=1
+    ),
+    "gzip": gzip.compress(csv().encode()),
+    "parquet": pd.DataFrame(ROWS, columns=HEADER.split(",")).to_parquet(),
+    "parquet-dates": pd.DataFrame(
+        [(START + timedelta(seconds=t), a, b) for t, a, b in ROWS], columns=HEADER.split(",")
+    ).to_parquet(),
+    "bom": csv().encode("utf-8-sig"),
+    "utf-16-tabs": csv(sep="\t").encode("utf-16"),
+    "old-mac": csv().replace("\n", "\r"),
+    "decimal-commas": csv(
+        time=lambda t: str(t).replace(".", ","), length=lambda n: f"{n:,}".replace(",", "."), sep=";"
+    ),
+    "quoted-thousands": csv(length=lambda n: f'"{n:,}"'),
+    "spaces": csv(" TimeStamp , Input Length , OUTPUT-LENGTH ", sep=" , "),
+    "titles": "sep=,\nOur traffic, in March\n\n" + csv(),
+    "empty-rows": csv().replace("\n", "\n\n,,\n  \n"),
+    "trailing-delimiters": csv().replace("\n", ",\n"),
+    "unsorted": csv(rows=ROWS[::-1]),
+    "exponents": csv(length=lambda n: f"{n:e}"),
+    "unit-in-header": csv("time (ms),input_length,output_length", lambda t: f"{t * 1000:.0f}"),
+    "unit-in-cells": csv(time=lambda t: f"{t * 1000:.0f} ms"),
+    "clock": csv(time=lambda t: f"0:00:{t:05.2f}"),
+    **{f"epoch-{n}": csv(time=lambda t, n=n: f"{(1_750_000_000 + t) * 10**n:.2f}") for n in (0, 3, 6, 9)},
+    **{
+        spelling: csv(time=dated(spelling), sep=";")
+        for spelling in (
+            "%Y-%m-%dT%H:%M:%S.%fZ",
+            "%Y/%m/%d %H:%M:%S.%f",
+            "%d.%m.%Y %H:%M:%S,%f",
+            "%m/%d/%y %I:%M:%S.%f %p",
+            "%d %b %Y %H:%M:%S.%f UTC",
+            "%d/%b/%Y:%H:%M:%S.%f +0100",
+            "%B %d, %Y %H:%M:%S.%f",
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_format_and_spelling_gives_the_same_requests(read, name):
+    assert rows_of(read(SAME[name])) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "value"),
+    [
+        (csv(time=lambda t: f"{t * 1000:.0f}"), "time_unit", "ms"),
+        (csv(time=dated("%d/%m/%Y %H:%M:%S.%f", START.replace(day=4))), "day_first", True),
+        (csv("when,in,out"), "columns", {"timestamp": "when", "input_length": "In", "output_length": "out"}),
+    ],
+    ids=["unit", "day-and-month", "columns"],
+)
+def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, option, value):
+    with pytest.raises(BadInput, match=f"--set trace.{option}"):
+        read(content)
+    assert rows_of(read(content, **{option: value})) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no rows"),
+        (HEADER, "no rows"),
+        (csv() + "5,-3,1\n", "row 5 has a length of -3"),
+        (csv() + "5,1e12,1\n", "row 5"),
+        (csv(time=lambda _: "soon"), "cannot be read"),
+        (csv(length=lambda _: "many"), "no usable rows"),
+        (csv(time=lambda t: str(t).replace(".", ",")), "more cells"),
+        (csv(HEADER + ",Timestamp"), "repeated"),
+        (gzip.compress(csv().encode())[:-20], "cannot be read"),
+        (b"PAR1 not really", "cannot be read"),
+        (b"PK\x03\x04", "spreadsheet"),
+        (bytes(range(256)), "trace"),
+        ("num_prefill_tokens,num_decode_tokens\n5,5\n", "--rate"),
+    ],
+    ids=lambda value: str(value)[-16:],
+)
+def test_a_file_that_is_no_trace_is_refused(read, content, message):
+    with pytest.raises(BadInput, match=message):
+        read(content)
+
+
+def test_whatever_is_skipped_clipped_or_reordered_is_counted(read):
+    schedule = read(csv() + "0.5,10,10\n6,,3\n7,x,3\n8,5,0\n9,5\n", max_prompt=250)
+    notes = " ".join(schedule.notes)
+    assert schedule.planned == 5
+    assert all(
+        told in notes
+        for told in ("1 malformed", "2 rows with a missing", "1 row with a length of 0", "sorted 1 row", "2 prompts")
+    )
+
+
+def test_a_window_a_speed_and_a_scale(read):
+    assert rows_of(read(csv(), start="1s", end="3s", speed=2, scale_prompt=0.1, max_output=10)) == [
+        (0, 2, 10),
+        (0.375, 30, 7),
+    ]
+    assert describe_schedule(read(csv(), rate=30))["rate_per_s"] == pytest.approx(30)
+    assert rows_of(read(csv(), {"warmup": "2s"})) == [(0.25, 300, 7), (2, 40, 1000)]
+
+
+def test_lengths_are_drawn_in_pairs(tmp_path):
+    (tmp_path / "t.csv").write_text(csv())
+    schedule = build_schedule(
+        workload_from({"lengths": str(tmp_path / "t.csv"), "requests": 200, "arrival": {"rate": 1}}, "test")
+    )
+    assert set(zip(*schedule.lengths(), strict=True)) == {row[1:] for row in ROWS}
+
+
+def test_sharegpt_gives_the_first_exchange_of_each_conversation(read):
+    talks = [[("system", "s"), ("human", "four"), ("gpt", "x" * 40), ("human", "more")], [("gpt", "alone")], []]
+    content = json.dumps([{"conversations": [{"from": who, "value": text} for who, text in talk]} for talk in talks])
+    [stream] = read(content, rate=1).streams
+    assert (stream.texts, stream.output_tokens.tolist()) == (["four"], [10])
+
+
+def test_hash_ids_become_shared_prefixes(cbench):
+    rows = [(0, 1100, [1, 2, 3]), (1000, 1300, [1, 2, 4]), (2000, 600, [1, 5]), (3000, 700, [6, 7])]
+    objects = [{"timestamp": t, "input_length": n, "output_length": 2, "hash_ids": ids} for t, n, ids in rows]
+    (cbench.home / "t.jsonl").write_text("\n".join(map(json.dumps, objects)))
+    done = cbench.into_folder("run", "--workload", "t.jsonl", "--simulate", cbench.profile())
+    assert done.requests["cached_tokens"].tolist() == [0, 1024, 512, 0]
+    assert json.loads(cbench("workload", "show", "t.jsonl", "--json").out)["prefix_reuse"] == 1536 / 3700
+
+
+@pytest.mark.parametrize(("cv", "tick", "fitted_cv"), [(2, 1e-6, 2), (1, 3, 1)])
+def test_a_fit_resembles_its_trace_and_sees_through_a_coarse_clock(cbench, cv, tick, fitted_cv):
+    random, count = np.random.default_rng(0), 20_000
+    times = random.gamma(cv**-2, cv**2 / 4, count).cumsum() // tick * tick
+    prompts = np.where(random.random(count) < 0.1, 4096, random.lognormal(6, 0.7, count).round())
+    path = cbench.trace(*zip(times, prompts, random.integers(1, 500, count), strict=True))["trace"]["path"]
+    cbench("workload", "fit", path, "--out", "fitted.yaml")
+    trace, fitted = (json.loads(cbench("workload", "show", name, "--json").out) for name in (path, "fitted.yaml"))
+    for key, stat in [(key, stat) for key in ("prompt_tokens", "output_tokens") for stat in ("p50", "p95", "p99")]:
+        assert fitted[key][stat] == pytest.approx(trace[key][stat], rel=0.05)
+    assert (fitted["rate_per_s"], fitted["gap_cv"]) == pytest.approx((trace["rate_per_s"], fitted_cv), rel=0.05)
+    assert trace["gap_cv"] > 1.9 and "exists" in cbench("workload", "fit", path, "--out", "fitted.yaml", code=2).err
