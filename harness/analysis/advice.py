@@ -51,7 +51,7 @@ def advise(cause: str, judged: Judged) -> dict[str, str | None]:
         case "own_prefill" if judged.table["prompt_tokens"][judged["broke_ttft"]].median() > budget:
             options, reason = f"--token-budget {2 * budget}", "Their prompts took several steps."
         case "large_batch":
-            options = f"--max-seqs {max(int(steps['sequences'].quantile(0.9)) // 2, 1)}"
+            options = f"--max-seqs {_batch_within_limits(judged)}"
             reason = "Steps slow down as they fill. Fewer slots move that wait into the queue."
         case "own_prefill" | "own_decoding":
             options, reason = (
@@ -85,6 +85,15 @@ def _budget_within_limits(judged: Judged) -> int:
     return 1 << max(int(min(fitting, tokens.max() / 2)).bit_length() - 1, 4)
 
 
+def _batch_within_limits(judged: Judged) -> int:
+    """A batch smaller than today's, whose decode steps should keep the limits on gaps."""
+    steps = judged.run.steps
+    assert steps is not None
+    usual = steps.groupby("sequences")["duration_s"].median()
+    fitting = usual.index[usual.cummax() <= 0.9 * min(judged["max_itl_limit_s"].min(), judged["tpot_limit_s"].min())]
+    return max(min(int(steps["sequences"].quantile(0.9)) // 2, max(fitting, default=1)), 1)
+
+
 def evidence(judged: Judged, summary: dict[str, Any]) -> list[str]:
     """Facts about the misses at a server that gives no step log. They do not add up to a cause."""
     misses = judged.table[judged["counted"] & ~judged["attained"]]
@@ -94,8 +103,8 @@ def evidence(judged: Judged, summary: dict[str, Any]) -> list[str]:
     facts = []
     if failed := int(misses["outcome"].isin(["error", "timeout", "rejected"]).sum()):
         facts.append(f"{failed:,} of the {len(misses):,} that missed failed or were refused.")
-    if len(late) and (held := (late["sent_s"] - late["scheduled_s"]).sum() / late["ttft_s"].sum()) > 0.05:
-        facts.append(f"Late first tokens spent {percent(min(held, 1))} of their wait in the client, before the send.")
+    if (late_s := late["ttft_s"].sum()) and (held := (late["ttft_s"] - late["ttft_from_send_s"]).sum() / late_s) > 0.05:
+        facts.append(f"Late first tokens spent {percent(held)} of their wait in the client, before the send.")
     if len(late) and queue["mean"] is not None:
         mean_ttft = milliseconds(summary["latency_ms"]["ttft"]["mean"])
         facts.append(

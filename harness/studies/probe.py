@@ -119,9 +119,8 @@ def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
     best, spent_s = 0.0, 0.0
     for size in _WAVES:
         if best and not target.simulated and spent_s + 0.8 * size / best > _MOST_PROBE_S:
-            probe.bounds.append(
-                "The probe ran out of time while larger bursts still gained, so saturation may be higher."
-            )
+            if size == _WAVES[1]:
+                probe.bounds.append(f"The probe had time for a burst of only {_WAVES[0]}, so saturation may be higher.")
             break
         if best and size * (prompt + output) > _MOST_WAVE_TOKENS:
             break
