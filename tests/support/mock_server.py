@@ -76,14 +76,13 @@ class MockServer:
         self.script, self.sent, self.asked = script or steady(), [], []
         self.routes = {"/v1/models": {"data": [{"id": name, "owned_by": owned_by} for name in models]}} | (routes or {})
         self.in_flight = self.peak = self.ended = 0
-        self._loop, self._writers = asyncio.new_event_loop(), set()
-        self._server = self._loop.run_until_complete(
-            asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=2048, ssl=tls)
-        )
-        self.port = self._server.sockets[0].getsockname()[1]
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
+        listening = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=2048, ssl=tls)
+        self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
 
     @property
     def load(self):

@@ -120,9 +120,9 @@ def test_the_clients_own_failure_is_not_blamed_on_the_server(cbench, mock):
     assert "ulimit" in done.warnings["client_fault"]
 
 
-def test_a_busy_neighbour_is_warned_of(cbench, mock):
+def test_a_busy_neighbour_is_warned_of(cbench, tiny_server):
     with ExitStack() as neighbours:
         for _ in range(-(-psutil.cpu_count() // 2)):
             neighbours.enter_context(started(sys.executable, "-c", "while True: pass"))
-        with launch(cbench, "--url", mock().url, **LONG | {"requests": 50}) as process:
+        with launch(cbench, "--url", tiny_server.url, **LONG | {"requests": 50}) as process:
             assert "python" in ended(cbench, process).warnings["busy_machine"]
