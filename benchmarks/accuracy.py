@@ -1,4 +1,4 @@
-"""How well a calibrated simulator predicts real runs that it was not fitted on, beside the spread between those runs."""
+"""How well a calibrated simulator predicts real runs that it was not fitted on, beside their own spread."""
 
 import argparse
 import statistics

@@ -53,7 +53,9 @@ class Bench:
     def metronome(self, ttft_ms: float = 100, itl_ms: float = 10, *stall: float) -> Iterator[str]:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        with subprocess.Popen(list(map(str, [self.folder / "metronome", port, ttft_ms, itl_ms, self.folder / "log.csv", *stall]))) as server:
+        with subprocess.Popen(
+            list(map(str, [self.folder / "metronome", port, ttft_ms, itl_ms, self.folder / "log.csv", *stall]))
+        ) as server:
             try:
                 time.sleep(0.2)
                 yield f"http://127.0.0.1:{port}"
@@ -94,8 +96,17 @@ def faithful_load(bench: Bench, clients: dict[str, Client]) -> None:
         held = [rate for rate, tries in steps.items() if tries[-1].is_faithful]
         error = min(abs(step.error_ms) for step in steps.get(COMMON_RATE) or [bench.step(client, COMMON_RATE)])
         start_s = np.median([step.start_s for tries in steps.values() for step in tries])
-        rows.append([name, f"{held[-1] * TOKENS:,}" if held else f"under {RATES[0] * TOKENS:,}", f"{error:.1f}", f"{start_s:.1f}"])
-    print_table(["client", "faithful tokens/s", f"p99 TTFT error at {COMMON_RATE * TOKENS:,}, ms", "first request, s"], rows)
+        rows.append(
+            [
+                name,
+                f"{held[-1] * TOKENS:,}" if held else f"under {RATES[0] * TOKENS:,}",
+                f"{error:.1f}",
+                f"{start_s:.1f}",
+            ]
+        )
+    print_table(
+        ["client", "faithful tokens/s", f"p99 TTFT error at {COMMON_RATE * TOKENS:,}, ms", "first request, s"], rows
+    )
 
 
 def limits(bench: Bench) -> None:
@@ -107,24 +118,48 @@ def limits(bench: Bench) -> None:
     crowd, _ = bench.run_ours(2000, 5, 8, 8000, 500)
     latency = frozen["latency_ms"]
     rows = [
-        ["the server freezes for 2 s", f"TTFT p99 {latency['ttft']['p99']:.0f} ms, longest gap {latency['itl']['max']:.0f} ms; {behind(frozen)}"],
-        [f"{4000 * TOKENS:,} tokens/s offered", f"send lag p99 {flooded['client']['send_lag_ms']['p99']:.0f} ms; {behind(flooded)}"],
-        ["10,000 streams", f"{crowd['client']['peak_concurrency']:,} at once, {crowd['requests']['ok']:,} ok, {len(bench.server_log()):,} in the server's log"],
+        [
+            "the server freezes for 2 s",
+            f"TTFT p99 {latency['ttft']['p99']:.0f} ms, longest gap {latency['itl']['max']:.0f} ms; {behind(frozen)}",
+        ],
+        [
+            f"{4000 * TOKENS:,} tokens/s offered",
+            f"send lag p99 {flooded['client']['send_lag_ms']['p99']:.0f} ms; {behind(flooded)}",
+        ],
+        [
+            "10,000 streams",
+            f"{crowd['client']['peak_concurrency']:,} at once, {crowd['requests']['ok']:,} ok, "
+            f"{len(bench.server_log()):,} in the server's log",
+        ],
     ]
-    peaks = {(count, tokens): bench.run_ours(2500, count // 2500, tokens, 1, 0.2)[1] for count in (10_000, 100_000) for tokens in (4, 36)}
+    peaks = {
+        (count, tokens): bench.run_ours(2500, count // 2500, tokens, 1, 0.2)[1]
+        for count in (10_000, 100_000)
+        for tokens in (4, 36)
+    }
     for count in (10_000, 100_000):
-        rows.append([f"memory for each token, at {count:,} requests", f"{(peaks[count, 36] - peaks[count, 4]) / (32 * count):.0f} bytes"])
+        rows.append(
+            [
+                f"memory for each token, at {count:,} requests",
+                f"{(peaks[count, 36] - peaks[count, 4]) / (32 * count):.0f} bytes",
+            ]
+        )
     rows.append(["memory for each request of 4 tokens", f"{(peaks[100_000, 4] - peaks[10_000, 4]) / 90_000:.0f} bytes"])
     print_table(["case", "result"], rows)
 
 
 def agreement(bench: Bench, clients: dict[str, Client]) -> None:
     """On the real engine, one request at a time."""
-    with subprocess.Popen([*CBENCH, "serve", "--port", "0", "--no-prefix-cache"], stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [*CBENCH, "serve", "--port", "0", "--no-prefix-cache"], stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
             assert server.stdout
             [url] = re.findall(r"http://[\d.:]+", server.stdout.readline())
-            found = {name: client(replace(bench.order(url, 0.5, 24), model=DEFAULT_MODEL, tokens=32)) for name, client in clients.items()}
+            found = {
+                name: client(replace(bench.order(url, 0.5, 24), model=DEFAULT_MODEL, tokens=32))
+                for name, client in clients.items()
+            }
         finally:
             server.terminate()
     rows = [[name, f"{own.ttft_p50_ms:.1f}", f"{own.tpot_p50_ms:.1f}"] for name, own in found.items()]
@@ -137,10 +172,15 @@ def main() -> None:
     for name in PEERS:
         parser.add_argument(f"--{name}", dest=name, type=Path, help="the path of its command")
     args = vars(parser.parse_args())
-    clients: dict[str, Client] = {"cbench": ours, **{name: partial(peer, args[name]) for name, peer in PEERS.items() if args[name]}}
+    clients: dict[str, Client] = {
+        "cbench": ours,
+        **{name: partial(peer, args[name]) for name, peer in PEERS.items() if args[name]},
+    }
     print_machine()
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["cc", "-O2", "-o", Path(folder, "metronome"), Path(__file__).with_name("metronome.c")], check=True)
+        subprocess.run(
+            ["cc", "-O2", "-o", Path(folder, "metronome"), Path(__file__).with_name("metronome.c")], check=True
+        )
         bench = Bench(Path(folder), str(find_checkpoint(EngineOptions()).folder))
         if "load" in args["parts"]:
             faithful_load(bench, clients)

@@ -23,7 +23,7 @@ from engine.core.steps import Step
 from engine.runtime.executor import Launched, ModelExecutor
 from engine.runtime.startup import start
 from harness.targets.bursts import burst, play
-from harness.targets.endpoint import ClientOptions
+from harness.targets.client_options import ClientOptions
 from harness.targets.started import bundled_engine
 
 _seeds = count()

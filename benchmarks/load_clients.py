@@ -43,7 +43,9 @@ Client = Callable[[Order], Reported]
 
 def _run(order: Order, result: str, *command: object) -> Any:
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_OFFLINE": "1"}
-    done = subprocess.run(list(map(str, command)), cwd=order.folder, env=os.environ | offline, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        list(map(str, command)), cwd=order.folder, env=os.environ | offline, capture_output=True, text=True, timeout=300
+    )
     if not (found := sorted(order.folder.glob(result))):
         raise RuntimeError(f"{command[0]} wrote no {result}:\n{done.stdout[-1500:]}{done.stderr[-1500:]}")
     return json.loads(found[0].read_text())
@@ -69,28 +71,44 @@ def guidellm(program: Path, order: Order) -> Reported:
         "--data": f"kind=synthetic_text,prompt_tokens={order.tokens},output_tokens={order.tokens}",
         "--output": "kind=json,path=result.json",
     }
-    found = _run(order, "result.json", program, "run", "--disable-console", *(word for pair in options.items() for word in pair))
+    found = _run(
+        order, "result.json", program, "run", "--disable-console", *(word for pair in options.items() for word in pair)
+    )
     metrics = found["benchmarks"][0]["metrics"]
-    ttft, tpot = (metrics[name]["successful"]["percentiles"] for name in ("time_to_first_token_ms", "inter_token_latency_ms"))
+    ttft, tpot = (
+        metrics[name]["successful"]["percentiles"] for name in ("time_to_first_token_ms", "inter_token_latency_ms")
+    )
     return Reported(ttft["p50"], ttft["p99"], tpot["p50"])
 
 
 def aiperf(program: Path, order: Order) -> Reported:
     """Without its two --no flags it would probe other local ports."""
     flags = (
-        f"--url {order.url} --model {order.model} --tokenizer {order.tokenizer} --endpoint-type completions --streaming "
+        f"--url {order.url} --model {order.model} --tokenizer {order.tokenizer} --endpoint-type completions "
         f"--request-rate {order.rate} --arrival-pattern constant --request-count {order.requests} --isl {order.tokens} "
         f"--osl {order.tokens} --extra-inputs ignore_eos:true --use-server-token-count --artifact-dir . --ui none "
-        "--no-gpu-telemetry --no-server-metrics"
+        "--streaming --no-gpu-telemetry --no-server-metrics"
     )
     found = _run(order, "profile_export_aiperf.json", program, "profile", *flags.split())
-    return Reported(found["time_to_first_token"]["p50"], found["time_to_first_token"]["p99"], found["inter_token_latency"]["p50"])
+    return Reported(
+        found["time_to_first_token"]["p50"], found["time_to_first_token"]["p99"], found["inter_token_latency"]["p50"]
+    )
 
 
 def inference_perf(program: Path, order: Order) -> Reported:
-    length = {"min": order.tokens, "max": order.tokens, "mean": order.tokens, "std_dev": 0, "total_count": order.requests + 100}
+    length = {
+        "min": order.tokens,
+        "max": order.tokens,
+        "mean": order.tokens,
+        "std_dev": 0,
+        "total_count": order.requests + 100,
+    }
     config = {
-        "load": {"type": "constant", "stages": [{"rate": order.rate, "duration": order.seconds}], "worker_max_concurrency": 2000},
+        "load": {
+            "type": "constant",
+            "stages": [{"rate": order.rate, "duration": order.seconds}],
+            "worker_max_concurrency": 2000,
+        },
         "api": {"type": "completion", "streaming": True},
         "server": {"type": "vllm", "model_name": order.model, "base_url": order.url, "ignore_eos": True},
         "tokenizer": {"pretrained_model_name_or_path": order.tokenizer},
@@ -98,7 +116,9 @@ def inference_perf(program: Path, order: Order) -> Reported:
         "storage": {"local_storage": {"path": "."}},
     }
     (order.folder / "config.yaml").write_text(yaml.safe_dump(config))
-    latency = _run(order, "summary_lifecycle_metrics.json", program, "--config_file", "config.yaml")["successes"]["latency"]
+    latency = _run(order, "summary_lifecycle_metrics.json", program, "--config_file", "config.yaml")["successes"][
+        "latency"
+    ]
     ttft, tpot = latency["time_to_first_token"], latency["time_per_output_token"]
     return Reported(1e3 * ttft["median"], 1e3 * ttft["p99"], 1e3 * tpot["median"])
 

@@ -62,7 +62,7 @@ def run(
     from harness.studies.contract import Terms
     from harness.studies.progress import Progress
     from harness.targets.choice import TargetChoice
-    from harness.targets.endpoint import ClientOptions
+    from harness.targets.client_options import ClientOptions
     from harness.workload.files import load_workload, workload_from
     from harness.workload.overrides import Overrides
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,7 +71,7 @@ class GraphRunner:
         ops.sample(logits, self._state, self._inputs, self._sampled)
 
 
-def _capture(work: Work, pool: tuple[int, int] | None) -> Work:
+def _capture(work: Work, pool: Any) -> Work:
     """Off CUDA there is nothing to capture, and the same padded work runs as it is."""
     if pool is None:
         return work

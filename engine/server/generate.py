@@ -144,7 +144,7 @@ async def _stream(
     with suppress(ConnectionError):
         try:
             async for piece, finished in pieces:
-                chunk = reply.chunk(piece, finished and _finish_reason(text, finished))
+                chunk = reply.chunk(piece, _finish_reason(text, finished) if finished else None)
                 if options.continuous_usage_stats:
                     chunk["usage"] = reply.usage(len(text.ids))
                 if body.return_token_ids:

@@ -56,7 +56,8 @@ class CheckpointTokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise OptionError(f"{folder / 'tokenizer.json'} cannot be read: {error}") from error
         self._tokenizer.no_truncation()
-        self._template_source, self._template = source, None
+        self._template_source = source
+        self._template: jinja2.Template | None = None
         self._special = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()

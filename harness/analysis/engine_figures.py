@@ -27,10 +27,10 @@ def engine_figures(judged: Judged) -> dict[str, Any]:
         busy_slots = (steps["sequences"] * steps["duration_s"]).sum() / steps["duration_s"].sum()
         figures |= {name: int(steps[name].sum()) for name in from_steps}
         figures |= {"steps": len(steps), "slot_utilization": float(busy_slots / options["max_seqs"])}
-    elif (preemptions := _total(table["preemptions"])) is not None or (
-        preemptions := _rise(samples, "preemptions")
-    ) is not None:
-        figures["preemptions"] = int(preemptions)
+    elif (told := _total(table["preemptions"])) is not None:
+        figures["preemptions"] = told
+    elif (scraped := _rise(samples, "preemptions")) is not None:
+        figures["preemptions"] = int(scraped)
     limit = judged.run.info.starved_after_s or (table["ttft_limit_s"] * _STARVED_TTFT_MULTIPLE).replace(
         float("inf"), _STARVED_S
     )

@@ -40,8 +40,8 @@ class Judged:
     def latencies(self, name: str, rows: Mask) -> Floats:
         """In seconds, over the requests that the metric covers."""
         if name == "itl":
-            covered = np.repeat(rows & self["ok"], self.run.events.counts)
-            return self.gaps[covered & ~np.isnan(self.gaps)]
+            is_gap = np.repeat(rows & self["ok"], self.run.events.counts)
+            return self.gaps[is_gap & ~np.isnan(self.gaps)]
         covered = {"cancel_to_release": rows, "preempted": rows & self["ok"] & (self["preemptions"] > 0)}
         values: Floats = self[f"{name}_s"][covered.get(name, rows & self["ok"])]
         return values[~np.isnan(values)]

@@ -16,7 +16,8 @@ _ALIASES = {"max_seqs": ["--max-num-seqs"], "token_budget": ["--max-num-batched-
 
 def _field(name: str) -> tuple[str, Any, None]:
     info = EngineOptions.model_fields[name]
-    names, kind, metavar = [flag(name), *_ALIASES.get(name, ())], Any, "TIME" if name in TIMES else "N"
+    kind: Any
+    names, metavar = [flag(name), *_ALIASES.get(name, ())], "TIME" if name in TIMES else "N"
     about, default = info.description or "", spell(info.default) if name in TIMES and info.default else info.default
     if info.annotation is bool:
         names, kind = [f"{flag(name)}/{flag('no_' + name)}" if info.default else flag(name)], bool | None

@@ -13,7 +13,7 @@ from harness.errors import BadInput
 from harness.load.bodies import Api
 from harness.load.dialects import DIALECTS
 from harness.targets.choice import TargetChoice
-from harness.targets.endpoint import ClientOptions
+from harness.targets.client_options import ClientOptions
 from harness.words import flag
 from harness.workload.units import parse_span
 

@@ -126,8 +126,6 @@ def _draw_histogram(title: str, lengths: Ints) -> None:
 
 def _draw_arrivals(times: Floats) -> None:
     counts, edges = np.histogram(times, min(60, len(times)))
-    tell(
-        f"\nArrivals, up to {number(counts.max() / (edges[1] - edges[0]))}/s in steps of {seconds(edges[1] - edges[0])}",
-        "bold",
-    )
+    step_s = edges[1] - edges[0]
+    tell(f"\nArrivals, up to {number(counts.max() / step_s)}/s in steps of {seconds(step_s)}", "bold")
     tell("".join(_SPARKS[level] for level in np.ceil(8 * counts / counts.max()).astype(int)))

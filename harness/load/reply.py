@@ -210,7 +210,7 @@ class Reply:
             self._known().queue_s = chunk.metrics.queue_time_ms / 1e3
         if chunk.timings and chunk.timings.cache_n is not None:
             self._known().cached_tokens = chunk.timings.cache_n
-        return chunk.timings and chunk.timings.predicted_n
+        return chunk.timings.predicted_n if chunk.timings else None
 
     def _known(self) -> ServerFigures:
         self._figures = self._figures or ServerFigures()

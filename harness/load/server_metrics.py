@@ -28,7 +28,7 @@ _WANTED = set(" ".join(_NAMES.values()).split())
 
 def read_metrics(text: str) -> dict[str, float]:
     """Only the figures that the server gives."""
-    values = defaultdict(list)
+    values: dict[str, list[float]] = defaultdict(list)
     for line in text.splitlines():
         name = line.partition("{")[0].partition(" ")[0]
         if name.replace(":", "_") in _WANTED:

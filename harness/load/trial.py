@@ -67,9 +67,10 @@ def _likely_fix(server: Server, form: RequestForm, status: int, message: str, pr
     if 300 <= status < 400:
         return "Redirects are not followed; give the final address in --url, which may begin with https://."
     if status == 413 or re.search(_TOO_LONG, message, re.IGNORECASE):
-        return f"The workload's shortest prompt has {prompt_tokens:,} tokens; shorten them, as with --set prompt_tokens=256."
+        return f"The shortest prompt has {prompt_tokens:,} tokens; shorten them all, as with --set prompt_tokens=256."
     if "model" in message.lower() and form.model not in server.models:
         return f"Name the model with --model{': it has ' + ', '.join(server.models[:20]) if server.models else ''}."
     if status in (404, 405, 501):
-        return f"It has no route {server.addresses[0].api_path}{form.route}; check the path in --url, or try the other --api."
+        route = server.addresses[0].api_path + form.route
+        return f"It has no route {route}; check the path in --url, or try the other --api."
     return "If it refuses a field, try --no-ignore-eos, another --dialect, or --extra-body '{\"FIELD\": null}'."

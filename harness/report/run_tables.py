@@ -58,7 +58,8 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
         ), "plain"
     judged = {name: own["slo"] for name, own in summary["classes"].items() if own["slo"]["met"] is not None}
     name = min(judged, key=lambda name: judged[name]["attainment"] - judged[name]["target"])
-    kept = f"{percent(judged[name]['attainment'])} of {'' if len(summary['classes']) == 1 else name + ' '}requests kept every limit"
+    whose = "" if len(summary["classes"]) == 1 else f"{name} "
+    kept = f"{percent(judged[name]['attainment'])} of {whose}requests kept every limit"
     needed = f"{percent(judged[name]['target'])} must"
     if slo["met"]:
         return sentence(f"the SLO was met{' by every class' * (len(judged) > 1)}: {kept}, and {needed}."), "good"
@@ -218,8 +219,12 @@ def wide_tables(summary: Summary) -> Iterator[Table]:
     if rows:
         yield Table("Other latencies", ["", "requests", *_PERCENTILES], rows)
     rows = [
-        [f"{band['from_tokens']:,}–{band['to_tokens']:,}", f"{band['requests']:,}", percent(band["attainment"])]
-        + [milliseconds(band["latency_ms"][name][p]) for name in ("ttft", "tpot") for p in ("p50", "p95")]
+        [
+            f"{band['from_tokens']:,}–{band['to_tokens']:,}",
+            f"{band['requests']:,}",
+            percent(band["attainment"]),
+            *(milliseconds(band["latency_ms"][name][p]) for name in ("ttft", "tpot") for p in ("p50", "p95")),
+        ]
         for band in summary["by_prompt_length"]
     ]
     if rows:

@@ -115,7 +115,7 @@ def sweep_overview(study: Study) -> Overview:
         verdict = "No point keeps the SLO" + (" without starving a request." if any(p["met"] for p in done) else ".")
         explanation = (
             f"The closest is {as_flags(closest['settings'])}, with goodput {number(closest['goodput_per_s'])}/s at "
-            f"{percent(closest['attainment'])} attainment. Try a lower --rate, or find the highest with cbench capacity."
+            f"{percent(closest['attainment'])} attainment. Try a lower --rate; cbench capacity finds the highest."
         )
     else:
         verdict, explanation = (
@@ -207,7 +207,8 @@ def _comparison_table(comparison: dict[str, Any], confidence: float) -> Table:
         rows.append([metric_label(name), show(own["a"]), show(own["b"]), change, span, verdict])
     how = "paired request by request" if comparison["paired"] else "not paired, since their schedules differ"
     repeats = " and ".join(map(str, comparison["repeats"]))
-    note = f"A is {comparison['a']}, and B {comparison['b']}: {repeats} runs, {how}. Intervals are at {percent(confidence)}."
+    note = f"A is {comparison['a']}, and B {comparison['b']}: {repeats} runs, {how}."
+    note += f" Intervals are at {percent(confidence)}."
     if replies := comparison["replies"]:
         note += f" {replies['identical']:,} of {replies['compared']:,} replies are identical."
     return Table(
@@ -243,10 +244,11 @@ def compare_overview(study: Study) -> Overview:
     regressed = dict.fromkeys(metric_label(name) for comparison in comparisons for name in comparison["regressions"])
     explanation = f"Worse by more than {percent(study['min_effect'])}: {', '.join(regressed)}." if regressed else ""
     tables = [t for c in comparisons for t in (_comparison_table(c, study["confidence"]), difference_table(c))]
-    subtitle, tone = f"against {comparisons[0]['a']}", "bad" if regressed else "plain"
+    subtitle = f"against {comparisons[0]['a']}"
+    tone: Tone = "bad" if regressed else "plain"
     return Overview(
         "Comparison", subtitle, " ".join(sentences), tone, study["simulated"], explanation, [], warnings, tables
-    )  # type: ignore[arg-type]
+    )
 
 
 OVERVIEWS = {"sweep": sweep_overview, "capacity": capacity_overview, "compare": compare_overview}

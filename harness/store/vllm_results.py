@@ -32,7 +32,7 @@ class _Results(msgspec.Struct):
 def read_vllm_results(path: Path) -> Run:
     try:
         found = msgspec.json.decode(path.read_bytes().replace(b": Infinity", b': "inf"'), type=_Results)
-        lists = (
+        lists: tuple[list[Any], ...] = (
             found.input_lens,
             found.output_lens,
             found.itls,

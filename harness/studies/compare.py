@@ -8,7 +8,7 @@ from harness.analysis.comparison import CONFIDENCE, METRICS, compare
 from harness.analysis.judged import Judged, judge
 from harness.errors import BadInput
 from harness.store.folder import INFO, check_unused, new_folder
-from harness.store.run import read_run
+from harness.store.run import Run, read_run
 from harness.store.vllm_results import read_vllm_results
 from harness.studies.results import study_kind, write_study
 from harness.words import suggestion
@@ -56,7 +56,7 @@ def compare_runs(
 def _read_side(name: str) -> list[Judged]:
     """A run, a vLLM result, a folder of repeats, or several of these joined by commas."""
     paths = [Path(name)] if Path(name).exists() else [Path(part) for part in name.split(",")]
-    runs = []
+    runs: list[Run] = []
     for path in paths:
         if path.is_dir() and (kind := study_kind(path)):
             raise BadInput(f"{path} holds a {kind}, not a run; name the folders of the runs inside it")

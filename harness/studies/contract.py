@@ -91,9 +91,8 @@ def _class_info(traffic: TrafficClass, workload: Workload) -> ClassInfo:
     slo, arrival = traffic.slo, traffic.arrival
     limits = {name: limit for name, limit in slo.limits.items() if isinstance(limit, float)} if slo else {}
     has_steady_rate = arrival and not traffic.requests and not (arrival.process == "ramp" and workload.requests)
-    return ClassInfo(
-        limits, slo and slo.attainment, traffic.tenant, arrival.mean_rate if arrival and has_steady_rate else None
-    )
+    rate = arrival.mean_rate if arrival and has_steady_rate else None
+    return ClassInfo(limits, slo.attainment if slo else None, traffic.tenant, rate)
 
 
 def _describe_arrival(traffic: TrafficClass) -> str:

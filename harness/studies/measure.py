@@ -53,7 +53,7 @@ def measure(
     files.write_json(folder / files.INFO, info)
     live, stop = Live(info.classes, schedule.planned, schedule.offered_s or workload.duration), Event()
     salt = f"seed{workload.seed}" if trial.terms.same_prompts else secrets.token_hex(4)
-    target_failed = False
+    target_failed, can_write = False, True
 
     def end_early(status: files.Status, reason: str) -> None:
         if info.status == "running":
@@ -74,7 +74,6 @@ def measure(
 
     with deferring_interrupts(stop) as interrupt:
         with closing(Journal(folder / files.JOURNAL)) as journal, progress.watching(trial.label, live):
-            can_write = True
             try:
                 target.play(schedule, salt, deliver, stop)
             except CbenchError as error:

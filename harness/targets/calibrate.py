@@ -16,7 +16,7 @@ from harness.errors import CbenchError
 from harness.targets.base import Say
 from harness.targets.bursts import Played, burst, play
 from harness.targets.choice import engine_errors
-from harness.targets.endpoint import ClientOptions
+from harness.targets.client_options import ClientOptions
 from harness.targets.started import StartedServer, bundled_engine
 from harness.workload.schedule import Schedule
 

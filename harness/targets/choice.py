@@ -12,7 +12,8 @@ from engine.core.errors import EngineError, OptionError
 from engine.core.options import EngineOptions
 from harness.errors import BadInput, CbenchError
 from harness.targets.base import Say, Target
-from harness.targets.endpoint import ClientOptions, Endpoint
+from harness.targets.client_options import ClientOptions
+from harness.targets.endpoint import Endpoint
 from harness.targets.engine_options import engine_options
 from harness.words import flag
 from harness.workload.spec import Workload

@@ -1,62 +1,36 @@
 """Any server that is reached over HTTP, the bundled one included."""
 
 import math
-import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
 from typing import Any
 
 from harness.errors import BadInput, CbenchError
-from harness.load.address import Address, is_loopback, parse_address
-from harness.load.bodies import Api, RequestForm
+from harness.load.address import is_loopback
+from harness.load.bodies import RequestForm
 from harness.load.crew import Crew, most_workers, spare_cores, workers_needed
 from harness.load.detect import detect_server, dialect_named, refuses_connections, reset_cache
-from harness.load.dialects import DIALECTS
 from harness.load.driver import Job
 from harness.load.monitor import Monitor
 from harness.load.ray_worker import RayWorker, ray_nodes
 from harness.load.trial import choose_form, send_one
-from harness.load.vocabulary import count_tokens, load_tokenizer, single_token_words
+from harness.load.vocabulary import count_tokens, load_tokenizer
 from harness.load.worker import LocalWorker
 from harness.store.folder import Notice
 from harness.store.records import BROKEN, UNREACHABLE, Batch
 from harness.targets.base import Say
+from harness.targets.client_options import ClientOptions
 from harness.targets.engine_options import engine_contract
+from harness.targets.forms import candidate_forms
 from harness.targets.host import Neighbours, gpu_neighbours, hardware
 from harness.words import counted, seconds
-from harness.workload.prompts import ordinary_ids
 from harness.workload.schedule import Schedule
 
 _LEAST_SILENCE_S = 30.0
 _MOST_SETTLE_S = 120.0
-_USUAL_VOCAB = 32_000
-_SECRET_KEY = re.compile("key|token$|secret|password|auth", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class ClientOptions:
-    api: Api | None = None
-    model: str | None = None
-    tokenizer: str | None = None
-    dialect: str | None = None
-    timeout_s: float = 600.0
-    headers: Sequence[str] = field(default=(), repr=False)
-    api_key: str | None = field(default=None, repr=False)
-    proxy: str | None = field(default=None, repr=False)
-    extra_body: dict[str, Any] = field(default_factory=dict, repr=False)
-    ignore_eos: bool | None = None
-    reset_cache: bool = False
-    workers: int | None = None
-    ray: str | None = None
-
-    def addresses(self, urls: Sequence[str]) -> list[Address]:
-        return [
-            parse_address(url, self.headers, self.api_key, self.proxy, list(_secrets_in(self.extra_body)))
-            for url in urls
-        ]
 
 
 class Endpoint:
@@ -74,9 +48,8 @@ class Endpoint:
     def prepare(self, schedule: Schedule) -> None:
         server, (prompts, outputs) = self.server, schedule.lengths()
         if server.max_context and (too_long := int((prompts + outputs > server.max_context).sum())):
-            self._say(
-                f"{too_long:,} of {counted(len(prompts), 'request')} exceed the context of {server.max_context:,} tokens."
-            )
+            share = f"{too_long:,} of {counted(len(prompts), 'request')}"
+            self._say(f"{share} exceed the context of {server.max_context:,} tokens.")
         if self._form is None:
             self._form = self._choose_form(schedule, int(prompts.min()))
         if self._options.workers and self._options.workers > (most := most_workers(schedule)):
@@ -205,8 +178,9 @@ class Endpoint:
         return name and load_tokenizer(name, download=bool(self._options.tokenizer))
 
     def _choose_form(self, schedule: Schedule, prompt_tokens: int) -> RequestForm:
-        wanted = next(self._candidates(schedule))
-        form, trial = choose_form(self.server, self._candidates(schedule), prompt_tokens)
+        candidates = partial(candidate_forms, self.server, self._options, schedule, lambda: self._tokenizer)
+        wanted = next(candidates())
+        form, trial = choose_form(self.server, candidates(), prompt_tokens)
         if trial.outcome != "ok":
             self._say(f"The trial request failed, and the run goes on: {trial.error}")
         if form.dialect != wanted.dialect or form.ignore_eos != wanted.ignore_eos:
@@ -214,27 +188,6 @@ class Endpoint:
                 f"The server refused some fields, so requests take the {form.dialect.name} form, without ignore_eos."
             )
         return replace(form, keep_text=trial.counted_by == "events" and bool(self._tokenizer))
-
-    def _candidates(self, schedule: Schedule) -> Iterator[RequestForm]:
-        """From the most exact form to the plainest."""
-        options, server = self._options, self.server
-        dialect, apis = server.dialect, (options.api,) if options.api else ("completions", "chat")
-        ignore_eos = dialect.ignore_eos if options.ignore_eos is None else options.ignore_eos
-        form = RequestForm(dialect, apis[0], server.model, ignore_eos, options.timeout_s, extra_body=options.extra_body)
-        # A later turn carries the earlier replies, and only our own server gives those back as ids.
-        needs_text = any(s.texts for s in schedule.streams) or (schedule.has_sessions and not server.engine)
-        if options.tokenizer:
-            form = replace(form, words=single_token_words(self._tokenizer))
-        if dialect.token_ids and form.api == "completions" and not needs_text:
-            vocab = server.vocab or (self._tokenizer.get_vocab_size() if options.tokenizer else _USUAL_VOCAB)
-            yield replace(form, token_ids=ordinary_ids(vocab))
-        if self._tokenizer:
-            form = replace(form, words=single_token_words(self._tokenizer))
-        yield from (replace(form, api=api) for api in apis)
-        if dialect.name == "generic" and not options.dialect:
-            for plainer in ("generic", "openai", "plain"):
-                plain = replace(form, dialect=DIALECTS[plainer], ignore_eos=bool(options.ignore_eos))
-                yield from (replace(plain, api=api) for api in apis)
 
     def _note_unsent_fields(self, schedule: Schedule) -> None:
         assert self._form
@@ -259,11 +212,3 @@ class Endpoint:
                 Notice("steps_lost", f"{counted(monitor.lost_steps, 'step')} are missing from the step log.")
             )
         return notices
-
-
-def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _secrets_in(inner, is_secret or bool(_SECRET_KEY.search(key)))
-    elif isinstance(value, str) and is_secret:
-        yield value

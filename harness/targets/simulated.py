@@ -59,7 +59,8 @@ class Simulated:
             text = f"Uncalibrated: costs come from the {profile.source.hardware}'s data sheet, not from a measurement."
             notices.append(Notice("uncalibrated", text))
         if self._machine.options.speculate:
-            text = f"The simulator assumes that {percent(profile.draft_acceptance)} of drafts are right; real text decides that."
+            share = percent(profile.draft_acceptance)
+            text = f"The simulator assumes that {share} of drafts are right; real text decides that."
             notices.append(Notice("assumed_acceptance", text))
         return notices
 

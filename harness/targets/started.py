@@ -21,7 +21,8 @@ from engine.server.wire import Failed, Launch, Listening
 from harness.errors import BadInput, CbenchError
 from harness.load.connection import Pool, fetch, run_async
 from harness.targets.base import Say
-from harness.targets.endpoint import ClientOptions, Endpoint
+from harness.targets.client_options import ClientOptions
+from harness.targets.endpoint import Endpoint
 from harness.targets.host import hardware
 
 _MOST_START_S = 1800.0
@@ -56,7 +57,8 @@ class _Process:
 class StartedServer(Endpoint):
     def __init__(self, process: _Process, url: str, options: ClientOptions, say: Say, facts: dict[str, Any]) -> None:
         super().__init__([url], options, say)
-        self._process, self._facts, self._ending = process, facts, None
+        self._process, self._facts = process, facts
+        self._ending: str | None = None
 
     def failure(self) -> str | None:
         self._ending = self._ending or self._process.ending()

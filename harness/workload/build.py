@@ -142,7 +142,7 @@ def _cut(workload: Workload, drafts: list[_Draft]) -> tuple[list[int], float]:
         turns.append(draft.turns[first:])
         owners.append(np.full(len(times[-1]), index, np.int16))
         ranks.append(np.arange(len(times[-1]), dtype=np.int32))
-    time, turn, owner = map(np.concatenate, (times, turns, owners))
+    time, turn, owner = np.concatenate(times), np.concatenate(turns), np.concatenate(owners)
     if len(drafts) > 1:  # classes take turns among arrivals of one instant
         order = np.lexsort((np.concatenate(ranks), time))
         time, turn, owner = time[order], turn[order], owner[order]

@@ -20,7 +20,9 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
         with ExitStack() as stack:
             file: Any = stack.enter_context(path.open("rb"))
-            yield stack.enter_context(gzip.open(file)) if file.peek(2).startswith(b"\x1f\x8b") else file
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = stack.enter_context(gzip.open(file))
+            yield file
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 

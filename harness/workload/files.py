@@ -39,7 +39,7 @@ def find_workload(name: str) -> Path:
 def load_workload(name: str, overrides: Overrides | None = None) -> Workload:
     """`name` is a workload file, a trace file or a shipped workload."""
     path = find_workload(name)
-    content = _read(path) if _is_workload(path) else {"trace": {"path": path.name}}
+    content: dict[str, Any] = _read(path) if _is_workload(path) else {"trace": {"path": path.name}}
     content.setdefault("name", path.name.split(".")[0] or "workload")
     _anchor_paths(content, path.parent)
     return workload_from(content, str(path), overrides)
@@ -55,9 +55,9 @@ def workload_from(content: dict[str, Any], source: str, overrides: Overrides | N
 
 
 def dump_workload(workload: Workload) -> str:
-    content = {"format_version": FORMAT_VERSION, "name": workload.name, "seed": workload.seed}
+    content: dict[str, Any] = {"format_version": FORMAT_VERSION, "name": workload.name, "seed": workload.seed}
     content |= workload.model_dump(exclude_unset=True, exclude_none=True)
-    for own, dumped in zip(workload.classes or (), content.get("classes", ()), strict=True):  # type: ignore[arg-type]
+    for own, dumped in zip(workload.classes or (), content.get("classes", ()), strict=True):
         dumped |= {key: None for key in own.model_fields_set if getattr(own, key) is None}  # it opts out of a default
     return dump_yaml({key: content[key] for key in _FIRST_KEYS if key in content} | content)
 

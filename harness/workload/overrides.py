@@ -69,7 +69,7 @@ def _parse_slo(text: str) -> dict[str, str] | None:
 
 def _assign(section: Any, path: list[str], value: Any, setting: str) -> None:
     name, rest = path[0], path[1:]
-    key: int | str = name
+    key: Any = name
     if isinstance(section, list):
         names = [str(item.get("name")) if isinstance(item, dict) else None for item in section]
         key = names.index(name) if name in names else int(name) if name.isdecimal() else len(section)

@@ -10,7 +10,15 @@ import triton.language as tl
 
 
 @triton.jit
-def _tile_rows(first, count, kv_head, HEADS, GROUP, GROUP_PAD, ROWS: tl.constexpr):
+def _tile_rows(
+    first: tl.tensor,
+    count: tl.tensor,
+    kv_head: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_PAD: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """For each row: its token's offset in the tile, its index among all query vectors, and whether it is real."""
     token = tl.arange(0, ROWS) // GROUP_PAD
     member = tl.arange(0, ROWS) % GROUP_PAD
@@ -19,18 +27,18 @@ def _tile_rows(first, count, kv_head, HEADS, GROUP, GROUP_PAD, ROWS: tl.constexp
 
 @triton.jit
 def paged_attention(
-    queries,
-    keys,
-    values,
-    output,
-    parts,
-    part_scales,
-    tables,
-    slots,
-    positions,
-    tile_firsts,
-    tile_counts,
-    tile_header,  # the number of tiles, then of splits
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    output: tl.tensor,
+    parts: tl.tensor,
+    part_scales: tl.tensor,
+    tables: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    tile_firsts: tl.tensor,
+    tile_counts: tl.tensor,
+    tile_header: tl.tensor,  # the number of tiles, then of splits
     TABLE_WIDTH: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -42,7 +50,7 @@ def paged_attention(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SCALE: tl.constexpr,  # includes log2(e), for exp2
-):
+) -> None:
     work, kv_head = tl.program_id(0), tl.program_id(1)
     splits = tl.load(tile_header + 1)
     tile = work // splits
@@ -90,12 +98,12 @@ def paged_attention(
 
 @triton.jit
 def merge_splits(
-    output,
-    parts,
-    part_scales,
-    tile_firsts,
-    tile_counts,
-    tile_header,
+    output: tl.tensor,
+    parts: tl.tensor,
+    part_scales: tl.tensor,
+    tile_firsts: tl.tensor,
+    tile_counts: tl.tensor,
+    tile_header: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_PAD: tl.constexpr,
@@ -103,7 +111,7 @@ def merge_splits(
     DIM_PAD: tl.constexpr,
     ROWS: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
-):
+) -> None:
     tile, kv_head, member = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits = tl.load(tile_header + 1)
     if (splits == 1) | (tile >= tl.load(tile_header)):

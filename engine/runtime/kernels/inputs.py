@@ -31,7 +31,7 @@ class StepInputs:
         # Rows of a multiple of 16 bytes, since Triton compiles again for a pointer that is aligned otherwise.
         self._buffer = torch.zeros((11, -(-capacity // 4) * 4), dtype=torch.int32, device=state.device)
         self.tokens, self.positions, self.slots, self.sample_rows, self.keep_slots = self._buffer[:5]
-        self.group_pad = next_power_of_2(shape.group)
+        self.group_pad: int = next_power_of_2(shape.group)
         self.short = Tiles(max(16, self.group_pad), *self._buffer[5:8])
         self.long = Tiles(max(64, self.group_pad), *self._buffer[8:])
         is_cuda = state.device.type == "cuda"
@@ -53,8 +53,9 @@ class StepInputs:
         if tiles := len(short[0]):
             by_length = int(batch.positions[short[0]].max()) // _LEAST_SPLIT_TOKENS
             splits = max(min(self.enough_work // tiles, by_length, MOST_SPLITS), 1)
-        fields = (batch.tokens, batch.positions, batch.slots, batch.sample_rows, batch.keep_slots)
-        for row, field in zip(host, (*fields, *short, (tiles, splits), *long, (len(long[0]), 1)), strict=True):
+        fields = [batch.tokens, batch.positions, batch.slots, batch.sample_rows, batch.keep_slots]
+        fields += [*short, np.array([tiles, splits]), *long, np.array([len(long[0]), 1])]
+        for row, field in zip(host, fields, strict=True):
             row[: len(field)] = field
         self._buffer[:, : host.shape[1]].copy_(self._state.upload(host))
         return len(long[0]) > 0

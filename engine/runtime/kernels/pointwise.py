@@ -5,7 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def add_norm(stream, update, weight, output, WIDTH: tl.constexpr, WIDTH_PAD: tl.constexpr, EPS: tl.constexpr):
+def add_norm(
+    stream: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    output: tl.tensor,
+    WIDTH: tl.constexpr,
+    WIDTH_PAD: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
     column = tl.arange(0, WIDTH_PAD)
     offsets, mask = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     x = tl.load(stream + offsets, mask=mask, other=0.0)
@@ -18,7 +26,7 @@ def add_norm(stream, update, weight, output, WIDTH: tl.constexpr, WIDTH_PAD: tl.
 
 
 @triton.jit
-def silu_mul(gate_up, output, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def silu_mul(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = column < WIDTH
@@ -29,8 +37,16 @@ def silu_mul(gate_up, output, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit
 def _rotate(
-    source, target, norm, angles, HEADS: tl.constexpr, HEADS_PAD: tl.constexpr, HALF, HALF_PAD: tl.constexpr, EPS
-):
+    source: tl.tensor,
+    target: tl.tensor,
+    norm: tl.tensor,
+    angles: tl.tensor,
+    HEADS: tl.constexpr,
+    HEADS_PAD: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_PAD: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
     head, dim = tl.arange(0, HEADS_PAD)[:, None], tl.arange(0, HALF_PAD)[None, :]
     offsets, mask = head * 2 * HALF + dim, (head < HEADS) & (dim < HALF)
     low = tl.load(source + offsets, mask=mask, other=0.0).to(tl.float32)
@@ -46,16 +62,16 @@ def _rotate(
 
 @triton.jit
 def rope_and_store(
-    qkv,
-    queries,
-    keys,
-    values,
-    q_norm,
-    k_norm,
-    rope,
-    tables,
-    slots,
-    positions,
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    rope: tl.tensor,
+    tables: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
     TABLE_WIDTH: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -65,7 +81,7 @@ def rope_and_store(
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     EPS: tl.constexpr,
-):
+) -> None:
     """A program takes one KV head of one token, with its query heads."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + token)

@@ -10,20 +10,28 @@ NEVER = tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ x >> 16) * tl.full([], 0x85EBCA6B, tl.uint32)
     x = (x ^ x >> 13) * tl.full([], 0xC2B2AE35, tl.uint32)
     return x ^ x >> 16
 
 
 @triton.jit
-def _read(row, first, VOCAB, COLUMNS: tl.constexpr):
+def _read(row: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
     token = first + tl.arange(0, COLUMNS)
     return token, tl.load(row + token, mask=token < VOCAB, other=NEVER).to(tl.float32)
 
 
 @triton.jit
-def _best(row, floor, temperature, key, VOCAB, COLUMNS: tl.constexpr, NOISY: tl.constexpr):
+def _best(
+    row: tl.tensor,
+    floor: tl.tensor,
+    temperature: tl.tensor,
+    key: tl.tensor,
+    VOCAB: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NOISY: tl.constexpr,
+) -> tl.tensor:
     """The first token with the best score among those whose logit is above `floor`."""
     scores = tl.full([COLUMNS], NEVER, tl.float32)
     tokens = tl.zeros([COLUMNS], tl.int32)
@@ -39,7 +47,7 @@ def _best(row, floor, temperature, key, VOCAB, COLUMNS: tl.constexpr, NOISY: tl.
 
 
 @triton.jit
-def _around(row, pivot, VOCAB, COLUMNS: tl.constexpr):
+def _around(row: tl.tensor, pivot: tl.tensor, VOCAB: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """How many logits are above `pivot`, the least of those, and the greatest of the others."""
     above = tl.zeros([COLUMNS], tl.int32)
     least = tl.full([COLUMNS], -NEVER, tl.float32)
@@ -53,7 +61,9 @@ def _around(row, pivot, VOCAB, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _mass_above(row, floor, top, temperature, VOCAB, COLUMNS: tl.constexpr):
+def _mass_above(
+    row: tl.tensor, floor: tl.tensor, top: tl.tensor, temperature: tl.tensor, VOCAB: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     mass = tl.zeros([COLUMNS], tl.float32)
     for first in range(0, VOCAB, COLUMNS):
         _, logit = _read(row, first, VOCAB, COLUMNS)
@@ -62,7 +72,7 @@ def _mass_above(row, floor, top, temperature, VOCAB, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _top_k_floor(row, top, k, VOCAB, COLUMNS: tl.constexpr):
+def _top_k_floor(row: tl.tensor, top: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """The greatest logit below the k-th, by a bisection whose ends snap to logits that exist."""
     low = _around(row, NEVER, VOCAB, COLUMNS)[1]
     high = top
@@ -80,17 +90,17 @@ def _top_k_floor(row, top, k, VOCAB, COLUMNS: tl.constexpr):
 
 @triton.jit
 def sample(
-    logits,
-    sampling,
-    slots,
-    positions,
-    rows,
-    keep_slots,
-    last_tokens,
-    output,
+    logits: tl.tensor,
+    sampling: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    rows: tl.tensor,
+    keep_slots: tl.tensor,
+    last_tokens: tl.tensor,
+    output: tl.tensor,
     VOCAB: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * VOCAB
     how = sampling + tl.load(slots + tl.load(rows + index)) * 4

@@ -11,8 +11,13 @@ DRAWS = 20_000
 @pytest.mark.parametrize("vary", ["seed", "position"])
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "kept"),
-    [(1, 0, 1, [0, 1, 2, 3, 4]), (0.5, 0, 1, [0, 1, 2, 3, 4]), (1, 3, 1, [1, 3, 4]), (1, 0, 0.7, [1, 3, 4])]
-    + [(1, 3, 0.7, [1, 3])],  # top-p counts within the top k
+    [
+        (1, 0, 1, [0, 1, 2, 3, 4]),
+        (0.5, 0, 1, [0, 1, 2, 3, 4]),
+        (1, 3, 1, [1, 3, 4]),
+        (1, 0, 0.7, [1, 3, 4]),
+        (1, 3, 0.7, [1, 3]),
+    ],  # top-p counts within the top k
 )
 def test_draws_follow_the_distribution(temperature, top_k, top_p, kept, vary):
     how = torch.tensor([temperature, top_k, top_p, 0], dtype=torch.float64).repeat(DRAWS, 1)

@@ -147,7 +147,8 @@ def test_counters_are_counted_from_the_start_of_the_run(cbench, mock):
 
 
 def test_an_old_and_a_new_name_of_a_metric_count_once():
-    text = 'vllm:gpu_cache_usage_perc{e="0"} 0.5\nvllm:kv_cache_usage_perc{e="0"} 0.5\nvllm:kv_cache_usage_perc{e="1"} 0.1 17\n'
+    text = 'vllm:gpu_cache_usage_perc{e="0"} 0.5\nvllm:kv_cache_usage_perc{e="0"} 0.5\n'
+    text += 'vllm:kv_cache_usage_perc{e="1"} 0.1 17\n'
     assert read_metrics(text + "tgi_queue_size NaN\n# HELP x\n") == {"kv_usage": 0.3}
 
 
@@ -230,9 +231,12 @@ def test_a_probed_rate_is_capped_and_a_limit_has_a_floor(cbench, mock, monkeypat
 def test_no_secret_reaches_a_result(cbench, mock, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-SECRET1")
     numbers = count()
-    echo = lambda sent: Whole(
-        500, f"{sent.path} {sent.headers['authorization']} {sent.headers['x-team']} {sent.body['api_key']}"
-    )  # noqa: E731
+
+    def echo(sent):
+        return Whole(
+            500, f"{sent.path} {sent.headers['authorization']} {sent.headers['x-team']} {sent.body['api_key']}"
+        )
+
     server = mock(lambda sent: echo(sent) if next(numbers) % 2 == 0 else steady()(sent))
     flags = (
         "--header",
@@ -255,7 +259,8 @@ def test_no_secret_reaches_a_result(cbench, mock, monkeypatch):
 @pytest.fixture
 def tls(tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
