@@ -28,7 +28,7 @@ def _field(name: str) -> tuple[str, Any, None]:
         choices = get_args(info.annotation) if get_origin(info.annotation) is Literal else ()
         about += f" One of {', '.join(choices)}." if choices else ""
         about += f" Default: {default}." if default not in (None, "auto") else ""
-    panel = "Engine: bundled or simulated"
+    panel = "Engine (bundled or simulated)"
     option = typer.Option(
         *names,
         help=about,

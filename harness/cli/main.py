@@ -4,11 +4,12 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from harness.cli.groups import flatten_groups
+from harness.cli.help import PLAIN, SectionedCommand
 from harness.errors import CbenchError
 from harness.words import plain
 
@@ -41,8 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _app(typed: str) -> typer.Typer:
-    settings: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False}
-    app = typer.Typer(help=_ABOUT, context_settings={"help_option_names": ["-h", "--help"]}, **settings)
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+    app = typer.Typer(help=_ABOUT, context_settings=settings, **PLAIN)
     app.callback()(_version)
     for name, (module, about) in _COMMANDS.items():
         command: Callable[..., None] = (
@@ -51,7 +52,7 @@ def _app(typed: str) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=about)
         else:
-            app.command(name, short_help=about)(flatten_groups(command))
+            app.command(name, cls=SectionedCommand, short_help=about)(flatten_groups(command))
     return app
 
 

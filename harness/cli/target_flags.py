@@ -18,7 +18,7 @@ from harness.words import flag
 from harness.workload.units import parse_span
 
 _target: Any = partial(
-    typer.Option, rich_help_panel="Target: the bundled engine, unless one is given", show_default=False
+    typer.Option, rich_help_panel="Target (the bundled engine, unless one is given)", show_default=False
 )
 _client: Any = partial(typer.Option, rich_help_panel="Client", show_default=False)
 _OWN_FIELDS = ("prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
@@ -44,7 +44,9 @@ class TargetFlags:
         str | None, _client(metavar="NAME", help=f"One of {', '.join(DIALECTS)}. Default: detected.")
     ] = None
     timeout: Annotated[str | None, _client(metavar="TIME", help="For a whole request. Default: 10m.")] = None
-    header: Annotated[list[str] | None, _client(metavar="NAME=VALUE", help="OPENAI_API_KEY is sent without it.")] = None
+    header: Annotated[
+        list[str] | None, _client(metavar="NAME=VALUE", help="Repeat it for each. OPENAI_API_KEY is sent too.")
+    ] = None
     extra_body: Annotated[str | None, _client(metavar="JSON", help="Fields for every request; null removes one.")] = (
         None
     )

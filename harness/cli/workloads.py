@@ -39,7 +39,7 @@ def list_shipped() -> None:
 @workload.command()
 @flatten_groups
 def show(
-    file: Annotated[str, typer.Argument(help="A workload file, a trace or a shipped workload.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A workload file, a trace or a shipped workload.")],
     changes: Changes,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
@@ -67,7 +67,7 @@ def show(
 @workload.command()
 @flatten_groups
 def fit(
-    trace: Annotated[str, typer.Argument(help="A trace, or a workload that replays one.")],
+    trace: Annotated[str, typer.Argument(metavar="TRACE", help="A trace, or a workload that replays one.")],
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="The workload file to write.")],
     changes: Changes,
 ) -> None:
@@ -89,7 +89,7 @@ def fit(
 
 @workload.command()
 def schema() -> None:
-    """Print the JSON Schema of workload files, for an editor's completion."""
+    """Print the JSON Schema of workload files, for editors."""
     from engine.core.options import EngineOptions
     from harness.targets.engine_options import TIMES
 

@@ -72,14 +72,14 @@ def steady(first_ms=0, gap_ms=0, extra_prompt=0):
 class MockServer:
     """A script gives a Whole, or pieces of a stream as (milliseconds from the request, bytes or CLOSE or HANG)."""
 
-    def __init__(self, script=None, routes=None, owned_by="somebody", models=("m",), tls=None):
+    def __init__(self, script=None, routes=None, owned_by="somebody", models=("m",), tls=None, port=0):
         self.script, self.sent, self.asked = script or steady(), [], []
         self.routes = {"/v1/models": {"data": [{"id": name, "owned_by": owned_by} for name in models]}} | (routes or {})
         self.in_flight = self.peak = self.ended = 0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        listening = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=2048, ssl=tls)
+        listening = asyncio.start_server(self._serve, "127.0.0.1", port, backlog=2048, ssl=tls)
         self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
         self.port = self._server.sockets[0].getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"

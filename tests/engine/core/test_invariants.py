@@ -9,12 +9,13 @@ from engine.core.blocks import BlockPool
 from engine.core.cache import KVCache
 from engine.core.messages import Cancel, Sampling, Submit
 from engine.core.options import PreemptionCosts
+from engine.core.policies import POLICIES
 from tests.support.checking import VOCAB, run_checked
 
 CHOICES = {
     "batching": ["continuous", "static", "dynamic", "padded"],
     "prefill": ["chunked", "whole", "first"],
-    "policy": ["fcfs", "priority", "deadline", "fair"],
+    "policy": list(POLICIES),
     "on_full": ["recompute", "swap", "auto", "wait", "reject"],
     "prefix_cache": [True, False],
 }

@@ -1,0 +1,80 @@
+"""The manual's own examples, at a small size and against servers that the tests start."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import TINY, serving
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STAND_IN_SERVER = f"""#!{sys.executable}
+import sys, time
+sys.path.insert(0, {str(ROOT)!r})
+from tests.support.mock_server import MockServer
+MockServer(port=int(sys.argv[sys.argv.index("--port") + 1]))
+time.sleep(120)
+"""
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(text):
+    lines = text.replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("cbench ")]
+
+
+def without(words, *flags):
+    return [word for word, before in zip(words, ["", *words], strict=False) if not {word, before} & set(flags)]
+
+
+def small(words, url):
+    """Every --url becomes the test's own server. Ray has a test of its own, in a network namespace."""
+    words = [url + "/v1" * word.endswith("/v1") if "://" in word else word for word in without(words, "--ray", ">")]
+    if words[0] == "calibrate":
+        return [*words, *TINY, "--duration", "2s"]
+    if words[0] not in ("run", "sweep", "capacity"):
+        return words
+    if "--simulate" in words:
+        return [*words, "--requests", 20, *["--max-rate", 1] * (words[0] == "capacity")]
+    words = [*without(words, "--rate", "--max-rate"), "--rate", 50, "--requests", 6, "--slo", "ttft:60s"]
+    words += ["--set", "warmup=0s", "--set", "output_tokens=3", "--set", "prompt_tokens=20", "--set", "turns=null"]
+    words += ["--max-rate", 50] * (words[0] == "capacity")
+    return words if {"--url", "--serve-cmd"} & set(words) else [*words, *TINY]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(commands(text) for _, text in blocks(page))], ids=lambda page: page.name
+)
+def test_the_examples_run(page, cbench, tiny_server, monkeypatch):
+    (cbench.home / "vllm").write_text(STAND_IN_SERVER)
+    (cbench.home / "vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{cbench.home}{os.pathsep}{os.environ['PATH']}")
+    for language, text in blocks(page):
+        if language == "python":
+            exec(text, {})
+        elif language in ("yaml", "json", "csv"):
+            name = {"yaml": text.split()[1], "json": "ten.json", "csv": "trace.csv"}[language]
+            (cbench.home / name).write_text(text)
+        for words in commands(text):
+            if words[0] == "serve":
+                with serving(*without(words[1:], "--port"), *TINY) as server:
+                    assert "ok" in server.text("/health")
+            else:
+                assert cbench(*small(words, tiny_server.url)).out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], anchor
