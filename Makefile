@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/cbench run --workload chat.yaml
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup -ra
 
 lint: setup
 	$(BIN)/ruff check .

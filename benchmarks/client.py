@@ -26,7 +26,7 @@ from benchmarks.load_clients import PEERS, TOKENS, Client, Order, cbench_words, 
 from engine.checkpoint import find_checkpoint
 from engine.core.options import DEFAULT_MODEL, EngineOptions
 
-RATES = (40, 60, 100, 150, 200, 300, 400, 500, 600, 800)  # requests a second
+RATES = (20, 40, 60, 80, 100, 150, 200, 250, 300, 400, 500, 600, 800)  # requests a second
 COMMON_RATE, STEP_S, TRIES = 100, 8, 2
 MOST_ERROR_MS, LEAST_RATE_SHARE = 5.0, 0.95
 

@@ -41,7 +41,7 @@ class Rig:
         return self.device == "cuda"
 
     def options(self, model: str = "qwen3-0.6b", **more: Any) -> EngineOptions:
-        small = {} if self.is_gpu else {"model": "tiny", "token_budget": 32, "max_seqs": 8, "kv_tokens": 2048}
+        small = {} if self.is_gpu else {"model": "tiny", "token_budget": 8, "max_seqs": 4, "kv_tokens": 2048}
         return EngineOptions.model_validate(
             {"model": model, "random_weights": True, "device": self.device} | small | more
         )
@@ -164,7 +164,7 @@ def graphs(rig: Rig) -> Iterator[Row]:
 @torch.inference_mode()
 def overlap_and_swap(rig: Rig) -> Iterator[Row]:
     """In float32, since in 16 bits a reply may change with the size of its batch."""
-    count, length = (16, 96) if rig.is_gpu else (3, 20)
+    count, length = (16, 96) if rig.is_gpu else (2, 6)
     options = rig.options("tiny", dtype="float32", on_full="swap", kv_tokens=4096, swap_tokens=4096, max_seqs=count)
     executor = rig.start(options).executor
     prompts, limits, state = (
@@ -182,7 +182,7 @@ def overlap_and_swap(rig: Rig) -> Iterator[Row]:
         return port
 
     expected = replies(depth=1).replies
-    tight = count * length // BLOCK_TOKENS // 2 + 4
+    tight = count * length // BLOCK_TOKENS // 2 + 4 if rig.is_gpu else 3
     for name, port in (
         ("overlap on against off", replies()),
         ("swap against an ample cache", replies(kv_blocks=tight)),

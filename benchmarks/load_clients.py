@@ -42,9 +42,9 @@ Client = Callable[[Order], Reported]
 
 
 def _run(order: Order, result: str, *command: object) -> Any:
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_OFFLINE": "1"}
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_OFFLINE": "1"}
     done = subprocess.run(
-        list(map(str, command)), cwd=order.folder, env=os.environ | offline, capture_output=True, text=True, timeout=300
+        list(map(str, command)), cwd=order.folder, env=os.environ | quiet, capture_output=True, text=True, timeout=300
     )
     if not (found := sorted(order.folder.glob(result))):
         raise RuntimeError(f"{command[0]} wrote no {result}:\n{done.stdout[-1500:]}{done.stderr[-1500:]}")

@@ -10,6 +10,28 @@ from tests.support.mock_server import MockServer
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 os.environ.pop("OPENAI_API_KEY", None)
 
+# `make test` runs two lanes side by side. These tests only compute, and give way to the others, which watch a clock.
+COMPUTING = ("engine/core", "engine/runtime", "engine/sim/test_schedules", "harness/analysis", "harness/workload")
+COMPUTING += ("harness/studies/test_compare", "test_gpu_check")
+IS_IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
+if IS_IN_A_LANE:
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would take the other lane's core
+
+
+def only_computes(test):
+    return test.nodeid.removeprefix("tests/").startswith(COMPUTING)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for test in items:
+        test.add_marker(pytest.mark.xdist_group("computing" if only_computes(test) else "clocked"))
+
+
+def pytest_runtest_setup(item):
+    if IS_IN_A_LANE and only_computes(item):
+        os.setpriority(os.PRIO_PROCESS, 0, max(os.getpriority(os.PRIO_PROCESS, 0), 5))
+
 
 @pytest.fixture(scope="session")
 def smollm2():

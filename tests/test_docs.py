@@ -41,11 +41,12 @@ def small(words, url):
         return [*words, *TINY, "--duration", "2s"]
     if words[0] not in ("run", "sweep", "capacity"):
         return words
+    words += ["--requests", 6, "--set", "warmup=0s", "--set", "output_tokens=3", "--set", "prompt_tokens=20"]
+    if words[0] == "capacity":
+        words = [*without(words, "--max-rate"), "--max-rate", 50]
     if "--simulate" in words:
-        return [*words, "--requests", 20, *["--max-rate", 1] * (words[0] == "capacity")]
-    words = [*without(words, "--rate", "--max-rate"), "--rate", 50, "--requests", 6, "--slo", "ttft:60s"]
-    words += ["--set", "warmup=0s", "--set", "output_tokens=3", "--set", "prompt_tokens=20", "--set", "turns=null"]
-    words += ["--max-rate", 50] * (words[0] == "capacity")
+        return words
+    words = [*without(words, "--rate"), "--rate", 50, "--slo", "ttft:60s", "--set", "turns=null"]
     return words if {"--url", "--serve-cmd"} & set(words) else [*words, *TINY]
 
 

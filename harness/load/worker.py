@@ -5,6 +5,7 @@ never outlives its parent.
 """
 
 import asyncio
+import fcntl
 import gc
 import os
 import pickle
@@ -117,8 +118,15 @@ def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
         os._exit(1)
 
 
-if __name__ == "__main__":
-    with suppress(ValueError, OSError):  # each stream holds a file descriptor
+def _make_room_for_sockets() -> None:
+    """Linux stalls a process that has threads for milliseconds each time its table of descriptors doubles."""
+    with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with suppress(ValueError, OSError):
+        os.close(fcntl.fcntl(0, fcntl.F_DUPFD, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1 << 16) - 1))
+
+
+if __name__ == "__main__":
+    _make_room_for_sockets()
     with suppress(EOFError, pickle.UnpicklingError):  # the parent gave up before the start
         uvloop.run(_work(pickle.load(sys.stdin.buffer)))
