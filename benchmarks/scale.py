@@ -34,15 +34,17 @@ def write_traces(folder: Path) -> list[Path]:
     return [folder / "dates.csv", folder / "blocks.jsonl"]
 
 
-def open_s(report: Path) -> float:
+def open_s(report: Path) -> tuple[float, float]:
+    """Until the page has loaded, and until its last chart is drawn."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
         )
         page, began = browser.new_context(offline=True).new_page(), time.monotonic()
         page.goto(report.as_uri())
+        loaded_s = time.monotonic() - began
         page.wait_for_function("[...document.querySelectorAll('.chart')].every(c => c.querySelector('.main-svg'))")
-        return time.monotonic() - began
+        return loaded_s, time.monotonic() - began
 
 
 def main() -> None:
@@ -68,7 +70,9 @@ def main() -> None:
         timed([*CBENCH, "run", *load, *h100, "--out", folder / "large"])
         measure("build the report of 100,000 requests", "report", folder / "large")
         report = folder / "large" / "report.html"
-        rows.append([f"open it: {report.stat().st_size / 1e6:.1f} MB", f"{open_s(report):.1f}", ""])
+        loaded_s, drawn_s = open_s(report)
+        rows.append([f"open it: {report.stat().st_size / 1e6:.1f} MB", f"{loaded_s:.1f}", ""])
+        rows.append(["until its last chart is drawn", f"{drawn_s:.1f}", ""])
     print_machine()
     print_table(["", "seconds", "peak GB"], rows)
 

@@ -9,7 +9,7 @@ from engine.core.options import EngineOptions, Limits
 from engine.core.policies import POLICIES
 from engine.core.scheduler import Scheduler
 
-RUNNING, QUEUES, ROUNDS, STEPS = 256, (0, 10_000), 10, 64
+RUNNING, QUEUES, ROUNDS, STEPS = 256, (0, 10_000), 40, 64
 
 
 def filled(policy: str, waiting: int) -> Scheduler:
@@ -40,10 +40,13 @@ def main() -> None:
     for policy in POLICIES:
         schedulers = [filled(policy, waiting) for waiting in QUEUES]
         rounds = [[statistics.mean(step_times(scheduler)) for scheduler in schedulers] for _ in range(ROUNDS)]
-        empty, long = (statistics.median(own) for own in zip(*rounds, strict=True))
-        rows.append([policy, f"{empty * 1e3:.3f}", f"{long * 1e3:.3f}", f"{long / empty:.2f}"])
+        ratio = statistics.median(long / empty for empty, long in rounds)
+        times = [empty * 1e3 for empty, _ in rounds]
+        rows.append(
+            [policy, f"{statistics.median(times):.2f}", f"{min(times):.2f} to {max(times):.2f}", f"{ratio:.2f}×"]
+        )
     print_machine()
-    print_table(["policy", "ms a step", "with 10,000 waiting", "ratio"], rows)
+    print_table(["policy", "ms a step", "range of the rounds", "with 10,000 waiting"], rows)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,14 @@
     Plotly.react(element, data, { ...layout, ...theme }, { displayModeBar: false, responsive: true });
   }
 
-  const drawAll = () => document.querySelectorAll(".chart").forEach(draw);
+  // One at a time, so that the verdict and the tables can be read and scrolled meanwhile.
+  async function drawAll() {
+    for (const element of document.querySelectorAll(".chart")) {
+      await new Promise((resume) => setTimeout(resume));
+      draw(element);
+    }
+  }
+
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
   drawAll();
 })();

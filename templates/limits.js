@@ -10,11 +10,20 @@
   const spell = (ms) => (ms === Infinity ? "no limit" : ms >= 1000 ? `${round(ms / 1000)} s` : `${round(ms)} ms`);
   const add = (parent, tag, properties) => parent.appendChild(Object.assign(document.createElement(tag), properties));
 
+  function decode(base64) {
+    const text = atob(base64);
+    const bytes = new Uint8Array(text.length);
+    for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+    return new Float32Array(bytes.buffer);
+  }
+
   function countGood({ latencies, limits }) {
     const bounds = limits.map(Math.fround);
     let good = 0;
     for (let row = 0; row < latencies.length; row += bounds.length) {
-      good += bounds.every((bound, column) => latencies[row + column] <= bound);
+      let column = 0;
+      while (column < bounds.length && latencies[row + column] <= bounds[column]) column++;
+      good += column === bounds.length;
     }
     return good;
   }
@@ -28,8 +37,12 @@
   }
 
   function addSlider(parent, own, column) {
-    const seen = own.latencies.filter((value, index) => index % labels.length === column && value > 0).sort();
-    const ends = [seen[0], seen.at(-1), own.limits[column]].filter(Number.isFinite);
+    let [least, most] = [Infinity, -Infinity];
+    for (let index = column; index < own.latencies.length; index += labels.length) {
+      if (own.latencies[index] > 0) least = Math.min(least, own.latencies[index]);
+      if (own.latencies[index] > 0) most = Math.max(most, own.latencies[index]);
+    }
+    const ends = [least, most, own.limits[column]].filter(Number.isFinite);
     if (!ends.length) return;
     const low = Math.min(...ends) / 1.2;
     const range = Math.log((Math.max(...ends) * 1.2) / low);
@@ -46,7 +59,7 @@
   }
 
   for (const own of classes) {
-    own.latencies = new Float32Array(Uint8Array.from(atob(own.latencies), (byte) => byte.charCodeAt(0)).buffer);
+    own.latencies = decode(own.latencies);
     own.limits = own.limits.map((limit) => limit ?? Infinity);
     const group = add(root, "fieldset");
     if (classes.length > 1) add(group, "legend", { textContent: own.name });

@@ -17,7 +17,6 @@ class Policy:
     """First come, first served. Other policies override what they need."""
 
     displaces = False  # whether a more urgent arrival preempts running work
-    drops = False  # whether `is_hopeless` is worth asking
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
@@ -43,8 +42,8 @@ class Policy:
     def observe_step(self, duration_s: float) -> None:
         pass
 
-    def is_hopeless(self, request: Request, now: float) -> bool:
-        return False
+    def hopeless(self, requests: Iterable[Request], now: float) -> list[Request]:
+        return []
 
 
 class Priority(Policy):
@@ -55,8 +54,6 @@ class Priority(Policy):
 
 
 class EarliestDeadline(Policy):
-    drops = True
-
     def __init__(self, options: EngineOptions) -> None:
         super().__init__(options)
         self._recent_steps_s: deque[float] = deque(maxlen=16)
@@ -69,11 +66,15 @@ class EarliestDeadline(Policy):
         self._recent_steps_s.append(duration_s)
         self._fastest_step_s = min(self._recent_steps_s)
 
-    def is_hopeless(self, request: Request, now: float) -> bool:
+    def hopeless(self, requests: Iterable[Request], now: float) -> list[Request]:
         """Late even at the fastest recent step, with every draft accepted and a stop at the first chance."""
-        tokens = 1 if request.stop_ids else request.final_len - len(request.tokens)
-        steps = math.ceil(tokens / (1 + self._options.speculate))
-        return now + steps * self._fastest_step_s > request.deadline + 1e-9
+        step_s, step_tokens, now = self._fastest_step_s, 1 + self._options.speculate, now - 1e-9
+        return [
+            request
+            for request in requests
+            if now + step_s * (1 if request.stop_ids else -((len(request.tokens) - request.final_len) // step_tokens))
+            > request.deadline
+        ]
 
 
 class FairShare(Policy):

@@ -56,8 +56,7 @@ class Scheduler:
     def plan(self, now: float) -> Plan | None:
         """The next step, or None when nothing can run. Copies and table writes then wait for a plan that can."""
         self._preempted.clear()
-        if self.policy.drops:
-            self._drop_hopeless(now)
+        self._drop_hopeless(now)
         self.running.sort(key=self.policy.key)
         self._make_room(now)
         self._grant(now)
@@ -253,7 +252,7 @@ class Scheduler:
         return ""
 
     def _first_waiting(self, now: float) -> Request | None:
-        while (request := self.waiting.first(now)) and self.policy.is_hopeless(request, now):
+        while (request := self.waiting.first(now)) and self.policy.hopeless([request], now):
             self._finish(request, now, "deadline", _TOO_LATE)
         return None if request in self._preempted else request
 
@@ -286,7 +285,7 @@ class Scheduler:
     def _drop_hopeless(self, now: float) -> None:
         # A step in flight began at the last commit, and its token is still counted as to come.
         began = min(now, self._last_commit) if self.limits.depth > 1 else now
-        for request in [request for request in self.running if self.policy.is_hopeless(request, began)]:
+        for request in self.policy.hopeless(self.running, began):
             self._finish(request, now, "deadline", _TOO_LATE)
 
     def _finish(self, request: Request, now: float, reason: Reason, detail: str = "") -> None:

@@ -1,5 +1,6 @@
 """latency.hlog: a tagged HdrHistogram for each latency, in microseconds."""
 
+from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +12,7 @@ from harness.store.folder import HISTOGRAMS, RunInfo, write_text
 from harness.workload.randomness import Floats
 
 _MOST_US = 86_400 * 10**6
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16
 
 
 def new_histogram() -> HdrHistogram:
@@ -20,11 +21,13 @@ def new_histogram() -> HdrHistogram:
 
 def add_seconds(histogram: HdrHistogram, seconds: Floats) -> None:
     """Rounds to the histogram's own precision first, so that millions of values take thousands of calls."""
+    totals: Counter[float] = Counter()
     for start in range(0, len(seconds), _CHUNK):
         fraction, exponent = np.frexp(np.clip(np.rint(seconds[start : start + _CHUNK] * 1e6), 0, _MOST_US))
         values, counts = np.unique(np.ldexp(np.floor(fraction * 2048) / 2048, exponent), return_counts=True)
-        for value, count in zip(values.tolist(), counts.tolist(), strict=True):
-            histogram.record_value(int(value), count)
+        totals.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    for value, count in totals.items():
+        histogram.record_value(int(value), count)
 
 
 def write_histograms(folder: Path, info: RunInfo, latencies: Iterable[tuple[str, Floats]]) -> None:

@@ -46,7 +46,7 @@ _RECORD_COLUMNS = {
 _FIGURE_COLUMNS = {name: _TIME if name.endswith("_s") else _WHOLE for name in ServerFigures.__struct_fields__}
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
-_GROUP_EVENTS = 1 << 19  # bounds the memory that writing takes
+_GROUP_EVENTS = 1 << 16  # bounds the memory that writing takes
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import IO, Any
 import msgspec
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.json
 import pyarrow.parquet
 
 from harness.errors import BadInput
@@ -21,7 +23,7 @@ from harness.workload.trace_formats import Layout, recognise
 MOST_ROWS = 50_000_000
 _MOST_TITLE_LINES = 50
 _MOST_LINE = 1 << 26
-_CHUNK_ROWS = 50_000
+_HEAD_ROWS, _CHUNK_ROWS = 1000, 50_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def read_table(trace: Trace) -> Table:
             if head.lstrip().startswith("[") and head.lstrip("[ \t\n").startswith("{"):
                 return _read_objects(msgspec.json.decode(text.read(), type=list), trace)
             if any(line.lstrip().startswith("{") for line in head.splitlines()[:_MOST_TITLE_LINES]):
-                return _read_objects(_json_lines(text), trace)
+                return _read_json_lines(text, trace)
             return _read_csv(text, trace)
     except (pa.ArrowException, msgspec.DecodeError, csv.Error, RecursionError) as error:
         raise BadInput(f"{path} cannot be read as a trace: {str(error)[:200]}") from error
@@ -114,12 +116,16 @@ def _read_csv(text: IO[str], trace: Trace) -> Table:
         ),
         pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
     )
+    table = _gather(reader, trace)
+    return Table(layout, {role: table[f"c{position}"] for role, position in positions.items()}, broken)
+
+
+def _gather(reader: pa.RecordBatchReader, trace: Trace) -> pa.Table:
     batches, rows = [], 0
     for batch in reader:
         _bounded(rows := rows + len(batch), trace)
         batches.append(batch)
-    table = pa.Table.from_batches(batches, reader.schema)
-    return Table(layout, {role: table[f"c{position}"] for role, position in positions.items()}, broken)
+    return pa.Table.from_batches(batches, reader.schema)
 
 
 def _find_header(text: IO[str], trace: Trace) -> tuple[list[str], str]:
@@ -151,6 +157,21 @@ class _Utf8(io.RawIOBase):
         return size
 
 
+def _read_json_lines(text: IO[str], trace: Trace) -> Table:
+    """Arrow's reader is several times faster, and takes a file only if every row is as regular as the first ones."""
+    head = _read_objects(islice(_json_lines(text), _HEAD_ROWS), trace)
+    text.seek(0)
+    if "prompt" not in head.columns:
+        schema = pa.schema({name: head.columns[role].type for role, name in head.layout.columns.items()})
+        how = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
+        with suppress(pa.ArrowException):
+            blocks = pyarrow.json.ReadOptions(use_threads=False, block_size=1 << 22)
+            table = _gather(pyarrow.json.open_json(io.BufferedReader(_Utf8(text)), blocks, how), trace)
+            return Table(head.layout, {role: table[name] for role, name in head.layout.columns.items()})
+    with open_text(Path(trace.path)) as again:  # Arrow may still be reading ahead in the first
+        return _read_objects(_json_lines(again), trace)
+
+
 def _json_lines(text: IO[str]) -> Iterator[Any]:
     decode = msgspec.json.Decoder().decode
     for line in iter(lambda: text.readline(_MOST_LINE), ""):
@@ -163,7 +184,7 @@ def _json_lines(text: IO[str]) -> Iterator[Any]:
 
 def _read_objects(items: Iterable[Any], trace: Trace) -> Table:
     items = iter(items)
-    head = list(islice(items, 1000))
+    head = list(islice(items, _HEAD_ROWS))
     layout = _layout(list(dict.fromkeys(key for item in head if isinstance(item, dict) for key in item)), trace)
     chunks: dict[str, list[pa.Array]] = {role: [] for role in layout.columns}
     if "prompt" in chunks:
