@@ -110,10 +110,16 @@ def study(rig: Rig, folder: Path) -> None:
     stalls = {"requests": None, "duration": "15s", "classes": classes}
     points = sweep("prefill", stalls, "--token-budget", f"{rig.budget},{2 * rig.long_prompt}")
     rows = [
-        [*p["settings"].values(), latency(p, "itl", "p50"), latency(p, "itl", "p99"), latency(p, "ttft", "p95")]
+        [
+            *p["settings"].values(),
+            *(latency(p, "itl", rank) for rank in ("p50", "p99", "max")),
+            latency(p, "ttft", "p95"),
+        ]
         for p in points
     ]
-    print_table([f"token budget, beside prompts of {rig.long_prompt}", "ITL p50", "ITL p99", "TTFT p95"], rows)
+    print_table(
+        [f"token budget, beside prompts of {rig.long_prompt}", "ITL p50", "ITL p99", "longest gap", "TTFT p95"], rows
+    )
 
     growing = {
         "requests": rig.requests // 2,

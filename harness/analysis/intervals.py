@@ -11,9 +11,11 @@ from scipy.special import ndtri, stdtrit
 
 from harness.analysis.figures import PERCENTILES, attainment, goodput
 from harness.analysis.judged import Judged, Mask
+from harness.analysis.live import SLACK_S
 from harness.workload.randomness import Floats
 
 STRETCHES = 10
+_REACH = 3.0  # in standard errors
 COMPARED_LATENCIES = ("queue", "ttft", "itl", "tpot", "e2e")
 
 
@@ -21,6 +23,7 @@ COMPARED_LATENCIES = ("queue", "ttft", "itl", "tpot", "e2e")
 class Estimate:
     value: float
     stretches: Floats  # NaN where a stretch has nothing to go on
+    least_variance: float = 0.0
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.stretches - other.stretches)
@@ -34,7 +37,8 @@ class Estimate:
         """Around the whole run's value, since a tail percentile of a short stretch is biased. NaN if unknown."""
         if self.degrees < 4:
             return np.nan
-        return float(np.nansum((self.stretches - self.value) ** 2) / (self.degrees * (self.degrees + 1)))
+        squares = float(np.nansum((self.stretches - self.value) ** 2))
+        return max(squares / (self.degrees * (self.degrees + 1)), self.least_variance)
 
 
 def half_width(variance: float, degrees: float, confidence: float = 0.95) -> float:
@@ -48,9 +52,7 @@ def estimates(judged: Judged, rank: Floats | None = None) -> dict[str, Estimate]
     parts = [stretch == index for index in range(STRETCHES)]
     found: dict[str, Estimate] = {}
     for name in COMPARED_LATENCIES:
-        whole, *pieces = (_percentiles_ms(judged.latencies(name, rows)) for rows in (judged.everyone, *parts))
-        for index, label in enumerate(PERCENTILES):
-            found[f"{name}_{label}_ms"] = Estimate(float(whole[index]), np.array(pieces)[:, index])
+        found |= {f"{name}_{label}_ms": own for label, own in _percentiles(judged, name, parts).items()}
     if judged.busy_s:
         found["requests_per_s"] = _rate(judged, judged["ok"])
         found["output_tokens_per_s"] = _rate(judged, judged["ok"] * judged["output_tokens"])
@@ -80,10 +82,39 @@ def wilson(share: float, count: int, confidence: float = 0.95) -> tuple[float, f
     return max(float((centre - half) / (1 + z2)), 0.0), min(float((centre + half) / (1 + z2)), 1.0)
 
 
-def _percentiles_ms(seconds: Floats) -> Floats:
-    if not len(seconds):
-        return np.full(len(PERCENTILES), np.nan)
-    return np.asarray(np.percentile(seconds, list(PERCENTILES.values()), overwrite_input=True) * 1e3).round(6)
+def _percentiles(judged: Judged, name: str, parts: list[Mask]) -> dict[str, Estimate]:
+    """Where latencies come in steps or have a long tail, a percentile moves further than its stretches show.
+
+    So its error is at least Woodruff's: how far it would move if its rank were off by that rank's own error.
+    """
+    whole, ranks = judged.latencies(name, judged.everyone), np.array(list(PERCENTILES.values())) / 100
+    if not len(whole):
+        return {}
+    whole.sort()
+    values = _at_ranks(whole, ranks)
+    stretches, excess = np.full((STRETCHES, len(ranks)), np.nan), np.zeros((STRETCHES, len(ranks)))
+    for index, rows in enumerate(parts):
+        if len(own := np.sort(judged.latencies(name, rows))):
+            stretches[index] = _at_ranks(own, ranks)
+            excess[index] = _count_below(own, values) - len(own) * _count_below(whole, values) / len(whole)
+    rank_error = np.sqrt(np.maximum((excess**2).sum(axis=0), len(whole) * ranks * (1 - ranks))) / len(whole)
+    moves = np.abs([_at_ranks(whole, ranks + side * _REACH * rank_error) - values for side in (-1, 1)]).max(axis=0)
+    return {
+        label: Estimate(round(1e3 * float(value), 6), (1e3 * own).round(6), float(1e3 * move / _REACH) ** 2)
+        for label, value, own, move in zip(PERCENTILES, values, stretches.T, moves, strict=True)
+    }
+
+
+def _at_ranks(ordered: Floats, ranks: Floats) -> Floats:
+    """As NumPy's percentiles, without sorting again."""
+    places = ranks.clip(0, 1) * (len(ordered) - 1)
+    below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
+    return below + (above - below) * (places % 1)
+
+
+def _count_below(ordered: Floats, values: Floats) -> Floats:
+    """A tie counts as half."""
+    return (np.searchsorted(ordered, values - SLACK_S) + np.searchsorted(ordered, values + SLACK_S)) / 2
 
 
 def _rate(judged: Judged, amounts: Floats | Mask) -> Estimate:

@@ -10,6 +10,7 @@ from harness.analysis.intervals import half_width
 
 Point = dict[str, Any]
 _LATENCIES = ("queue", "ttft", "itl", "tpot", "e2e")
+_RANKS = ("p50", "p95", "p99", "max")
 _OWN_LIMIT = {"ttft": "ttft", "tpot": "tpot", "e2e": "e2e", "max_itl": "itl"}
 
 
@@ -37,7 +38,7 @@ def point_figures(summaries: Sequence[dict[str, Any]]) -> Point:
         "requests_per_s": mean("throughput", "requests_per_s"),
         "output_tokens_per_s": mean("throughput", "output_tokens_per_s"),
         "offered_per_s": mean("client", "achieved_rate_per_s"),
-        "latency_ms": {name: {p: mean("latency_ms", name, p) for p in ("p50", "p95", "p99")} for name in _LATENCIES},
+        "latency_ms": {name: {p: mean("latency_ms", name, p) for p in _RANKS} for name in _LATENCIES},
         "worst_ratio": float(np.mean([_worst_ratio(summary) for summary in summaries])),
         "noise": _noise(summaries),
         "top_cause": causes[0]["label"] if causes else None,
