@@ -14,8 +14,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/cbench run --workload chat.yaml
 
+# The tests start many processes, which should not each compile the source again.
 test: setup
-	$(BIN)/pytest -n 2 --dist loadgroup -ra
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra
 
 lint: setup
 	$(BIN)/ruff check .

@@ -225,7 +225,7 @@ def large_model(rig: Rig) -> Iterator[Row]:
     torch.cuda.empty_cache()
     is_roomy = rig.is_gpu and torch.cuda.mem_get_info()[0] > 40 << 30
     options = rig.options("llama-3.1-8b" if is_roomy else "llama-3.2-1b")
-    runtime, (context, wide, steps) = rig.start(options), (1024, 128, 20) if rig.is_gpu else (15, 4, 1)
+    runtime, (context, wide, steps) = rig.start(options), (1024, 128, 20) if rig.is_gpu else (4, 4, 1)
     executor = runtime.executor
     yield (
         "limits: copy and multiply",

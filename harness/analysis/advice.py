@@ -67,6 +67,8 @@ def advise(cause: str, judged: Judged) -> dict[str, str | None]:
             )
         case _:
             options, reason = None, "See their errors."
+    if cause in ("slot", "budget", "kv") and engine["policy"] == "fcfs" and len(judged.run.info.classes) > 1:
+        reason += " All classes share one queue; --policy fair or priority can shield one from another."
     return {"try": options, "advice": reason}
 
 

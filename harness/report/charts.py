@@ -35,11 +35,9 @@ class Chart:
         """Only where the values span more than a decade or so."""
         values = np.array([value for trace in self.traces for value in trace[name] if value], float)
         values = values[values > 0]
-        return (
-            self.axis(name, type="log", minorloglabels="complete")
-            if len(values) and values.max() > 20 * values.min()
-            else self
-        )
+        spread = values.max() / values.min() if len(values) else 1
+        ticks = "D2" if spread < 500 else 1  # at 1, 2 and 5, or at each decade
+        return self.axis(name, type="log", dtick=ticks, minorloglabels="complete") if spread > 20 else self
 
     def with_limit(self, name: str, limit_ms: float | None) -> "Chart":
         """Drawn as a trace, so that the axis makes room for it."""

@@ -122,7 +122,7 @@ def latency_table(summary: Summary) -> Table:
 
 def _latency_cell(value: float | None, limit: float | None, interval: list[float] | None = None) -> Cell:
     is_over = value is not None and limit is not None and value > limit
-    detail = f"±{milliseconds(interval[1] - value)}" if interval and value is not None else ""
+    detail = f"±{milliseconds(interval[1] - value)}".replace(" ", "\xa0") if interval and value is not None else ""
     return Cell("▲ " * is_over + milliseconds(value), "bad" if is_over else "plain", detail)
 
 

@@ -16,6 +16,7 @@ _CAUTIONS = {
     "output_length_drift": "replies were not of the length asked",
     "prompt_length_drift": "prompts were not of the length asked",
     "eager_fallback": "the CUDA fast path failed",
+    "rate_drift": "the rate sent was more than 10% from the declared one",
     "few_samples": "samples were too few for p99",
     "uncalibrated": "costs are estimated from a data sheet, uncalibrated",
 }
@@ -206,8 +207,8 @@ def _comparison_table(comparison: dict[str, Any], confidence: float) -> Table:
         span = UNKNOWN if own["low"] is None else f"{show(own['low'])} to {show(own['high'])}"
         rows.append([metric_label(name), show(own["a"]), show(own["b"]), change, span, verdict])
     how = "paired request by request" if comparison["paired"] else "not paired, since their schedules differ"
-    repeats = " and ".join(map(str, comparison["repeats"]))
-    note = f"A is {comparison['a']}, and B {comparison['b']}: {repeats} runs, {how}."
+    a, b = (f"{comparison[side]} ({counted(runs, 'run')})" for side, runs in zip("ab", comparison["repeats"], strict=True))
+    note = f"A is {a}, and B {b}, {how}."
     note += f" Intervals are at {percent(confidence)}."
     if replies := comparison["replies"]:
         note += f" {replies['identical']:,} of {replies['compared']:,} replies are identical."

@@ -12,6 +12,7 @@ import numpy as np
 from harness.store.folder import ClassInfo, Notice, RunInfo
 from harness.studies.probe import Probe
 from harness.targets.base import Target
+from harness.words import counted
 from harness.workload.schedule import Schedule
 from harness.workload.spec import TrafficClass, Workload
 from harness.workload.units import spell
@@ -116,5 +117,5 @@ def _describe_lengths(traffic: TrafficClass) -> dict[str, str]:
     lengths = {"prompt": traffic.prompt_tokens, "output": traffic.output_tokens}
     described = {name: length.describe() if length else source for name, length in lengths.items()}
     if traffic.prefix:
-        described["prefix"] = f"{traffic.prefix.tokens} tokens, in {traffic.prefix.groups} groups"
+        described["prefix"] = f"{traffic.prefix.tokens} tokens, in {counted(traffic.prefix.groups, 'group')}"
     return described | ({"turns": traffic.turns.count.describe()} if traffic.turns else {})
