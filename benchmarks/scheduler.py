@@ -36,15 +36,15 @@ def step_times(scheduler: Scheduler) -> list[float]:
 
 
 def main() -> None:
+    """All take turns, so that a slow spell of the machine does not fall on one policy."""
+    schedulers = {(policy, waiting): filled(policy, waiting) for policy in POLICIES for waiting in QUEUES}
+    rounds = [{key: 1e3 * statistics.mean(step_times(own)) for key, own in schedulers.items()} for _ in range(ROUNDS)]
     rows = []
     for policy in POLICIES:
-        schedulers = [filled(policy, waiting) for waiting in QUEUES]
-        rounds = [[statistics.mean(step_times(scheduler)) for scheduler in schedulers] for _ in range(ROUNDS)]
-        ratio = statistics.median(long / empty for empty, long in rounds)
-        times = [empty * 1e3 for empty, _ in rounds]
-        rows.append(
-            [policy, f"{statistics.median(times):.2f}", f"{min(times):.2f} to {max(times):.2f}", f"{ratio:.2f}×"]
-        )
+        times = [own[policy, 0] for own in rounds]
+        ratio = statistics.median(own[policy, QUEUES[1]] / own[policy, 0] for own in rounds)
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        rows.append([policy, f"{statistics.median(times):.2f}", spread, f"{ratio:.2f}×"])
     print_machine()
     print_table(["policy", "ms a step", "range of the rounds", "with 10,000 waiting"], rows)
 

@@ -1,4 +1,5 @@
-# Editors send an open file again and again and want a line back at once, so the prefix cache matters. For a GPU or the simulator; a minute and a probe.
+# Editors send an open file again and again and want a line back at once, so the prefix cache matters. For a GPU or
+# the simulator; a minute and a probe.
 name: code-completion
 duration: 60s
 min_requests: 200

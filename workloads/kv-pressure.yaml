@@ -1,4 +1,5 @@
-# Replies outgrow a small KV cache, so requests are preempted; compare the --on-full choices. About a minute on 2 CPU cores.
+# Replies outgrow a small KV cache, so requests are preempted; compare the --on-full choices. About a minute on 2 CPU
+# cores.
 name: kv-pressure
 requests: 32
 arrival: {process: closed, concurrency: 16}

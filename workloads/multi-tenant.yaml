@@ -1,4 +1,5 @@
-# A noisy tenant floods the engine beside a light one; compare --policy fcfs, fair and priority. About three minutes on 2 CPU cores.
+# A noisy tenant floods the engine beside a light one; compare --policy fcfs, fair and priority. About two minutes on
+# 2 CPU cores.
 name: multi-tenant
 duration: 30s
 min_requests: 150

@@ -1,4 +1,5 @@
-# Long prompts and short answers: prefill stalls other streams, and the token budget decides for how long. For a GPU or the simulator; a minute and a probe.
+# Long prompts and short answers: prefill stalls other streams, and the token budget decides for how long. For a GPU
+# or the simulator; a minute and a probe.
 name: retrieval
 duration: 60s
 min_requests: 100
