@@ -28,6 +28,7 @@ from engine.core.options import DEFAULT_MODEL, EngineOptions
 
 RATES = (20, 40, 60, 80, 100, 150, 200, 250, 300, 400, 500, 600, 800)  # requests a second
 COMMON_RATE, STEP_S, TRIES = 100, 8, 2
+MORE_TOKENS = 3_200_000
 MOST_ERROR_MS, LEAST_RATE_SHARE = 5.0, 0.95
 
 
@@ -132,19 +133,15 @@ def limits(bench: Bench) -> None:
             f"{len(bench.server_log()):,} in the server's log",
         ],
     ]
-    peaks = {
-        (count, tokens): bench.run_ours(2500, count // 2500, tokens, 1, 0.2)[1]
-        for count in (10_000, 100_000)
-        for tokens in (4, 36)
-    }
-    for count in (10_000, 100_000):
-        rows.append(
-            [
-                f"memory for each token, at {count:,} requests",
-                f"{(peaks[count, 36] - peaks[count, 4]) / (32 * count):.0f} bytes",
-            ]
+    floors = {}
+    for count in (10_000, 100_000):  # both get the same number of tokens more, so that fixed buffers weigh the same
+        floors[count], peak = (
+            bench.run_ours(count / 40, 40, tokens, 1, 0.2)[1] for tokens in (4, 4 + MORE_TOKENS // count)
         )
-    rows.append(["memory for each request of 4 tokens", f"{(peaks[100_000, 4] - peaks[10_000, 4]) / 90_000:.0f} bytes"])
+        rows.append(
+            [f"memory for each token, at {count:,} requests", f"{(peak - floors[count]) / MORE_TOKENS:.0f} bytes"]
+        )
+    rows.append(["memory for each request of 4 tokens", f"{(floors[100_000] - floors[10_000]) / 90_000:.0f} bytes"])
     print_table(["case", "result"], rows)
 
 

@@ -207,7 +207,9 @@ def _comparison_table(comparison: dict[str, Any], confidence: float) -> Table:
         span = UNKNOWN if own["low"] is None else f"{show(own['low'])} to {show(own['high'])}"
         rows.append([metric_label(name), show(own["a"]), show(own["b"]), change, span, verdict])
     how = "paired request by request" if comparison["paired"] else "not paired, since their schedules differ"
-    a, b = (f"{comparison[side]} ({counted(runs, 'run')})" for side, runs in zip("ab", comparison["repeats"], strict=True))
+    a, b = (
+        f"{comparison[side]} ({counted(runs, 'run')})" for side, runs in zip("ab", comparison["repeats"], strict=True)
+    )
     note = f"A is {a}, and B {b}, {how}."
     note += f" Intervals are at {percent(confidence)}."
     if replies := comparison["replies"]:

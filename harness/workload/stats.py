@@ -49,8 +49,10 @@ def _reused_tokens(stream: Stream) -> int:
     if stream.prefix_groups is not None:
         reused -= stream.prefix_tokens * len(np.unique(stream.prefix_groups))
     if blocks := stream.blocks:
-        place = np.arange(blocks.counts.sum()) - np.repeat(blocks.counts.cumsum() - blocks.counts, blocks.counts)
-        ids = blocks.ids[np.repeat(blocks.starts, blocks.counts) + place]
-        sizes = (np.repeat(stream.prompt_tokens, blocks.counts) - place * blocks.tokens).clip(0, blocks.tokens)
-        reused += int(sizes.sum() - sizes[np.unique(ids, return_index=True)[1]].sum())
+        before = blocks.counts.cumsum() - blocks.counts
+        ids = blocks.ids[np.repeat(blocks.starts - before, blocks.counts) + np.arange(blocks.counts.sum())]
+        firsts = np.unique(ids, return_index=True)[1]
+        rows = np.searchsorted(before, firsts, side="right") - 1
+        new = (stream.prompt_tokens[rows] - (firsts - before[rows]) * blocks.tokens).clip(0, blocks.tokens)
+        reused += int(np.minimum(stream.prompt_tokens, blocks.counts * blocks.tokens).sum() - new.sum())
     return reused

@@ -136,7 +136,7 @@ def _in_order(rows: Rows, times: Floats, trace: Trace, notes: list[str]) -> Rows
         raise BadInput(f"{trace.path}: no rows lie between trace.start and trace.end; it spans {seconds(times[-1])}")
     if left_out := len(times) - (last - first):
         notes.append(f"left out {counted(int(left_out), 'row')} outside the window")
-    rows, times = rows.take(order[first:last]), times[first:last]
+    rows, times = rows.take(order[first:last]) if late or left_out else rows, times[first:last]
     if (tick := coarse_tick(times)) and trace.spread:
         times = np.sort(times + Seed(("spread",)).generator().uniform(0, tick, len(times)))
         notes.append(f"spread arrivals over its clock's tick of {seconds(tick)}")
