@@ -18,6 +18,7 @@ def engine_options(flags: dict[str, Any], defaults: dict[str, Any] | None = None
 
     def refuse(path: str, problem: str) -> BadInput:
         name = path.partition(".")[0]
+        problem += "; lists are for cbench sweep" * (isinstance(flags.get(name), str) and "," in flags[name])
         return BadInput(f"{flag(name) if name in flags else f'{source}: engine.{path}'}: {problem}")
 
     for name in TIMES:
