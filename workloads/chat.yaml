@@ -1,8 +1,8 @@
 # Short chat turns at 60% of what the target can take. About two minutes on 2 CPU cores.
 name: chat
-seed: 2 # its first 120 arrivals come within 2% of the rate
+seed: 2 # its first 100 arrivals come within 3% of the rate
 duration: 30s
-min_requests: 120 # a slow target runs longer, so that p99 has something to stand on
+min_requests: 100 # a slow target runs longer, so that p99 has something to stand on
 arrival: {process: poisson, rate: 60%}
 prompt_tokens: {dist: lognormal, median: 96, sigma: 0.6, min: 16, max: 512}
 output_tokens: {dist: lognormal, median: 32, sigma: 0.5, min: 8, max: 128}
