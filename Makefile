@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint gpu-check
+.PHONY: setup demo test test-cuda lint gpu-check
 
 setup: $(VENV)/.installed
 
@@ -16,7 +16,11 @@ demo: setup
 
 # The tests start many processes, which should not each compile the source again.
 test: setup
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m "not cuda"
+
+# Needs no card: it compiles every kernel, and runs the GPU check's own code in Triton's interpreter.
+test-cuda: setup
+	$(BIN)/pytest -n 2 -ra -m cuda
 
 lint: setup
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ TINY = BUILT_IN_SHAPES["tiny"]
 KERNELS = {"paged_attention", "merge_splits", "add_norm", "silu_mul", "rope_and_store", "sample"}
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("sm", "dtype", "shapes"),
     [(80, "bfloat16", BUILT_IN_SHAPES), (90, "bfloat16", BUILT_IN_SHAPES), (80, "float32", ["qwen3-0.6b"])],
