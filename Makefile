@@ -4,12 +4,17 @@ BIN := $(VENV)/bin
 
 .PHONY: setup demo test test-cuda lint gpu-check
 
-setup: $(VENV)/.installed
+setup: $(VENV)/.installed .lint
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	touch $@
+
+# mypy and import-linter read folders, so they get links that lay the package out as a wheel does.
+.lint:
+	mkdir -p .lint/cbench
+	ln -sr cbench/*.py engine harness templates workloads .lint/cbench
 
 demo: setup
 	$(BIN)/cbench run --workload chat.yaml
@@ -26,7 +31,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	cd .lint && $(abspath $(BIN))/lint-imports --config ../pyproject.toml
 
 # Installs nothing, so that it runs without a network: it uses the project's environment if there is one.
 gpu-check:

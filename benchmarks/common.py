@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.targets.host import hardware
+from cbench.harness.targets.host import hardware
 
 CBENCH = [sys.executable, "-m", "cbench"]
 

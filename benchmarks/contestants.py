@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from engine.checkpoint import find_checkpoint
-from engine.core.loop import make_scheduler, run_loop
-from engine.core.messages import Command, Finished, Output, Submit
-from engine.core.options import EngineOptions
-from engine.core.plan import Plan
-from engine.core.steps import Step
-from engine.runtime.executor import Launched, ModelExecutor
-from engine.runtime.startup import start
-from harness.targets.bursts import burst, play
-from harness.targets.client_options import ClientOptions
-from harness.targets.started import bundled_engine
+from cbench.engine.checkpoint import find_checkpoint
+from cbench.engine.core.loop import make_scheduler, run_loop
+from cbench.engine.core.messages import Command, Finished, Output, Submit
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.plan import Plan
+from cbench.engine.core.steps import Step
+from cbench.engine.runtime.executor import Launched, ModelExecutor
+from cbench.engine.runtime.startup import start
+from cbench.harness.targets.bursts import burst, play
+from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.targets.started import bundled_engine
 
 _seeds = count()
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-if not __package__:  # run as a script, this file would hide the package `engine`
+if not __package__:  # run as a script, which does not put the checkout on the path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import argparse
@@ -18,9 +18,9 @@ from benchmarks import contestants
 from benchmarks.common import print_machine, print_table
 from benchmarks.contestants import WARM_UP, Case, Timer, Timing
 from benchmarks.roofline import measure_roofline
-from engine.checkpoint import find_shape
-from engine.core.options import DEFAULT_MODEL, EngineOptions
-from engine.runtime.cpu import default_threads
+from cbench.engine.checkpoint import find_shape
+from cbench.engine.core.options import DEFAULT_MODEL, EngineOptions
+from cbench.engine.runtime.cpu import default_threads
 
 Opener = Callable[[], AbstractContextManager[Timer]]
 Results = dict[str, dict[str, Timing]]  # by case, then by engine

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from benchmarks.common import cbench, print_machine, print_table
-from harness.store.folder import new_folder
-from harness.words import milliseconds, number, percent
+from cbench.harness.formatting import milliseconds, number, percent
+from cbench.harness.results.folder import new_folder
 
 Point = dict[str, Any]
 MODES = ("continuous", "static", "dynamic", "padded")

@@ -14,20 +14,20 @@ from benchmarks import engine as race
 from benchmarks.common import cbench
 from benchmarks.contestants import Batch, Case
 from benchmarks.roofline import best_s, measure_roofline
-from engine.checkpoint import find_checkpoint
-from engine.core.loop import make_scheduler, run_loop
-from engine.core.messages import Command, Sampling, Submit
-from engine.core.options import BLOCK_TOKENS, EngineOptions
-from engine.core.plan import Copy, Plan
-from engine.runtime import sampling
-from engine.runtime.batch import flatten
-from engine.runtime.executor import ModelExecutor
-from engine.runtime.graph_runner import BUCKETS, bucket
-from engine.runtime.kernels import ops
-from engine.runtime.kernels.inputs import StepInputs
-from engine.runtime.startup import Runtime, start
-from engine.runtime.torch_runner import TorchOps, TorchRunner
-from engine.runtime.trials import trial_plan
+from cbench.engine.checkpoint import find_checkpoint
+from cbench.engine.core.loop import make_scheduler, run_loop
+from cbench.engine.core.messages import Command, Sampling, Submit
+from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions
+from cbench.engine.core.plan import Copy, Plan
+from cbench.engine.runtime import sampling
+from cbench.engine.runtime.batch import flatten
+from cbench.engine.runtime.executor import ModelExecutor
+from cbench.engine.runtime.graph_runner import BUCKETS, bucket
+from cbench.engine.runtime.kernels import ops
+from cbench.engine.runtime.kernels.inputs import StepInputs
+from cbench.engine.runtime.startup import Runtime, start
+from cbench.engine.runtime.torch_runner import TorchOps, TorchRunner
+from cbench.engine.runtime.trials import trial_plan
 
 Row = tuple[str, str, str, str]
 

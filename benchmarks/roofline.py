@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from engine.core.shape import ModelShape
+from cbench.engine.core.shape import ModelShape
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import statistics
 import time
 
 from benchmarks.common import print_machine, print_table
-from engine.core.messages import Submit
-from engine.core.options import EngineOptions, Limits
-from engine.core.policies import POLICIES
-from engine.core.scheduler import Scheduler
+from cbench.engine.core.messages import Submit
+from cbench.engine.core.options import EngineOptions, Limits
+from cbench.engine.core.policies import POLICIES
+from cbench.engine.core.scheduler import Scheduler
 
 RUNNING, QUEUES, ROUNDS, STEPS = 256, (0, 10_000), 40, 64
 

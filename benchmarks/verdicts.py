@@ -4,17 +4,17 @@ import argparse
 from threading import Event
 
 from benchmarks.common import print_table
-from engine.core.options import EngineOptions, Limits
-from engine.sim.machine import Machine
-from engine.sim.profile import Profile
-from harness.analysis.comparison import compare
-from harness.analysis.judged import Judged, judge
-from harness.store.records import Batch
-from harness.store.run import run_from_batches
-from harness.studies.contract import Terms, run_info
-from harness.targets.simulated import Simulated
-from harness.workload.build import build_schedule
-from harness.workload.files import workload_from
+from cbench.engine.core.options import EngineOptions, Limits
+from cbench.engine.sim.machine import Machine
+from cbench.engine.sim.profile import Profile
+from cbench.harness.analysis.comparison import compare
+from cbench.harness.analysis.judged import Judged, judge
+from cbench.harness.results.records import Batch
+from cbench.harness.results.run import run_from_batches
+from cbench.harness.studies.contract import Terms, run_info
+from cbench.harness.targets.simulated import Simulated
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.spec.files import workload_from
 
 SLOTS, STEP_MS, SEQUENCE_MS, MEAN_OUTPUT = 4, 8.0, 0.5, 20
 SATURATED = SLOTS / (MEAN_OUTPUT * (STEP_MS + SLOTS * SEQUENCE_MS) / 1e3)

@@ -1,6 +1,11 @@
-"""cbench from Python. The names in `__all__` are public; the packages `engine` and `harness` are private."""
+"""cbench from Python. The names in `__all__` are public; all submodules are private."""
 
-from harness.api import Result, load, run
-from harness.errors import BadInput, CbenchError
+from cbench._checkout import CHECKOUT
+
+if CHECKOUT:
+    __path__.append(str(CHECKOUT))
+
+from cbench.harness.api import Result, load, run
+from cbench.harness.errors import BadInput, CbenchError
 
 __all__ = ["BadInput", "CbenchError", "Result", "load", "run"]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.core.errors import EngineError, OptionError
-from engine.core.options import DEFAULT_MODEL, EngineOptions
-from engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
+from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.options import DEFAULT_MODEL, EngineOptions
+from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
 
 _TOKENIZER_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]

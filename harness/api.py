@@ -30,9 +30,9 @@ def load(folder: str | os.PathLike[str]) -> Result:
     import numpy as np
     import pandas as pd
 
-    from harness.analysis.judged import judge
-    from harness.analysis.summary import summarize
-    from harness.store.run import read_run
+    from cbench.harness.analysis.judged import judge
+    from cbench.harness.analysis.summary import summarize
+    from cbench.harness.results.run import read_run
 
     judged = judge(stored := read_run(Path(folder)))
     good = judged["good"] if judged.has_slo else None
@@ -57,14 +57,14 @@ def run(
     **engine: Any,
 ) -> Result:
     """Do what `cbench run` does. Further keywords are engine options, such as `token_budget=256`."""
-    from harness.errors import CbenchError
-    from harness.studies import run as running
-    from harness.studies.contract import Terms
-    from harness.studies.progress import Progress
-    from harness.targets.choice import TargetChoice
-    from harness.targets.client_options import ClientOptions
-    from harness.workload.files import load_workload, workload_from
-    from harness.workload.overrides import Overrides
+    from cbench.harness.errors import CbenchError
+    from cbench.harness.studies import run as running
+    from cbench.harness.studies.contract import Terms
+    from cbench.harness.studies.progress import Progress
+    from cbench.harness.targets.choice import TargetChoice
+    from cbench.harness.targets.client_options import ClientOptions
+    from cbench.harness.workload.spec.files import load_workload, workload_from
+    from cbench.harness.workload.spec.overrides import Overrides
 
     rate_text, count, seed_text = (None if value is None else str(value) for value in (rate, requests, seed))
     overrides = Overrides(rate_text, count, duration, seed_text, slo)

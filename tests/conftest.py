@@ -2,17 +2,19 @@ import os
 
 import pytest
 
-from engine.checkpoint import find_checkpoint
-from engine.core.options import EngineOptions
+from cbench._checkout import child_environment
+from cbench.engine.checkpoint import find_checkpoint
+from cbench.engine.core.options import EngineOptions
 from tests.support.commands import Cbench, serving
 from tests.support.mock_server import MockServer
 
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 os.environ.pop("OPENAI_API_KEY", None)
+os.environ.update(child_environment())  # processes that the tests start run this checkout
 
 # `make test` runs two lanes side by side. These tests only compute, and give way to the others, which watch a clock.
 COMPUTING = ("engine/core", "engine/runtime", "engine/sim/test_schedules", "harness/analysis", "harness/workload")
-COMPUTING += ("harness/studies/test_compare", "harness/report", "harness/store", "test_gpu_check")
+COMPUTING += ("harness/studies/test_compare", "harness/report", "harness/results", "test_gpu_check")
 IS_IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 if IS_IN_A_LANE:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would take the other lane's core

@@ -3,12 +3,12 @@
 import math
 from array import array
 
-from engine.core.messages import Cancel, Reason, Tokens
-from engine.core.options import EngineOptions, Limits, blocks_for
-from engine.core.plan import PADDING, Entry, Plan
-from engine.core.request import Request
-from engine.core.scheduler import Scheduler
-from engine.core.steps import Blocker, Step
+from cbench.engine.core.messages import Cancel, Reason, Tokens
+from cbench.engine.core.options import EngineOptions, Limits, blocks_for
+from cbench.engine.core.plan import PADDING, Entry, Plan
+from cbench.engine.core.request import Request
+from cbench.engine.core.scheduler import Scheduler
+from cbench.engine.core.steps import Blocker, Step
 
 
 class StaticScheduler(Scheduler):

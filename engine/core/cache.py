@@ -2,10 +2,10 @@
 
 from hashlib import blake2b
 
-from engine.core.blocks import BlockPool
-from engine.core.options import BLOCK_TOKENS, Limits, blocks_for
-from engine.core.plan import Copy, Plan, TableWrite
-from engine.core.request import Request
+from cbench.engine.core.blocks import BlockPool
+from cbench.engine.core.options import BLOCK_TOKENS, Limits, blocks_for
+from cbench.engine.core.plan import Copy, Plan, TableWrite
+from cbench.engine.core.request import Request
 
 
 class KVCache:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
+from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
 
 
 def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime: dict[str, Any]) -> dict[str, Any]:

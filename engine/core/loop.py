@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Protocol
 
-from engine.core.baselines import SCHEDULERS
-from engine.core.messages import Command, Output, Submit
-from engine.core.options import EngineOptions
-from engine.core.plan import Executor, Handle, Plan
-from engine.core.scheduler import Scheduler
-from engine.core.steps import Step
+from cbench.engine.core.baselines import SCHEDULERS
+from cbench.engine.core.messages import Command, Output, Submit
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.plan import Executor, Handle, Plan
+from cbench.engine.core.scheduler import Scheduler
+from cbench.engine.core.steps import Step
 
 
 class Port(Protocol):

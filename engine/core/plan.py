@@ -5,9 +5,9 @@ from typing import Protocol, TypeVar
 
 from msgspec import Struct, field
 
-from engine.core.messages import Sampling
-from engine.core.options import Limits
-from engine.core.steps import Step
+from cbench.engine.core.messages import Sampling
+from cbench.engine.core.options import Limits
+from cbench.engine.core.steps import Step
 
 PADDING = -1  # the request id of work whose result is thrown away
 

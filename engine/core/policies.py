@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
-from engine.core.messages import Submit
-from engine.core.options import EngineOptions
-from engine.core.request import Request
+from cbench.engine.core.messages import Submit
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.request import Request
 
 OVERDUE = -math.inf  # the urgency of a request that has waited past --max-wait
 

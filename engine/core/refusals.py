@@ -1,8 +1,8 @@
 """Requests that could never finish, even alone. They are refused at once, with the reason."""
 
-from engine.core.messages import Reason
-from engine.core.options import EngineOptions, Limits
-from engine.core.request import Request
+from cbench.engine.core.messages import Reason
+from cbench.engine.core.options import EngineOptions, Limits
+from cbench.engine.core.request import Request
 
 
 def refusal(request: Request, options: EngineOptions, limits: Limits) -> tuple[Reason, str] | None:

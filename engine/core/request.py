@@ -3,7 +3,7 @@
 import math
 from array import array
 
-from engine.core.messages import RequestStats, Submit
+from cbench.engine.core.messages import RequestStats, Submit
 
 NO_SLOT = -1
 

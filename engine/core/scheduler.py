@@ -3,16 +3,16 @@
 import math
 from itertools import count
 
-from engine.core.cache import KVCache
-from engine.core.drafts import draft
-from engine.core.messages import Cancel, Finished, Output, Reason, Submit, Tokens
-from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
-from engine.core.plan import Entry, Plan
-from engine.core.policies import OVERDUE, POLICIES
-from engine.core.refusals import refusal
-from engine.core.request import NO_SLOT, Request
-from engine.core.steps import Blocker, Step
-from engine.core.waiting import WaitingQueue
+from cbench.engine.core.cache import KVCache
+from cbench.engine.core.drafts import draft
+from cbench.engine.core.messages import Cancel, Finished, Output, Reason, Submit, Tokens
+from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
+from cbench.engine.core.plan import Entry, Plan
+from cbench.engine.core.policies import OVERDUE, POLICIES
+from cbench.engine.core.refusals import refusal
+from cbench.engine.core.request import NO_SLOT, Request
+from cbench.engine.core.steps import Blocker, Step
+from cbench.engine.core.waiting import WaitingQueue
 
 
 class Scheduler:

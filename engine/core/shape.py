@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engine.core.errors import OptionError
-from engine.core.options import BLOCK_TOKENS
+from cbench.engine.core.errors import OptionError
+from cbench.engine.core.options import BLOCK_TOKENS
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 

@@ -3,8 +3,8 @@
 import heapq
 from collections import OrderedDict
 
-from engine.core.policies import OVERDUE, Policy
-from engine.core.request import Request
+from cbench.engine.core.policies import OVERDUE, Policy
+from cbench.engine.core.request import Request
 
 
 class WaitingQueue:

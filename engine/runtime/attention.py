@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.core.options import BLOCK_TOKENS, blocks_for
-from engine.core.shape import ModelShape
-from engine.runtime.batch import Batch, Ints
-from engine.runtime.state import DeviceState
+from cbench.engine.core.options import BLOCK_TOKENS, blocks_for
+from cbench.engine.core.shape import ModelShape
+from cbench.engine.runtime.batch import Batch, Ints
+from cbench.engine.runtime.state import DeviceState
 
 _GROUP_COST_PAIRS = 256  # another group's calls cost about as much as this many query-key pairs of padding
 _PADDING_SHARE = 0.125

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.core.plan import Entry
+from cbench.engine.core.plan import Entry
 
 Ints = NDArray[np.int64]
 _LAST_SAMPLE = (-1,)

@@ -5,10 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engine.core.options import Limits
-from engine.core.plan import Plan
-from engine.runtime.batch import Batch, flatten
-from engine.runtime.state import DeviceState
+from cbench.engine.core.options import Limits
+from cbench.engine.core.plan import Plan
+from cbench.engine.runtime.batch import Batch, flatten
+from cbench.engine.runtime.state import DeviceState
 
 Launched = tuple[Tensor, torch.cuda.Event | None]
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.core.options import Limits
-from engine.core.plan import PADDING, Entry
-from engine.runtime.batch import Batch, flatten
-from engine.runtime.kernels import ops
-from engine.runtime.kernels.inputs import StepInputs
-from engine.runtime.model import Model
-from engine.runtime.state import DeviceState
+from cbench.engine.core.options import Limits
+from cbench.engine.core.plan import PADDING, Entry
+from cbench.engine.runtime.batch import Batch, flatten
+from cbench.engine.runtime.kernels import ops
+from cbench.engine.runtime.kernels.inputs import StepInputs
+from cbench.engine.runtime.model import Model
+from cbench.engine.runtime.state import DeviceState
 
 # Beyond the last, a step is long enough to hide the launch of its kernels.
 BUCKETS = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.runtime.model import Linear
+from cbench.engine.runtime.model import Linear
 
 _FLOAT32_ROUNDING = 2**-24
 

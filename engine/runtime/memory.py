@@ -6,10 +6,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from engine.core.errors import OptionError
-from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits, blocks_for
-from engine.runtime.executor import ModelExecutor
-from engine.runtime.trials import largest_plan
+from cbench.engine.core.errors import OptionError
+from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits, blocks_for
+from cbench.engine.runtime.executor import ModelExecutor
+from cbench.engine.runtime.trials import largest_plan
 
 GIB = 1 << 30
 

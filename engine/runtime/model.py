@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engine.core.shape import ModelShape
+from cbench.engine.core.shape import ModelShape
 
 Linear = Callable[[Tensor], Tensor]
 

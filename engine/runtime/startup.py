@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.core.errors import OptionError
-from engine.core.options import EngineOptions, Limits
-from engine.runtime import cpu, memory, trials
-from engine.runtime.executor import ModelExecutor
-from engine.runtime.linear import can_pack
-from engine.runtime.model import Model
-from engine.runtime.state import DeviceState
-from engine.runtime.torch_runner import TorchRunner
-from engine.runtime.weights import load_model
+from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.errors import OptionError
+from cbench.engine.core.options import EngineOptions, Limits
+from cbench.engine.runtime import cpu, memory, trials
+from cbench.engine.runtime.executor import ModelExecutor
+from cbench.engine.runtime.linear import can_pack
+from cbench.engine.runtime.model import Model
+from cbench.engine.runtime.state import DeviceState
+from cbench.engine.runtime.torch_runner import TorchRunner
+from cbench.engine.runtime.weights import load_model
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _build(options: EngineOptions, model: Model, *, kernels: bool, in_place: boo
         state = DeviceState(shape, limits, device, dtype)
         if not kernels:
             return ModelExecutor(limits, state, TorchRunner(model, state, in_place=in_place))
-        from engine.runtime.graph_runner import GraphRunner  # only this path needs Triton
+        from cbench.engine.runtime.graph_runner import GraphRunner  # only this path needs Triton
 
         runner = GraphRunner(model, state, limits)
         if capture:

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.core.options import BLOCK_TOKENS, Limits, blocks_for
-from engine.core.plan import Copy, Plan, TableWrite
-from engine.core.shape import ModelShape
+from cbench.engine.core.options import BLOCK_TOKENS, Limits, blocks_for
+from cbench.engine.core.plan import Copy, Plan, TableWrite
+from cbench.engine.core.shape import ModelShape
 
 
 class DeviceState:

@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.core.options import BLOCK_TOKENS
-from engine.runtime.attention import BatchedAttention
-from engine.runtime.batch import Batch
-from engine.runtime.model import Model
-from engine.runtime.sampling import sample
-from engine.runtime.state import DeviceState
+from cbench.engine.core.options import BLOCK_TOKENS
+from cbench.engine.runtime.attention import BatchedAttention
+from cbench.engine.runtime.batch import Batch
+from cbench.engine.runtime.model import Model
+from cbench.engine.runtime.sampling import sample
+from cbench.engine.runtime.state import DeviceState
 
 
 class TorchOps:

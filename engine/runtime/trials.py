@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.core.errors import EngineError
-from engine.core.messages import Sampling
-from engine.core.options import BLOCK_TOKENS, Limits, PreemptionCosts, blocks_for
-from engine.core.plan import PADDING, Copy, Entry, Plan, TableWrite
-from engine.runtime.batch import flatten
-from engine.runtime.executor import ModelExecutor, Runner
+from cbench.engine.core.errors import EngineError
+from cbench.engine.core.messages import Sampling
+from cbench.engine.core.options import BLOCK_TOKENS, Limits, PreemptionCosts, blocks_for
+from cbench.engine.core.plan import PADDING, Copy, Entry, Plan, TableWrite
+from cbench.engine.runtime.batch import flatten
+from cbench.engine.runtime.executor import ModelExecutor, Runner
 
 
 def trial_plan(limits: Limits, sequences: Sequence[tuple[int, int]], *, samples: int = 1) -> Plan:

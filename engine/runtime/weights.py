@@ -7,10 +7,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint, weight_files
-from engine.core.errors import OptionError
-from engine.runtime.linear import packed_linear, plain_linear
-from engine.runtime.model import Layer, Linear, Model, rope_table
+from cbench.engine.checkpoint import Checkpoint, weight_files
+from cbench.engine.core.errors import OptionError
+from cbench.engine.runtime.linear import packed_linear, plain_linear
+from cbench.engine.runtime.model import Layer, Linear, Model, rope_table
 
 Source = Callable[[str, tuple[int, ...]], Tensor]  # a tensor by its name in the checkpoint and its size
 

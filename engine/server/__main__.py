@@ -4,9 +4,9 @@ import sys
 
 import msgspec
 
-from engine.core.errors import EngineError, OptionError
-from engine.server.serve import serve
-from engine.server.wire import Failed, Launch, Listening, exit_with_parent
+from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.server.serve import serve
+from cbench.engine.server.wire import Failed, Launch, Listening, exit_with_parent
 
 
 def tell(message: Listening | Failed) -> None:

@@ -8,14 +8,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from engine.core.description import describe_engine
-from engine.core.errors import EngineError
-from engine.core.options import EngineOptions
-from engine.server.generate import Generator, as_api_error, json_response
-from engine.server.link import EngineLink
-from engine.server.schema import ApiError
-from engine.server.tokenizer import Tokenizer
-from engine.server.wire import Launch
+from cbench.engine.core.description import describe_engine
+from cbench.engine.core.errors import EngineError
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.server.generate import Generator, as_api_error, json_response
+from cbench.engine.server.link import EngineLink
+from cbench.engine.server.schema import ApiError
+from cbench.engine.server.tokenizer import Tokenizer
+from cbench.engine.server.wire import Launch
 
 MOST_BODY_BYTES = 8 << 20
 

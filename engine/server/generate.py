@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from engine.checkpoint import Checkpoint
-from engine.core.errors import EngineError
-from engine.core.messages import Finished, Sampling, Submit
-from engine.server.link import EngineLink, Generation
-from engine.server.replies import ChatReply, CompletionReply
-from engine.server.reply_text import ReplyText
-from engine.server.schema import ApiError, Body, ChatBody, CompletionBody, StreamOptions, parse_body
-from engine.server.tokenizer import Tokenizer
+from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.errors import EngineError
+from cbench.engine.core.messages import Finished, Sampling, Submit
+from cbench.engine.server.link import EngineLink, Generation
+from cbench.engine.server.replies import ChatReply, CompletionReply
+from cbench.engine.server.reply_text import ReplyText
+from cbench.engine.server.schema import ApiError, Body, ChatBody, CompletionBody, StreamOptions, parse_body
+from cbench.engine.server.tokenizer import Tokenizer
 
 _REFUSALS = {"too_long": 400, "cache_too_small": 400, "queue_full": 429, "cache_full": 503, "deadline": 503}
 _LONG_BODY_BYTES = 4096  # tokenizing more than this would hold up the other streams

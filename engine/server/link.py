@@ -10,11 +10,12 @@ from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
-from engine.core.errors import EngineError
-from engine.core.messages import Cancel, Finished, Submit, Tokens
-from engine.server.metrics import Metrics
-from engine.server.step_log import StepLog
-from engine.server.wire import Failed, Launch, Ready, Unframer, Update, frame
+from cbench._checkout import child_environment, module_command
+from cbench.engine.core.errors import EngineError
+from cbench.engine.core.messages import Cancel, Finished, Submit, Tokens
+from cbench.engine.server.metrics import Metrics
+from cbench.engine.server.step_log import StepLog
+from cbench.engine.server.wire import Failed, Launch, Ready, Unframer, Update, frame
 
 
 class Generation:
@@ -111,7 +112,10 @@ async def start_engine(launch: Launch) -> AsyncIterator[EngineLink]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "engine.server.worker", str(theirs.fileno()), msgspec.json.encode(launch)),
+            *module_command("cbench.engine.server.worker"),
+            str(theirs.fileno()),
+            msgspec.json.encode(launch),
+            env=child_environment(),
             pass_fds=[theirs.fileno()],
             stdin=asyncio.subprocess.PIPE,
             stdout=sys.stderr,

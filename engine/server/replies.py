@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from engine.core.messages import RequestStats
+from cbench.engine.core.messages import RequestStats
 
 
 class CompletionReply:

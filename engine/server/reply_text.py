@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from engine.server.tokenizer import Tokenizer
+from cbench.engine.server.tokenizer import Tokenizer
 
 _MOST_HELD_TOKENS = 8  # a character has at most four bytes, so a longer run of broken ones will not mend
 

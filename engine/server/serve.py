@@ -11,11 +11,11 @@ from contextlib import suppress
 import uvloop
 from aiohttp import web
 
-from engine.core.errors import EngineError
-from engine.server.app import make_app
-from engine.server.link import start_engine
-from engine.server.tokenizer import load_tokenizer
-from engine.server.wire import Launch
+from cbench.engine.core.errors import EngineError
+from cbench.engine.server.app import make_app
+from cbench.engine.server.link import start_engine
+from cbench.engine.server.tokenizer import load_tokenizer
+from cbench.engine.server.wire import Launch
 
 
 def serve(launch: Launch, host: str, port: int, on_ready: Callable[[int], None], api_key: str | None = None) -> None:

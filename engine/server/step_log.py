@@ -5,8 +5,8 @@ from collections import deque
 from itertools import islice
 from typing import Any
 
-from engine.core.messages import RequestStats
-from engine.core.steps import Step, as_columns
+from cbench.engine.core.messages import RequestStats
+from cbench.engine.core.steps import Step, as_columns
 
 KEPT = 100_000
 

@@ -9,8 +9,8 @@ import jinja2
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine.checkpoint import Checkpoint, read_json
-from engine.core.errors import OptionError
+from cbench.engine.checkpoint import Checkpoint, read_json
+from cbench.engine.core.errors import OptionError
 
 
 class Tokenizer(Protocol):

@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from engine.checkpoint import Checkpoint
-from engine.core.errors import EngineError, OptionError
-from engine.core.messages import Output
-from engine.core.options import Limits
-from engine.core.steps import Step
+from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.messages import Output
+from cbench.engine.core.options import Limits
+from cbench.engine.core.steps import Step
 
 Message = TypeVar("Message")
 _HEADER = 4

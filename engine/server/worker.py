@@ -11,12 +11,12 @@ from contextlib import suppress
 
 import msgspec
 
-from engine.core.errors import EngineError, OptionError
-from engine.core.loop import make_scheduler, run_loop
-from engine.core.messages import Command, Output
-from engine.core.options import EngineOptions
-from engine.core.steps import Step
-from engine.server.wire import Failed, Launch, Ready, Unframer, Update, exit_with_parent, frame
+from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.loop import make_scheduler, run_loop
+from cbench.engine.core.messages import Command, Output
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.steps import Step
+from cbench.engine.server.wire import Failed, Launch, Ready, Unframer, Update, exit_with_parent, frame
 
 
 class SocketPort:
@@ -41,7 +41,7 @@ class SocketPort:
 
 
 def work(link: socket.socket, launch: Launch) -> None:
-    from engine.runtime.startup import start  # here, so that a torch that fails to import is reported too
+    from cbench.engine.runtime.startup import start  # here, so that a torch that fails to import is reported too
 
     options = EngineOptions(**launch.options)
     runtime = start(options, launch.checkpoint)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from engine.core.errors import OptionError
-from engine.core.shape import ModelShape
-from engine.sim.profile import Curve, Profile, Source
+from cbench.engine.core.errors import OptionError
+from cbench.engine.core.shape import ModelShape
+from cbench.engine.sim.profile import Curve, Profile, Source
 
 
 class Card(NamedTuple):

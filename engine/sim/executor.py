@@ -2,9 +2,9 @@
 
 import random
 
-from engine.core.options import Limits
-from engine.core.plan import Entry, Plan
-from engine.sim.profile import Profile
+from cbench.engine.core.options import Limits
+from cbench.engine.core.plan import Entry, Plan
+from cbench.engine.sim.profile import Profile
 
 Launched = tuple[float, list[int]]
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from engine.core.steps import Step
-from engine.sim.profile import Curve, Profile
+from cbench.engine.core.steps import Step
+from cbench.engine.sim.profile import Curve, Profile
 
 Floats = NDArray[np.float64]
 

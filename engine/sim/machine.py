@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.checkpoint import find_shape
-from engine.core.description import describe_engine
-from engine.core.errors import OptionError
-from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits, PreemptionCosts
-from engine.core.steps import Step
-from engine.sim.data_sheets import CARDS, estimate_profile
-from engine.sim.profile import Profile, read_profile
+from cbench.engine.checkpoint import find_shape
+from cbench.engine.core.description import describe_engine
+from cbench.engine.core.errors import OptionError
+from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits, PreemptionCosts
+from cbench.engine.core.steps import Step
+from cbench.engine.sim.data_sheets import CARDS, estimate_profile
+from cbench.engine.sim.profile import Profile, read_profile
 
 VOCAB = 32_000
 _AMPLE_TOKENS = 1 << 22  # the cache and the context of a profile that names neither

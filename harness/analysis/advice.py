@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from harness.analysis.judged import Judged
-from harness.words import counted, milliseconds, percent
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.formatting import counted, milliseconds, percent
 
 CAUSES = {
     "slot": "waiting for a slot",

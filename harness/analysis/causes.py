@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.analysis.advice import CAUSES, advise
-from harness.analysis.engine_figures import CACHE_REFUSALS
-from harness.analysis.judged import Judged
-from harness.workload.randomness import Floats
+from cbench.harness.analysis.advice import CAUSES, advise
+from cbench.harness.analysis.engine_figures import CACHE_REFUSALS
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.arrays import Floats
 
 Meter = Callable[[Floats, Floats], Floats]  # how much of something lies between two times
 _BLOCKERS = ("slot", "budget", "kv", "group")

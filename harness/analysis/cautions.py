@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.judged import Judged
-from harness.store.folder import Notice
-from harness.store.records import CLIENT_FAULT
-from harness.words import counted, milliseconds, number, percent
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.formatting import counted, milliseconds, number, percent
+from cbench.harness.results.folder import Notice
+from cbench.harness.results.records import CLIENT_FAULT
 
 _LEAST_LAG_MS, _LAG_SHARE_OF_TTFT = 5.0, 0.05
 _RATE_DRIFT, _LENGTH_DRIFT, _UNASKED_HITS = 0.1, 0.02, 0.05

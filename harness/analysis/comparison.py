@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.analysis.intervals import COMPARED_LATENCIES, Estimate, estimates, half_width
-from harness.analysis.judged import Judged
+from cbench.harness.analysis.intervals import COMPARED_LATENCIES, Estimate, estimates, half_width
+from cbench.harness.analysis.judged import Judged
 
 HIGHER_IS_BETTER = ("requests_per_s", "output_tokens_per_s", "goodput_per_s", "attainment")
 METRICS = (*(f"{name}_{p}_ms" for name in COMPARED_LATENCIES for p in ("p50", "p95", "p99")), *HIGHER_IS_BETTER)

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import Judged
 
 _STARVED_TTFT_MULTIPLE, _STARVED_S = 5, 10.0
 CACHE_REFUSALS = ("cache_full", "cache_too_small")

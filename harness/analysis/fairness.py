@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.judged import Judged
-from harness.workload.randomness import Floats
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.arrays import Floats
 
 
 def fairness(judged: Judged) -> dict[str, Any] | None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.judged import Judged, Mask
-from harness.store.records import OUTCOMES
-from harness.workload.randomness import Floats
-from harness.workload.spec import LIMITS
+from cbench.harness.analysis.judged import Judged, Mask
+from cbench.harness.arrays import Floats
+from cbench.harness.results.records import OUTCOMES
+from cbench.harness.workload.spec.workload import LIMITS
 
 LATENCIES = ("queue", "ttft", "ttft_from_send", "first_answer", "itl", "tpot", "e2e", "preempted", "cancel_to_release")
 PERCENTILES = {"p50": 50, "p95": 95, "p99": 99}

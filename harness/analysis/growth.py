@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from harness.analysis.intervals import half_width
-from harness.analysis.judged import Judged
+from cbench.harness.analysis.intervals import half_width
+from cbench.harness.analysis.judged import Judged
 
 _STRETCHES = 8
 _SETTLING_SHARE = 0.2  # a batch takes a while to fill, which is no growth of the queue

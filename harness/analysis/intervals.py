@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from harness.analysis.figures import PERCENTILES, attainment, goodput
-from harness.analysis.judged import Judged, Mask
-from harness.analysis.live import SLACK_S
-from harness.workload.randomness import Floats
+from cbench.harness.analysis.figures import PERCENTILES, attainment, goodput
+from cbench.harness.analysis.judged import Judged, Mask
+from cbench.harness.analysis.live import SLACK_S
+from cbench.harness.arrays import Floats
 
 STRETCHES = 10
 _REACH = 3.0  # in standard errors

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from harness.analysis.live import SLACK_S
-from harness.store.records import CLIENT_FAULT
-from harness.store.run import Events, Run
-from harness.workload.randomness import Floats
-from harness.workload.spec import LIMITS
+from cbench.harness.analysis.live import SLACK_S
+from cbench.harness.arrays import Floats
+from cbench.harness.results.records import CLIENT_FAULT
+from cbench.harness.results.run import Events, Run
+from cbench.harness.workload.spec.workload import LIMITS
 
 Mask = NDArray[np.bool_]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from harness.store.folder import ClassInfo
-from harness.store.histograms import new_histogram
-from harness.store.records import Batch, Record
+from cbench.harness.results.folder import ClassInfo
+from cbench.harness.results.histograms import new_histogram
+from cbench.harness.results.records import Batch, Record
 
 SLACK_S = 1e-9  # a latency that equals its limit keeps it, whatever the rounding
 

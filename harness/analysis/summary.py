@@ -4,16 +4,16 @@ from typing import Any
 
 import msgspec
 
-from harness.analysis.advice import evidence
-from harness.analysis.causes import rank_causes
-from harness.analysis.cautions import cautions
-from harness.analysis.engine_figures import engine_figures, scraped_queue_ms
-from harness.analysis.fairness import fairness
-from harness.analysis.figures import by_prompt_length, group_figures, peak_concurrency, spread_ms
-from harness.analysis.growth import queue_growth
-from harness.analysis.intervals import intervals
-from harness.analysis.judged import Judged
-from harness.store.folder import FORMAT_VERSION, ClassInfo
+from cbench.harness.analysis.advice import evidence
+from cbench.harness.analysis.causes import rank_causes
+from cbench.harness.analysis.cautions import cautions
+from cbench.harness.analysis.engine_figures import engine_figures, scraped_queue_ms
+from cbench.harness.analysis.fairness import fairness
+from cbench.harness.analysis.figures import by_prompt_length, group_figures, peak_concurrency, spread_ms
+from cbench.harness.analysis.growth import queue_growth
+from cbench.harness.analysis.intervals import intervals
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.results.folder import FORMAT_VERSION, ClassInfo
 
 _MOST_ERROR_GROUPS = 20
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from engine.core.options import EngineOptions
-from harness.errors import BadInput
-from harness.targets.engine_options import TIMES
-from harness.words import flag
-from harness.workload.units import spell
+from cbench.engine.core.options import EngineOptions
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import flag
+from cbench.harness.targets.engine_options import TIMES
+from cbench.harness.workload.spec.units import spell
 
 _ALIASES = {"max_seqs": ["--max-num-seqs"], "token_budget": ["--max-num-batched-tokens"]}
 

@@ -8,10 +8,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from harness.cli.groups import flatten_groups
-from harness.cli.help import PLAIN, SectionedCommand
-from harness.errors import CbenchError
-from harness.words import plain
+from cbench.harness.cli.groups import flatten_groups
+from cbench.harness.cli.help import PLAIN, SectionedCommand
+from cbench.harness.errors import CbenchError
+from cbench.harness.formatting import plain
 
 # Each is a function of that name in that module, which is imported only when it is the one that was typed.
 _COMMANDS = {
@@ -47,7 +47,7 @@ def _app(typed: str) -> typer.Typer:
     app.callback()(_version)
     for name, (module, about) in _COMMANDS.items():
         command: Callable[..., None] = (
-            getattr(import_module(f"harness.cli.{module}"), name) if name == typed else _unused
+            getattr(import_module(f"cbench.harness.cli.{module}"), name) if name == typed else _unused
         )
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=about)
@@ -62,7 +62,7 @@ def _unused() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from harness.studies.contract import cbench_version
+        from cbench.harness.studies.contract import cbench_version
 
         print(f"cbench {cbench_version()}")
         raise typer.Exit

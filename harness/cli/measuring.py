@@ -6,18 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.cli.engine_flags import EngineFlags, given_settings
-from harness.cli.target_flags import TargetFlags
-from harness.cli.terminal import TerminalProgress, show
-from harness.cli.workload_flags import Changes, WorkloadFlags, parsed
-from harness.errors import BadInput, CbenchError
-from harness.report.run_tables import overview
-from harness.report.study_tables import capacity_overview, sweep_overview
-from harness.store.folder import REPORT
-from harness.studies import run as running
-from harness.studies.contract import Terms
-from harness.words import flag
-from harness.workload.units import MOST_RATE, parse_share, parse_span
+from cbench.harness.cli.engine_flags import EngineFlags, given_settings
+from cbench.harness.cli.target_flags import TargetFlags
+from cbench.harness.cli.terminal import TerminalProgress, show
+from cbench.harness.cli.workload_flags import Changes, WorkloadFlags, parsed
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.formatting import flag
+from cbench.harness.report.run_tables import overview
+from cbench.harness.report.study_tables import capacity_overview, sweep_overview
+from cbench.harness.results.folder import REPORT
+from cbench.harness.studies import run as running
+from cbench.harness.studies.contract import Terms
+from cbench.harness.workload.spec.units import MOST_RATE, parse_share, parse_span
 
 Out = Annotated[
     Path | None,
@@ -79,7 +79,7 @@ def sweep(
 
     Engine options and --rate take lists, like --token-budget 128,512. Alone, --token-budget sweeps a ladder.
     """
-    from harness.studies.sweep import Sweep, SweepOptions
+    from cbench.harness.studies.sweep import Sweep, SweepOptions
 
     settings, axes = _split_lists(given_settings(engine) | {"rate": changes.rate}, vary or [])
     rate = settings.pop("rate", None)
@@ -116,7 +116,7 @@ def capacity(
     ] = MOST_RATE,
 ) -> None:
     """Find the highest rate that keeps the SLO without a growing queue. --rate is where the search starts."""
-    from harness.studies.capacity import CapacityOptions, find_capacity
+    from cbench.harness.studies.capacity import CapacityOptions, find_capacity
 
     workload, choice = changes.load(source.source()), target.choice(given_settings(engine))
     has_rate = changes.rate is not None

@@ -5,20 +5,20 @@ from typing import Annotated
 
 import typer
 
-from harness.analysis.judged import judge
-from harness.analysis.summary import summarize
-from harness.cli.terminal import show, tell
-from harness.cli.workload_flags import parsed
-from harness.errors import BadInput
-from harness.report import exports
-from harness.report.run_tables import cause_table, contract_table, overview
-from harness.report.study_tables import OVERVIEWS, compare_overview
-from harness.store.folder import REPORT, read_json
-from harness.store.run import read_run
-from harness.studies.compare import GATED, compare_runs
-from harness.studies.results import rebuild_run, rebuild_study, study_kind
-from harness.words import suggestion
-from harness.workload.units import parse_share
+from cbench.harness.analysis.judged import judge
+from cbench.harness.analysis.summary import summarize
+from cbench.harness.cli.terminal import show, tell
+from cbench.harness.cli.workload_flags import parsed
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import suggestion
+from cbench.harness.report import exports
+from cbench.harness.report.run_tables import cause_table, contract_table, overview
+from cbench.harness.report.study_tables import OVERVIEWS, compare_overview
+from cbench.harness.results.folder import REPORT, read_json
+from cbench.harness.results.run import read_run
+from cbench.harness.studies.compare import GATED, compare_runs
+from cbench.harness.studies.results import rebuild_run, rebuild_study, study_kind
+from cbench.harness.workload.spec.units import parse_share
 
 Folder = Annotated[
     Path, typer.Argument(metavar="DIR", help="The folder of a run, sweep, capacity search or comparison.")

@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.engine_flags import EngineFlags, given_settings
-from harness.cli.terminal import TerminalProgress, err, tell
-from harness.cli.workload_flags import parsed
-from harness.errors import BadInput
-from harness.load.address import is_loopback
-from harness.store.folder import write_json
-from harness.targets.choice import engine_errors
-from harness.targets.engine_options import engine_options
-from harness.words import percent
-from harness.workload.units import parse_span
+from cbench.harness.cli.engine_flags import EngineFlags, given_settings
+from cbench.harness.cli.terminal import TerminalProgress, err, tell
+from cbench.harness.cli.workload_flags import parsed
+from cbench.harness.client.address import is_loopback
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import percent
+from cbench.harness.results.folder import write_json
+from cbench.harness.targets.choice import engine_errors
+from cbench.harness.targets.engine_options import engine_options
+from cbench.harness.workload.spec.units import parse_span
 
 
 def serve(
@@ -27,9 +27,9 @@ def serve(
     ] = None,
 ) -> None:
     """Serve the bundled engine with an OpenAI-style API."""
-    from engine.checkpoint import find_checkpoint
-    from engine.server.serve import serve as serve_engine
-    from engine.server.wire import Launch
+    from cbench.engine.checkpoint import find_checkpoint
+    from cbench.engine.server.serve import serve as serve_engine
+    from cbench.engine.server.wire import Launch
 
     options, api_key = engine_options(given_settings(engine)), api_key or os.environ.get("CBENCH_API_KEY")
     if not api_key and not is_loopback(host):
@@ -52,7 +52,7 @@ def calibrate(
     duration: Annotated[str, typer.Option(metavar="TIME", help="How long to time steps.")] = "2m",
 ) -> None:
     """Time real steps of the bundled engine, and fit a cost profile for --simulate."""
-    from harness.targets.calibrate import calibrate as fit_profile
+    from cbench.harness.studies.calibrate import calibrate as fit_profile
 
     options, budget_s = engine_options(given_settings(engine)), parsed("--duration", duration, parse_span)
     if file.exists():

@@ -8,14 +8,14 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from harness.cli.workload_flags import parsed
-from harness.errors import BadInput
-from harness.load.bodies import Api
-from harness.load.dialects import DIALECTS
-from harness.targets.choice import TargetChoice
-from harness.targets.client_options import ClientOptions
-from harness.words import flag
-from harness.workload.units import parse_span
+from cbench.harness.cli.workload_flags import parsed
+from cbench.harness.client.bodies import Api
+from cbench.harness.client.dialects import DIALECTS
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import flag
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.workload.spec.units import parse_span
 
 _target: Any = partial(
     typer.Option, rich_help_panel="Target (the bundled engine, unless one is given)", show_default=False

@@ -13,10 +13,10 @@ from rich.console import Console, Group
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from harness.analysis.live import Live
-from harness.report.content import Overview, Table
-from harness.studies.progress import Progress
-from harness.words import milliseconds, plain, seconds
+from cbench.harness.analysis.live import Live
+from cbench.harness.formatting import milliseconds, plain, seconds
+from cbench.harness.report.content import Overview, Table
+from cbench.harness.studies.progress import Progress
 
 _STYLES = {"good": "green", "bad": "red", "plain": ""}
 _LOG_EVERY_S, _SILENCE_S, _MOST_ROWS = 15.0, 10.0, 40

@@ -8,11 +8,11 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from harness.errors import BadInput
-from harness.store.folder import WORKLOAD
-from harness.workload.files import load_workload
-from harness.workload.overrides import Overrides
-from harness.workload.spec import Workload
+from cbench.harness.errors import BadInput
+from cbench.harness.results.folder import WORKLOAD
+from cbench.harness.workload.spec.files import load_workload
+from cbench.harness.workload.spec.overrides import Overrides
+from cbench.harness.workload.spec.workload import Workload
 
 Value = TypeVar("Value")
 _option: Any = partial(typer.Option, rich_help_panel="Workload", show_default=False)

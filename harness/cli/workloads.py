@@ -8,18 +8,18 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from harness.cli.groups import flatten_groups
-from harness.cli.terminal import out, show_table, tell
-from harness.cli.workload_flags import Changes
-from harness.errors import BadInput
-from harness.report.content import Cell, Table
-from harness.store.folder import write_text
-from harness.words import counted, number, percent, seconds
-from harness.workload.files import dump_workload, shipped_workloads
-from harness.workload.fit import fit_trace
-from harness.workload.preview import preview
-from harness.workload.randomness import Floats, Ints
-from harness.workload.spec import Workload
+from cbench.harness.arrays import Floats, Ints
+from cbench.harness.cli.groups import flatten_groups
+from cbench.harness.cli.terminal import out, show_table, tell
+from cbench.harness.cli.workload_flags import Changes
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import counted, number, percent, seconds
+from cbench.harness.report.content import Cell, Table
+from cbench.harness.results.folder import write_text
+from cbench.harness.workload.schedule.preview import preview
+from cbench.harness.workload.spec.files import dump_workload, shipped_workloads
+from cbench.harness.workload.spec.workload import Workload
+from cbench.harness.workload.traces.fit import fit_trace
 
 workload = typer.Typer(no_args_is_help=True)
 _BAR_WIDTH, _BARS, _SPARKS = 40, 10, " ▁▂▃▄▅▆▇█"
@@ -90,8 +90,8 @@ def fit(
 @workload.command()
 def schema() -> None:
     """Print the JSON Schema of workload files, for editors."""
-    from engine.core.options import EngineOptions
-    from harness.targets.engine_options import TIMES
+    from cbench.engine.core.options import EngineOptions
+    from cbench.harness.targets.engine_options import TIMES
 
     content, engine = Workload.model_json_schema(), EngineOptions.model_json_schema()
     for name in TIMES:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.words import milliseconds
+from cbench.harness.formatting import milliseconds
 
 # Okabe and Ito's colours. Each series also has its own dash and symbol, so none depends on colour.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8c8c8c")

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from harness.analysis.judged import Judged
-from harness.report.content import Overview, Table
-from harness.report.run_charts import phases
-from harness.store.folder import replacing, write_text
-from harness.words import plain
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.formatting import plain
+from cbench.harness.report.content import Overview, Table
+from cbench.harness.report.run_charts import phases
+from cbench.harness.results.folder import replacing, write_text
 
 _CSV_COLUMNS = ["id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "prompt_tokens", "output_tokens"]
 _CSV_LATENCIES = ["queue_s", "ttft_s", "ttft_from_send_s", "tpot_s", "max_itl_s", "e2e_s", "preempted_s"]

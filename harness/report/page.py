@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from harness.report.charts import Chart
-from harness.report.content import Overview, Table
+from cbench.harness.report.charts import Chart
+from cbench.harness.report.content import Overview, Table
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def render(overview: Overview, sections: list[Section]) -> str:
 
 @cache
 def _template() -> jinja2.Template:
-    folder, plotly = files("harness.templates"), find_spec("plotly")
+    folder, plotly = files("cbench.templates"), find_spec("plotly")
     assert plotly and plotly.origin
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.analysis.judged import Judged
-from harness.report.charts import BAD, COLOURS, Chart, Trace, series
-from harness.report.run_tables import LABELS
-from harness.workload.randomness import Floats
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.arrays import Floats
+from cbench.harness.report.charts import BAD, COLOURS, Chart, Trace, series
+from cbench.harness.report.run_tables import LABELS
 
 _BINS, _RATE_BINS, _MOST_DOTS, _TIMELINE_ROWS, _MOST_CLASSES = 240, 60, 2000, 60, 6
 _QUANTILES = np.concatenate([np.linspace(0, 0.9, 46), np.linspace(0.905, 1, 39)])

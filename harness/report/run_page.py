@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.judged import Judged
-from harness.report import run_charts, run_tables
-from harness.report.page import Section, render
-from harness.workload.spec import LIMITS
+from cbench.harness.analysis.judged import Judged
+from cbench.harness.report import run_charts, run_tables
+from cbench.harness.report.page import Section, render
+from cbench.harness.workload.spec.workload import LIMITS
 
 _MOST_EMBEDDED = 100_000
 

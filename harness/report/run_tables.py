@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from harness.report.content import Cell, Overview, Table, Tone
-from harness.words import UNKNOWN, counted, milliseconds, number, percent
+from cbench.harness.formatting import UNKNOWN, counted, milliseconds, number, percent
+from cbench.harness.report.content import Cell, Overview, Table, Tone
 
 Summary = dict[str, Any]
 LABELS = {"queue": "Queue time", "ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "e2e": "E2E", "max_itl": "longest gap"}

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any
 
-from harness.report import study_tables as tables
-from harness.report.charts import Chart, Trace, series, values
-from harness.report.page import Section, render
-from harness.report.run_tables import LABELS, contract_table, spelt
-from harness.report.study_tables import Point, Study, as_flags, metric_label
-from harness.words import number
+from cbench.harness.formatting import number
+from cbench.harness.report import study_tables as tables
+from cbench.harness.report.charts import Chart, Trace, series, values
+from cbench.harness.report.page import Section, render
+from cbench.harness.report.run_tables import LABELS, contract_table, spelt
+from cbench.harness.report.study_tables import Point, Study, as_flags, metric_label
 
 Curves = dict[str, list[tuple[Any, Point]]]  # for each line, its points and where they lie along x
 

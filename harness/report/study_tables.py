@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from harness.report.content import Cell, Overview, Table, Tone
-from harness.report.run_tables import LABELS, describe_target, spelt
-from harness.words import UNKNOWN, counted, flag, milliseconds, number, percent
+from cbench.harness.formatting import UNKNOWN, counted, flag, milliseconds, number, percent
+from cbench.harness.report.content import Cell, Overview, Table, Tone
+from cbench.harness.report.run_tables import LABELS, describe_target, spelt
 
 Study = dict[str, Any]
 Point = dict[str, Any]

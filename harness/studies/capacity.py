@@ -5,27 +5,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.intervals import wilson
-from harness.analysis.live import Live
-from harness.errors import BadInput, CbenchError
-from harness.store.folder import check_unused, new_folder
-from harness.studies.contract import Terms
-from harness.studies.measure import Measured, Trial, measure
-from harness.studies.points import Point, point_figures
-from harness.studies.probe import check_consent, resolve, run_probe
-from harness.studies.progress import Progress
-from harness.studies.results import write_study
-from harness.studies.run import need_slo
-from harness.targets.base import Target
-from harness.targets.choice import TargetChoice
-from harness.words import milliseconds, number, percent
-from harness.workload.arrivals import Arrival
-from harness.workload.build import build_schedule
-from harness.workload.preview import sample_schedule
-from harness.workload.schedule import Schedule
-from harness.workload.spec import Workload
-from harness.workload.stats import describe_schedule
-from harness.workload.units import MOST_RATE
+from cbench.harness.analysis.intervals import wilson
+from cbench.harness.analysis.live import Live
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.formatting import milliseconds, number, percent
+from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.studies.contract import Terms
+from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.points import Point, point_figures
+from cbench.harness.studies.probe import check_consent, resolve, run_probe
+from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.results import write_study
+from cbench.harness.studies.run import need_slo
+from cbench.harness.targets.base import Target
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.schedule.arrivals import Arrival
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.spec.units import MOST_RATE
+from cbench.harness.workload.spec.workload import Workload
 
 _MOST_PROBES = 20
 _LEAST_REQUESTS, _LEAST_SIMULATED_REQUESTS, _MOST_REQUESTS = 40, 4000, 200_000

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.comparison import CONFIDENCE, METRICS, compare
-from harness.analysis.judged import Judged, judge
-from harness.errors import BadInput
-from harness.store.folder import INFO, check_unused, new_folder
-from harness.store.run import Run, read_run
-from harness.store.vllm_results import read_vllm_results
-from harness.studies.results import study_kind, write_study
-from harness.words import suggestion
+from cbench.harness.analysis.comparison import CONFIDENCE, METRICS, compare
+from cbench.harness.analysis.judged import Judged, judge
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import suggestion
+from cbench.harness.results.folder import INFO, check_unused, new_folder
+from cbench.harness.results.run import Run, read_run
+from cbench.harness.results.vllm_results import read_vllm_results
+from cbench.harness.studies.results import study_kind, write_study
 
 GATED = (
     "ttft_p50_ms",

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.store.folder import ClassInfo, Notice, RunInfo
-from harness.studies.probe import Probe
-from harness.targets.base import Target
-from harness.words import counted
-from harness.workload.schedule import Schedule
-from harness.workload.spec import TrafficClass, Workload
-from harness.workload.units import spell
+from cbench.harness.formatting import counted
+from cbench.harness.results.folder import ClassInfo, Notice, RunInfo
+from cbench.harness.studies.probe import Probe
+from cbench.harness.targets.base import Target
+from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.spec.units import spell
+from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 _FROM_THE_TARGET = (
     "model",

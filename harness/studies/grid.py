@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.errors import BadInput
-from harness.store.folder import slug
-from harness.workload.preview import sample_schedule
-from harness.workload.spec import Workload
+from cbench.harness.errors import BadInput
+from cbench.harness.results.folder import slug
+from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.spec.workload import Workload
 
 MOST_POINTS = 2000
 LADDER = "ladder"

@@ -8,18 +8,18 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from harness.analysis.live import Live
-from harness.errors import CbenchError
-from harness.store import folder as files
-from harness.store.journal import Journal
-from harness.store.records import Batch
-from harness.studies.contract import Terms, contract, run_info
-from harness.studies.interrupts import deferring_interrupts
-from harness.studies.progress import Progress
-from harness.targets.base import Target
-from harness.workload.files import dump_workload
-from harness.workload.schedule import Schedule
-from harness.workload.spec import Workload
+from cbench.harness.analysis.live import Live
+from cbench.harness.errors import CbenchError
+from cbench.harness.results import folder as files
+from cbench.harness.results.journal import Journal
+from cbench.harness.results.records import Batch
+from cbench.harness.studies.contract import Terms, contract, run_info
+from cbench.harness.studies.interrupts import deferring_interrupts
+from cbench.harness.studies.progress import Progress
+from cbench.harness.targets.base import Target
+from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.spec.files import dump_workload
+from cbench.harness.workload.spec.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def measure(
 
 
 def _finish(folder: Path, info: files.RunInfo, log: str) -> dict[str, Any]:
-    from harness.studies.results import rebuild_run  # pandas loads only now, after the timed part
+    from cbench.harness.studies.results import rebuild_run  # pandas loads only now, after the timed part
 
     try:
         files.write_json(folder / files.INFO, info)

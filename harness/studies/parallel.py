@@ -11,12 +11,12 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 
-from harness.errors import CbenchError
-from harness.load.ray_worker import connect_to_ray
-from harness.store.folder import replacing
-from harness.studies.measure import Measured, Trial, measure
-from harness.studies.progress import Progress
-from harness.targets.base import Target
+from cbench.harness.client.ray_worker import connect_to_ray
+from cbench.harness.errors import CbenchError
+from cbench.harness.results.folder import replacing
+from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.progress import Progress
+from cbench.harness.targets.base import Target
 
 Task = tuple[Target, Trial]
 Outcome = Measured | CbenchError

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.intervals import half_width
+from cbench.harness.analysis.intervals import half_width
 
 Point = dict[str, Any]
 _LATENCIES = ("queue", "ttft", "itl", "tpot", "e2e")

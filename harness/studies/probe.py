@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.live import record_latencies
-from harness.errors import BadInput, CbenchError
-from harness.load.crew import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
-from harness.store.folder import Notice
-from harness.targets.base import Say, Target
-from harness.targets.bursts import burst, play
-from harness.targets.choice import TargetChoice
-from harness.words import number, seconds
-from harness.workload.preview import sample_schedule
-from harness.workload.schedule import Schedule, Stream
-from harness.workload.spec import TrafficClass, Workload
-from harness.workload.stats import describe_schedule
-from harness.workload.units import Relative
+from cbench.harness.analysis.live import record_latencies
+from cbench.harness.client.crew import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.formatting import number, seconds
+from cbench.harness.results.folder import Notice
+from cbench.harness.targets.base import Say, Target
+from cbench.harness.targets.bursts import burst, play
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.schedule.schedule import Schedule, Stream
+from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.spec.units import Relative
+from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 # Below these, a limit would judge the client's and the system's jitter.
 FLOORS_S = {"ttft": 0.02, "tpot": 0.002, "max_itl": 0.02, "e2e": 0.05}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.analysis.live import Live
+from cbench.harness.analysis.live import Live
 
 
 class Progress:

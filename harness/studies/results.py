@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.judged import judge
-from harness.analysis.summary import summarize
-from harness.report.run_page import run_page
-from harness.report.study_pages import STUDY_PAGES
-from harness.store import folder as files
-from harness.store.histograms import write_histograms
-from harness.store.run import read_run, write_records
+from cbench.harness.analysis.judged import judge
+from cbench.harness.analysis.summary import summarize
+from cbench.harness.report.run_page import run_page
+from cbench.harness.report.study_pages import STUDY_PAGES
+from cbench.harness.results import folder as files
+from cbench.harness.results.histograms import write_histograms
+from cbench.harness.results.run import read_run, write_records
 
 
 def rebuild_run(folder: Path) -> dict[str, Any]:

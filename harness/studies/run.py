@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from harness.errors import BadInput
-from harness.store.folder import check_unused, new_folder
-from harness.studies.contract import Terms
-from harness.studies.measure import Measured, Trial, measure
-from harness.studies.probe import check_consent, resolve, run_probe
-from harness.studies.progress import Progress
-from harness.targets.choice import TargetChoice
-from harness.workload.build import build_schedule
-from harness.workload.preview import sample_schedule
-from harness.workload.spec import Workload
+from cbench.harness.errors import BadInput
+from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.studies.contract import Terms
+from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.probe import check_consent, resolve, run_probe
+from cbench.harness.studies.progress import Progress
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.spec.workload import Workload
 
 
 def need_slo(workload: Workload, purpose: str) -> None:

@@ -8,23 +8,23 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
-from harness.errors import BadInput, CbenchError
-from harness.store import folder as files
-from harness.studies.contract import Terms
-from harness.studies.grid import LADDER, Cell, budget_ladder, cells
-from harness.studies.measure import Measured, Trial, measure
-from harness.studies.parallel import Outcome, run_tasks
-from harness.studies.points import Point, mark_best, point_figures, ranked
-from harness.studies.probe import Probe, check_consent, resolve, run_probe
-from harness.studies.progress import Progress
-from harness.studies.results import write_study
-from harness.targets.choice import TargetChoice
-from harness.words import counted, flag, number, percent, seconds
-from harness.workload.build import build_schedule
-from harness.workload.files import dump_workload
-from harness.workload.overrides import with_rate
-from harness.workload.preview import sample_schedule
-from harness.workload.spec import Workload
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.formatting import counted, flag, number, percent, seconds
+from cbench.harness.results import folder as files
+from cbench.harness.studies.contract import Terms
+from cbench.harness.studies.grid import LADDER, Cell, budget_ladder, cells
+from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.parallel import Outcome, run_tasks
+from cbench.harness.studies.points import Point, mark_best, point_figures, ranked
+from cbench.harness.studies.probe import Probe, check_consent, resolve, run_probe
+from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.results import write_study
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.spec.files import dump_workload
+from cbench.harness.workload.spec.overrides import with_rate
+from cbench.harness.workload.spec.workload import Workload
 
 _BUDGET_SWEEP_RATE = "90%"
 _START_S = 10.0  # a guess at a server's start and a run's drain, for the estimate
@@ -162,7 +162,7 @@ class Sweep:
         """The best simulated cells, each with its prediction."""
         profile = self._choice.simulate or str(self.folder / "profile.json")
         if not self._choice.simulate and not Path(profile).exists():
-            from harness.targets.calibrate import calibrate
+            from cbench.harness.studies.calibrate import calibrate
 
             files.write_json(
                 Path(profile), calibrate(self._choice.engine(self._workload), _CALIBRATION_S, self._progress.say)

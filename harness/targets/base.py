@@ -4,9 +4,9 @@ from collections.abc import Callable
 from threading import Event
 from typing import Any, Protocol
 
-from harness.store.folder import Notice
-from harness.store.records import Batch
-from harness.workload.schedule import Schedule
+from cbench.harness.results.folder import Notice
+from cbench.harness.results.records import Batch
+from cbench.harness.workload.schedule.schedule import Schedule
 
 Say = Callable[[str], None]
 

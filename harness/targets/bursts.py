@@ -7,11 +7,11 @@ from threading import Event
 
 import numpy as np
 
-from harness.errors import CbenchError
-from harness.store.records import Batch, Record
-from harness.targets.base import Target
-from harness.workload.randomness import Floats, Ints
-from harness.workload.schedule import Schedule, Stream
+from cbench.harness.arrays import Floats, Ints
+from cbench.harness.errors import CbenchError
+from cbench.harness.results.records import Batch, Record
+from cbench.harness.targets.base import Target
+from cbench.harness.workload.schedule.schedule import Schedule, Stream
 
 
 @dataclass(frozen=True)

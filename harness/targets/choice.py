@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.core.errors import EngineError, OptionError
-from engine.core.options import EngineOptions
-from harness.errors import BadInput, CbenchError
-from harness.targets.base import Say, Target
-from harness.targets.client_options import ClientOptions
-from harness.targets.endpoint import Endpoint
-from harness.targets.engine_options import engine_options
-from harness.words import flag
-from harness.workload.spec import Workload
+from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.options import EngineOptions
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.formatting import flag
+from cbench.harness.targets.base import Say, Target
+from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.targets.endpoint import Endpoint
+from cbench.harness.targets.engine_options import engine_options
+from cbench.harness.workload.spec.workload import Workload
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z][\w-]*)\}")
 
@@ -60,8 +60,8 @@ class TargetChoice:
         """Each kind is imported only when it is used, which gets the first request to a URL out sooner."""
         with engine_errors():
             if self.simulate:
-                from engine.sim.machine import find_machine
-                from harness.targets.simulated import Simulated
+                from cbench.engine.sim.machine import find_machine
+                from cbench.harness.targets.simulated import Simulated
 
                 yield Simulated(find_machine(self.simulate, self.engine(workload)))
             elif self.urls and not self.serve_cmd:
@@ -69,7 +69,7 @@ class TargetChoice:
                     say("The workload's engine settings do not apply to a server at --url.")
                 yield Endpoint(self.urls, self.client, say)
             else:
-                from harness.targets.started import bundled_engine, commanded_server
+                from cbench.harness.targets.started import bundled_engine, commanded_server
 
                 if self.serve_cmd:
                     started = commanded_server(self._command(), next(iter(self.urls), None), self.client, say)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.load.address import Address, parse_address
-from harness.load.bodies import Api
+from cbench.harness.client.address import Address, parse_address
+from cbench.harness.client.bodies import Api
 
 _SECRET_KEY = re.compile("key|token$|secret|password|auth", re.IGNORECASE)
 

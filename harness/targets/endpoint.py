@@ -8,26 +8,26 @@ from functools import cached_property, partial
 from threading import Event
 from typing import Any
 
-from harness.errors import BadInput, CbenchError
-from harness.load.address import is_loopback
-from harness.load.bodies import RequestForm
-from harness.load.crew import Crew, most_workers, spare_cores, workers_needed
-from harness.load.detect import detect_server, dialect_named, refuses_connections, reset_cache
-from harness.load.driver import Job
-from harness.load.monitor import Monitor
-from harness.load.ray_worker import RayWorker, ray_nodes
-from harness.load.trial import choose_form, send_one
-from harness.load.vocabulary import count_tokens, load_tokenizer
-from harness.load.worker import LocalWorker
-from harness.store.folder import Notice
-from harness.store.records import BROKEN, UNREACHABLE, Batch
-from harness.targets.base import Say
-from harness.targets.client_options import ClientOptions
-from harness.targets.engine_options import engine_contract
-from harness.targets.forms import candidate_forms
-from harness.targets.host import Neighbours, gpu_neighbours, hardware
-from harness.words import counted, seconds
-from harness.workload.schedule import Schedule
+from cbench.harness.client.address import is_loopback
+from cbench.harness.client.bodies import RequestForm
+from cbench.harness.client.crew import Crew, most_workers, spare_cores, workers_needed
+from cbench.harness.client.detect import detect_server, dialect_named, refuses_connections, reset_cache
+from cbench.harness.client.driver import Job
+from cbench.harness.client.monitor import Monitor
+from cbench.harness.client.ray_worker import RayWorker, ray_nodes
+from cbench.harness.client.trial import choose_form, send_one
+from cbench.harness.client.vocabulary import count_tokens, load_tokenizer
+from cbench.harness.client.worker import LocalWorker
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.formatting import counted, seconds
+from cbench.harness.results.folder import Notice
+from cbench.harness.results.records import BROKEN, UNREACHABLE, Batch
+from cbench.harness.targets.base import Say
+from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.targets.engine_options import engine_contract
+from cbench.harness.targets.forms import candidate_forms
+from cbench.harness.targets.host import Neighbours, gpu_neighbours, hardware
+from cbench.harness.workload.schedule.schedule import Schedule
 
 _LEAST_SILENCE_S = 30.0
 _MOST_SETTLE_S = 120.0

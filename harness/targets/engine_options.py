@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from engine.core.options import EngineOptions
-from harness.errors import BadInput
-from harness.words import flag
-from harness.workload.units import parse_seconds
-from harness.workload.validation import explain
+from cbench.engine.core.options import EngineOptions
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import flag
+from cbench.harness.workload.spec.units import parse_seconds
+from cbench.harness.workload.spec.validation import explain
 
 TIMES = ("batch_wait", "max_wait")
 

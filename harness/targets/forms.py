@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from harness.load.bodies import Api, RequestForm
-from harness.load.detect import Server
-from harness.load.dialects import DIALECTS
-from harness.load.vocabulary import single_token_words
-from harness.targets.client_options import ClientOptions
-from harness.workload.prompts import ordinary_ids
-from harness.workload.schedule import Schedule
+from cbench.harness.client.bodies import Api, RequestForm
+from cbench.harness.client.detect import Server
+from cbench.harness.client.dialects import DIALECTS
+from cbench.harness.client.vocabulary import single_token_words
+from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.workload.schedule.prompts import ordinary_ids
+from cbench.harness.workload.schedule.schedule import Schedule
 
 _USUAL_VOCAB = 32_000
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from harness.store.folder import Notice
-from harness.words import number
+from cbench.harness.formatting import number
+from cbench.harness.results.folder import Notice
 
 _BUSY_SHARE = 0.15
 

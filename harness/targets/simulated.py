@@ -10,18 +10,18 @@ from typing import Any
 
 import msgspec
 
-from engine.core.loop import make_scheduler, run_loop
-from engine.core.messages import Cancel, Command, Finished, Output, Submit, Tokens
-from engine.core.steps import Step, as_columns
-from engine.sim.executor import SimulatedExecutor, VirtualClock
-from engine.sim.machine import VOCAB, Machine
-from harness.store.folder import Notice
-from harness.store.records import Batch, Outcome, Record, ServerFigures, record_for
-from harness.targets.engine_options import engine_contract
-from harness.words import percent
-from harness.workload.dispatch import Dispatcher, Request
-from harness.workload.prompts import Prompts, ordinary_ids
-from harness.workload.schedule import Schedule
+from cbench.engine.core.loop import make_scheduler, run_loop
+from cbench.engine.core.messages import Cancel, Command, Finished, Output, Submit, Tokens
+from cbench.engine.core.steps import Step, as_columns
+from cbench.engine.sim.executor import SimulatedExecutor, VirtualClock
+from cbench.engine.sim.machine import VOCAB, Machine
+from cbench.harness.formatting import percent
+from cbench.harness.results.folder import Notice
+from cbench.harness.results.records import Batch, Outcome, Record, ServerFigures, record_for
+from cbench.harness.targets.engine_options import engine_contract
+from cbench.harness.workload.schedule.dispatch import Dispatcher, Request
+from cbench.harness.workload.schedule.prompts import Prompts, ordinary_ids
+from cbench.harness.workload.schedule.schedule import Schedule
 
 _BATCH_ENTRIES = 2000
 _OUTCOMES: dict[str, Outcome] = {"stop": "ok", "length": "ok", "too_long": "error"}

@@ -14,16 +14,17 @@ from typing import IO, Any
 
 import msgspec
 
-from engine.checkpoint import find_checkpoint
-from engine.core.options import EngineOptions
-from engine.server.link import describe_exit
-from engine.server.wire import Failed, Launch, Listening
-from harness.errors import BadInput, CbenchError
-from harness.load.connection import Pool, fetch, run_async
-from harness.targets.base import Say
-from harness.targets.client_options import ClientOptions
-from harness.targets.endpoint import Endpoint
-from harness.targets.host import hardware
+from cbench._checkout import child_environment, module_command
+from cbench.engine.checkpoint import find_checkpoint
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.server.link import describe_exit
+from cbench.engine.server.wire import Failed, Launch, Listening
+from cbench.harness.client.connection import Pool, fetch, run_async
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.targets.base import Say
+from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.targets.endpoint import Endpoint
+from cbench.harness.targets.host import hardware
 
 _MOST_START_S = 1800.0
 _MOST_STOP_S = 20.0
@@ -82,8 +83,8 @@ class StartedServer(Endpoint):
 def bundled_engine(engine: EngineOptions, client: ClientOptions, say: Say) -> Iterator[StartedServer]:
     launch = Launch(engine.model_dump(), find_checkpoint(engine))
     say(f"Starting the engine with {engine.model}…")
-    command = [sys.executable, "-P", "-m", "engine.server", msgspec.json.encode(launch).decode()]
-    with _running("the engine", command, talks=True) as process:
+    command = [*module_command("cbench.engine.server"), msgspec.json.encode(launch).decode()]
+    with _running("the engine", command, child_environment(), talks=True) as process:
         assert process.popen.stdout
         if not (line := process.popen.stdout.readline()):
             process.popen.wait()
@@ -119,7 +120,7 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
         )
     say(f"Starting {words[0]}…")
     command = [sys.executable, "-P", "-c", _WARDEN, *(word.replace("{port}", port) for word in words)]
-    with _running(words[0], command, talks=False) as process:
+    with _running(words[0], command, None, talks=False) as process:
         deadline = time.monotonic() + _MOST_START_S
         while not answers():
             if (ending := process.ending()) or time.monotonic() > deadline:
@@ -129,11 +130,16 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
 
 
 @contextmanager
-def _running(name: str, command: list[str], *, talks: bool) -> Iterator[_Process]:
+def _running(name: str, command: list[str], env: dict[str, str] | None, *, talks: bool) -> Iterator[_Process]:
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE if talks else log, stderr=log, start_new_session=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if talks else log,
+            stderr=log,
+            env=env,
+            start_new_session=True,
         ) as popen,
     ):
         try:

@@ -4,10 +4,10 @@ import math
 import zlib
 from collections import defaultdict, deque
 
-from engine.core.loop import make_scheduler, run_loop
-from engine.core.messages import Cancel, Finished, Submit
-from engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
-from engine.core.plan import PADDING
+from cbench.engine.core.loop import make_scheduler, run_loop
+from cbench.engine.core.messages import Cancel, Finished, Submit
+from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
+from cbench.engine.core.plan import PADDING
 
 VOCAB = 4  # so small that drafts often match and stop tokens often come
 STEP_S = 0.01

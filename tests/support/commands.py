@@ -16,8 +16,8 @@ from urllib.request import urlopen
 import pandas as pd
 import yaml
 
-from harness.cli.main import main
-from harness.load.server_metrics import read_metrics
+from cbench.harness.cli.main import main
+from cbench.harness.client.server_metrics import read_metrics
 
 CBENCH = [sys.executable, "-P", "-m", "cbench"]
 TINY = ("--model", "tiny", "--random-weights", "--threads", "1")

@@ -13,14 +13,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from engine.checkpoint import Checkpoint
-from engine.core.options import Limits
-from engine.core.shape import BUILT_IN_SHAPES
-from engine.runtime import weights
-from engine.runtime.batch import flatten
-from engine.runtime.graph_runner import GraphRunner
-from engine.runtime.state import DeviceState
-from engine.runtime.trials import trial_plan
+from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.options import Limits
+from cbench.engine.core.shape import BUILT_IN_SHAPES
+from cbench.engine.runtime import weights
+from cbench.engine.runtime.batch import flatten
+from cbench.engine.runtime.graph_runner import GraphRunner
+from cbench.engine.runtime.state import DeviceState
+from cbench.engine.runtime.trials import trial_plan
 
 POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.float64: "*fp64"}
 POINTERS[torch.int32] = "*i32"

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.core.loop import make_scheduler
-from engine.core.options import EngineOptions, Limits, PreemptionCosts
-from engine.runtime.executor import ModelExecutor
-from engine.runtime.graph_runner import GraphRunner
-from engine.runtime.state import DeviceState
-from engine.runtime.torch_runner import TorchRunner
-from engine.runtime.weights import load_model
+from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.loop import make_scheduler
+from cbench.engine.core.options import EngineOptions, Limits, PreemptionCosts
+from cbench.engine.runtime.executor import ModelExecutor
+from cbench.engine.runtime.graph_runner import GraphRunner
+from cbench.engine.runtime.state import DeviceState
+from cbench.engine.runtime.torch_runner import TorchRunner
+from cbench.engine.runtime.weights import load_model
 from tests.support.checking import Script, check_drained
 
 CPU = torch.device("cpu")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from engine.core.shape import ModelShape
-from engine.runtime.batch import Batch, Ints, ranges
-from engine.runtime.state import DeviceState
+from cbench.engine.core.shape import ModelShape
+from cbench.engine.runtime.batch import Batch, Ints, ranges
+from cbench.engine.runtime.state import DeviceState
 
 MOST_SPLITS = 32
 _LEAST_SPLIT_TOKENS = 64

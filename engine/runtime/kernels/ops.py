@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.core.options import BLOCK_TOKENS
-from engine.runtime.kernels import attention, pointwise, sampling
-from engine.runtime.kernels.inputs import MOST_SPLITS, StepInputs, Tiles
-from engine.runtime.model import Model
-from engine.runtime.state import DeviceState
+from cbench.engine.core.options import BLOCK_TOKENS
+from cbench.engine.runtime.kernels import attention, pointwise, sampling
+from cbench.engine.runtime.kernels.inputs import MOST_SPLITS, StepInputs, Tiles
+from cbench.engine.runtime.model import Model
+from cbench.engine.runtime.state import DeviceState
 
 
 class KernelOps:

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.core.blocks import BlockPool
-from engine.core.cache import KVCache
-from engine.core.messages import Cancel, Sampling, Submit
-from engine.core.options import PreemptionCosts
-from engine.core.policies import POLICIES
+from cbench.engine.core.blocks import BlockPool
+from cbench.engine.core.cache import KVCache
+from cbench.engine.core.messages import Cancel, Sampling, Submit
+from cbench.engine.core.options import PreemptionCosts
+from cbench.engine.core.policies import POLICIES
 from tests.support.checking import VOCAB, run_checked
 
 CHOICES = {

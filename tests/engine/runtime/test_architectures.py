@@ -4,12 +4,12 @@ import pytest
 import torch
 import transformers
 
-from engine.checkpoint import find_checkpoint
-from engine.core.errors import OptionError
-from engine.core.options import EngineOptions
-from engine.core.plan import Entry, Plan, TableWrite
-from engine.runtime.batch import flatten
-from engine.runtime.weights import load_model
+from cbench.engine.checkpoint import find_checkpoint
+from cbench.engine.core.errors import OptionError
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.plan import Entry, Plan, TableWrite
+from cbench.engine.runtime.batch import flatten
+from cbench.engine.runtime.weights import load_model
 from tests.support.models import CPU, make_executor, random_prompt
 
 TINY = {

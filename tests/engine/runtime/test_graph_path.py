@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.core.errors import OptionError
-from engine.core.messages import Cancel, Sampling, Submit
-from engine.core.options import EngineOptions
-from engine.core.shape import BUILT_IN_SHAPES
-from engine.runtime.graph_runner import BUCKETS, bucket
-from engine.runtime.kernels.ops import KernelOps
-from engine.runtime.startup import start
+from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.errors import OptionError
+from cbench.engine.core.messages import Cancel, Sampling, Submit
+from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.shape import BUILT_IN_SHAPES
+from cbench.engine.runtime.graph_runner import BUCKETS, bucket
+from cbench.engine.runtime.kernels.ops import KernelOps
+from cbench.engine.runtime.startup import start
 from tests.support.models import make_executor, play, random_model, random_prompt, total
 
 TINY = BUILT_IN_SHAPES["tiny"]

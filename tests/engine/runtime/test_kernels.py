@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.core.messages import Sampling
-from engine.core.plan import Entry, Plan
-from engine.core.shape import BUILT_IN_SHAPES
-from engine.runtime import sampling
-from engine.runtime.batch import flatten
-from engine.runtime.graph_runner import bucket
-from engine.runtime.kernels import ops
-from engine.runtime.kernels.inputs import StepInputs
-from engine.runtime.torch_runner import TorchOps
-from engine.runtime.trials import trial_plan
+from cbench.engine.core.messages import Sampling
+from cbench.engine.core.plan import Entry, Plan
+from cbench.engine.core.shape import BUILT_IN_SHAPES
+from cbench.engine.runtime import sampling
+from cbench.engine.runtime.batch import flatten
+from cbench.engine.runtime.graph_runner import bucket
+from cbench.engine.runtime.kernels import ops
+from cbench.engine.runtime.kernels.inputs import StepInputs
+from cbench.engine.runtime.torch_runner import TorchOps
+from cbench.engine.runtime.trials import trial_plan
 from tests.support.models import make_executor, random_model
 
 TINY = BUILT_IN_SHAPES["tiny"]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.core.messages import Submit
-from engine.runtime.weights import load_model
+from cbench.engine.core.messages import Submit
+from cbench.engine.runtime.weights import load_model
 from tests.support.models import CPU, make_executor, play, total
 
 REPLY = 20

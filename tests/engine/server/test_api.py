@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from engine.server.tokenizer import load_tokenizer
+from cbench.engine.server.tokenizer import load_tokenizer
 from tests.support.commands import serving
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -3,11 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from engine.core.shape import BUILT_IN_SHAPES
-from engine.core.steps import Step
-from engine.sim.data_sheets import CARDS, estimate_profile
-from engine.sim.fit import fit_terms, prediction_error
-from engine.sim.profile import Profile, along
+from cbench.engine.core.shape import BUILT_IN_SHAPES
+from cbench.engine.core.steps import Step
+from cbench.engine.sim.data_sheets import CARDS, estimate_profile
+from cbench.engine.sim.fit import fit_terms, prediction_error
+from cbench.engine.sim.profile import Profile, along
 from tests.support.commands import TINY
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from harness.analysis.judged import judge
-from harness.analysis.live import Live
-from harness.analysis.summary import summarize
-from harness.store.folder import ClassInfo, RunInfo
-from harness.store.records import Batch, Record
-from harness.store.run import run_from_batches
+from cbench.harness.analysis.judged import judge
+from cbench.harness.analysis.live import Live
+from cbench.harness.analysis.summary import summarize
+from cbench.harness.results.folder import ClassInfo, RunInfo
+from cbench.harness.results.records import Batch, Record
+from cbench.harness.results.run import run_from_batches
 
 
 def record(index, scheduled, times, outcome="ok", ended=None, sent=None, tokens=None):

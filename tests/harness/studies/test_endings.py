@@ -69,7 +69,7 @@ def test_when_the_engine_dies_the_run_ends_with_its_error(cbench):
     with launch(cbench, *TINY, **LONG) as process:
         wait_until(lambda: journal_size(cbench) > 8000)
         children = psutil.Process(process.pid).children(recursive=True)
-        next(child for child in children if "engine.server.worker" in child.cmdline()).kill()
+        next(child for child in children if "cbench.engine.server.worker" in child.cmdline()).kill()
         done = ended(cbench, process)
     assert (done.code, done.summary["status"]) == (1, "failed") and "killed by SIGKILL" in done.err
     assert 0 < done.summary["requests"]["ok"] < 1000 and are_gone(children)
@@ -92,7 +92,7 @@ def test_a_server_that_dies_ends_the_run(cbench, mock):
 
 
 def test_a_server_that_hangs_ends_the_run(cbench, mock, monkeypatch):
-    monkeypatch.setattr("harness.targets.endpoint._LEAST_SILENCE_S", 1.0)
+    monkeypatch.setattr("cbench.harness.targets.endpoint._LEAST_SILENCE_S", 1.0)
     server = mock()
     script, thawed = server.script, threading.Event()
     server.script = lambda sent: (len(server.load) > 5 and thawed.wait(30), script(sent))[1]

@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from harness.load.server_metrics import read_metrics
+from cbench.harness.client.server_metrics import read_metrics
 from tests.support.mock_server import DONE, HANG, Whole, steady, token, usage
 
 
@@ -75,7 +75,7 @@ def test_a_slow_tokenizer_does_not_touch_the_gaps(cbench, mock, smollm2, monkeyp
             time.sleep(0.01)
         return [11] * len(texts)
 
-    monkeypatch.setattr("harness.targets.endpoint.count_tokens", count_slowly)
+    monkeypatch.setattr("cbench.harness.targets.endpoint.count_tokens", count_slowly)
     server = mock(lambda sent: [piece for piece in steady(0, 50)(sent) if b"usage" not in piece[1]])
     done = cbench.run(
         "--url", server.url, "--tokenizer", smollm2.folder, requests=50, arrival=constant(100), output_tokens=10
@@ -220,7 +220,7 @@ def test_saturating_a_server_needs_consent(cbench, mock):
 
 
 def test_a_probed_rate_is_capped_and_a_limit_has_a_floor(cbench, mock, monkeypatch):
-    monkeypatch.setattr("harness.studies.probe.WORKER_REQUESTS_PER_S", 10)
+    monkeypatch.setattr("cbench.harness.studies.probe.WORKER_REQUESTS_PER_S", 10)
     done = cbench.run("--url", mock().url, "--probe", "--workers", "1", arrival=constant("50%"), slo={"ttft": "0.001x"})
     assert (
         done.summary["contract"]["slo"]["ttft"] == "20ms" and "rate: 5.0" in (done.folder / "workload.yaml").read_text()

@@ -4,8 +4,8 @@ import jsonschema
 import pytest
 import yaml
 
-from harness.workload.files import load_workload, shipped_workloads
-from harness.workload.overrides import Overrides
+from cbench.harness.workload.spec.files import load_workload, shipped_workloads
+from cbench.harness.workload.spec.overrides import Overrides
 
 GOOD = (
     "duration: 10s\narrival: {process: poisson, rate: 4}\nprompt_tokens: 1000\noutput_tokens: 8\nslo: {ttft: 500ms}\n"

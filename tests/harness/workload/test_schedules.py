@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.workload.build import build_schedule
-from harness.workload.dispatch import Dispatcher, Shard
-from harness.workload.files import dump_workload, load_workload, shipped_workloads, workload_from
-from harness.workload.prompts import Prompts
-from harness.workload.stats import describe_schedule
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard
+from cbench.harness.workload.schedule.prompts import Prompts
+from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.spec.files import dump_workload, load_workload, shipped_workloads, workload_from
 
 BASE = {"requests": 50_000, "arrival": {"rate": 10}, "prompt_tokens": 100, "output_tokens": 10}
 SPREAD = {"dist": "lognormal", "median": 200, "sigma": 0.8}

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from harness.errors import BadInput
-from harness.workload.build import build_schedule
-from harness.workload.files import workload_from
-from harness.workload.stats import describe_schedule
+from cbench.harness.errors import BadInput
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.spec.files import workload_from
 
 ROWS = [(0.0, 1200, 5), (1.5, 20, 60), (2.25, 300, 7), (4.0, 40, 1000)]
 START = datetime(2025, 3, 24, 23, 59, 58)  # the rows cross midnight

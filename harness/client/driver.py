@@ -1,0 +1,138 @@
+"""Plays one shard of a schedule against absolute deadlines, on one event loop."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+
+from msgspec.structs import replace
+
+from cbench.harness.client.address import Address
+from cbench.harness.client.bodies import Bodies, History, RequestForm
+from cbench.harness.client.connection import Pool
+from cbench.harness.client.exchange import Exchange, Shared
+from cbench.harness.results.records import Batch, Record, record_for
+from cbench.harness.workload.schedule.dispatch import Dispatcher, Request, Shard
+from cbench.harness.workload.schedule.schedule import Schedule
+
+_TICK_S = 0.02  # the loop's lag is sampled this often
+_TICKS_PER_BATCH = 5
+_MOST_SENDS_IN_A_TURN = 32  # then waiting reads get their stamps
+
+
+@dataclass(frozen=True)
+class Job:
+    schedule: Schedule
+    addresses: list[Address]
+    form: RequestForm
+    salt: str
+    shard: Shard = field(default_factory=Shard)
+
+
+class Driver:
+    def __init__(self, job: Job, emit: Callable[[Batch], None]) -> None:
+        self._job, self._emit = job, emit
+        self._dispatcher = Dispatcher(job.schedule, job.shard)
+        self._bodies = Bodies(job.form, job.schedule, job.salt)
+        self._pools = [Pool(address) for address in job.addresses]
+        self._heads = [address.head("POST", address.api_path + job.form.route) for address in job.addresses]
+        self._stream_numbers = {id(stream): number for number, stream in enumerate(job.schedule.streams)}
+        self._loop = asyncio.get_running_loop()
+        self._shared = Shared(self._loop, 0.0, job.form.timeout_s, self._on_end)
+        self._in_flight: dict[Exchange, bytes] = {}  # with its content, if a later turn needs that
+        self._unreported: set[Exchange] = set()
+        self._batch = Batch(0.0)
+        self._timer: asyncio.Handle | None = None
+        self._timer_due = math.inf
+        self._over = asyncio.Event()
+        self.last_status: int | None = None
+
+    async def run(self, origin: float) -> None:
+        self._shared.origin = origin
+        self._shared.heard = monotonic()
+        ticker = asyncio.create_task(self._tick())
+        try:
+            self._send_due()
+            await self._over.wait()
+            unsent = self._dispatcher.waiting(self._now())
+            for exchange in list(self._in_flight):
+                exchange.end("unfinished")
+            self._batch.records += [replace(record_for(r), ended_s=self._now()) for r in unsent if r.measured]
+            self._flush()
+        finally:
+            ticker.cancel()
+            for pool in self._pools:
+                pool.close()
+
+    def stop(self) -> None:
+        self._over.set()
+
+    def _now(self) -> float:
+        return monotonic() - self._shared.origin
+
+    def _send_due(self) -> None:
+        self._timer_due = math.inf
+        if not self._over.is_set():
+            for request in self._dispatcher.take(self._now(), _MOST_SENDS_IN_A_TURN):
+                self._send(request)
+            self._arm()
+
+    def _arm(self) -> None:
+        if self._dispatcher.done:
+            self._over.set()
+        elif (due := self._dispatcher.next_due) < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            # The loop's timers count whole milliseconds, and the last half of one is spent turning the loop.
+            self._timer, self._timer_due = self._loop.call_later(max(due - self._now(), 0), self._send_due), due
+
+    def _send(self, request: Request) -> None:
+        record = record_for(request, request.history.tokens if request.history else 0)
+        record.begun_s = self._now()
+        number = self._stream_numbers[id(request.stream)]
+        record.replica = replica = (request.session + number) % len(self._pools)
+        record.request_id = f"{self._job.salt}-{number}-{request.index}"
+        content = self._bodies.content(request)
+        body = self._bodies.body(request, content)
+        tail = f"X-Request-Id: {record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+        exchange = Exchange(self._shared, self._pools[replica], request, record, self._heads[replica] + tail + body)
+        self._in_flight[exchange] = content if request.has_next_turn else b""
+        self._unreported.add(exchange)
+        exchange.begin()
+
+    def _on_end(self, exchange: Exchange) -> None:
+        request, record, content = exchange.request, exchange.record, self._in_flight.pop(exchange)
+        self._unreported.discard(exchange)
+        self.last_status = exchange.status
+        if self._job.form.keep_text and record.counted_by == "events":
+            record.text = exchange.reply.text.decode(errors="replace")
+        if self._job.form.token_ids and record.prompt_tokens is None:
+            record.prompt_tokens = record.asked_prompt_tokens
+        if request.measured:
+            self._batch.records.append(record)
+        history = None
+        if request.has_next_turn:
+            tokens = (record.asked_prompt_tokens or 0) + record.output_tokens
+            history = History(self._bodies.with_reply(content, exchange.reply), tokens)
+        assert record.ended_s is not None
+        self._dispatcher.ended(request, record.ended_s, history)
+        self._arm()
+
+    async def _tick(self) -> None:
+        while True:
+            for _ in range(_TICKS_PER_BATCH):
+                due = monotonic() + _TICK_S
+                await asyncio.sleep(_TICK_S)
+                self._batch.loop_lag_s.append(max(monotonic() - due, 0))
+            for pool in self._pools:
+                pool.close_stale(monotonic())
+            self._flush()
+
+    def _flush(self) -> None:
+        batch, self._batch = self._batch, Batch(0.0)
+        begun: list[Record] = [replace(exchange.record) for exchange in self._unreported if exchange.request.measured]
+        self._unreported.clear()
+        batch.now_s, batch.begun, batch.in_flight = self._now(), begun, len(self._in_flight)
+        batch.heard_s = self._shared.heard - self._shared.origin
+        self._emit(batch)

@@ -1,0 +1,77 @@
+"""What every target gives back. Times are seconds from the start of the measured part.
+
+Journals hold these as arrays, so a new field goes last and has a default.
+"""
+
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from cbench.harness.workload.schedule.dispatch import Request
+
+Outcome = Literal["ok", "error", "timeout", "rejected", "cancelled", "unfinished"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+# The harness's own values of `code`. Any other is the server's.
+UNREACHABLE, BROKEN, CLIENT_FAULT = "unreachable", "connection_broken", "client_fault"
+
+
+class ServerFigures(Struct, gc=False):
+    """What the bundled engine tells of a request."""
+
+    queue_s: float | None = None
+    preemptions: int | None = None
+    preempted_s: float | None = None
+    longest_wait_s: float | None = None
+    recomputed_tokens: int | None = None
+    cached_tokens: int | None = None
+    cancel_to_release_s: float | None = None
+
+
+class Record(Struct, array_like=True, gc=False):
+    traffic_class: str
+    index: int
+    turn: int
+    scheduled_s: float
+    due_s: float  # later than scheduled_s if max_concurrency held it back
+    asked_prompt_tokens: int | None  # None for a real prompt
+    asked_output_tokens: int
+    outcome: Outcome = "unfinished"
+    error: str | None = None
+    code: str | None = None
+    begun_s: float | None = None  # when the client turned to it; opening a connection comes after
+    sent_s: float | None = None
+    first_answer_s: float | None = None  # the first token that is not reasoning
+    ended_s: float | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int = 0
+    counted_by: Literal["server", "tokenizer", "events"] = "events"
+    finish_reason: str | None = None
+    reply_digest: str | None = None
+    request_id: str | None = None
+    replica: int = 0
+    event_times: bytes = b""  # float64
+    event_tokens: bytes = b""  # int32
+    figures: ServerFigures | None = None
+    text: str | None = None  # kept only until a tokenizer has counted it
+
+
+def record_for(request: Request, earlier_tokens: int = 0) -> Record:
+    stream = request.stream
+    asked = request.prompt_tokens + (earlier_tokens if request.turn else stream.prefix_tokens)
+    place = (stream.name, request.index, request.turn)
+    return Record(*place, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
+
+
+class Batch(Struct, omit_defaults=True):
+    """What has happened since the last batch."""
+
+    now_s: float
+    records: list[Record] = []
+    begun: list[Record] = []  # still in flight; each stands in until its own record comes
+    steps: dict[str, Any] = {}  # columns
+    samples: list[dict[str, float]] = []  # of the server's metrics
+    abandoned: dict[str, ServerFigures] = {}  # by request_id: a reply cannot carry these once its client has left
+    loop_lag_s: list[float] = []
+    in_flight: int | None = None
+    heard_s: float | None = None  # when the server last sent a byte

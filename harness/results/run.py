@@ -1,0 +1,196 @@
+"""A run in memory, read from its Parquet files or from its journal."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cbench.harness.arrays import Floats, Ints
+from cbench.harness.errors import BadInput
+from cbench.harness.results import folder as files
+from cbench.harness.results.folder import RunInfo, read_info, replacing
+from cbench.harness.results.journal import is_being_written, unpack
+from cbench.harness.results.records import Batch, Record, ServerFigures
+
+_TEXT, _WHOLE, _TIME = pa.string(), pa.int64(), pa.float64()
+_RECORD_COLUMNS = {
+    "outcome": _TEXT,
+    "error": _TEXT,
+    "scheduled_s": _TIME,
+    "sent_s": _TIME,
+    "prompt_tokens": _WHOLE,
+    "output_tokens": _WHOLE,
+    "reply_digest": _TEXT,
+    "index": _WHOLE,
+    "turn": _WHOLE,
+    "due_s": _TIME,
+    "begun_s": _TIME,
+    "first_answer_s": _TIME,
+    "ended_s": _TIME,
+    "asked_prompt_tokens": _WHOLE,
+    "asked_output_tokens": _WHOLE,
+    "counted_by": _TEXT,
+    "finish_reason": _TEXT,
+    "code": _TEXT,
+    "request_id": _TEXT,
+    "replica": _WHOLE,
+}
+_FIGURE_COLUMNS = {name: _TIME if name.endswith("_s") else _WHOLE for name in ServerFigures.__struct_fields__}
+_EVENT_COLUMNS = ("event_times_s", "event_tokens")
+_FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
+_GROUP_EVENTS = 1 << 16  # bounds the memory that writing takes
+
+
+@dataclass(frozen=True)
+class Events:
+    """Every request's token-bearing events, end to end. Request i has those from starts[i] to starts[i + 1]."""
+
+    times: Floats
+    tokens: Any
+    starts: Ints
+
+    @cached_property
+    def counts(self) -> Ints:
+        return np.diff(self.starts)
+
+    def at(self, values: Any, places: Ints) -> Floats:
+        """One value for each request; NaN for a request with no events."""
+        found = np.full(len(places), np.nan)
+        found[self.counts > 0] = values[places[self.counts > 0]]
+        return found
+
+
+@dataclass(frozen=True)
+class Run:
+    info: RunInfo
+    requests: pd.DataFrame  # in order of arrival
+    events: Events
+    steps: pd.DataFrame | None = None
+    samples: pd.DataFrame | None = None
+
+
+def read_run(folder: Path) -> Run:
+    info, journal = read_info(folder), folder / files.JOURNAL
+    if journal.exists():
+        if is_being_written(journal):
+            raise BadInput(f"the run in {folder} is still going; wait for it, or stop it with Ctrl-C")
+        with journal.open("rb") as file:
+            return run_from_batches(info, unpack(file))
+    try:
+        table = pq.read_table(folder / files.REQUESTS)
+        steps, samples = (
+            pd.read_parquet(p) if p.exists() else None for p in (folder / files.STEPS, folder / files.SAMPLES)
+        )
+        lists = [table[name].combine_chunks() for name in _EVENT_COLUMNS]
+        starts = np.concatenate([[0], pc.list_value_length(lists[0]).to_numpy().cumsum()]).astype(np.int64)
+        events = Events(lists[0].flatten().to_numpy(), lists[1].flatten().to_numpy(), starts)
+        return Run(info, _frame(table.drop_columns(list(_EVENT_COLUMNS))), events, steps, samples)
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise BadInput(f"the records in {folder} are missing or damaged: {error}") from error
+
+
+def run_from_batches(info: RunInfo, batches: Iterable[Batch]) -> Run:
+    """A run that never recorded its end was killed, and counts as interrupted."""
+    tables, steps, samples, loop_lags = [], [], list[dict[str, float]](), list[float]()
+    begun: dict[tuple[str, int], Record] = {}
+    abandoned: dict[str, ServerFigures] = {}
+    pending: list[Record] = []
+    events: list[tuple[bytes, bytes]] = []
+    now_s = 0.0
+    for batch in batches:
+        begun |= {(record.traffic_class, record.index): record for record in batch.begun}
+        for record in batch.records:
+            begun.pop((record.traffic_class, record.index), None)
+        if len(pending := pending + batch.records) > 2000:
+            tables.append(_table(pending, events))
+            pending = []
+        if batch.steps:
+            steps.append(pa.table(batch.steps))
+        samples += batch.samples
+        loop_lags += batch.loop_lag_s
+        abandoned |= batch.abandoned
+        now_s = max(now_s, batch.now_s)
+    requests = _frame(pa.concat_tables([*tables, _table([*pending, *begun.values()], events)]))
+    for row, name in requests["request_id"][requests["request_id"].isin(abandoned)].items():
+        requests.loc[row, list(_FIGURE_COLUMNS)] = np.array(
+            [getattr(abandoned[name], f) for f in _FIGURE_COLUMNS], float
+        )
+    requests = requests.sort_values(["scheduled_s", "index", "class"])
+    ordered = _join_events(events, requests.index.tolist())
+    requests = requests.reset_index(drop=True)
+    requests["id"] = np.arange(len(requests))
+    requests["first_token_s"] = ordered.at(ordered.times, ordered.starts[:-1])
+    requests["last_token_s"] = ordered.at(ordered.times, ordered.starts[1:] - 1)
+
+    if info.status == "running":
+        info.status, info.failure = "interrupted", "the run was killed, and its records were recovered from the journal"
+    info.ended_s = now_s
+    if loop_lags:
+        lags_ms = np.percentile(loop_lags, [50, 95, 99, 100]) * 1e3
+        info.loop_lag_ms = dict(zip(("p50", "p95", "p99", "max"), lags_ms.tolist(), strict=True))
+    step_frame = pa.concat_tables(steps, promote_options="permissive").to_pandas() if steps else None
+    if step_frame is not None and step_frame["start_s"].iloc[0] < 0:  # leave out the warm-up
+        step_frame = step_frame[step_frame["start_s"] + step_frame["duration_s"] > 0].reset_index(drop=True)
+    return Run(info, requests, ordered, step_frame, pd.DataFrame(samples) if samples else None)
+
+
+def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table:
+    events += [(record.event_times, record.event_tokens) for record in records]
+    columns = {"class": pa.array([record.traffic_class for record in records], _TEXT)}
+    for name, kind in _RECORD_COLUMNS.items():
+        columns[name] = pa.array([getattr(record, name) for record in records], kind)
+    for name, kind in _FIGURE_COLUMNS.items():
+        columns[name] = pa.array([record.figures and getattr(record.figures, name) for record in records], kind)
+    return pa.table(columns)
+
+
+def _frame(table: pa.Table) -> pd.DataFrame:
+    """Counts that may be unknown are floats here, so that NaN can stand for null."""
+    frame = table.to_pandas()
+    return frame.astype(dict.fromkeys([*_FIGURE_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float))
+
+
+def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:
+    starts = np.cumsum([0, *(len(events[row][0]) // 8 for row in order)])
+    times, tokens = (b"".join([events[row][part] for row in order]) for part in (0, 1))
+    events.clear()
+    return Events(np.frombuffer(times), np.frombuffer(tokens, np.int32), starts)
+
+
+def write_records(folder: Path, run: Run, good: Any) -> None:
+    """Puts Parquet files in the journal's place."""
+    frame, events = run.requests.assign(good=good), run.events
+    names = [*_FIRST_COLUMNS, *(name for name in frame if name not in _FIRST_COLUMNS)]
+    kinds = _RECORD_COLUMNS | _FIGURE_COLUMNS | {"id": _WHOLE, "class": _TEXT, "good": pa.bool_()}
+    scalars = pa.table({name: pa.array(frame[name], kinds.get(name, _TIME), from_pandas=True) for name in names})
+
+    def group(first: int, end: int) -> pa.Table:
+        table, starts = scalars[first:end], events.starts[first : end + 1]
+        for name, values in zip(_EVENT_COLUMNS, (events.times, events.tokens), strict=True):
+            lists = pa.ListArray.from_arrays((starts - starts[0]).astype(np.int32), values[starts[0] : starts[-1]])
+            table = table.append_column(name, lists)
+        return table
+
+    edges = sorted(
+        {0, *np.searchsorted(events.starts, range(0, events.starts[-1], _GROUP_EVENTS)).tolist(), len(frame)}
+    )
+    with (
+        replacing(folder / files.REQUESTS) as path,
+        pq.ParquetWriter(path, group(0, 0).schema, compression="zstd") as out,
+    ):
+        for first, end in pairwise(edges):
+            out.write_table(group(first, end))
+    for name, extra in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
+        if extra is not None:
+            with replacing(folder / name) as path:
+                extra.to_parquet(path, compression="zstd", index=False)
+    files.write_json(folder / files.INFO, run.info)
+    (folder / files.JOURNAL).unlink(missing_ok=True)

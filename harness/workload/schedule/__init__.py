@@ -1,0 +1,1 @@
+"""Arrivals, lengths and prompts, drawn from a workload's seed."""

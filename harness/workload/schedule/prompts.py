@@ -1,0 +1,73 @@
+"""Prompts of exact length, made as the run goes.
+
+A prompt is a few spans of one pool of random tokens. The pool is spelt out once, so making a prompt only copies bytes.
+"""
+
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import numpy as np
+
+from cbench.harness.workload.schedule.dispatch import Request
+from cbench.harness.workload.schedule.randomness import Seed
+
+_POOL_TOKENS = 1 << 16
+_OWN_TOKENS = 7  # each is drawn alone, so that no two texts begin alike
+_PLACES = struct.Struct(f"<{_OWN_TOKENS + 1}H")
+
+
+def ordinary_ids(vocab: int) -> range:
+    """Token ids clear of the special ones, which vocabularies keep at their ends."""
+    return range(min(300, vocab // 8), min(vocab * 7 // 8, 10_000))
+
+
+class Prompts:
+    """`alphabet` holds the bytes of each token: a word, a number and a comma, or a packed id."""
+
+    def __init__(self, alphabet: Sequence[bytes], salt: str) -> None:
+        self._salt = salt
+        tokens = [alphabet[n] for n in Seed((salt,)).generator().integers(len(alphabet), size=_POOL_TOKENS).tolist()]
+        self._pool = b"".join(tokens)
+        self._offsets: list[int] = np.cumsum([0, *map(len, tokens)]).tolist()
+
+    def new_part(self, request: Request, template_tokens: int = 0) -> bytes:
+        """The request's prompt, less the earlier turns and the tokens that the server will add."""
+        return self.prefix(request) + self._own(request, max(request.prompt_tokens - template_tokens, 1))
+
+    def prefix(self, request: Request) -> bytes:
+        stream = request.stream
+        if request.turn or stream.prefix_groups is None:
+            return b""
+        group = int(stream.prefix_groups[request.session % stream.sessions])
+        return self.text(("prefix", stream.name, group), stream.prefix_tokens)
+
+    def mark(self, request: Request) -> str:
+        """Goes before a real prompt, which a server may have seen in an earlier run or round."""
+        name, is_warmup, index = _key(request)
+        key = (self._salt, name, is_warmup, index // request.stream.distinct_texts)
+        return blake2b(repr(key).encode(), digest_size=3).hexdigest()
+
+    def text(self, key: object, tokens: int) -> bytes:
+        """A shorter text of the same key is a prefix of a longer one."""
+        *own, start = _PLACES.unpack(blake2b(repr((self._salt, key)).encode(), digest_size=_PLACES.size).digest())
+        pool, offsets = self._pool, self._offsets
+        parts = [pool[offsets[place] : offsets[place + 1]] for place in own[:tokens]]
+        tokens -= len(parts)
+        while tokens:
+            end = min(start + tokens, _POOL_TOKENS)
+            parts.append(pool[offsets[start] : offsets[end]])
+            tokens, start = tokens - (end - start), 0
+        return b"".join(parts)
+
+    def _own(self, request: Request, left: int) -> bytes:
+        blocks, parts = request.stream.blocks, []
+        if blocks:
+            for block in blocks.of(request.row)[: -(-left // blocks.tokens)]:
+                parts.append(self.text(("block", request.stream.name, block), min(left, blocks.tokens)))
+                left = max(left - blocks.tokens, 0)
+        return b"".join([*parts, self.text(_key(request), left)])
+
+
+def _key(request: Request) -> tuple[str, bool, int]:
+    return request.stream.name, request.stream.is_warmup, request.index

@@ -1,0 +1,100 @@
+"""The schedule: every length and time of a run, fixed before it starts. It is plain data, which workers share."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cbench.harness.arrays import Floats, Ints
+from cbench.harness.workload.traces.rows import Blocks
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The requests of one class. A session is a run of rows; its first arrives and the others follow in turn.
+
+    A closed loop has `users` and no `arrivals`, and goes round its rows again if it uses them all.
+    """
+
+    name: str
+    prompt_tokens: Ints  # a turn's own, without its prefix and the earlier turns
+    output_tokens: Ints
+    arrivals: Floats | None = None  # for each session
+    session_starts: Ints | None = None  # each session's first row, then the number of rows; None if each has one row
+    think_s: Floats | None = None  # before each later turn
+    users: int = 0
+    user_think_s: float = 0.0
+    start_s: float = 0.0  # below 0 for a warm-up
+    until_s: float = math.inf  # nothing is scheduled from here on
+    most_requests: int | None = None
+    gate: tuple[str, int] | None = None  # a cap on requests in flight, and its name: streams of one name share it
+    prefix_tokens: int = 0
+    prefix_groups: Ints | None = None  # for each session
+    blocks: Blocks | None = None
+    texts: list[str] | None = None
+    distinct_texts: int = 1  # after so many, the texts come round again
+    cancels: NDArray[np.bool_] | None = None
+    cancel_after_s: float | None = None
+    cancel_after_tokens: int | None = None
+    tenant: str | None = None
+    priority: int | None = None
+    deadline_s: float | None = None
+
+    @property
+    def sessions(self) -> int:
+        return len(self.prompt_tokens) if self.session_starts is None else len(self.session_starts) - 1
+
+    @property
+    def is_warmup(self) -> bool:
+        return self.until_s <= 0
+
+    def whole_prompts(self) -> Ints:
+        """Each row's prompt with its prefix and earlier turns, if every reply has its full length."""
+        if self.session_starts is None:
+            return self.prompt_tokens + self.prefix_tokens
+        before = np.cumsum(self.prompt_tokens + self.output_tokens) - self.prompt_tokens - self.output_tokens
+        history = before - np.repeat(before[self.session_starts[:-1]], np.diff(self.session_starts))
+        return np.asarray(history + self.prompt_tokens + self.prefix_tokens)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    streams: list[Stream]
+    offered_s: float | None  # the span over which arrivals are offered; None for closed loops and offline
+    most_requests: int | None = None  # these two end a closed loop, whose count is not known beforehand
+    least_requests: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def measured(self) -> list[Stream]:
+        return [stream for stream in self.streams if not stream.is_warmup]
+
+    @property
+    def planned(self) -> int | None:
+        """Measured requests at most; None when that depends on the server's speed."""
+        counts = [stream.most_requests if stream.users else len(stream.prompt_tokens) for stream in self.measured]
+        known = [count for count in counts if count is not None]
+        if len(known) < len(counts):
+            return self.most_requests
+        return min(sum(known), self.most_requests or sum(known))
+
+    @property
+    def start_s(self) -> float:
+        return min(stream.start_s for stream in self.streams)
+
+    @property
+    def has_sessions(self) -> bool:
+        return any(stream.session_starts is not None for stream in self.streams)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.has_sessions or any(s.prefix_tokens or s.blocks or s.texts for s in self.streams)
+
+    def lengths(self) -> tuple[Ints, Ints]:
+        """Prompt and output tokens of the measured rows."""
+        prompts, outputs = zip(*((s.whole_prompts(), s.output_tokens) for s in self.measured), strict=True)
+        return np.concatenate(prompts), np.concatenate(outputs)
+
+    def arrivals(self) -> Floats:
+        return np.sort(np.concatenate([[], *(s.arrivals for s in self.measured if s.arrivals is not None)]))

@@ -1,0 +1,72 @@
+"""Turns pydantic's findings into one message with the file, the field and the fix."""
+
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import suggestion
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validate(kind: type[Model], content: Any, source: str) -> Model:
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        field, problem = explain(kind, error)
+        raise BadInput(": ".join(filter(None, [source, field, problem]))) from error
+
+
+def explain(kind: type[BaseModel], error: ValidationError) -> tuple[str, str]:
+    """The field and its problem. A misspelt key comes first, since it also makes the right one go missing."""
+    first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    path = [str(part) for part in first["loc"] if part != "[key]"]
+    if path[-1:] == ["value"] and first["type"] != "extra_forbidden":  # the long form of a plain number
+        path.pop()
+    return ".".join(path), _problem(kind, first)
+
+
+def _problem(kind: type[BaseModel], found: ErrorDetails) -> str:
+    given, context = repr(found["input"])[:60], found.get("ctx", {})
+    match found["type"]:
+        case "extra_forbidden":
+            return _unknown_key(kind, found["loc"])
+        case "value_error":
+            return str(context["error"])
+        case "missing":
+            return "is missing; add it"
+        case "literal_error":
+            choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+            return f"{given} is not known; {suggestion(str(found['input']), choices)}"
+        case "model_type" | "dict_type":
+            example = next(iter(_section_at(kind, found["loc"]).model_fields))
+            return f"must be keys with values, like {{{example}: ...}}, not {given}"
+        case "less_than_equal":
+            return f"must be at most {context['le']:,.10g}, not {given}"
+        case "greater_than_equal":
+            return f"must be at least {context['ge']:,.10g}, not {given}"
+    return f"{found['msg'].replace('Input should', 'must').split(', unable')[0]}, not {given}"
+
+
+def _unknown_key(kind: type[BaseModel], path: tuple[int | str, ...]) -> str:
+    section, key = _section_at(kind, path[:-1]), str(path[-1])
+    for name in section.model_fields:
+        inner = _section_in(section.model_fields[name].annotation)
+        if inner and key in inner.model_fields:
+            return f"unknown key; did you mean {name}.{key}?"
+    return f"unknown key; {suggestion(key, section.model_fields)}"
+
+
+def _section_at(kind: type[BaseModel], path: tuple[int | str, ...]) -> type[BaseModel]:
+    for part in path:
+        if part in kind.model_fields:
+            kind = _section_in(kind.model_fields[str(part)].annotation) or kind
+    return kind
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)

@@ -1,0 +1,261 @@
+"""A workload file's content."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from cbench.harness.errors import BadInput
+from cbench.harness.workload.schedule.arrivals import Arrival
+from cbench.harness.workload.schedule.lengths import Length
+from cbench.harness.workload.spec.units import (
+    Count,
+    Limit,
+    Positive,
+    Rate,
+    Relative,
+    Seconds,
+    Section,
+    Share,
+    Span,
+    Tokens,
+    Whole,
+)
+
+FORMAT_VERSION = 1
+LIMITS = ("ttft", "tpot", "max_itl", "e2e")
+DEFAULT_CLASS = "default"
+
+Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
+
+
+class Slo(Section):
+    ttft: Limit | None = Field(None, description="A time, or a multiple of the idle median such as 10x.")
+    tpot: Limit | None = None
+    max_itl: Limit | None = Field(None, description="A request's longest gap between tokens.")
+    e2e: Limit | None = None
+    attainment: Share = Field(0.9, description="The share of requests that must keep every limit.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.limits:
+            raise ValueError(f"needs at least one of {', '.join(LIMITS)}")
+        return self
+
+    @property
+    def limits(self) -> dict[str, float | Relative]:
+        return {name: limit for name in LIMITS if (limit := getattr(self, name)) is not None}
+
+
+class Cancel(Section):
+    share: Share = Field(1.0, description="The share of requests whose user gives up.")
+    after: Span | None = Field(None, description="From the send.")
+    after_tokens: Tokens | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.after or self.after_tokens):
+            raise ValueError("needs after, like 2s, or after_tokens")
+        return self
+
+
+class Prefix(Section):
+    tokens: Tokens = Field(description="Shared tokens, which come before prompt_tokens.")
+    groups: Count = Field(1, description="How many different prefixes there are.")
+
+
+class Turns(Section):
+    count: Length
+    think: Seconds = Field(0.0, description="The mean pause between a reply and the next turn.")
+    think_cv: float = Field(0.0, ge=0, le=30, description="0 is a fixed pause, and 1 an exponential one.")
+
+
+class Columns(Section):
+    timestamp: Name | None = None
+    input_length: Name | None = None
+    output_length: Name | None = None
+    prompt: Name | None = None
+
+
+class Trace(Section):
+    path: str = Field(min_length=1, description="Relative to the workload file.")
+    time_unit: Literal["ns", "us", "ms", "s", "m", "h"] | None = None
+    day_first: bool | None = Field(None, description="Whether 03/04/2025 is the third of April.")
+    columns: Columns | None = Field(None, description="The file's own names for the columns.")
+    start: Seconds | None = Field(None, description="The window's start, from the first row.")
+    end: Span | None = None
+    speed: float | None = Field(None, ge=1e-6, le=1e6, description="2 replays twice as fast.")
+    rate: Rate | None = Field(None, description="Sets the speed so that this is the mean rate.")
+    spread: bool = Field(False, description="Spread arrivals that share a coarse tick over that tick.")
+    scale_prompt: Positive | None = None
+    scale_output: Positive | None = None
+    max_prompt: Tokens | None = None
+    max_output: Tokens | None = None
+    block_tokens: Tokens | None = Field(None, description="Tokens for each of hash_ids.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.speed and self.rate:
+            raise ValueError("takes speed or rate, not both")
+        if self.end and self.end <= (self.start or 0):
+            raise ValueError("end must come after start")
+        return self
+
+
+def _shorthand(key: str, short: Any, full: Any) -> BeforeValidator:
+    def expand(value: Any) -> Any:
+        return {key: value} if isinstance(value, str | int | float) else value
+
+    return BeforeValidator(expand, json_schema_input_type=short | full)
+
+
+TraceFile = Annotated[Trace, _shorthand("path", str, Trace)]
+
+
+class Traffic(Section):
+    """What a class has. At the top of a file these describe the only class, or are defaults for every class."""
+
+    arrival: Arrival | None = None
+    prompt_tokens: Length | None = None
+    output_tokens: Length | None = None
+    trace: TraceFile | None = Field(None, description="Replay a trace. With arrival, only its lengths are used.")
+    lengths: TraceFile | None = Field(None, description="Draw both lengths in pairs from a trace's rows.")
+    prompts: TraceFile | None = Field(None, description="Real prompts, from JSON Lines or ShareGPT.")
+    slo: Slo | None = None
+    tenant: Name | None = None
+    priority: Annotated[Whole, Field(ge=-1_000_000, le=1_000_000)] | None = Field(None, description="Lower goes first.")
+    deadline: Span | None = Field(None, description="When the last token is due, from the arrival.")
+    cancel: Cancel | None = None
+    prefix: Annotated[Prefix, _shorthand("tokens", int, Prefix)] | None = None
+    turns: Annotated[Turns, _shorthand("count", int, Turns)] | None = None
+
+    @property
+    def rows(self) -> Trace | None:
+        return self.trace or self.lengths or self.prompts
+
+    @property
+    def has_relative_rate(self) -> bool:
+        if self.arrival:
+            return self.arrival.is_relative
+        return self.trace is not None and isinstance(self.trace.rate, Relative)
+
+    @property
+    def has_relative_limits(self) -> bool:
+        return self.slo is not None and any(isinstance(limit, Relative) for limit in self.slo.limits.values())
+
+    def absolute_rates(self, saturated: float) -> dict[str, Any]:
+        """The keys that change once the saturated rate is known."""
+        if self.arrival and self.arrival.is_relative:
+            return {"arrival": self.arrival.scaled(saturated)}
+        if self.trace and isinstance(share := self.trace.rate, Relative):
+            return {"trace": self.trace.model_copy(update={"rate": float(f"{share.factor * saturated:.6g}")})}
+        return {}
+
+    def problem(self) -> str | None:
+        sources = [key for key in ("trace", "lengths", "prompts") if getattr(self, key)]
+        if len(sources) > 1:
+            return f"{sources[0]} and {sources[1]} both give the lengths; keep one"
+        if not self.arrival and not self.trace:
+            return "arrival is missing; add one like `arrival: {process: poisson, rate: 4}`, or a trace"
+        if self.prompts and self.prompt_tokens:
+            return "prompt_tokens does not apply to real prompts; remove it"
+        for key in () if sources else ("prompt_tokens", "output_tokens"):
+            if not getattr(self, key):
+                return f"{key} is missing; add a length like `{key}: 128`"
+        return None
+
+
+class TrafficClass(Traffic):
+    name: Name
+    requests: Count | None = Field(None, description="Most requests of this class.")
+
+
+class Workload(Traffic):
+    format_version: Whole = FORMAT_VERSION
+    name: Name = "workload"
+    seed: Annotated[Whole, Field(ge=0)] = 0
+    duration: Span | None = Field(None, description="Arrivals end here, or at requests if that comes first.")
+    requests: Count | None = None
+    min_requests: Count | None = Field(None, description="Extends the duration until this many have arrived.")
+    warmup: Seconds | None = Field(None, description="Extra load before the measured part.")
+    max_concurrency: Count | None = Field(None, description="One cap for all the classes that have none.")
+    classes: list[TrafficClass] | None = Field(None, min_length=1, max_length=1000)
+    engine: dict[str, Any] = Field({}, description="Defaults for the engine options.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"format_version is {self.format_version}, and this cbench reads {FORMAT_VERSION}; upgrade"
+            )
+        classes = self.all_classes()
+        for index, traffic in enumerate(classes):
+            where = f"classes.{index}: " if self.classes else ""
+            if problem := traffic.problem():
+                raise ValueError(where + problem)
+            if traffic.name in [other.name for other in classes[:index]]:
+                raise ValueError(f"{where}the name {traffic.name} is used twice; give each class its own")
+            if self.requests or traffic.requests or traffic.trace:
+                continue
+            if traffic.arrival and traffic.arrival.process == "offline":
+                raise ValueError(f"{where}offline arrivals need a count; add one like `requests: 500`")
+            if not self.duration:
+                raise ValueError("nothing ends the arrivals; add `duration: 60s` or `requests: 500`")
+        return self
+
+    def all_classes(self) -> list[TrafficClass]:
+        """With the defaults from the top of the file filled in."""
+        shared = {key: value for key in Traffic.model_fields if (value := getattr(self, key)) is not None}
+        return [
+            own.model_copy(update={key: value for key, value in shared.items() if key not in own.model_fields_set})
+            for own in self.classes or [TrafficClass(name=DEFAULT_CLASS)]
+        ]
+
+    def with_classes(self, change: Callable[[TrafficClass], dict[str, Any]]) -> "Workload":
+        """A copy in which each class has the keys that `change` gives for it."""
+        changes = [change(traffic) for traffic in self.all_classes()]
+        if not self.classes:
+            return self.model_copy(update=changes[0])
+        classes = [own.model_copy(update=keys) for own, keys in zip(self.classes, changes, strict=True)]
+        replaced = set.intersection(*map(set, changes))
+        return self.model_copy(update=dict.fromkeys(replaced) | {"classes": classes})
+
+    @property
+    def has_slo(self) -> bool:
+        return any(traffic.slo for traffic in self.all_classes())
+
+    @property
+    def has_relative_rate(self) -> bool:
+        return any(traffic.has_relative_rate for traffic in self.all_classes())
+
+    @property
+    def has_relative_limits(self) -> bool:
+        return any(traffic.has_relative_limits for traffic in self.all_classes())
+
+    @property
+    def total_rate(self) -> float:
+        """Arrivals a second, over the classes that declare a number."""
+        rates = (c.arrival.mean_rate if c.arrival else c.trace and c.trace.rate for c in self.all_classes())
+        return float(f"{sum(rate for rate in rates if isinstance(rate, float)):.6g}")
+
+    def at_rate(self, rate: float | Relative) -> "Workload":
+        """Classes keep their proportions. Those with no rate stay as they are, unless no class has one."""
+        classes = self.all_classes()
+        if len(classes) == 1 and not (classes[0].arrival and classes[0].arrival.rates):
+            return self.with_classes(lambda traffic: _given_a_rate(traffic, rate))
+        rated = [traffic.arrival for traffic in classes if traffic.arrival and traffic.arrival.rates]
+        if len({arrival.is_relative for arrival in rated}) != 1 or any(not traffic.arrival for traffic in classes):
+            raise BadInput(
+                "one rate can be shared out only among classes whose arrivals have rates, all numbers or all shares; "
+                "set each like --set classes.0.arrival.rate=4"
+            )
+        relative = isinstance(rate, Relative)
+        factor = (rate.factor if isinstance(rate, Relative) else rate) / sum(arrival.mean_rate for arrival in rated)
+        return self.with_classes(lambda c: {"arrival": c.arrival and c.arrival.scaled(factor, relative=relative)})
+
+
+def _given_a_rate(traffic: TrafficClass, rate: float | Relative) -> dict[str, Any]:
+    if traffic.trace and not traffic.arrival:
+        return {"trace": traffic.trace.model_copy(update={"rate": rate, "speed": None})}
+    cap = traffic.arrival and traffic.arrival.max_concurrency
+    return {"arrival": Arrival(rate=1, max_concurrency=cap).model_copy(update={"rate": rate})}

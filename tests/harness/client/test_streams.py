@@ -1,0 +1,182 @@
+"""What servers send, through a real socket. Times are far enough apart that a busy machine cannot confuse them."""
+
+import random
+
+import numpy as np
+import pytest
+
+from cbench.harness.analysis.live import record_latencies
+from cbench.harness.client.address import parse_address
+from cbench.harness.client.bodies import RequestForm
+from cbench.harness.client.dialects import DIALECTS
+from cbench.harness.client.event_stream import EventStream
+from cbench.harness.client.trial import send_one
+from tests.support.mock_server import CLOSE, DONE, HANG, Whole, delta, event, token, usage
+
+END = token("", finish="length") + DONE
+
+
+def near(seconds):
+    return pytest.approx(seconds, abs=0.09)
+
+
+@pytest.fixture
+def hear(mock):
+    def play(pieces, timeout_s=20):
+        form = RequestForm(DIALECTS["vllm"], "completions", "m", True, timeout_s)
+        return send_one(parse_address(mock(lambda _: pieces).url), form, 16, 100)[1]
+
+    return play
+
+
+def tokens_of(record):
+    return np.frombuffer(record.event_tokens, np.int32).tolist()
+
+
+@pytest.mark.parametrize("content", [{"content": ""}, {"content": None}, {}], ids=["empty", "null", "absent"])
+def test_a_role_alone_is_no_token(hear, content):
+    record = hear(
+        [(5, delta(role="assistant", **content)), (300, delta(content="a")), (320, delta("stop", content="b"))]
+    )
+    assert (record.outcome, tokens_of(record)) == ("ok", [1, 1])
+    assert record_latencies(record)["ttft"] == near(0.3)
+
+
+def test_a_role_that_comes_with_a_token_counts(hear):
+    assert tokens_of(hear([(0, delta(role="assistant", content="a") + delta("eos_token", content="b"))])) == [1, 1]
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_reasoning_is_output_and_the_answer_has_its_own_time(hear, key):
+    record = hear([(100, delta(**{key: "r"})), (120, delta(**{key: "r"})), (400, delta("stop", content="a"))])
+    assert record.output_tokens == 3
+    assert (record_latencies(record)["ttft"], record.first_answer_s) == (near(0.1), near(0.4))
+
+
+def test_hidden_reasoning_is_not_counted_as_streamed(hear):
+    hidden = usage(52, completion_tokens_details={"reasoning_tokens": 50})
+    assert hear([(0, delta(content="a") + delta("stop", content="b") + hidden + DONE)]).output_tokens == 2
+
+
+def test_a_tool_call_is_output(hear):
+    calls = [delta(tool_calls=[{"id": "x", "function": part}]) for part in ({}, {"name": "f"}, {"arguments": "{}"})]
+    assert tokens_of(hear([(0, b"".join(calls) + delta("tool_calls") + DONE)])) == [1, 1]
+
+
+def test_a_gap_is_not_divided_among_its_tokens(hear):
+    record = hear([(100, token("a", 1)), (700, token("bcd", 4, "length"))])
+    latencies = record_latencies(record)
+    assert (tokens_of(record), latencies["max_itl"]) == ([1, 3], near(0.6))
+    assert latencies["tpot"] == pytest.approx(latencies["max_itl"] / 3)
+
+
+def test_tpot_leaves_out_all_the_tokens_of_the_first_event(hear):
+    latencies = record_latencies(hear([(100, token("abcde", 5)), (200, token("fghij", 10, "length"))]))
+    assert latencies["tpot"] == pytest.approx(latencies["max_itl"] / 5)
+
+
+def test_a_rising_count_is_a_token_without_text(hear):
+    llama = b"".join(token(text, timings={"predicted_n": n}) for n, text in enumerate(["a", "", "c"], 1))
+    assert tokens_of(hear([(0, llama + token("", 3, "length", timings={"predicted_n": 3}) + DONE)])) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "last", [usage(2), token("", 2, "length"), token("", 5, "length")], ids=["alone", "on-finish", "more"]
+)
+def test_late_usage_adds_no_time(hear, last):
+    record = hear([(100, token("a")), (120, token("b", finish="length")), (500, last + DONE)])
+    assert (len(tokens_of(record)), record_latencies(record)["e2e"]) == (2, near(0.12))
+
+
+def test_usage_is_trusted_and_its_source_is_recorded(hear):
+    counted, uncounted = (
+        hear([(0, token(" ") * 8 + token("", finish="length") + last + DONE)]) for last in (usage(8), b"")
+    )
+    assert (counted.output_tokens, counted.counted_by, uncounted.counted_by) == (8, "server", "events")
+
+
+def test_ollamas_zero_usage_and_tgis_empty_finish_are_ordinary_events(hear):
+    record = hear([(0, token("a", 0, "") + token("b", 0, "") + token("c", 3, "eos_token") + DONE)])
+    assert (record.outcome, tokens_of(record)) == ("ok", [1, 1, 1])
+
+
+STANDARD = (
+    b"\xef\xbb\xbfdata:" + token("é")[6:] + b": a comment\r\rid: 7\r\nretry: 5\r\nevent: message\r\n"
+    b'data: {"choices":\r\ndata: [{"text": "\xe2\x82\xac"}]}\r\n\r\nevent: ping\ndata: hello\n\ndata\n\n'
+    b'data: {"choices": [{"text": "\\ud83d"}]}\r\r' + token("d", finish="stop") + DONE
+)
+
+
+def test_a_stream_cut_at_every_byte_gives_the_same_tokens(hear):
+    whole, bytewise = hear([(0, STANDARD)]), hear([(n * 0.5, STANDARD[n : n + 1]) for n in range(len(STANDARD))])
+    assert (whole.outcome, whole.output_tokens) == (bytewise.outcome, bytewise.output_tokens) == ("ok", 4)
+    assert whole.reply_digest == bytewise.reply_digest
+
+
+def test_any_cuts_give_the_same_events():
+    expected, draw = EventStream().feed(STANDARD), random.Random(0)
+    for _ in range(500):
+        cuts, stream = sorted(draw.sample(range(1, len(STANDARD)), 8)), EventStream()
+        assert [
+            e for a, b in zip([0, *cuts], [*cuts, None], strict=True) for e in stream.feed(STANDARD[a:b])
+        ] == expected
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        event({"error": {"message": "out of memory"}}) + DONE,
+        event({"error": "out of memory"}),
+        event({"object": "error", "message": "out of memory"}),
+        b'event: error\ndata: {"message": "out of memory"}\n\n',
+        b'error: {"message": "out of memory"}\n\n',
+        token("", finish="length") + event({"error": {"message": "out of memory"}})[:-2],
+    ],
+)
+def test_an_error_in_the_stream_is_an_error(hear, failure):
+    record = hear([(0, token("a")), (10, failure)])
+    assert (record.outcome, record.error) == ("error", "out of memory")
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [DONE],
+        [END],
+        [token("a"), CLOSE],
+        [token("a")],
+        [token("a"), DONE],
+        [token("a", finish="abort"), DONE],
+        [b"data: <html>\n\n"],
+    ],
+    ids=["done-alone", "no-token", "close", "quiet-end", "no-finish", "abort", "not-json"],
+)
+def test_a_reply_that_does_not_end_normally_is_an_error(hear, pieces):
+    record = hear([(0, piece) for piece in pieces])
+    assert record.outcome == "error" and record.error
+    assert bool(record.event_times) == pieces[0].startswith(b'data: {"choices": [{"text": "a"')
+
+
+def test_a_reply_is_over_at_its_end_marker(hear):
+    assert hear([(0, token("a") + END), (0, HANG)]).ended_s < 10
+
+
+def test_a_server_that_does_not_stream_gives_one_event(hear):
+    record = hear(
+        Whole(
+            200,
+            {"choices": [{"message": {"content": "abc"}, "finish_reason": "stop"}], "usage": {"completion_tokens": 3}},
+        )
+    )
+    assert (record.outcome, tokens_of(record)) == ("ok", [3]) and np.isnan(record_latencies(record)["tpot"])
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(429, "rejected"), (503, "rejected"), (500, "error"), (400, "error")])
+def test_a_status_becomes_an_outcome_with_the_servers_message(hear, status, outcome):
+    record = hear(Whole(status, {"error": {"message": "not now"}}))
+    assert (record.outcome, record.error) == (outcome, f"HTTP {status}: not now")
+
+
+@pytest.mark.parametrize(("timeout_s", "outcome"), [(0.2, "timeout"), (20, "ok")])
+def test_only_the_users_timeout_applies(hear, timeout_s, outcome):
+    assert hear([(600, token("a") + END)], timeout_s).outcome == outcome
