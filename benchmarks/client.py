@@ -29,7 +29,7 @@ from cbench.engine.core.options import DEFAULT_MODEL, EngineOptions
 RATES = (20, 40, 60, 80, 100, 150, 200, 250, 300, 400, 500, 600, 800)  # requests a second
 COMMON_RATE, STEP_S, TRIES = 100, 8, 2
 MORE_TOKENS = 3_200_000
-MOST_ERROR_MS, LEAST_RATE_SHARE = 5.0, 0.95
+MAX_ERROR_MS, MIN_RATE_SHARE = 5.0, 0.95
 
 
 class Step(NamedTuple):
@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
     @property
     def is_faithful(self) -> bool:
-        return abs(self.error_ms) < MOST_ERROR_MS and self.rate_share >= LEAST_RATE_SHARE
+        return abs(self.error_ms) < MAX_ERROR_MS and self.rate_share >= MIN_RATE_SHARE
 
 
 @dataclass(frozen=True)

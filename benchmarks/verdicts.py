@@ -8,10 +8,10 @@ from cbench.engine.core.options import EngineOptions, Limits
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.profile import Profile
 from cbench.harness.analysis.comparison import compare
-from cbench.harness.analysis.judged import Judged, judge
+from cbench.harness.analysis.judged import RequestMetrics, judge
 from cbench.harness.results.records import Batch
 from cbench.harness.results.run import run_from_batches
-from cbench.harness.studies.contract import Terms, run_info
+from cbench.harness.studies.contract import RunOptions, run_info
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.files import workload_from
@@ -20,7 +20,7 @@ SLOTS, STEP_MS, SEQUENCE_MS, MEAN_OUTPUT = 4, 8.0, 0.5, 20
 SATURATED = SLOTS / (MEAN_OUTPUT * (STEP_MS + SLOTS * SEQUENCE_MS) / 1e3)
 
 
-def simulate(seed: int, load: float, requests: int, slowdown: float = 1.0) -> Judged:
+def simulate(seed: int, load: float, requests: int, slowdown: float = 1.0) -> RequestMetrics:
     lengths = {"prompt_tokens": 32, "output_tokens": {"dist": "lognormal", "mean": MEAN_OUTPUT, "sigma": 0.6}}
     keys = {"seed": seed, "requests": requests, "arrival": {"rate": load * SATURATED}, "slo": {"ttft": "200ms"}}
     workload = workload_from(keys | lengths, "the benchmark")
@@ -29,13 +29,13 @@ def simulate(seed: int, load: float, requests: int, slowdown: float = 1.0) -> Ju
         Simulated(Machine(EngineOptions(), profile, Limits(512, SLOTS, 8192, 4096))),
         build_schedule(workload),
     )
-    info, batches = run_info(workload, schedule, target, Terms()), list[Batch]()
-    target.play(schedule, "", batches.append, Event())
+    info, batches = run_info(workload, schedule, target, RunOptions()), list[Batch]()
+    target.run(schedule, "", batches.append, Event())
     info.status = "complete"
     return judge(run_from_batches(info, batches))
 
 
-def called(a: Judged, b: Judged) -> set[str]:
+def called(a: RequestMetrics, b: RequestMetrics) -> set[str]:
     return {own["verdict"] for own in compare([a], [b])["metrics"].values()} - {"unclear"}
 
 

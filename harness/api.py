@@ -59,7 +59,7 @@ def run(
     """Do what `cbench run` does. Further keywords are engine options, such as `token_budget=256`."""
     from cbench.harness.errors import CbenchError
     from cbench.harness.studies import run as running
-    from cbench.harness.studies.contract import Terms
+    from cbench.harness.studies.contract import RunOptions
     from cbench.harness.studies.progress import Progress
     from cbench.harness.targets.choice import TargetChoice
     from cbench.harness.targets.client_options import ClientOptions
@@ -80,7 +80,7 @@ def run(
     )
     choice = TargetChoice(urls, os.fspath(simulate) if simulate else None, None, engine, client)
     [result] = running.run(
-        loaded, choice, Path(out) if out else None, Terms(same_prompts), Progress(), probe=rate is not None
+        loaded, choice, Path(out) if out else None, RunOptions(same_prompts), Progress(), probe=rate is not None
     )
     if result.was_interrupted:
         raise KeyboardInterrupt

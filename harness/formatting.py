@@ -39,7 +39,7 @@ def percent(share: float | None) -> str:
     return f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

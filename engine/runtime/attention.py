@@ -19,7 +19,7 @@ from cbench.engine.runtime.state import DeviceState
 
 _GROUP_COST_PAIRS = 256  # another group's calls cost about as much as this many query-key pairs of padding
 _PADDING_SHARE = 0.125
-_MOST_GROUP_CONTEXT = 1 << 15  # bounds the memory that a group gathers
+_MAX_GROUP_CONTEXT = 1 << 15  # bounds the memory that a group gathers
 
 Group = Callable[[int, Tensor, Tensor], None]  # for a layer, reads queries and writes its rows of the output
 
@@ -52,7 +52,7 @@ def _groups(counts: Ints, contexts: Ints) -> Iterator[list[int]]:
         count, context = int(counts[index]), int(contexts[index])
         gathered = (len(members) + 1) * max(width, context)
         allowed = (pairs + count * context) * (1 + _PADDING_SHARE) + _GROUP_COST_PAIRS * math.sqrt(height)
-        if members and (gathered * height > allowed or gathered > _MOST_GROUP_CONTEXT or count == 1 < height):
+        if members and (gathered * height > allowed or gathered > _MAX_GROUP_CONTEXT or count == 1 < height):
             yield members
             members, height, width, pairs = [], 0, 0, 0
         members.append(index)

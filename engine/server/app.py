@@ -17,7 +17,7 @@ from cbench.engine.server.schema import ApiError
 from cbench.engine.server.tokenizer import Tokenizer
 from cbench.engine.server.wire import Launch
 
-MOST_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 8 << 20
 
 
 def make_app(link: EngineLink, launch: Launch, tokenizer: Tokenizer, api_key: str | None) -> web.Application:
@@ -59,7 +59,7 @@ def make_app(link: EngineLink, launch: Launch, tokenizer: Tokenizer, api_key: st
             raise ApiError(400, "after must be the cursor of an earlier answer")
         return json_response(link.log.after(int(after)))
 
-    app = web.Application(middlewares=[guard], client_max_size=MOST_BODY_BYTES)
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes(
         [
             web.post("/v1/completions", generator.complete),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cbench.engine.server.tokenizer import Tokenizer
 
-_MOST_HELD_TOKENS = 8  # a character has at most four bytes, so a longer run of broken ones will not mend
+_MAX_HELD_TOKENS = 8  # a character has at most four bytes, so a longer run of broken ones will not mend
 
 
 class ReplyText:
@@ -24,7 +24,7 @@ class ReplyText:
                 break
             self.ids.append(token)
             self._pending.append(token)
-            self._extend(force=len(self._pending) >= _MOST_HELD_TOKENS)
+            self._extend(force=len(self._pending) >= _MAX_HELD_TOKENS)
         if last and self._pending and not self.stopped:
             self._extend(force=True)
         certain = len(self._held) - (0 if last or self.stopped else self._possible_stop())

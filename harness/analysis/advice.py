@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from cbench.harness.analysis.judged import Judged
-from cbench.harness.formatting import counted, milliseconds, percent
+from cbench.harness.analysis.judged import RequestMetrics
+from cbench.harness.formatting import milliseconds, percent, pluralize
 
 CAUSES = {
     "slot": "waiting for a slot",
@@ -21,7 +21,7 @@ CAUSES = {
 }
 
 
-def advise(cause: str, judged: Judged) -> dict[str, str | None]:
+def advise(cause: str, judged: RequestMetrics) -> dict[str, str | None]:
     """`try` holds options for the next run, and `advice` the reason."""
     engine, steps = judged.run.info.contract["engine_options"], judged.run.steps
     assert steps is not None
@@ -76,7 +76,7 @@ def _kv_peak(steps: Any, engine: dict[str, Any]) -> float:
     return float(steps["kv_used_tokens"].max() / engine["kv_tokens"])
 
 
-def _budget_within_limits(judged: Judged) -> int:
+def _budget_within_limits(judged: RequestMetrics) -> int:
     """The largest power of two below today's steps whose steps should keep the limits on gaps."""
     steps = judged.run.steps
     assert steps is not None
@@ -87,7 +87,7 @@ def _budget_within_limits(judged: Judged) -> int:
     return 1 << max(int(min(fitting, tokens.max() / 2)).bit_length() - 1, 4)
 
 
-def _batch_within_limits(judged: Judged) -> int:
+def _batch_within_limits(judged: RequestMetrics) -> int:
     """A batch smaller than today's, whose decode steps should keep the limits on gaps."""
     steps = judged.run.steps
     assert steps is not None
@@ -96,7 +96,7 @@ def _batch_within_limits(judged: Judged) -> int:
     return max(min(int(steps["sequences"].quantile(0.9)) // 2, max(fitting, default=1)), 1)
 
 
-def evidence(judged: Judged, summary: dict[str, Any]) -> list[str]:
+def evidence(judged: RequestMetrics, summary: dict[str, Any]) -> list[str]:
     """Facts about the misses at a server that gives no step log. They do not add up to a cause."""
     misses = judged.table[judged["counted"] & ~judged["attained"]]
     if not judged.has_slo or not len(misses):
@@ -113,9 +113,9 @@ def evidence(judged: Judged, summary: dict[str, Any]) -> list[str]:
             f"The server reports a mean queue time of {milliseconds(queue['mean'])}, of a mean TTFT of {mean_ttft}."
         )
     if engine["peak_waiting"] is not None:
-        facts.append(f"When its metrics were read, at most {counted(int(engine['peak_waiting']), 'request')} waited.")
+        facts.append(f"When its metrics were read, at most {pluralize(int(engine['peak_waiting']), 'request')} waited.")
     if engine["peak_kv_usage"] is not None:
         facts.append(f"Its KV cache was at most {percent(engine['peak_kv_usage'])} full.")
     if engine["preemptions"] is not None:
-        facts.append(f"It counted {counted(engine['preemptions'], 'preemption')}.")
+        facts.append(f"It counted {pluralize(engine['preemptions'], 'preemption')}.")
     return [*facts, "This server gives no step log, so the time of a miss cannot be split into causes."]

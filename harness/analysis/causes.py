@@ -8,14 +8,14 @@ import pandas as pd
 
 from cbench.harness.analysis.advice import CAUSES, advise
 from cbench.harness.analysis.engine_figures import CACHE_REFUSALS
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 from cbench.harness.arrays import Floats
 
 Meter = Callable[[Floats, Floats], Floats]  # how much of something lies between two times
 _BLOCKERS = ("slot", "budget", "kv", "group")
 
 
-def rank_causes(judged: Judged) -> list[dict[str, Any]] | None:
+def rank_causes(judged: RequestMetrics) -> list[dict[str, Any]] | None:
     """Every miss has the same weight, shared among its causes by their time. None without a step log."""
     if judged.run.steps is None or not len(judged.run.steps) or not judged.has_slo:
         return None
@@ -36,7 +36,7 @@ def rank_causes(judged: Judged) -> list[dict[str, Any]] | None:
     ]
 
 
-def split_misses(judged: Judged) -> pd.DataFrame:
+def split_misses(judged: RequestMetrics) -> pd.DataFrame:
     """A row for each miss, holding the seconds of only those phases that its broken limits cover."""
     misses = judged.table[judged["counted"] & ~judged["attained"]]
     meters = _meters(judged.run.steps)
@@ -119,7 +119,7 @@ def _meters(steps: pd.DataFrame) -> dict[str, Meter]:
     return {name: meter(amount) for name, amount in amounts.items()}
 
 
-def _longest_gap_ends(judged: Judged, rows: Any) -> Floats:
+def _longest_gap_ends(judged: RequestMetrics, rows: Any) -> Floats:
     events, ends = judged.run.events, np.full(len(rows), np.nan)
     for place in np.flatnonzero(judged["broke_max_itl"][rows] & (events.counts[rows] > 1)):
         first, end = events.starts[rows[place]] + 1, events.starts[rows[place] + 1]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cbench.harness.analysis.intervals import COMPARED_LATENCIES, Estimate, estimates, half_width
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 
 HIGHER_IS_BETTER = ("requests_per_s", "output_tokens_per_s", "goodput_per_s", "attainment")
 METRICS = (*(f"{name}_{p}_ms" for name in COMPARED_LATENCIES for p in ("p50", "p95", "p99")), *HIGHER_IS_BETTER)
@@ -18,7 +18,7 @@ _LOAD_KEYS = ("arrival_process", "concurrency", "slo")
 _INCIDENTAL = ("cbench", "clock_offsets_ms", "relative")
 
 
-def compare(a: Sequence[Judged], b: Sequence[Judged]) -> dict[str, Any]:
+def compare(a: Sequence[RequestMetrics], b: Sequence[RequestMetrics]) -> dict[str, Any]:
     is_paired = all(_share_a_schedule(a[0], other) for other in (*a[1:], *b))
     first, second = ([estimates(run, _rank(run) if is_paired else None) for run in side] for side in (a, b))
     contracts = a[0].run.info.contract, b[0].run.info.contract
@@ -38,7 +38,7 @@ def compare(a: Sequence[Judged], b: Sequence[Judged]) -> dict[str, Any]:
     }
 
 
-def _share_a_schedule(a: Judged, b: Judged) -> bool:
+def _share_a_schedule(a: RequestMetrics, b: RequestMetrics) -> bool:
     """The same requests, at the same times up to a change of rate."""
     if a.run.info.contract.get("seed", "a") != b.run.info.contract.get("seed", "b") and not _same_times(a, b):
         return False
@@ -49,16 +49,16 @@ def _share_a_schedule(a: Judged, b: Judged) -> bool:
     return bool(len(both) == len(a.table) == len(b.table) and same_lengths and same_prompts)
 
 
-def _same_times(a: Judged, b: Judged) -> bool:
+def _same_times(a: RequestMetrics, b: RequestMetrics) -> bool:
     return np.array_equal(a["scheduled_s"], b["scheduled_s"])
 
 
-def _joined(a: Judged, b: Judged) -> pd.DataFrame:
+def _joined(a: RequestMetrics, b: RequestMetrics) -> pd.DataFrame:
     columns = [*_KEY, "turn", "asked_prompt_tokens", "asked_output_tokens", "ok", "reply_digest"]
     return a.table[columns].merge(b.table[columns], on=_KEY, suffixes=("_a", "_b"))
 
 
-def _rank(run: Judged) -> Any:
+def _rank(run: RequestMetrics) -> Any:
     """A request's place in its class, which is the same in every run of a schedule."""
     by_class = run.table.groupby("class")["index"]
     return ((by_class.rank() - 1) / by_class.transform("size")).to_numpy()
@@ -111,7 +111,7 @@ def _differences(a: dict[str, Any], b: dict[str, Any], path: str = "") -> Iterat
             yield path + key, x, y
 
 
-def _identical_replies(a: Judged, b: Judged) -> dict[str, int] | None:
+def _identical_replies(a: RequestMetrics, b: RequestMetrics) -> dict[str, int] | None:
     contracts = [run.run.info.contract for run in (a, b)]
     if (
         not all(c.get("same_prompts") and not c["simulated"] for c in contracts)

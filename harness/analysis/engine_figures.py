@@ -4,13 +4,13 @@ from typing import Any
 
 import pandas as pd
 
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 
 _STARVED_TTFT_MULTIPLE, _STARVED_S = 5, 10.0
 CACHE_REFUSALS = ("cache_full", "cache_too_small")
 
 
-def engine_figures(judged: Judged) -> dict[str, Any]:
+def engine_figures(judged: RequestMetrics) -> dict[str, Any]:
     table, steps, samples = judged.table, judged.run.steps, judged.run.samples
     options = judged.run.info.contract.get("engine_options")
     from_steps = (

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 from cbench.harness.arrays import Floats
 
 
-def fairness(judged: Judged) -> dict[str, Any] | None:
+def fairness(judged: RequestMetrics) -> dict[str, Any] | None:
     """Jain's index of output tokens served over each tenant's max-min fair share, while the load was being offered."""
     info, events = judged.run.info, judged.run.events
     tenant_of = {name: own.tenant or name for name, own in info.classes.items()}

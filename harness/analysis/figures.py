@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cbench.harness.analysis.judged import Judged, Mask
+from cbench.harness.analysis.judged import Mask, RequestMetrics
 from cbench.harness.arrays import Floats
 from cbench.harness.results.records import OUTCOMES
 from cbench.harness.workload.spec.workload import LIMITS
@@ -22,7 +22,7 @@ def spread_ms(seconds: Floats) -> dict[str, Any]:
     return {"count": len(seconds), **dict(zip(("mean", *PERCENTILES, "max"), values, strict=True))}
 
 
-def group_figures(judged: Judged, rows: Mask, *, has_slo: bool) -> dict[str, Any]:
+def group_figures(judged: RequestMetrics, rows: Mask, *, has_slo: bool) -> dict[str, Any]:
     ok, span = rows & judged["ok"], judged.busy_s
     outcomes = judged.table["outcome"][rows].value_counts()
     totals = {"requests": ok.sum(), **{name: judged[name][ok].sum() for name in ("output_tokens", "prompt_tokens")}}
@@ -36,18 +36,18 @@ def group_figures(judged: Judged, rows: Mask, *, has_slo: bool) -> dict[str, Any
     }
 
 
-def attainment(judged: Judged, rows: Mask) -> float | None:
+def attainment(judged: RequestMetrics, rows: Mask) -> float | None:
     counted = rows & judged["counted"]
     return float(judged["attained"][counted].mean()) if counted.any() else None
 
 
-def goodput(judged: Judged, rows: Mask) -> float | None:
+def goodput(judged: RequestMetrics, rows: Mask) -> float | None:
     if span := judged.goodput_span_s:
         return float((rows & judged["good"]).sum() / span)
     return 0.0 if rows.any() else None
 
 
-def by_prompt_length(judged: Judged) -> list[dict[str, Any]]:
+def by_prompt_length(judged: RequestMetrics) -> list[dict[str, Any]]:
     """In bands that double. A run whose prompts all lie in one band has none."""
     lengths = judged.table["prompt_tokens"].fillna(judged.table["asked_prompt_tokens"]).to_numpy()
     bands = np.floor(np.log2(np.maximum(lengths, 1)))
@@ -64,7 +64,7 @@ def by_prompt_length(judged: Judged) -> list[dict[str, Any]]:
     ]
 
 
-def peak_concurrency(judged: Judged) -> int:
+def peak_concurrency(judged: RequestMetrics) -> int:
     """A request that ends at the instant when another is sent does not overlap it."""
     sent = np.sort(judged["sent_s"][~np.isnan(judged["sent_s"])])
     ended = np.sort(np.nan_to_num(judged["ended_s"][~np.isnan(judged["sent_s"])], nan=np.inf))

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from cbench.harness.analysis.figures import PERCENTILES, attainment, goodput
-from cbench.harness.analysis.judged import Judged, Mask
+from cbench.harness.analysis.judged import Mask, RequestMetrics
 from cbench.harness.analysis.live import SLACK_S
 from cbench.harness.arrays import Floats
 
@@ -45,7 +45,7 @@ def half_width(variance: float, degrees: float, confidence: float = 0.95) -> flo
     return float(stdtrit(max(degrees, 1), (1 + confidence) / 2) * np.sqrt(variance))
 
 
-def estimates(judged: Judged, rank: Floats | None = None) -> dict[str, Estimate]:
+def estimates(judged: RequestMetrics, rank: Floats | None = None) -> dict[str, Estimate]:
     """`rank` places each request between 0 and 1; by default in order of arrival."""
     count = len(judged.table)
     stretch = np.floor((np.arange(count) / max(count, 1) if rank is None else rank) * STRETCHES)
@@ -63,7 +63,7 @@ def estimates(judged: Judged, rank: Floats | None = None) -> dict[str, Estimate]
     return {name: estimate for name, estimate in found.items() if np.isfinite(estimate.value)}
 
 
-def intervals(judged: Judged) -> dict[str, list[float] | None]:
+def intervals(judged: RequestMetrics) -> dict[str, list[float] | None]:
     """95% intervals for the summary."""
     found: dict[str, list[float] | None] = {}
     for name, estimate in estimates(judged).items():
@@ -82,7 +82,7 @@ def wilson(share: float, count: int, confidence: float = 0.95) -> tuple[float, f
     return max(float((centre - half) / (1 + z2)), 0.0), min(float((centre + half) / (1 + z2)), 1.0)
 
 
-def _percentiles(judged: Judged, name: str, parts: list[Mask]) -> dict[str, Estimate]:
+def _percentiles(judged: RequestMetrics, name: str, parts: list[Mask]) -> dict[str, Estimate]:
     """Where latencies come in steps or have a long tail, a percentile moves further than its stretches show.
 
     So its error is at least Woodruff's: how far it would move if its rank were off by that rank's own error.
@@ -117,7 +117,7 @@ def _count_below(ordered: Floats, values: Floats) -> Floats:
     return (np.searchsorted(ordered, values - SLACK_S) + np.searchsorted(ordered, values + SLACK_S)) / 2
 
 
-def _rate(judged: Judged, amounts: Floats | Mask) -> Estimate:
+def _rate(judged: RequestMetrics, amounts: Floats | Mask) -> Estimate:
     """The stretches are of time, and a request's amount is spread evenly from its first token to its last."""
     span, rows = judged.busy_s or np.nan, amounts > 0
     first, last = judged["first_token_s"][rows], judged["last_token_s"][rows]
@@ -127,7 +127,7 @@ def _rate(judged: Judged, amounts: Floats | Mask) -> Estimate:
     return Estimate(float(amounts.sum() / span), stretches if len(amounts) >= STRETCHES else stretches * np.nan)
 
 
-def _goodput(judged: Judged) -> Estimate:
+def _goodput(judged: RequestMetrics) -> Estimate:
     span = judged.goodput_span_s
     if not span or judged.run.info.offered_s is None:
         return _rate(judged, judged["good"]) if span else Estimate(0.0, np.full(STRETCHES, np.nan))

@@ -18,7 +18,7 @@ Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Judged:
+class RequestMetrics:
     run: Run
     table: pd.DataFrame  # the run's requests, with the columns that `judge` adds
     gaps: Floats  # before each event; NaN before a request's first
@@ -61,7 +61,7 @@ class Judged:
         return offered_s if info.status == "complete" else min(offered_s, info.ended_s or offered_s)
 
 
-def judge(run: Run) -> Judged:
+def judge(run: Run) -> RequestMetrics:
     table, events = run.requests.copy(), run.events
     gaps = _gaps(events)
     scheduled, first, last = table["scheduled_s"], table["first_token_s"], table["last_token_s"]
@@ -92,7 +92,7 @@ def judge(run: Run) -> Judged:
     table["good"] = ok & ~broke
     table["attained"] = table["good"] | ((table["outcome"] == "cancelled") & ~broke)
     table["counted"] = ((table["outcome"] != "unfinished") | broke) & ~table["code"].isin([CLIENT_FAULT])
-    return Judged(run, table, gaps)
+    return RequestMetrics(run, table, gaps)
 
 
 def _gaps(events: Events) -> Floats:

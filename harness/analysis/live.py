@@ -7,7 +7,7 @@ import numpy as np
 
 from cbench.harness.results.folder import ClassInfo
 from cbench.harness.results.histograms import new_histogram
-from cbench.harness.results.records import Batch, Record
+from cbench.harness.results.records import Record, RecordBatch
 
 SLACK_S = 1e-9  # a latency that equals its limit keeps it, whatever the rounding
 
@@ -22,7 +22,7 @@ class Live:
         self.on_change: Callable[[], None] = lambda: None
         self._ttft = new_histogram()
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: RecordBatch) -> None:
         self.now_s = max(self.now_s, batch.now_s)
         self.heard_s = max(self.heard_s, batch.heard_s or 0)
         self.in_flight = self.in_flight if batch.in_flight is None else batch.in_flight

@@ -12,13 +12,13 @@ from cbench.harness.analysis.fairness import fairness
 from cbench.harness.analysis.figures import by_prompt_length, group_figures, peak_concurrency, spread_ms
 from cbench.harness.analysis.growth import queue_growth
 from cbench.harness.analysis.intervals import intervals
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 from cbench.harness.results.folder import FORMAT_VERSION, ClassInfo
 
-_MOST_ERROR_GROUPS = 20
+_MAX_ERROR_GROUPS = 20
 
 
-def summarize(judged: Judged) -> dict[str, Any]:
+def summarize(judged: RequestMetrics) -> dict[str, Any]:
     info, table = judged.run.info, judged.table
     whole = group_figures(judged, judged.everyone, has_slo=judged.has_slo)
     if not whole["latency_ms"]["queue"]["count"]:
@@ -57,7 +57,7 @@ def summarize(judged: Judged) -> dict[str, Any]:
     return summary | {"warnings": msgspec.to_builtins(cautions(judged, summary))}
 
 
-def _class_figures(judged: Judged, name: str, own: ClassInfo, whole: dict[str, Any]) -> dict[str, Any]:
+def _class_figures(judged: RequestMetrics, name: str, own: ClassInfo, whole: dict[str, Any]) -> dict[str, Any]:
     is_alone = len(judged.run.info.classes) == 1
     figures = whole if is_alone else group_figures(judged, judged.where("class", name), has_slo=bool(own.limits_s))
     attained = figures["slo"]["attainment"]
@@ -70,11 +70,11 @@ def _achieved_rate(sent: Any) -> float | None:
     return float((len(sent) - 1) / (sent.max() - sent.min())) if len(sent) > 1 and sent.max() > sent.min() else None
 
 
-def _errors(judged: Judged) -> list[dict[str, Any]]:
+def _errors(judged: RequestMetrics) -> list[dict[str, Any]]:
     """Messages that differ only in their numbers, past the HTTP status, form one group."""
     failed = judged.table[judged.table["error"].notna()]
     kind = failed["error"].str[:9] + failed["error"].str[9:].str.replace(r"[0-9a-f-]*\d[0-9a-f-]*", "#", regex=True)
     groups = (
-        failed.groupby([failed["outcome"], kind])["error"].agg(["first", "size"]).nlargest(_MOST_ERROR_GROUPS, "size")
+        failed.groupby([failed["outcome"], kind])["error"].agg(["first", "size"]).nlargest(_MAX_ERROR_GROUPS, "size")
     )
     return [{"outcome": key[0], "message": row["first"], "count": int(row["size"])} for key, row in groups.iterrows()]

@@ -16,8 +16,8 @@ from cbench.harness.report.run_tables import overview
 from cbench.harness.report.study_tables import capacity_overview, sweep_overview
 from cbench.harness.results.folder import REPORT
 from cbench.harness.studies import run as running
-from cbench.harness.studies.contract import Terms
-from cbench.harness.workload.spec.units import MOST_RATE, parse_share, parse_span
+from cbench.harness.studies.contract import RunOptions
+from cbench.harness.workload.spec.units import MAX_RATE, parse_share, parse_span
 
 Out = Annotated[
     Path | None,
@@ -113,7 +113,7 @@ def capacity(
     precision: Annotated[str, typer.Option(metavar="SHARE", help="How narrow the bracket must be.")] = "3%",
     max_rate: Annotated[
         float, typer.Option(min=1e-6, metavar="RATE", help="Never offer more.", show_default=False)
-    ] = MOST_RATE,
+    ] = MAX_RATE,
 ) -> None:
     """Find the highest rate that keeps the SLO without a growing queue. --rate is where the search starts."""
     from cbench.harness.studies.capacity import CapacityOptions, find_capacity
@@ -122,7 +122,7 @@ def capacity(
     has_rate = changes.rate is not None
     options = CapacityOptions(
         max(parsed("--precision", precision, parse_share), 0.002),
-        min(max_rate, MOST_RATE),
+        min(max_rate, MAX_RATE),
         source.probe or has_rate,
         has_rate,
     )
@@ -132,8 +132,8 @@ def capacity(
         raise typer.Exit(SLO_MISSED)
 
 
-def _terms(source: WorkloadFlags) -> Terms:
-    return Terms(
+def _terms(source: WorkloadFlags) -> RunOptions:
+    return RunOptions(
         source.same_prompts,
         parsed("--starved-after", source.starved_after, parse_span) if source.starved_after else None,
     )

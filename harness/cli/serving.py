@@ -58,7 +58,7 @@ def calibrate(
     if file.exists():
         raise BadInput(f"--out {file} exists, and nothing is overwritten; name a new file")
     file.parent.mkdir(parents=True, exist_ok=True)
-    profile = fit_profile(options, budget_s, TerminalProgress().say)
+    profile = fit_profile(options, budget_s, TerminalProgress().log)
     write_json(file, profile)
     error = profile["source"]["held_out_error"]
     tell(

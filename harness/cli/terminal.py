@@ -19,7 +19,7 @@ from cbench.harness.report.content import Overview, Table
 from cbench.harness.studies.progress import Progress
 
 _STYLES = {"good": "green", "bad": "red", "plain": ""}
-_LOG_EVERY_S, _SILENCE_S, _MOST_ROWS = 15.0, 10.0, 40
+_LOG_EVERY_S, _SILENCE_S, _MAX_ROWS = 15.0, 10.0, 40
 
 out = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
 err = Console(highlight=False, stderr=True)
@@ -30,7 +30,7 @@ def tell(text: str, style: str = "", console: Console = out) -> None:
 
 
 class TerminalProgress(Progress):
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         tell(text, "dim", err)
 
     @contextmanager
@@ -43,13 +43,13 @@ class TerminalProgress(Progress):
             return
         told = time.monotonic()
 
-        def log() -> None:
+        def log_now() -> None:
             nonlocal told
             if time.monotonic() - told > _LOG_EVERY_S:
                 told = time.monotonic()
-                self.say(f"{label}: {_counts(live)}")
+                self.log(f"{label}: {_counts(live)}")
 
-        live.on_change = log
+        live.on_change = log_now
         yield
 
 
@@ -80,11 +80,11 @@ def show_table(table: Table) -> None:
     rows = table.cells()
     for index, name in enumerate(table.header or [""] * len(rows[0])):
         drawn.add_column(Text(plain(name)), justify="right" if index and table.numeric else "left", overflow="fold")
-    for row in rows[:_MOST_ROWS]:
+    for row in rows[:_MAX_ROWS]:
         drawn.add_row(*(Text(plain(cell.text), _STYLES[cell.tone]) for cell in row))
     out.print()
     out.print(drawn)
-    if note := table.note + (f" The report has {len(rows) - _MOST_ROWS} more rows." if len(rows) > _MOST_ROWS else ""):
+    if note := table.note + (f" The report has {len(rows) - _MAX_ROWS} more rows." if len(rows) > _MAX_ROWS else ""):
         tell(note, "dim")
 
 

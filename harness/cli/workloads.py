@@ -13,7 +13,7 @@ from cbench.harness.cli.groups import flatten_groups
 from cbench.harness.cli.terminal import out, show_table, tell
 from cbench.harness.cli.workload_flags import Changes
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import counted, number, percent, seconds
+from cbench.harness.formatting import number, percent, pluralize, seconds
 from cbench.harness.report.content import Cell, Table
 from cbench.harness.results.folder import write_text
 from cbench.harness.workload.schedule.preview import preview
@@ -49,7 +49,7 @@ def show(
     if as_json:
         print(json.dumps(facts, indent=2))
         return
-    count = counted(facts["requests"], "request") if facts["requests"] else "as many requests as the target takes"
+    count = pluralize(facts["requests"], "request") if facts["requests"] else "as many requests as the target takes"
     timing = f" over {seconds(facts['span_s'])}, {number(facts['rate_per_s'])}/s, CV of gaps {number(facts['gap_cv'])}"
     tell(f"{loaded.name}: {count}{timing if facts['rate_per_s'] else ''}", "bold")
     if facts["prefix_reuse"]:

@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 from cbench.harness.errors import BadInput
 
 _ROUTES = ("/chat/completions", "/completions", "/models")
-_LEAST_SECRET = 4
+_MIN_SECRET = 4
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def parse_address(
         query=quote(parts.query, safe="=&%+"),
         headers=given,
         proxy=via,
-        secrets=tuple({secret for secret in secrets if len(secret) >= _LEAST_SECRET}),
+        secrets=tuple({secret for secret in secrets if len(secret) >= _MIN_SECRET}),
     )
 
 

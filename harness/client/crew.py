@@ -12,7 +12,7 @@ from dataclasses import replace
 from cbench.harness.client.driver import Job
 from cbench.harness.client.worker import Worker
 from cbench.harness.errors import CbenchError
-from cbench.harness.results.records import Batch
+from cbench.harness.results.records import RecordBatch
 from cbench.harness.workload.schedule.dispatch import Shard
 from cbench.harness.workload.schedule.schedule import Schedule
 
@@ -36,7 +36,7 @@ def workers_needed(schedule: Schedule) -> int:
     return min(max(math.ceil(load), 1), spare_cores())
 
 
-def most_workers(schedule: Schedule) -> float:
+def max_workers(schedule: Schedule) -> float:
     """Each worker needs a share of every cap, and a user of every closed loop."""
     shares = [s.gate[1] for s in schedule.streams if s.gate] + [s.users for s in schedule.measured if s.users]
     return min(shares, default=math.inf)
@@ -47,7 +47,7 @@ class Crew:
         """Returns with every worker ready. The first arrival will come `lead_s` after the start."""
         self.workers: list[Worker] = []
         self.lost: list[str] = []
-        self._inbox: queue.Queue[tuple[int, Batch | None]] = queue.Queue()
+        self._inbox: queue.Queue[tuple[int, RecordBatch | None]] = queue.Queue()
         try:
             self.workers += (hire() for _ in range(size))
             for number, worker in enumerate(self.workers):
@@ -70,7 +70,7 @@ class Crew:
             threading.Thread(target=self._read, args=(number, worker), daemon=True).start()
         return origin
 
-    def batches(self) -> Iterator[Batch | None]:
+    def batches(self) -> Iterator[RecordBatch | None]:
         """Until every worker has ended. None comes when there has been no batch for a while."""
         in_flight = dict.fromkeys(range(len(self.workers)), 0)
         while in_flight:

@@ -12,13 +12,13 @@ from cbench.harness.client.address import Address
 from cbench.harness.client.bodies import Bodies, History, RequestForm
 from cbench.harness.client.connection import Pool
 from cbench.harness.client.exchange import Exchange, Shared
-from cbench.harness.results.records import Batch, Record, record_for
+from cbench.harness.results.records import Record, RecordBatch, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Request, Shard
 from cbench.harness.workload.schedule.schedule import Schedule
 
 _TICK_S = 0.02  # the loop's lag is sampled this often
 _TICKS_PER_BATCH = 5
-_MOST_SENDS_IN_A_TURN = 32  # then waiting reads get their stamps
+_MAX_SENDS_IN_A_TURN = 32  # then waiting reads get their stamps
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Job:
 
 
 class Driver:
-    def __init__(self, job: Job, emit: Callable[[Batch], None]) -> None:
+    def __init__(self, job: Job, emit: Callable[[RecordBatch], None]) -> None:
         self._job, self._emit = job, emit
         self._dispatcher = Dispatcher(job.schedule, job.shard)
         self._bodies = Bodies(job.form, job.schedule, job.salt)
@@ -42,7 +42,7 @@ class Driver:
         self._shared = Shared(self._loop, 0.0, job.form.timeout_s, self._on_end)
         self._in_flight: dict[Exchange, bytes] = {}  # with its content, if a later turn needs that
         self._unreported: set[Exchange] = set()
-        self._batch = Batch(0.0)
+        self._batch = RecordBatch(0.0)
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
         self._over = asyncio.Event()
@@ -74,7 +74,7 @@ class Driver:
     def _send_due(self) -> None:
         self._timer_due = math.inf
         if not self._over.is_set():
-            for request in self._dispatcher.take(self._now(), _MOST_SENDS_IN_A_TURN):
+            for request in self._dispatcher.take(self._now(), _MAX_SENDS_IN_A_TURN):
                 self._send(request)
             self._arm()
 
@@ -130,7 +130,7 @@ class Driver:
             self._flush()
 
     def _flush(self) -> None:
-        batch, self._batch = self._batch, Batch(0.0)
+        batch, self._batch = self._batch, RecordBatch(0.0)
         begun: list[Record] = [replace(exchange.record) for exchange in self._unreported if exchange.request.measured]
         self._unreported.clear()
         batch.now_s, batch.begun, batch.in_flight = self._now(), begun, len(self._in_flight)

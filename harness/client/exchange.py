@@ -16,7 +16,7 @@ from cbench.harness.workload.schedule.dispatch import Request
 _OWN_ERRNOS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
 _REJECTIONS = {"429", "503", "queue_full", "cache_full", "cache_too_small", "deadline"}
 _STALE_WITHIN_S = 0.25  # a kept connection that closes this soon, and in silence, was closing before we wrote
-_MOST_ERROR_BYTES, _MOST_MESSAGE = 1 << 16, 400
+_MAX_ERROR_BYTES, _MAX_MESSAGE = 1 << 16, 400
 _LINGER_S = 2.0
 
 
@@ -61,7 +61,7 @@ class Exchange:
     def on_body(self, data: bytes, stamp: float) -> None:
         shared, reply = self._shared, self.reply
         shared.heard = stamp
-        if self._whole is not None and len(self._whole) < _MOST_ERROR_BYTES * (1 if self.status != 200 else 1024):
+        if self._whole is not None and len(self._whole) < _MAX_ERROR_BYTES * (1 if self.status != 200 else 1024):
             self._whole += data
         if self.status != 200:
             return
@@ -105,7 +105,7 @@ class Exchange:
                 self._shared.loop.call_later(_LINGER_S, connection.close_if_unfinished)
         self.reply.fill(record)
         record.outcome, record.code = outcome, code or record.code
-        record.error = error and self._pool.address.redact(error)[:_MOST_MESSAGE]
+        record.error = error and self._pool.address.redact(error)[:_MAX_MESSAGE]
         self._shared.on_end(self)
 
     def _conclude(self, problem: str | None) -> None:

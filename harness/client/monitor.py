@@ -11,7 +11,7 @@ import msgspec
 from cbench.harness.client.connection import Pool, fetch, run_async
 from cbench.harness.client.detect import Server
 from cbench.harness.client.server_metrics import read_metrics
-from cbench.harness.results.records import Batch, ServerFigures
+from cbench.harness.results.records import RecordBatch, ServerStats
 
 _EVERY_S = 0.5
 
@@ -21,13 +21,13 @@ class _StepPage(msgspec.Struct):
     lost: int
     now_s: float
     steps: dict[str, list[Any]]
-    cancelled: dict[str, ServerFigures]
+    cancelled: dict[str, ServerStats]
 
 
 class Monitor:
     def __init__(self, server: Server) -> None:
         """Takes the first readings, from which the server's counters are counted."""
-        self.batches: queue.SimpleQueue[Batch] = queue.SimpleQueue()
+        self.batches: queue.SimpleQueue[RecordBatch] = queue.SimpleQueue()
         self.lost_steps = 0
         self._server, self._pools = server, [Pool(address) for address in server.addresses]
         self._stopping = threading.Event()
@@ -64,7 +64,7 @@ class Monitor:
 
     def _read(self) -> None:
         samples, self._first_samples = self._first_samples + self.read_samples(), []
-        batch = Batch(0.0, samples=[sample | {"time_s": sample["time_s"] - self._origin} for sample in samples])
+        batch = RecordBatch(0.0, samples=[sample | {"time_s": sample["time_s"] - self._origin} for sample in samples])
         if self._cursor >= 0 and (page := self._page(self._cursor)):
             self._cursor, self.lost_steps = page.cursor, self.lost_steps + page.lost
             if page.steps:

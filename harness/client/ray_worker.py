@@ -10,7 +10,7 @@ from typing import Any
 from cbench.harness.client.driver import Job
 from cbench.harness.client.worker import LocalWorker
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.results.records import Batch
+from cbench.harness.results.records import RecordBatch
 
 _PLACEMENT_S = 60.0
 _CLOCK_READINGS = 20
@@ -38,7 +38,7 @@ class _Host(LocalWorker):
     def clock(self) -> float:
         return time.monotonic()
 
-    def next_batch(self) -> Batch | None:
+    def next_batch(self) -> RecordBatch | None:
         return next(self.batches(), None)
 
 
@@ -67,7 +67,7 @@ class RayWorker:
     def start(self, origin: float) -> None:
         self._host.start.remote(origin + self.clock_offset_s)
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RecordBatch]:
         with self._lost_as_os_error():
             while batch := self._ray.get(self._host.next_batch.remote()):
                 yield batch

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cbench.harness.results.records import Record, ServerFigures
+from cbench.harness.results.records import Record, ServerStats
 
 _NORMAL_ENDS = {
     "stop",
@@ -21,7 +21,7 @@ _NORMAL_ENDS = {
     "tool_calls",
     "function_call",
 }
-_MOST_MESSAGE = 400
+_MAX_MESSAGE = 400
 
 
 class _Delta(Struct, gc=False):
@@ -67,7 +67,7 @@ class _Chunk(Struct, gc=False):
     usage: _Usage | None = None
     timings: _Timings | None = None
     metrics: _Metrics | None = None
-    cbench: ServerFigures | None = None
+    cbench: ServerStats | None = None
     error: Any = None
     object: Any = None
 
@@ -105,7 +105,7 @@ class Reply:
         self._count = 0
         self._has_running_count = self._has_reasoned = False
         self._usage: _Usage | None = None
-        self._figures: ServerFigures | None = None
+        self._figures: ServerStats | None = None
 
     @property
     def count(self) -> int:
@@ -141,7 +141,7 @@ class Reply:
         text = body.decode(errors="replace")
         try:
             found = json.loads(text)
-            self._figures = msgspec.convert(found["cbench"], ServerFigures) if "cbench" in found else self._figures
+            self._figures = msgspec.convert(found["cbench"], ServerStats) if "cbench" in found else self._figures
             found = found.get("error") or found
         except (ValueError, TypeError, AttributeError, RecursionError):
             found = text
@@ -201,7 +201,7 @@ class Reply:
             try:
                 return msgspec.convert(json.loads(data.decode(errors="replace")), _Chunk, strict=False)
             except (ValueError, RecursionError):
-                self.error = f"an event is not a completion: {data[:_MOST_MESSAGE].decode(errors='replace')}"
+                self.error = f"an event is not a completion: {data[:_MAX_MESSAGE].decode(errors='replace')}"
                 self.is_done = True
         return None
 
@@ -212,8 +212,8 @@ class Reply:
             self._known().cached_tokens = chunk.timings.cache_n
         return chunk.timings.predicted_n if chunk.timings else None
 
-    def _known(self) -> ServerFigures:
-        self._figures = self._figures or ServerFigures()
+    def _known(self) -> ServerStats:
+        self._figures = self._figures or ServerStats()
         return self._figures
 
 

@@ -14,11 +14,11 @@ from cbench.harness.client.connection import run_async
 from cbench.harness.client.detect import Server
 from cbench.harness.client.driver import Driver, Job
 from cbench.harness.errors import CbenchError
-from cbench.harness.results.records import UNREACHABLE, Batch, Record
+from cbench.harness.results.records import UNREACHABLE, Record, RecordBatch
 from cbench.harness.workload.schedule.schedule import Schedule, Stream
 
-_MOST_WAIT_S = 30.0
-_MOST_TEMPLATE_TOKENS = 256
+_MAX_WAIT_S = 30.0
+_MAX_TEMPLATE_TOKENS = 256
 _TOO_LONG = r"context|too long|too large|too many tokens|maximum.*(length|tokens)|exceed|must be <="
 
 
@@ -27,7 +27,7 @@ def send_one(
 ) -> tuple[int | None, Record]:
     """The HTTP status, and the record."""
     stream = Stream("trial", np.array([prompt_tokens]), np.array([output_tokens]), np.zeros(1))
-    batches: list[Batch] = []
+    batches: list[RecordBatch] = []
 
     async def send() -> int | None:
         driver = Driver(Job(Schedule([stream], None), [address], form, secrets.token_hex(4)), batches.append)
@@ -43,12 +43,12 @@ def choose_form(server: Server, candidates: Iterable[RequestForm], prompt_tokens
     for form in candidates:
         if any(status in (404, 405) and tried.api == form.api for tried, status, _ in refusals):
             continue
-        status, record = send_one(address, replace(form, timeout_s=min(form.timeout_s, _MOST_WAIT_S)), prompt_tokens)
+        status, record = send_one(address, replace(form, timeout_s=min(form.timeout_s, _MAX_WAIT_S)), prompt_tokens)
         if record.code == UNREACHABLE:
             raise CbenchError(f"{address}: {record.error}; check that the server is up")
         if status is None or status in (200, 408, 429) or (status >= 500 and status != 501):
             added = (record.prompt_tokens or 0) - prompt_tokens
-            is_template = not form.token_ids and 0 < added <= _MOST_TEMPLATE_TOKENS
+            is_template = not form.token_ids and 0 < added <= _MAX_TEMPLATE_TOKENS
             return replace(form, template_tokens=added if is_template else 0), record
         refusals.append((form, status, record))
         if status not in (400, 404, 405, 422, 501) or re.search(_TOO_LONG, record.error or "", re.IGNORECASE):

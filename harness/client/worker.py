@@ -22,7 +22,7 @@ import uvloop
 from cbench._checkout import child_environment, module_command
 from cbench.harness.client.driver import Driver, Job
 from cbench.harness.results.journal import pack, unpack
-from cbench.harness.results.records import Batch
+from cbench.harness.results.records import RecordBatch
 
 
 class Worker(Protocol):
@@ -36,7 +36,7 @@ class Worker(Protocol):
 
     def start(self, origin: float) -> None: ...
 
-    def batches(self) -> Iterator[Batch]: ...
+    def batches(self) -> Iterator[RecordBatch]: ...
 
     def stop(self) -> None:
         """It reports what is in flight as unfinished, and its batches end."""
@@ -68,7 +68,7 @@ class LocalWorker:
     def start(self, origin: float) -> None:
         self._tell(origin)
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RecordBatch]:
         yield from unpack(self._output)
         if code := self._process.wait():
             raise ChildProcessError(f"it ended with code {code}")
@@ -99,7 +99,7 @@ def _write(data: bytes) -> None:
 async def _work(job: Job) -> None:
     with ThreadPoolExecutor(1) as writer:  # a parent that is slow to read must not hold up the loop
 
-        def emit(batch: Batch) -> None:
+        def emit(batch: RecordBatch) -> None:
             writer.submit(_write, pack(batch))
 
         driver, loop = Driver(job, emit), asyncio.get_running_loop()

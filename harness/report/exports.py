@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 from cbench.harness.formatting import plain
 from cbench.harness.report.content import Overview, Table
 from cbench.harness.report.run_charts import phases
@@ -19,7 +19,7 @@ _CSV_LATENCIES = ["queue_s", "ttft_s", "ttft_from_send_s", "tpot_s", "max_itl_s"
 _STEP_COUNTERS = {"requests": ["running", "waiting", "swapped"], "KV tokens": ["kv_used_tokens"]}
 
 
-def write_csv(judged: Judged, path: Path) -> None:
+def write_csv(judged: RequestMetrics, path: Path) -> None:
     table = judged.table[[*_CSV_COLUMNS, *_CSV_LATENCIES, "preemptions"]].astype(
         {"prompt_tokens": "Int64", "preemptions": "Int64"}
     )
@@ -52,14 +52,14 @@ def _text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~#!@$])", r"\\\1", plain(text).replace("\n", " "))
 
 
-def write_perfetto(judged: Judged, path: Path) -> None:
+def write_perfetto(judged: RequestMetrics, path: Path) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         for index, event in enumerate(_trace_events(judged)):
             file.write((b",\n" if index else b'{"displayTimeUnit":"ms","traceEvents":[\n') + msgspec.json.encode(event))
         file.write(b"\n]}\n")
 
 
-def _trace_events(judged: Judged) -> Iterator[dict[str, Any]]:
+def _trace_events(judged: RequestMetrics) -> Iterator[dict[str, Any]]:
     """The engine's steps on one track, and requests on as few tracks as hold them without overlap."""
     origin = min(0.0, judged.run.steps["start_s"].min() if judged.run.steps is not None else 0)
 

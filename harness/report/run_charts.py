@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 from cbench.harness.arrays import Floats
 from cbench.harness.report.charts import BAD, COLOURS, Chart, Trace, series
 from cbench.harness.report.run_tables import LABELS
 
-_BINS, _RATE_BINS, _MOST_DOTS, _TIMELINE_ROWS, _MOST_CLASSES = 240, 60, 2000, 60, 6
+_BINS, _RATE_BINS, _MAX_DOTS, _TIMELINE_ROWS, _MAX_CLASSES = 240, 60, 2000, 60, 6
 _QUANTILES = np.concatenate([np.linspace(0, 0.9, 46), np.linspace(0.905, 1, 39)])
 
 
-def distributions(judged: Judged, summary: dict[str, Any]) -> Iterator[Chart]:
-    classes = dict(list(summary["classes"].items())[:_MOST_CLASSES])
+def distributions(judged: RequestMetrics, summary: dict[str, Any]) -> Iterator[Chart]:
+    classes = dict(list(summary["classes"].items())[:_MAX_CLASSES])
     for name in ("ttft", "itl", "tpot", "e2e", "queue"):
         traces = []
         for index, own in enumerate(classes):
@@ -31,7 +31,7 @@ def distributions(judged: Judged, summary: dict[str, Any]) -> Iterator[Chart]:
             yield chart.log("x")
 
 
-def over_time(judged: Judged, summary: dict[str, Any]) -> Iterator[Chart]:
+def over_time(judged: RequestMetrics, summary: dict[str, Any]) -> Iterator[Chart]:
     table, run = judged.table, judged.run
     end_s = float(np.nanmax([table["ended_s"].max(), table["scheduled_s"].max(), 1e-3]))
     if judged["ok"].any():
@@ -72,9 +72,9 @@ def over_time(judged: Judged, summary: dict[str, Any]) -> Iterator[Chart]:
         yield Chart("KV occupancy", "s", "% of the cache", kv).axis("y", rangemode="tozero")
 
 
-def _ttft_dots(judged: Judged, summary: dict[str, Any]) -> Chart:
+def _ttft_dots(judged: RequestMetrics, summary: dict[str, Any]) -> Chart:
     ok = judged.table[judged["ok"]]
-    shown = ok.iloc[:: -(-len(ok) // _MOST_DOTS)]
+    shown = ok.iloc[:: -(-len(ok) // _MAX_DOTS)]
     traces = [
         series(index, name, own["scheduled_s"], own["ttft_s"] * 1e3, "markers", marker={"size": 5, "symbol": symbol})
         for index, name, symbol, own in (
@@ -109,7 +109,7 @@ def _mean_level(start: pd.Series, end: pd.Series, height: Any, edges: Floats) ->
     return np.asarray(np.diff(np.interp(edges, times[order], area)) / np.diff(edges)).round(6)
 
 
-def phases(judged: Judged, row: int) -> list[tuple[str, float, float]]:
+def phases(judged: RequestMetrics, row: int) -> list[tuple[str, float, float]]:
     """The engine counts a request's preemptions and their time; they are placed in its longest gaps."""
     own, events = {name: judged[name][row] for name in _PHASE_COLUMNS}, judged.run.events
     first = own["ended_s"] if np.isnan(own["first_token_s"]) else own["first_token_s"]
@@ -146,7 +146,7 @@ _PHASE_STYLES = {
 }
 
 
-def timeline(judged: Judged) -> Chart | None:
+def timeline(judged: RequestMetrics) -> Chart | None:
     """Of a long run, the stretch in which most went wrong."""
     count = len(judged.table)
     trouble = (judged["counted"] & ~judged["attained"]) + 0.5 * (judged["preemptions"] > 0)

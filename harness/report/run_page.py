@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from cbench.harness.analysis.judged import Judged
+from cbench.harness.analysis.judged import RequestMetrics
 from cbench.harness.report import run_charts, run_tables
 from cbench.harness.report.page import Section, render
 from cbench.harness.workload.spec.workload import LIMITS
 
-_MOST_EMBEDDED = 100_000
+_MAX_EMBEDDED = 100_000
 
 
-def run_page(judged: Judged, summary: dict[str, Any]) -> str:
+def run_page(judged: RequestMetrics, summary: dict[str, Any]) -> str:
     causes, timeline = run_tables.cause_table(summary), run_charts.timeline(judged)
     sections = [
         Section("Why requests missed", tables=[causes] if causes else [], points=summary["evidence"]),
@@ -28,10 +28,10 @@ def run_page(judged: Judged, summary: dict[str, Any]) -> str:
     return render(run_tables.overview(summary), sections)
 
 
-def _what_if(judged: Judged, summary: dict[str, Any]) -> dict[str, Any]:
+def _what_if(judged: RequestMetrics, summary: dict[str, Any]) -> dict[str, Any]:
     """Each request's latencies, for the page to judge again. A failure is infinitely late."""
     table = judged.table[judged["counted"]]
-    shown = table.iloc[:: -(-len(table) // _MOST_EMBEDDED)]
+    shown = table.iloc[:: -(-len(table) // _MAX_EMBEDDED)]
     classes = []
     for name, own in shown.groupby("class", sort=False):
         is_ok, limits = own["ok"].to_numpy(), summary["classes"][name]["slo"]["limits_ms"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cbench.harness.formatting import UNKNOWN, counted, milliseconds, number, percent
+from cbench.harness.formatting import UNKNOWN, milliseconds, number, percent, pluralize
 from cbench.harness.report.content import Cell, Overview, Table, Tone
 
 Summary = dict[str, Any]
@@ -54,7 +54,7 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
         return "No request succeeded.", "bad"
     if slo["met"] is None:
         return sentence(
-            f"{requests['ok']:,} of {counted(requests['scheduled'], 'request')} succeeded. No SLO was declared."
+            f"{requests['ok']:,} of {pluralize(requests['scheduled'], 'request')} succeeded. No SLO was declared."
         ), "plain"
     judged = {name: own["slo"] for name, own in summary["classes"].items() if own["slo"]["met"] is not None}
     name = min(judged, key=lambda name: judged[name]["attainment"] - judged[name]["target"])
@@ -112,9 +112,7 @@ def latency_table(summary: Summary) -> Table:
         ]
         rows.append([LABELS[name], *cells, "by class" if len(limits) > 1 else milliseconds(limit) if limit else ""])
     ok, scheduled, queue = summary["requests"]["ok"], summary["requests"]["scheduled"], summary["latency_ms"]["queue"]
-    note = (
-        f"Over the {ok:,} of {counted(scheduled, 'request')} that succeeded. ▲ is over its limit; {UNKNOWN} is unknown."
-    )
+    note = f"Over the {ok:,} of {pluralize(scheduled, 'request')} that succeeded. ▲ is over its limit; {UNKNOWN} is unknown."
     if queue["p50"] is None and queue["mean"] is not None:
         note += f" The server's metrics give a mean queue time of {milliseconds(queue['mean'])}."
     return Table("Latency", ["", *_PERCENTILES, "max", "limit"], rows, note)

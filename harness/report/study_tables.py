@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cbench.harness.formatting import UNKNOWN, counted, flag, milliseconds, number, percent
+from cbench.harness.formatting import UNKNOWN, flag, milliseconds, number, percent, pluralize
 from cbench.harness.report.content import Cell, Overview, Table, Tone
 from cbench.harness.report.run_tables import LABELS, describe_target, spelt
 
@@ -39,7 +39,7 @@ def _warnings(study: Study, points: list[Point], noun: str) -> list[str]:
     )
     for code, text in _CAUTIONS.items():
         if count := sum(code in point.get("warnings", ()) for point in points):
-            found.append(f"In {count} of {counted(len(points), noun)}, {text}.")
+            found.append(f"In {count} of {pluralize(len(points), noun)}, {text}.")
     return found + list(study["notes"])
 
 
@@ -208,7 +208,7 @@ def _comparison_table(comparison: dict[str, Any], confidence: float) -> Table:
         rows.append([metric_label(name), show(own["a"]), show(own["b"]), change, span, verdict])
     how = "paired request by request" if comparison["paired"] else "not paired, since their schedules differ"
     a, b = (
-        f"{comparison[side]} ({counted(runs, 'run')})" for side, runs in zip("ab", comparison["repeats"], strict=True)
+        f"{comparison[side]} ({pluralize(runs, 'run')})" for side, runs in zip("ab", comparison["repeats"], strict=True)
     )
     note = f"A is {a}, and B {b}, {how}."
     note += f" Intervals are at {percent(confidence)}."

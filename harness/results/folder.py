@@ -22,7 +22,7 @@ ENGINE_LOG = "engine.log"
 Status = Literal["running", "complete", "interrupted", "failed"]
 
 
-class Notice(Struct, frozen=True):
+class RunWarning(Struct, frozen=True):
     code: str
     message: str
 
@@ -47,7 +47,7 @@ class RunInfo(Struct, kw_only=True):
     ended_s: float | None = None
     starved_after_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None
-    notices: list[Notice] = []
+    notices: list[RunWarning] = []
 
 
 def check_unused(out: Path | None) -> None:

@@ -11,19 +11,19 @@ from hdrh.histogram import HdrHistogram
 from cbench.harness.arrays import Floats
 from cbench.harness.results.folder import HISTOGRAMS, RunInfo, write_text
 
-_MOST_US = 86_400 * 10**6
+_MAX_US = 86_400 * 10**6
 _CHUNK = 1 << 16
 
 
 def new_histogram() -> HdrHistogram:
-    return HdrHistogram(1, _MOST_US, 3)
+    return HdrHistogram(1, _MAX_US, 3)
 
 
 def add_seconds(histogram: HdrHistogram, seconds: Floats) -> None:
     """Rounds to the histogram's own precision first, so that millions of values take thousands of calls."""
     totals: Counter[float] = Counter()
     for start in range(0, len(seconds), _CHUNK):
-        fraction, exponent = np.frexp(np.clip(np.rint(seconds[start : start + _CHUNK] * 1e6), 0, _MOST_US))
+        fraction, exponent = np.frexp(np.clip(np.rint(seconds[start : start + _CHUNK] * 1e6), 0, _MAX_US))
         values, counts = np.unique(np.ldexp(np.floor(fraction * 2048) / 2048, exponent), return_counts=True)
         totals.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
     for value, count in totals.items():

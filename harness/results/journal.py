@@ -7,18 +7,18 @@ from typing import IO
 
 import msgspec
 
-from cbench.harness.results.records import Batch
+from cbench.harness.results.records import RecordBatch
 
 _HEADER = 4
-_decode = msgspec.msgpack.Decoder(Batch).decode
+_decode = msgspec.msgpack.Decoder(RecordBatch).decode
 
 
-def pack(batch: Batch) -> bytes:
+def pack(batch: RecordBatch) -> bytes:
     body = msgspec.msgpack.encode(batch)
     return len(body).to_bytes(_HEADER) + body
 
 
-def unpack(file: IO[bytes]) -> Iterator[Batch]:
+def unpack(file: IO[bytes]) -> Iterator[RecordBatch]:
     """Ends quietly at a batch that was cut short."""
     while size := int.from_bytes(file.read(_HEADER)):
         try:
@@ -34,7 +34,7 @@ class Journal:
         self._file = path.open("xb", buffering=0)
         fcntl.flock(self._file, fcntl.LOCK_EX)
 
-    def append(self, batch: Batch) -> None:
+    def append(self, batch: RecordBatch) -> None:
         data = memoryview(pack(batch))
         while data:
             data = data[self._file.write(data) :]

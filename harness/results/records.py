@@ -16,7 +16,7 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 UNREACHABLE, BROKEN, CLIENT_FAULT = "unreachable", "connection_broken", "client_fault"
 
 
-class ServerFigures(Struct, gc=False):
+class ServerStats(Struct, gc=False):
     """What the bundled engine tells of a request."""
 
     queue_s: float | None = None
@@ -52,7 +52,7 @@ class Record(Struct, array_like=True, gc=False):
     replica: int = 0
     event_times: bytes = b""  # float64
     event_tokens: bytes = b""  # int32
-    figures: ServerFigures | None = None
+    figures: ServerStats | None = None
     text: str | None = None  # kept only until a tokenizer has counted it
 
 
@@ -63,7 +63,7 @@ def record_for(request: Request, earlier_tokens: int = 0) -> Record:
     return Record(*place, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
 
 
-class Batch(Struct, omit_defaults=True):
+class RecordBatch(Struct, omit_defaults=True):
     """What has happened since the last batch."""
 
     now_s: float
@@ -71,7 +71,7 @@ class Batch(Struct, omit_defaults=True):
     begun: list[Record] = []  # still in flight; each stands in until its own record comes
     steps: dict[str, Any] = {}  # columns
     samples: list[dict[str, float]] = []  # of the server's metrics
-    abandoned: dict[str, ServerFigures] = {}  # by request_id: a reply cannot carry these once its client has left
+    abandoned: dict[str, ServerStats] = {}  # by request_id: a reply cannot carry these once its client has left
     loop_lag_s: list[float] = []
     in_flight: int | None = None
     heard_s: float | None = None  # when the server last sent a byte

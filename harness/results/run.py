@@ -18,7 +18,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.results import folder as files
 from cbench.harness.results.folder import RunInfo, read_info, replacing
 from cbench.harness.results.journal import is_being_written, unpack
-from cbench.harness.results.records import Batch, Record, ServerFigures
+from cbench.harness.results.records import Record, RecordBatch, ServerStats
 
 _TEXT, _WHOLE, _TIME = pa.string(), pa.int64(), pa.float64()
 _RECORD_COLUMNS = {
@@ -43,7 +43,7 @@ _RECORD_COLUMNS = {
     "request_id": _TEXT,
     "replica": _WHOLE,
 }
-_FIGURE_COLUMNS = {name: _TIME if name.endswith("_s") else _WHOLE for name in ServerFigures.__struct_fields__}
+_FIGURE_COLUMNS = {name: _TIME if name.endswith("_s") else _WHOLE for name in ServerStats.__struct_fields__}
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
 _GROUP_EVENTS = 1 << 16  # bounds the memory that writing takes
@@ -97,11 +97,11 @@ def read_run(folder: Path) -> Run:
         raise BadInput(f"the records in {folder} are missing or damaged: {error}") from error
 
 
-def run_from_batches(info: RunInfo, batches: Iterable[Batch]) -> Run:
+def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
     """A run that never recorded its end was killed, and counts as interrupted."""
     tables, steps, samples, loop_lags = [], [], list[dict[str, float]](), list[float]()
     begun: dict[tuple[str, int], Record] = {}
-    abandoned: dict[str, ServerFigures] = {}
+    abandoned: dict[str, ServerStats] = {}
     pending: list[Record] = []
     events: list[tuple[bytes, bytes]] = []
     now_s = 0.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from cbench.harness.errors import BadInput
 from cbench.harness.results.folder import ClassInfo, RunInfo
-from cbench.harness.results.records import Batch, Record
+from cbench.harness.results.records import Record, RecordBatch
 from cbench.harness.results.run import Run, run_from_batches
 from cbench.harness.workload.spec.workload import DEFAULT_CLASS
 
@@ -65,7 +65,7 @@ def read_vllm_results(path: Path) -> Run:
         name=path.stem, started="", status="complete", contract=contract, classes={DEFAULT_CLASS: ClassInfo()}
     )
     records = [_record(found, index, max(start, 0.0)) for index, start in enumerate(starts.tolist())]
-    return run_from_batches(info, [Batch(found.duration, records)])
+    return run_from_batches(info, [RecordBatch(found.duration, records)])
 
 
 def _record(found: _Results, index: int, start: float) -> Record:

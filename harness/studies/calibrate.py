@@ -13,7 +13,7 @@ from cbench.engine.sim.fit import fit_host_terms, fit_terms, prediction_error
 from cbench.engine.sim.profile import Profile, Source
 from cbench.harness.analysis.live import record_latencies
 from cbench.harness.errors import CbenchError
-from cbench.harness.targets.base import Say
+from cbench.harness.targets.base import Log
 from cbench.harness.targets.bursts import Played, burst, play
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.client_options import ClientOptions
@@ -24,11 +24,11 @@ _HELD_OUT_EVERY, _HELD_OUT_RUN = 5, 8  # one run of 8 steps in every 5 is kept f
 _ROUNDS = 2
 
 
-def calibrate(options: EngineOptions, budget_s: float, say: Say) -> dict[str, Any]:
+def calibrate(options: EngineOptions, budget_s: float, log: Log) -> dict[str, Any]:
     # Any schedule is made of the same steps. These settings give the widest range of them.
     plain = {"batching": "continuous", "prefill": "chunked", "policy": "fcfs", "on_full": "swap", "speculate": 0}
     options = options.model_copy(update=plain | {"max_queue": None, "prefill_chunk": None, "swap_tokens": 1024})
-    with engine_errors(), bundled_engine(options, ClientOptions(), say) as server:
+    with engine_errors(), bundled_engine(options, ClientOptions(), log) as server:
         engine = server.server.engine
         assert engine
         idle = play(server, burst([32] * 4, [8] * 4, users=1), 120)
@@ -36,7 +36,7 @@ def calibrate(options: EngineOptions, budget_s: float, say: Say) -> dict[str, An
         steps, contract = _steps(idle)[8:], server.contract()
         # Two rounds, so that a slow spell of the machine does not fall on one kind of step alone.
         for number, (name, schedule) in enumerate(schedules * _ROUNDS, 1):
-            say(f"Timing steps {number}/{_ROUNDS * len(schedules)}: {name}")
+            log(f"Timing steps {number}/{_ROUNDS * len(schedules)}: {name}")
             steps += _steps(play(server, schedule, budget_s / _ROUNDS / len(schedules)))
         source = _source(server, contract)
     if len(steps) < 50:

@@ -10,8 +10,8 @@ from cbench.harness.analysis.live import Live
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import milliseconds, number, percent
 from cbench.harness.results.folder import check_unused, new_folder
-from cbench.harness.studies.contract import Terms
-from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.contract import RunOptions
+from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.points import Point, point_figures
 from cbench.harness.studies.probe import check_consent, resolve, run_probe
 from cbench.harness.studies.progress import Progress
@@ -24,12 +24,12 @@ from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.preview import sample_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.schedule.stats import describe_schedule
-from cbench.harness.workload.spec.units import MOST_RATE
+from cbench.harness.workload.spec.units import MAX_RATE
 from cbench.harness.workload.spec.workload import Workload
 
-_MOST_PROBES = 20
-_LEAST_REQUESTS, _LEAST_SIMULATED_REQUESTS, _MOST_REQUESTS = 40, 4000, 200_000
-_LEAST_SPAN_IN_REPLIES = 8  # a probe that lasts only a few replies is a burst, which a queue can absorb
+_MAX_PROBES = 20
+_MIN_REQUESTS, _MIN_SIMULATED_REQUESTS, _MAX_REQUESTS = 40, 4000, 200_000
+_MIN_SPAN_IN_REPLIES = 8  # a probe that lasts only a few replies is a burst, which a queue can absorb
 _IDLE_REQUESTS = 20
 _START_SHARE = 0.8
 
@@ -37,7 +37,7 @@ _START_SHARE = 0.8
 @dataclass(frozen=True)
 class CapacityOptions:
     precision: float = 0.03
-    max_rate: float = MOST_RATE
+    max_rate: float = MAX_RATE
     probe: bool = False
     keeps_rate: bool = False  # the user gave one, so the search starts there
 
@@ -47,7 +47,7 @@ def find_capacity(
     choice: TargetChoice,
     out: Path | None,
     options: CapacityOptions,
-    terms: Terms,
+    terms: RunOptions,
     progress: Progress,
 ) -> tuple[Path, dict[str, Any]]:
     need_slo(workload, "capacity")
@@ -57,9 +57,9 @@ def find_capacity(
     if sample_schedule(workload).offered_s is None:
         raise BadInput(f"capacity is a rate, and {workload.name} is closed or offline; give a first rate like --rate 2")
     workload.at_rate(1.0)
-    with choice.open(workload, progress.say) as target:
+    with choice.open(workload, progress.log) as target:
         saturate = not options.keeps_rate and (options.probe or not choice.urls)
-        probe = run_probe(target, workload, progress.say, saturate=saturate)
+        probe = run_probe(target, workload, progress.log, saturate=saturate)
         workload, used = resolve(workload, probe, simulated=target.simulated)
         used.rates.clear()
         search = _Search(
@@ -74,13 +74,13 @@ def find_capacity(
                 )
         except BaseException as error:
             search.write("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-            progress.say(f"The probes so far are in {search.folder}")
+            progress.log(f"The probes so far are in {search.folder}")
             raise
     return search.folder, search.write("complete")
 
 
 class _Search:
-    def __init__(self, target: Target, workload: Workload, folder: Path, terms: Terms, progress: Progress) -> None:
+    def __init__(self, target: Target, workload: Workload, folder: Path, terms: RunOptions, progress: Progress) -> None:
         self._target, self._workload, self.folder, self._terms, self._progress = (
             target,
             workload,
@@ -97,7 +97,7 @@ class _Search:
 
     def run(self, rate: float, stride: float, options: CapacityOptions) -> None:
         """Strides out until a pass and a failure bracket the capacity, then halves the bracket."""
-        while len(self._probes) < _MOST_PROBES:
+        while len(self._probes) < _MAX_PROBES:
             rate = float(f"{min(rate, options.max_rate):.4g}")
             self._low, self._high = (rate, self._high) if self._passes(rate) else (self._low, rate)
             if self._low and self._high:
@@ -114,7 +114,7 @@ class _Search:
                 if len(self._probes) == 2 and self._fails_when_idle():
                     return
                 rate, stride = rate / stride, min(stride**2, 3.0)
-        self._notes.append(f"The search ended after {_MOST_PROBES} probes.")
+        self._notes.append(f"The search ended after {_MAX_PROBES} probes.")
 
     def write(self, status: str) -> dict[str, Any]:
         failures = [probe for probe in self._probes if probe["rate_per_s"] == self._high]
@@ -162,8 +162,8 @@ class _Search:
             self._probes.append(
                 place | {"reason": reason or ("too short to judge" if is_too_short else None)} | figures
             )
-            self._progress.say(f"{number(rate)} requests/s: {self._probes[-1]['reason'] or 'passes'}")
-            if not is_too_short or len(self._probes) >= _MOST_PROBES:
+            self._progress.log(f"{number(rate)} requests/s: {self._probes[-1]['reason'] or 'passes'}")
+            if not is_too_short or len(self._probes) >= _MAX_PROBES:
                 return not reason
 
     @property
@@ -173,9 +173,9 @@ class _Search:
     def _requests(self, rate: float) -> int:
         workload = self._workload
         own = min(workload.requests or math.inf, rate * (workload.duration or math.inf))
-        least = _LEAST_SIMULATED_REQUESTS if self._target.simulated else _LEAST_REQUESTS
-        wanted = max(own, workload.min_requests or 0, least, rate * self._reply_s * _LEAST_SPAN_IN_REPLIES)
-        return round(min(wanted, max(_MOST_REQUESTS, workload.requests or 0)))
+        least = _MIN_SIMULATED_REQUESTS if self._target.simulated else _MIN_REQUESTS
+        wanted = max(own, workload.min_requests or 0, least, rate * self._reply_s * _MIN_SPAN_IN_REPLIES)
+        return round(min(wanted, max(_MAX_REQUESTS, workload.requests or 0)))
 
     def _at(self, rate: float) -> tuple[Workload, Schedule]:
         """A random schedule misses its rate by chance, so its clock is rescaled until it offers that rate exactly."""
@@ -188,7 +188,7 @@ class _Search:
             workload = workload.at_rate(rate * rate * (drawn.offered_s or 0) / len(drawn.arrivals()) or rate)
         return workload, build_schedule(workload)
 
-    def _measure(self, workload: Workload, schedule: Schedule, label: str, name: str) -> Measured:
+    def _measure(self, workload: Workload, schedule: Schedule, label: str, name: str) -> RunResult:
         planned = {stream.name: len(stream.prompt_tokens) for stream in schedule.measured}
 
         def is_hopeless(live: Live) -> bool:
@@ -196,8 +196,8 @@ class _Search:
             return any(live.misses[name] > (1 - target) * planned[name] + 1e-9 for name, target in targets)
 
         if self._summary:
-            self._target.settle()
-        trial = Trial(workload, schedule, self._terms, self.folder / f"{len(self._probes) + 1:02}-{name}", label)
+            self._target.wait_until_idle()
+        trial = RunSpec(workload, schedule, self._terms, self.folder / f"{len(self._probes) + 1:02}-{name}", label)
         measured = measure(self._target, trial, self._progress, is_hopeless if schedule.offered_s else None)
         self._summary = measured.summary
         if measured.was_interrupted:

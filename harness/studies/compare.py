@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cbench.harness.analysis.comparison import CONFIDENCE, METRICS, compare
-from cbench.harness.analysis.judged import Judged, judge
+from cbench.harness.analysis.judged import RequestMetrics, judge
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
 from cbench.harness.results.folder import INFO, check_unused, new_folder
@@ -53,7 +53,7 @@ def compare_runs(
     return folder, write_study(folder, "compare", content)
 
 
-def _read_side(name: str) -> list[Judged]:
+def _read_side(name: str) -> list[RequestMetrics]:
     """A run, a vLLM result, a folder of repeats, or several of these joined by commas."""
     paths = [Path(name)] if Path(name).exists() else [Path(part) for part in name.split(",")]
     runs: list[Run] = []
@@ -71,7 +71,7 @@ def _has_regressed(figures: dict[str, Any] | None, min_effect: float) -> bool:
     return figures is not None and figures["verdict"] == "worse" and abs(figures["change"] or 1) > min_effect
 
 
-def _notes(names: Sequence[str], sides: list[list[Judged]]) -> list[str]:
+def _notes(names: Sequence[str], sides: list[list[RequestMetrics]]) -> list[str]:
     notes = []
     for name, side in zip(names, sides, strict=True):
         if any(run.run.info.status != "complete" for run in side):

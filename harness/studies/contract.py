@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cbench.harness.formatting import counted
-from cbench.harness.results.folder import ClassInfo, Notice, RunInfo
+from cbench.harness.formatting import pluralize
+from cbench.harness.results.folder import ClassInfo, RunInfo, RunWarning
 from cbench.harness.studies.probe import Probe
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule
@@ -29,7 +29,7 @@ _FROM_THE_TARGET = (
 
 
 @dataclass(frozen=True)
-class Terms:
+class RunOptions:
     same_prompts: bool = False
     starved_after_s: float | None = None
     probe: Probe | None = None
@@ -42,8 +42,10 @@ def cbench_version() -> str:
         return "unknown"
 
 
-def run_info(workload: Workload, schedule: Schedule, target: Target, terms: Terms) -> RunInfo:
-    notices = [Notice("trace", f"{note}.") for note in schedule.notes] + (terms.probe.notices() if terms.probe else [])
+def run_info(workload: Workload, schedule: Schedule, target: Target, terms: RunOptions) -> RunInfo:
+    notices = [RunWarning("trace", f"{note}.") for note in schedule.notes] + (
+        terms.probe.notices() if terms.probe else []
+    )
     return RunInfo(
         name=workload.name,
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -56,7 +58,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, terms: Term
     )
 
 
-def contract(workload: Workload, schedule: Schedule, target: Target, terms: Terms) -> dict[str, Any]:
+def contract(workload: Workload, schedule: Schedule, target: Target, terms: RunOptions) -> dict[str, Any]:
     def each(fact: Callable[[TrafficClass], Any]) -> Any:
         facts = {traffic.name: fact(traffic) for traffic in workload.all_classes()}
         return facts if workload.classes else next(iter(facts.values()))
@@ -117,5 +119,5 @@ def _describe_lengths(traffic: TrafficClass) -> dict[str, str]:
     lengths = {"prompt": traffic.prompt_tokens, "output": traffic.output_tokens}
     described = {name: length.describe() if length else source for name, length in lengths.items()}
     if traffic.prefix:
-        described["prefix"] = f"{traffic.prefix.tokens} tokens, in {counted(traffic.prefix.groups, 'group')}"
+        described["prefix"] = f"{traffic.prefix.tokens} tokens, in {pluralize(traffic.prefix.groups, 'group')}"
     return described | ({"turns": traffic.turns.count.describe()} if traffic.turns else {})

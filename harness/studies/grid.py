@@ -12,7 +12,7 @@ from cbench.harness.results.folder import slug
 from cbench.harness.workload.schedule.preview import sample_schedule
 from cbench.harness.workload.spec.workload import Workload
 
-MOST_POINTS = 2000
+MAX_POINTS = 2000
 LADDER = "ladder"
 _LADDER_STEPS = 4
 
@@ -34,8 +34,8 @@ def cells(axes: dict[str, list[Any]]) -> list[Cell]:
     """Rates vary fastest, so that one start of a server serves them all."""
     if not axes:
         raise BadInput("there is nothing to sweep; give a list like --token-budget 128,512 or --rate 1,2,4")
-    if (count := prod(map(len, axes.values()))) > MOST_POINTS:
-        raise BadInput(f"the sweep has {count:,} points, and the most is {MOST_POINTS:,}; shorten its lists")
+    if (count := prod(map(len, axes.values()))) > MAX_POINTS:
+        raise BadInput(f"the sweep has {count:,} points, and the most is {MAX_POINTS:,}; shorten its lists")
     names, found = sorted(axes, key=lambda name: name == "rate"), []
     for number, values in enumerate(product(*(axes[name] for name in names)), 1):
         settings = dict(zip(names, values, strict=True))

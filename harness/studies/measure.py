@@ -12,8 +12,8 @@ from cbench.harness.analysis.live import Live
 from cbench.harness.errors import CbenchError
 from cbench.harness.results import folder as files
 from cbench.harness.results.journal import Journal
-from cbench.harness.results.records import Batch
-from cbench.harness.studies.contract import Terms, contract, run_info
+from cbench.harness.results.records import RecordBatch
+from cbench.harness.studies.contract import RunOptions, contract, run_info
 from cbench.harness.studies.interrupts import deferring_interrupts
 from cbench.harness.studies.progress import Progress
 from cbench.harness.targets.base import Target
@@ -23,18 +23,18 @@ from cbench.harness.workload.spec.workload import Workload
 
 
 @dataclass(frozen=True)
-class Trial:
+class RunSpec:
     """All that a run needs but its target."""
 
     workload: Workload  # with no relative number left
     schedule: Schedule
-    terms: Terms
+    terms: RunOptions
     out: Path | None
     label: str = "Running"
 
 
 @dataclass(frozen=True)
-class Measured:
+class RunResult:
     folder: Path
     summary: dict[str, Any]
     failure: str | None
@@ -43,8 +43,8 @@ class Measured:
 
 
 def measure(
-    target: Target, trial: Trial, progress: Progress, is_hopeless: Callable[[Live], bool] | None = None
-) -> Measured:
+    target: Target, trial: RunSpec, progress: Progress, is_hopeless: Callable[[Live], bool] | None = None
+) -> RunResult:
     workload, schedule = trial.workload, trial.schedule
     target.prepare(schedule)
     info = run_info(workload, schedule, target, trial.terms)
@@ -60,7 +60,7 @@ def measure(
             info.status, info.failure = status, reason
         stop.set()
 
-    def deliver(batch: Batch) -> None:
+    def on_batch(batch: RecordBatch) -> None:
         nonlocal can_write
         live.add(batch)
         if is_hopeless and is_hopeless(live):
@@ -75,7 +75,7 @@ def measure(
     with deferring_interrupts(stop) as interrupt:
         with closing(Journal(folder / files.JOURNAL)) as journal, progress.watching(trial.label, live):
             try:
-                target.play(schedule, salt, deliver, stop)
+                target.run(schedule, salt, on_batch, stop)
             except CbenchError as error:
                 target_failed = True
                 end_early("failed", str(error))
@@ -85,12 +85,12 @@ def measure(
             end_early("failed", "no request succeeded")
         info.status = "complete" if info.status == "running" else info.status
         info.contract = contract(workload, schedule, target, trial.terms)
-        info.notices += target.take_notices()
-        summary = _finish(folder, info, target.log())
+        info.notices += target.take_warnings()
+        summary = _finish(folder, info, target.server_log())
     failure = info.failure
     if failure == "no request succeeded" and summary["errors"]:
         failure += f": {summary['errors'][0]['message']}"
-    return Measured(folder, summary, failure, interrupt.is_set(), target_failed or not can_write)
+    return RunResult(folder, summary, failure, interrupt.is_set(), target_failed or not can_write)
 
 
 def _finish(folder: Path, info: files.RunInfo, log: str) -> dict[str, Any]:

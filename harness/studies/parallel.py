@@ -14,12 +14,12 @@ from pathlib import Path
 from cbench.harness.client.ray_worker import connect_to_ray
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.folder import replacing
-from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.progress import Progress
 from cbench.harness.targets.base import Target
 
-Task = tuple[Target, Trial]
-Outcome = Measured | CbenchError
+Task = tuple[Target, RunSpec]
+Outcome = RunResult | CbenchError
 
 
 def run_tasks(tasks: Sequence[Task], workers: int | None, ray: str | None) -> Iterator[tuple[int, Outcome]]:
@@ -92,4 +92,4 @@ def _on_ray(tasks: Sequence[Task], address: str) -> Iterator[tuple[int, Outcome]
         for name, content in contents.items():
             with replacing(folder / name) as partial:
                 partial.write_bytes(content)
-        yield number, replace(outcome, folder=folder) if isinstance(outcome, Measured) else outcome
+        yield number, replace(outcome, folder=folder) if isinstance(outcome, RunResult) else outcome

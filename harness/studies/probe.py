@@ -10,8 +10,8 @@ from cbench.harness.analysis.live import record_latencies
 from cbench.harness.client.crew import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, seconds
-from cbench.harness.results.folder import Notice
-from cbench.harness.targets.base import Say, Target
+from cbench.harness.results.folder import RunWarning
+from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.bursts import burst, play
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.preview import sample_schedule
@@ -24,8 +24,8 @@ from cbench.harness.workload.spec.workload import TrafficClass, Workload
 FLOORS_S = {"ttft": 0.02, "tpot": 0.002, "max_itl": 0.02, "e2e": 0.05}
 _IDLE_REQUESTS, _IDLE_OUTPUT_TOKENS = 5, 16
 _WAVES = (4, 16, 64, 256, 1024)
-_MOST_PROBE_S, _MOST_WAVE_S, _MOST_WAVE_TOKENS = 45.0, 90.0, 5_000_000
-_LEAST_GAIN = 1.1
+_MAX_PROBE_S, _MAX_WAVE_S, _MAX_WAVE_TOKENS = 45.0, 90.0, 5_000_000
+_MIN_GAIN = 1.1
 
 
 @dataclass
@@ -36,12 +36,12 @@ class Probe:
     limits: list[str] = field(default_factory=list)
     bounds: list[str] = field(default_factory=list)
 
-    def notices(self) -> list[Notice]:
+    def notices(self) -> list[RunWarning]:
         relative = (
             f"Relative to this target, so a slower one would get easier terms: {'; '.join(self.rates + self.limits)}."
         )
-        found = [Notice("relative", relative)] if self.rates or self.limits else []
-        return found + [Notice("probe_bounded", bound) for bound in self.bounds]
+        found = [RunWarning("relative", relative)] if self.rates or self.limits else []
+        return found + [RunWarning("probe_bounded", bound) for bound in self.bounds]
 
 
 def check_consent(workload: Workload, choice: TargetChoice, *, probe: bool) -> None:
@@ -52,19 +52,19 @@ def check_consent(workload: Workload, choice: TargetChoice, *, probe: bool) -> N
         )
 
 
-def run_probe(target: Target, workload: Workload, say: Say, *, saturate: bool = False) -> Probe:
+def run_probe(target: Target, workload: Workload, log: Log, *, saturate: bool = False) -> Probe:
     probe, sample = Probe(), sample_schedule(workload)
     target.prepare(sample)
     streams = {stream.name: stream for stream in sample.measured if len(stream.prompt_tokens)}
     if workload.has_relative_limits:
-        say("Probing latency on the idle target…")
+        log("Probing latency on the idle target…")
         for traffic in workload.all_classes():
             if traffic.has_relative_limits:
                 probe.idle_s[traffic.name] = _idle_latencies(
                     target, streams.get(traffic.name) or next(iter(streams.values()))
                 )
     if workload.has_relative_rate or saturate:
-        say(
+        log(
             "Probing the saturated rate with a few bursts"
             + ("…" if target.simulated else ", for up to about a minute…")
         )
@@ -102,7 +102,7 @@ def resolve(workload: Workload, probe: Probe, *, simulated: bool) -> tuple[Workl
 def _idle_latencies(target: Target, stream: Stream) -> dict[str, float]:
     prompt, output = int(np.median(stream.whole_prompts())), int(np.median(stream.output_tokens))
     schedule = burst([prompt] * _IDLE_REQUESTS, [_IDLE_OUTPUT_TOKENS] * _IDLE_REQUESTS, users=1)
-    records = play(target, schedule, math.inf if target.simulated else _MOST_WAVE_S).succeeded("the idle probe")
+    records = play(target, schedule, math.inf if target.simulated else _MAX_WAVE_S).succeeded("the idle probe")
     ttft = float(np.median([record_latencies(record)["ttft"] for record in records]))
     tpots = [tpot for record in records if (tpot := record_latencies(record)["tpot"]) > 0]
     gaps = np.concatenate([np.diff(np.frombuffer(record.event_times)) for record in records])
@@ -118,13 +118,13 @@ def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
     turns = sum(len(s.prompt_tokens) for s in sample.measured) / sum(s.sessions for s in sample.measured)
     best, spent_s = 0.0, 0.0
     for size in _WAVES:
-        if best and not target.simulated and spent_s + 0.8 * size / best > _MOST_PROBE_S:
+        if best and not target.simulated and spent_s + 0.8 * size / best > _MAX_PROBE_S:
             if size == _WAVES[1]:
                 probe.bounds.append(f"The probe had time for a burst of only {_WAVES[0]}, so saturation may be higher.")
             break
-        if best and size * (prompt + output) > _MOST_WAVE_TOKENS:
+        if best and size * (prompt + output) > _MAX_WAVE_TOKENS:
             break
-        played = play(target, burst([prompt] * size, [output] * size), math.inf if target.simulated else _MOST_WAVE_S)
+        played = play(target, burst([prompt] * size, [output] * size), math.inf if target.simulated else _MAX_WAVE_S)
         try:
             ok = played.succeeded("the probe for the saturated rate")
         except CbenchError as error:
@@ -133,9 +133,9 @@ def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
             raise CbenchError(f"{error}; give a rate like --rate 1") from error
         took_s = max(record.ended_s or 0 for record in ok)
         earlier, best, spent_s = best, max(best, len(ok) / took_s), spent_s + took_s
-        if best < earlier * _LEAST_GAIN:
+        if best < earlier * _MIN_GAIN:
             break
-    most = target.most_workers * min(WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S / output)
+    most = target.max_workers * min(WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S / output)
     if not target.simulated and best > most:
         probe.bounds.append(
             f"The probed rate of {number(best)}/s was capped at {number(most)}/s, which this client can measure."

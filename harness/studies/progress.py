@@ -7,7 +7,7 @@ from cbench.harness.analysis.live import Live
 
 
 class Progress:
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         pass
 
     @contextmanager

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cbench.harness.errors import BadInput
 from cbench.harness.results.folder import check_unused, new_folder
-from cbench.harness.studies.contract import Terms
-from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.contract import RunOptions
+from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.probe import check_consent, resolve, run_probe
 from cbench.harness.studies.progress import Progress
 from cbench.harness.targets.choice import TargetChoice
@@ -26,28 +26,28 @@ def run(
     workload: Workload,
     choice: TargetChoice,
     out: Path | None,
-    terms: Terms,
+    terms: RunOptions,
     progress: Progress,
     *,
     probe: bool = False,
     repeats: int = 1,
-) -> list[Measured]:
+) -> list[RunResult]:
     """Repeats go into folders of their own within `out`, and end at the first that does not complete."""
     check_unused(out)
     check_consent(workload, choice, probe=probe)
     choice.check(workload)
     schedule = sample_schedule(workload)
-    with choice.open(workload, progress.say) as target:
+    with choice.open(workload, progress.log) as target:
         if workload.has_relative_rate or workload.has_relative_limits:
-            workload, used = resolve(workload, run_probe(target, workload, progress.say), simulated=target.simulated)
+            workload, used = resolve(workload, run_probe(target, workload, progress.log), simulated=target.simulated)
             terms, schedule = replace(terms, probe=used), build_schedule(workload)
-            progress.say(f"Using {'; '.join(used.rates + used.limits)}.")
+            progress.log(f"Using {'; '.join(used.rates + used.limits)}.")
         if repeats == 1:
-            return [measure(target, Trial(workload, schedule, terms, out), progress)]
+            return [measure(target, RunSpec(workload, schedule, terms, out), progress)]
         target.prepare(schedule)
-        folder, results = new_folder(out, workload.name), list[Measured]()
+        folder, results = new_folder(out, workload.name), list[RunResult]()
         while len(results) < repeats and not (results and results[-1].failure):
             number = len(results) + 1
-            trial = Trial(workload, schedule, terms, folder / f"repeat-{number}", f"Repeat {number}/{repeats}")
+            trial = RunSpec(workload, schedule, terms, folder / f"repeat-{number}", f"Repeat {number}/{repeats}")
             results.append(measure(target, trial, progress))
         return results

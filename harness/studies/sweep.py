@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import counted, flag, number, percent, seconds
+from cbench.harness.formatting import flag, number, percent, pluralize, seconds
 from cbench.harness.results import folder as files
-from cbench.harness.studies.contract import Terms
+from cbench.harness.studies.contract import RunOptions
 from cbench.harness.studies.grid import LADDER, Cell, budget_ladder, cells
-from cbench.harness.studies.measure import Measured, Trial, measure
+from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.parallel import Outcome, run_tasks
 from cbench.harness.studies.points import Point, mark_best, point_figures, ranked
 from cbench.harness.studies.probe import Probe, check_consent, resolve, run_probe
@@ -55,7 +55,7 @@ class _Site:
 
 class Sweep:
     def __init__(
-        self, workload: Workload, choice: TargetChoice, options: SweepOptions, terms: Terms, progress: Progress
+        self, workload: Workload, choice: TargetChoice, options: SweepOptions, terms: RunOptions, progress: Progress
     ) -> None:
         """Checks every point. Nothing is started or written."""
         self._choice, self._options, self._terms, self._progress = choice, options, terms, progress
@@ -89,7 +89,7 @@ class Sweep:
         self._probe = Probe()
         self._sites: list[_Site] = []
         self._simulated: list[_Site] = []
-        self._trials: dict[str | None, Trial] = {}
+        self._trials: dict[str | None, RunSpec] = {}
         self.folder = Path()
 
     def run(self, out: Path | None) -> dict[str, Any]:
@@ -102,9 +102,9 @@ class Sweep:
             self.folder = files.new_folder(out, f"{self._workload.name}-sweep")
         for rate, workload in self._by_rate.items():
             absolute, used = resolve(workload, self._probe, simulated=bool(self._real.simulate))
-            self._trials[rate] = Trial(absolute, build_schedule(absolute), replace(self._terms, probe=used), None)
+            self._trials[rate] = RunSpec(absolute, build_schedule(absolute), replace(self._terms, probe=used), None)
         for note in self._notes:
-            self._progress.say(note)
+            self._progress.log(note)
         try:
             self._write("interrupted")
             chosen = self._shortlist() if self._options.shortlist else dict.fromkeys(range(len(self._cells)))
@@ -115,7 +115,7 @@ class Sweep:
             self._run_sites(self._sites, self._real)
         except KeyboardInterrupt:
             self._write("interrupted")
-            self._progress.say(f"To go on, repeat the command with --out {self.folder} --resume")
+            self._progress.log(f"To go on, repeat the command with --out {self.folder} --resume")
             raise
         return self._write("complete")
 
@@ -132,9 +132,9 @@ class Sweep:
                 if self._real.serve_cmd or name in _NEEDED_TO_START
             }
             with self._at(replace(first, settings=needed), self._real).open(
-                self._workload, self._progress.say
+                self._workload, self._progress.log
             ) as target:
-                self._probe = run_probe(target, workloads[-1], self._progress.say)
+                self._probe = run_probe(target, workloads[-1], self._progress.log)
 
     def _fingerprint(self) -> str:
         choice, options = self._choice, self._options
@@ -165,7 +165,7 @@ class Sweep:
             from cbench.harness.studies.calibrate import calibrate
 
             files.write_json(
-                Path(profile), calibrate(self._choice.engine(self._workload), _CALIBRATION_S, self._progress.say)
+                Path(profile), calibrate(self._choice.engine(self._workload), _CALIBRATION_S, self._progress.log)
             )
         self._simulated = [self._site(cell, self.folder / "simulated", 1) for cell in self._cells]
         self._run_sites(self._simulated, replace(self._choice, simulate=profile))
@@ -193,46 +193,46 @@ class Sweep:
             replace(self._trials[site.cell.rate], out=folder, label=f"{n}/{len(todo)} {self._label(site.cell)}")
             for n, (site, folder) in enumerate(todo, 1)
         ]
-        self._progress.say(self._estimate(trials, choice))
+        self._progress.log(self._estimate(trials, choice))
         play = self._simulate if choice.simulate else self._measure
         for done, (index, outcome) in enumerate(play([site.cell for site, _ in todo], trials, choice), 1):
             site, folder = todo[index]
-            if isinstance(outcome, Measured) and outcome.was_interrupted:
+            if isinstance(outcome, RunResult) and outcome.was_interrupted:
                 raise KeyboardInterrupt
-            if isinstance(outcome, Measured) and not outcome.failure:
+            if isinstance(outcome, RunResult) and not outcome.failure:
                 site.summaries[folder], told = outcome.summary, _in_brief(outcome.summary)
             else:
-                site.error = outcome.failure if isinstance(outcome, Measured) else str(outcome)
+                site.error = outcome.failure if isinstance(outcome, RunResult) else str(outcome)
                 told = f"failed: {site.error}"
-            self._progress.say(f"{done}/{len(todo)} {self._label(site.cell)}: {told}")
+            self._progress.log(f"{done}/{len(todo)} {self._label(site.cell)}: {told}")
             if not choice.simulate:
                 self._write("interrupted")
 
-    def _simulate(self, todo: list[Cell], trials: list[Trial], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
+    def _simulate(self, todo: list[Cell], trials: list[RunSpec], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
         with ExitStack() as stack:
             targets = [
-                stack.enter_context(self._at(cell, choice).open(self._workload, self._progress.say)) for cell in todo
+                stack.enter_context(self._at(cell, choice).open(self._workload, self._progress.log)) for cell in todo
             ]
             yield from run_tasks(list(zip(targets, trials, strict=True)), choice.client.workers, choice.client.ray)
 
-    def _measure(self, todo: list[Cell], trials: list[Trial], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
+    def _measure(self, todo: list[Cell], trials: list[RunSpec], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
         for _, group in groupby(range(len(todo)), key=lambda index: todo[index].settings):
             left = list(group)
             while left:  # a server that fails takes one point with it, and is started again
                 try:
-                    with self._at(todo[left[0]], choice).open(self._workload, self._progress.say) as target:
+                    with self._at(todo[left[0]], choice).open(self._workload, self._progress.log) as target:
                         while left:
                             measured = measure(target, trials[left[0]], self._progress)
                             yield left.pop(0), measured
                             if measured.target_failed:
                                 break
-                            target.settle()
+                            target.wait_until_idle()
                 except CbenchError as error:
                     if left:
                         yield left.pop(0), error
 
-    def _estimate(self, trials: list[Trial], choice: TargetChoice) -> str:
-        runs = counted(len(trials), "run")
+    def _estimate(self, trials: list[RunSpec], choice: TargetChoice) -> str:
+        runs = pluralize(len(trials), "run")
         if choice.simulate:
             return f"Simulating {runs}."
         spans = [trial.schedule.offered_s or trial.workload.duration for trial in trials]

@@ -4,29 +4,29 @@ from collections.abc import Callable
 from threading import Event
 from typing import Any, Protocol
 
-from cbench.harness.results.folder import Notice
-from cbench.harness.results.records import Batch
+from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.records import RecordBatch
 from cbench.harness.workload.schedule.schedule import Schedule
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 
 
 class Target(Protocol):
     simulated: bool
-    most_workers: int  # load workers that a run could have
+    max_workers: int  # load workers that a run could have
 
     def prepare(self, schedule: Schedule) -> None:
         """Raises if the schedule cannot be played. Nothing has been written by then."""
 
-    def play(self, schedule: Schedule, salt: str, deliver: Callable[[Batch], None], stop: Event) -> None:
+    def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
         """If it fails or is stopped, it first delivers what it has."""
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Wait until nothing of the last schedule is left in the server."""
 
     def contract(self) -> dict[str, Any]: ...
 
-    def take_notices(self) -> list[Notice]: ...
+    def take_warnings(self) -> list[RunWarning]: ...
 
-    def log(self) -> str:
+    def server_log(self) -> str:
         """What a server that we started has printed."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import CbenchError
-from cbench.harness.results.records import Batch, Record
+from cbench.harness.results.records import Record, RecordBatch
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule, Stream
 
@@ -17,7 +17,7 @@ from cbench.harness.workload.schedule.schedule import Schedule, Stream
 @dataclass(frozen=True)
 class Played:
     records: list[Record]
-    batches: list[Batch]
+    batches: list[RecordBatch]
 
     def succeeded(self, purpose: str) -> list[Record]:
         if ok := [record for record in self.records if record.outcome == "ok"]:
@@ -36,16 +36,16 @@ def burst(
 
 
 def play(target: Target, schedule: Schedule, most_s: float) -> Played:
-    batches, stop = list[Batch](), Event()
+    batches, stop = list[RecordBatch](), Event()
 
-    def deliver(batch: Batch) -> None:
+    def on_batch(batch: RecordBatch) -> None:
         batches.append(batch)
         if batch.now_s > most_s:
             stop.set()
 
     target.prepare(schedule)
-    target.play(schedule, secrets.token_hex(4), deliver, stop)
+    target.run(schedule, secrets.token_hex(4), on_batch, stop)
     if stop.is_set():
-        target.settle()
-    target.take_notices()
+        target.wait_until_idle()
+    target.take_warnings()
     return Played([record for batch in batches for record in batch.records], batches)

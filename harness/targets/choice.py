@@ -12,7 +12,7 @@ from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.options import EngineOptions
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import flag
-from cbench.harness.targets.base import Say, Target
+from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.engine_options import engine_options
@@ -56,7 +56,7 @@ class TargetChoice:
         return engine_options(self.settings, workload.engine, f"the workload {workload.name}")
 
     @contextmanager
-    def open(self, workload: Workload, say: Say) -> Iterator[Target]:
+    def open(self, workload: Workload, log: Log) -> Iterator[Target]:
         """Each kind is imported only when it is used, which gets the first request to a URL out sooner."""
         with engine_errors():
             if self.simulate:
@@ -66,15 +66,15 @@ class TargetChoice:
                 yield Simulated(find_machine(self.simulate, self.engine(workload)))
             elif self.urls and not self.serve_cmd:
                 if workload.engine:
-                    say("The workload's engine settings do not apply to a server at --url.")
-                yield Endpoint(self.urls, self.client, say)
+                    log("The workload's engine settings do not apply to a server at --url.")
+                yield Endpoint(self.urls, self.client, log)
             else:
                 from cbench.harness.targets.started import bundled_engine, commanded_server
 
                 if self.serve_cmd:
-                    started = commanded_server(self._command(), next(iter(self.urls), None), self.client, say)
+                    started = commanded_server(self._command(), next(iter(self.urls), None), self.client, log)
                 else:
-                    started = bundled_engine(self.engine(workload), self.client, say)
+                    started = bundled_engine(self.engine(workload), self.client, log)
                 with started as server:
                     yield server
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from cbench.harness.client.address import is_loopback
 from cbench.harness.client.bodies import RequestForm
-from cbench.harness.client.crew import Crew, most_workers, spare_cores, workers_needed
+from cbench.harness.client.crew import Crew, max_workers, spare_cores, workers_needed
 from cbench.harness.client.detect import detect_server, dialect_named, refuses_connections, reset_cache
 from cbench.harness.client.driver import Job
 from cbench.harness.client.monitor import Monitor
@@ -19,45 +19,45 @@ from cbench.harness.client.trial import choose_form, send_one
 from cbench.harness.client.vocabulary import count_tokens, load_tokenizer
 from cbench.harness.client.worker import LocalWorker
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import counted, seconds
-from cbench.harness.results.folder import Notice
-from cbench.harness.results.records import BROKEN, UNREACHABLE, Batch
-from cbench.harness.targets.base import Say
+from cbench.harness.formatting import pluralize, seconds
+from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.records import BROKEN, UNREACHABLE, RecordBatch
+from cbench.harness.targets.base import Log
 from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.targets.engine_options import engine_contract
 from cbench.harness.targets.forms import candidate_forms
 from cbench.harness.targets.host import Neighbours, gpu_neighbours, hardware
 from cbench.harness.workload.schedule.schedule import Schedule
 
-_LEAST_SILENCE_S = 30.0
-_MOST_SETTLE_S = 120.0
+_MIN_SILENCE_S = 30.0
+_MAX_SETTLE_S = 120.0
 
 
 class Endpoint:
     simulated = False
 
-    def __init__(self, urls: Sequence[str], options: ClientOptions, say: Say) -> None:
-        self._options, self._say = options, say
+    def __init__(self, urls: Sequence[str], options: ClientOptions, log: Log) -> None:
+        self._options, self._log = options, log
         dialect = dialect_named(options.dialect) if options.dialect else None
         self.server = detect_server(options.addresses(urls), options.model, dialect)
-        self.most_workers = options.workers or (ray_nodes(options.ray) if options.ray else spare_cores())
+        self.max_workers = options.workers or (ray_nodes(options.ray) if options.ray else spare_cores())
         self._form: RequestForm | None = None
-        self._notices: list[Notice] = []
+        self._notices: list[RunWarning] = []
         self._crew_facts: dict[str, Any] = {}
 
     def prepare(self, schedule: Schedule) -> None:
         server, (prompts, outputs) = self.server, schedule.lengths()
         if server.max_context and (too_long := int((prompts + outputs > server.max_context).sum())):
-            share = f"{too_long:,} of {counted(len(prompts), 'request')}"
-            self._say(f"{share} exceed the context of {server.max_context:,} tokens.")
+            share = f"{too_long:,} of {pluralize(len(prompts), 'request')}"
+            self._log(f"{share} exceed the context of {server.max_context:,} tokens.")
         if self._form is None:
             self._form = self._choose_form(schedule, int(prompts.min()))
-        if self._options.workers and self._options.workers > (most := most_workers(schedule)):
+        if self._options.workers and self._options.workers > (most := max_workers(schedule)):
             raise BadInput(
                 f"--workers {self._options.workers} is more than the workload's concurrency; use {most} or fewer"
             )
 
-    def play(self, schedule: Schedule, salt: str, deliver: Callable[[Batch], None], stop: Event) -> None:
+    def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
         options, addresses = self._options, self.server.addresses
         assert self._form
         if options.reset_cache:
@@ -65,8 +65,8 @@ class Endpoint:
         self._note_unsent_fields(schedule)
         size = int(
             min(
-                self.most_workers if options.workers or options.ray else workers_needed(schedule),
-                most_workers(schedule),
+                self.max_workers if options.workers or options.ray else workers_needed(schedule),
+                max_workers(schedule),
             )
         )
         hire = partial(RayWorker, options.ray) if options.ray else LocalWorker
@@ -78,26 +78,26 @@ class Endpoint:
             monitor.start(crew.start())
             failure = None
             try:
-                failure = self._follow(crew, monitor, deliver, stop)
+                failure = self._follow(crew, monitor, on_batch, stop)
             finally:
                 monitor.finish(last_reading=failure is None)
             while not monitor.batches.empty():
-                deliver(monitor.batches.get())
+                on_batch(monitor.batches.get())
         finally:
             crew.close()
         self._notices += neighbours.notices() + self._engine_notices(monitor)
         if failure := failure or next(iter(crew.lost), None):
             raise CbenchError(failure)
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """A small request gets through once the queue before it has."""
         assert self._form
-        monitor, deadline = Monitor(self.server), time.monotonic() + _MOST_SETTLE_S
+        monitor, deadline = Monitor(self.server), time.monotonic() + _MAX_SETTLE_S
         for address in self.server.addresses:
-            send_one(address, replace(self._form, timeout_s=_MOST_SETTLE_S), 8, 1)
+            send_one(address, replace(self._form, timeout_s=_MAX_SETTLE_S), 8, 1)
         while any(sample.get("running") or sample.get("waiting") for sample in monitor.read_samples()):
             if time.monotonic() > deadline:
-                self._notices.append(Notice("server_not_idle", "The server was still busy when this run began."))
+                self._notices.append(RunWarning("server_not_idle", "The server was still busy when this run began."))
                 break
             time.sleep(0.2)
 
@@ -124,29 +124,29 @@ class Endpoint:
         }
         return contract | {"client": client | self._crew_facts}
 
-    def take_notices(self) -> list[Notice]:
+    def take_warnings(self) -> list[RunWarning]:
         notices, self._notices = self._notices, []
         return list(dict.fromkeys(notices))
 
-    def log(self) -> str:
+    def server_log(self) -> str:
         return ""
 
     def failure(self) -> str | None:
         """For a server that we started: why it has ended, if it has."""
         return None
 
-    def _follow(self, crew: Crew, monitor: Monitor, deliver: Callable[[Batch], None], stop: Event) -> str | None:
+    def _follow(self, crew: Crew, monitor: Monitor, on_batch: Callable[[RecordBatch], None], stop: Event) -> str | None:
         """Passes batches on until the workers end. Gives the server's failure, if there was one."""
         assert self._form
         failure, heard_s, checked = None, -math.inf, -math.inf
-        most_silence_s, is_stopping, is_suspect = max(self._form.timeout_s * 0.99, _LEAST_SILENCE_S), False, False
+        most_silence_s, is_stopping, is_suspect = max(self._form.timeout_s * 0.99, _MIN_SILENCE_S), False, False
         idle_s = -math.inf  # silence counts only while something is in flight
         for batch in crew.batches():
             while not monitor.batches.empty():
-                deliver(monitor.batches.get())
+                on_batch(monitor.batches.get())
             if batch:
                 self._count_texts(batch)
-                deliver(batch)
+                on_batch(batch)
                 is_suspect |= any(record.code in (UNREACHABLE, BROKEN) for record in batch.records)
                 heard_s, idle_s = max(heard_s, batch.heard_s or 0), idle_s if batch.in_flight else batch.now_s
                 if batch.now_s - max(heard_s, idle_s) > most_silence_s:
@@ -164,7 +164,7 @@ class Endpoint:
             return self.failure() or f"the server at {self.server.addresses[0]} has died: it refuses connections"
         return None
 
-    def _count_texts(self, batch: Batch) -> None:
+    def _count_texts(self, batch: RecordBatch) -> None:
         if uncounted := [record for record in batch.records if record.text is not None]:
             counts = count_tokens(self._tokenizer, [record.text or "" for record in uncounted])
             for record, count in zip(uncounted, counts, strict=True):
@@ -182,9 +182,9 @@ class Endpoint:
         wanted = next(candidates())
         form, trial = choose_form(self.server, candidates(), prompt_tokens)
         if trial.outcome != "ok":
-            self._say(f"The trial request failed, and the run goes on: {trial.error}")
+            self._log(f"The trial request failed, and the run goes on: {trial.error}")
         if form.dialect != wanted.dialect or form.ignore_eos != wanted.ignore_eos:
-            self._say(
+            self._log(
                 f"The server refused some fields, so requests take the {form.dialect.name} form, without ignore_eos."
             )
         return replace(form, keep_text=trial.counted_by == "events" and bool(self._tokenizer))
@@ -197,18 +197,20 @@ class Endpoint:
         }
         if names := " or ".join(name for name, applies in unsent.items() if applies):
             self._notices.append(
-                Notice("field_not_sent", f"This server takes no {names}, so the workload's was not sent.")
+                RunWarning("field_not_sent", f"This server takes no {names}, so the workload's was not sent.")
             )
 
-    def _engine_notices(self, monitor: Monitor) -> list[Notice]:
+    def _engine_notices(self, monitor: Monitor) -> list[RunWarning]:
         runtime = self.server.engine["runtime"] if self.server.engine else {}
         notices = gpu_neighbours(runtime["gpu_uuid"]) if runtime.get("gpu_uuid") else []
         if runtime.get("fallback"):
             notices.append(
-                Notice("eager_fallback", f"The CUDA fast path failed, so the engine ran slowly: {runtime['fallback']}")
+                RunWarning(
+                    "eager_fallback", f"The CUDA fast path failed, so the engine ran slowly: {runtime['fallback']}"
+                )
             )
         if monitor.lost_steps:
             notices.append(
-                Notice("steps_lost", f"{counted(monitor.lost_steps, 'step')} are missing from the step log.")
+                RunWarning("steps_lost", f"{pluralize(monitor.lost_steps, 'step')} are missing from the step log.")
             )
         return notices

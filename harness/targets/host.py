@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from cbench.harness.formatting import number
-from cbench.harness.results.folder import Notice
+from cbench.harness.results.folder import RunWarning
 
 _BUSY_SHARE = 0.15
 
@@ -33,7 +33,7 @@ class Neighbours:
     def __init__(self, local_ports: set[int]) -> None:
         self._ports, self._began, self._before = local_ports, time.monotonic(), self._cpu_seconds()
 
-    def notices(self) -> list[Notice]:
+    def notices(self) -> list[RunWarning]:
         elapsed = time.monotonic() - self._began
         used = {process: spent - self._before.get(process, 0) for process, spent in self._cpu_seconds().items()}
         least = _BUSY_SHARE * (psutil.cpu_count() or 1) * max(elapsed, 2.0)
@@ -53,7 +53,9 @@ class Neighbours:
         doubt = " The server may be among them." if self._ports and not servers else ""
         cores = number(sum(used.values()) / elapsed)
         return [
-            Notice("busy_machine", f"Other processes ({', '.join(names)}) used {cores} cores during the run.{doubt}")
+            RunWarning(
+                "busy_machine", f"Other processes ({', '.join(names)}) used {cores} cores during the run.{doubt}"
+            )
         ]
 
     def _servers(self) -> list[psutil.Process]:
@@ -69,7 +71,7 @@ class Neighbours:
         return {process: times.user + times.system for process, times in found if times}
 
 
-def gpu_neighbours(uuid: str) -> list[Notice]:
+def gpu_neighbours(uuid: str) -> list[RunWarning]:
     """Processes are counted and not named, since a container sees other ids than the driver does."""
     import pynvml
 
@@ -79,7 +81,7 @@ def gpu_neighbours(uuid: str) -> list[Notice]:
     except pynvml.NVMLError:
         return []
     return (
-        [Notice("busy_gpu", f"Other processes ({others}) hold the engine's GPU, and may have slowed it.")]
+        [RunWarning("busy_gpu", f"Other processes ({others}) hold the engine's GPU, and may have slowed it.")]
         if others > 0
         else []
     )

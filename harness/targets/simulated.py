@@ -16,8 +16,8 @@ from cbench.engine.core.steps import Step, as_columns
 from cbench.engine.sim.executor import SimulatedExecutor, VirtualClock
 from cbench.engine.sim.machine import VOCAB, Machine
 from cbench.harness.formatting import percent
-from cbench.harness.results.folder import Notice
-from cbench.harness.results.records import Batch, Outcome, Record, ServerFigures, record_for
+from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
 from cbench.harness.targets.engine_options import engine_contract
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Request
 from cbench.harness.workload.schedule.prompts import Prompts, ordinary_ids
@@ -25,12 +25,12 @@ from cbench.harness.workload.schedule.schedule import Schedule
 
 _BATCH_ENTRIES = 2000
 _OUTCOMES: dict[str, Outcome] = {"stop": "ok", "length": "ok", "too_long": "error"}
-_LEAST_RETRY_S = 1e-3  # a refusal takes no virtual time, and a closed loop would repeat it for ever
+_MIN_RETRY_S = 1e-3  # a refusal takes no virtual time, and a closed loop would repeat it for ever
 
 
 class Simulated:
     simulated = True
-    most_workers = 1
+    max_workers = 1
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -38,14 +38,14 @@ class Simulated:
     def prepare(self, schedule: Schedule) -> None:
         pass
 
-    def play(self, schedule: Schedule, salt: str, deliver: Callable[[Batch], None], stop: Event) -> None:
+    def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
         machine, clock = self._machine, VirtualClock(schedule.start_s)
         executor = SimulatedExecutor(machine.profile, machine.limits, clock, drafts=bool(machine.options.speculate))
-        port = _SchedulePort(schedule, clock, machine.profile.request_ms / 1e3, deliver, stop)
+        port = _SchedulePort(schedule, clock, machine.profile.request_ms / 1e3, on_batch, stop)
         run_loop(make_scheduler(machine.options, executor), executor, port)
         port.close()
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         pass
 
     def contract(self) -> dict[str, Any]:
@@ -53,18 +53,18 @@ class Simulated:
         facts = {"target": "simulator", "simulated": True, "hardware": source.hardware, "cost_profile": source.kind}
         return engine_contract(self._machine.describe()) | facts
 
-    def take_notices(self) -> list[Notice]:
+    def take_warnings(self) -> list[RunWarning]:
         profile, notices = self._machine.profile, []
         if profile.source.kind == "data sheet":
             text = f"Uncalibrated: costs come from the {profile.source.hardware}'s data sheet, not from a measurement."
-            notices.append(Notice("uncalibrated", text))
+            notices.append(RunWarning("uncalibrated", text))
         if self._machine.options.speculate:
             share = percent(profile.draft_acceptance)
             text = f"The simulator assumes that {share} of drafts are right; real text decides that."
-            notices.append(Notice("assumed_acceptance", text))
+            notices.append(RunWarning("assumed_acceptance", text))
         return notices
 
-    def log(self) -> str:
+    def server_log(self) -> str:
         return ""
 
 
@@ -82,9 +82,14 @@ class _Flight:
 
 class _SchedulePort:
     def __init__(
-        self, schedule: Schedule, clock: VirtualClock, delay_s: float, deliver: Callable[[Batch], None], stop: Event
+        self,
+        schedule: Schedule,
+        clock: VirtualClock,
+        delay_s: float,
+        on_batch: Callable[[RecordBatch], None],
+        stop: Event,
     ) -> None:
-        self._clock, self._delay_s, self._deliver, self._stop = clock, delay_s, deliver, stop
+        self._clock, self._delay_s, self._on_batch, self._stop = clock, delay_s, on_batch, stop
         self._dispatcher = Dispatcher(schedule)
         self._prompts = Prompts([array("i", [token]).tobytes() for token in ordinary_ids(VOCAB)], "simulated")
         self._flights: dict[int, _Flight] = {}
@@ -166,7 +171,7 @@ class _SchedulePort:
     def _finish(self, finished: Finished, time: float) -> None:
         flight = self._flights.pop(finished.id)
         record = flight.record
-        record.figures = ServerFigures(**msgspec.structs.asdict(finished.stats))
+        record.figures = ServerStats(**msgspec.structs.asdict(finished.stats))
         if record.ended_s is None and time > flight.cancel_s:  # its user left during the last step
             self._end(flight, "cancelled", flight.cancel_s)
         elif record.ended_s is None:
@@ -180,7 +185,7 @@ class _SchedulePort:
     def _end(self, flight: _Flight, outcome: Outcome, time: float) -> None:
         flight.record.outcome, flight.record.ended_s = outcome, time
         if flight.request.stream.users:
-            time = max(time, flight.request.due_s + _LEAST_RETRY_S)
+            time = max(time, flight.request.due_s + _MIN_RETRY_S)
         self._dispatcher.ended(flight.request, time, flight.text)
 
     def _keep(self, flight: _Flight) -> None:
@@ -192,7 +197,7 @@ class _SchedulePort:
 
     def _flush(self) -> None:
         now = self._clock.now
-        self._deliver(
-            Batch(now, self._records, steps=as_columns(self._steps), in_flight=len(self._flights), heard_s=now)
+        self._on_batch(
+            RecordBatch(now, self._records, steps=as_columns(self._steps), in_flight=len(self._flights), heard_s=now)
         )
         self._records, self._steps = [], []

@@ -21,13 +21,13 @@ from cbench.engine.server.link import describe_exit
 from cbench.engine.server.wire import Failed, Launch, Listening
 from cbench.harness.client.connection import Pool, fetch, run_async
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.targets.base import Say
+from cbench.harness.targets.base import Log
 from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.host import hardware
 
-_MOST_START_S = 1800.0
-_MOST_STOP_S = 20.0
+_MAX_START_S = 1800.0
+_MAX_STOP_S = 20.0
 _LOG_TAIL = 1500
 # Holds a command's process group, and ends it when our end of its standard input closes, even by `kill -9`.
 _WARDEN = (
@@ -40,11 +40,11 @@ _WARDEN = (
 
 
 class _Process:
-    def __init__(self, name: str, popen: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
-        self.name, self.popen, self._log = name, popen, log
+    def __init__(self, name: str, popen: "subprocess.Popen[bytes]", output: IO[bytes]) -> None:
+        self.name, self.popen, self._output = name, popen, output
 
     def log(self) -> str:
-        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+        return os.pread(self._output.fileno(), 1 << 24, 0).decode(errors="replace")
 
     def ending(self) -> str | None:
         if (code := self.popen.poll()) is None:
@@ -56,8 +56,8 @@ class _Process:
 
 
 class StartedServer(Endpoint):
-    def __init__(self, process: _Process, url: str, options: ClientOptions, say: Say, facts: dict[str, Any]) -> None:
-        super().__init__([url], options, say)
+    def __init__(self, process: _Process, url: str, options: ClientOptions, log: Log, facts: dict[str, Any]) -> None:
+        super().__init__([url], options, log)
         self._process, self._facts = process, facts
         self._ending: str | None = None
 
@@ -71,7 +71,7 @@ class StartedServer(Endpoint):
                 self._process.popen.wait(3)
         return death and (self.failure() or death)
 
-    def log(self) -> str:
+    def server_log(self) -> str:
         return self.server.addresses[0].redact(self._process.log())
 
     def contract(self) -> dict[str, Any]:
@@ -80,9 +80,9 @@ class StartedServer(Endpoint):
 
 
 @contextmanager
-def bundled_engine(engine: EngineOptions, client: ClientOptions, say: Say) -> Iterator[StartedServer]:
+def bundled_engine(engine: EngineOptions, client: ClientOptions, log: Log) -> Iterator[StartedServer]:
     launch = Launch(engine.model_dump(), find_checkpoint(engine))
-    say(f"Starting the engine with {engine.model}…")
+    log(f"Starting the engine with {engine.model}…")
     command = [*module_command("cbench.engine.server"), msgspec.json.encode(launch).decode()]
     with _running("the engine", command, child_environment(), talks=True) as process:
         assert process.popen.stdout
@@ -94,14 +94,14 @@ def bundled_engine(engine: EngineOptions, client: ClientOptions, say: Say) -> It
         client = replace(
             client, tokenizer=client.tokenizer or (launch.checkpoint.folder if client.api == "chat" else None)
         )
-        server = StartedServer(process, f"http://127.0.0.1:{message.port}", client, say, {"target": "bundled"})
+        server = StartedServer(process, f"http://127.0.0.1:{message.port}", client, log, {"target": "bundled"})
         if server.server.engine and server.server.engine["runtime"]["fallback"]:
-            say(process.log())
+            log(process.log())
         yield server
 
 
 @contextmanager
-def commanded_server(words: Sequence[str], url: str | None, client: ClientOptions, say: Say) -> Iterator[StartedServer]:
+def commanded_server(words: Sequence[str], url: str | None, client: ClientOptions, log: Log) -> Iterator[StartedServer]:
     """`{port}` in the command and the URL becomes a free port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -118,34 +118,34 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
         raise BadInput(
             f"a server already answers at {address}; stop it, or put {{port}} in --serve-cmd and leave out --url"
         )
-    say(f"Starting {words[0]}…")
+    log(f"Starting {words[0]}…")
     command = [sys.executable, "-P", "-c", _WARDEN, *(word.replace("{port}", port) for word in words)]
     with _running(words[0], command, None, talks=False) as process:
-        deadline = time.monotonic() + _MOST_START_S
+        deadline = time.monotonic() + _MAX_START_S
         while not answers():
             if (ending := process.ending()) or time.monotonic() > deadline:
                 raise CbenchError(address.redact(ending or f"{words[0]} did not answer at {address} within 30 minutes"))
             time.sleep(0.2)
-        yield StartedServer(process, url, client, say, {})
+        yield StartedServer(process, url, client, log, {})
 
 
 @contextmanager
 def _running(name: str, command: list[str], env: dict[str, str] | None, *, talks: bool) -> Iterator[_Process]:
     with (
-        tempfile.TemporaryFile() as log,
+        tempfile.TemporaryFile() as output,
         subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if talks else log,
-            stderr=log,
+            stdout=subprocess.PIPE if talks else output,
+            stderr=output,
             env=env,
             start_new_session=True,
         ) as popen,
     ):
         try:
-            yield _Process(name, popen, log)
+            yield _Process(name, popen, output)
         finally:
             for stop in (signal.SIGTERM, signal.SIGKILL):
                 with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                     os.killpg(popen.pid, stop)
-                    popen.wait(_MOST_STOP_S)
+                    popen.wait(_MAX_STOP_S)

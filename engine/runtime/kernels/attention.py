@@ -110,14 +110,14 @@ def merge_splits(
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     ROWS: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     tile, kv_head, member = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits = tl.load(tile_header + 1)
     if (splits == 1) | (tile >= tl.load(tile_header)):
         return
     first = tl.load(tile_firsts + tile).to(tl.int64)
-    split, dim = tl.arange(0, MOST_SPLITS), tl.arange(0, DIM_PAD)
+    split, dim = tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_PAD)
     for token in range(tl.load(tile_counts + tile)):
         part = ((tile * splits + split) * KV_HEADS + kv_head) * ROWS + token * GROUP_PAD + member
         scales = tl.load(part_scales + part, mask=split < splits, other=float("-inf"))

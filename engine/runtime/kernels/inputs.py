@@ -11,8 +11,8 @@ from cbench.engine.core.shape import ModelShape
 from cbench.engine.runtime.batch import Batch, Ints, ranges
 from cbench.engine.runtime.state import DeviceState
 
-MOST_SPLITS = 32
-_LEAST_SPLIT_TOKENS = 64
+MAX_SPLITS = 32
+_MIN_SPLIT_TOKENS = 64
 _PROGRAMS_PER_CORE = 4
 
 
@@ -51,8 +51,8 @@ class StepInputs:
         long = _tiles(batch.first_rows[is_long], batch.counts[is_long], self.long_tokens)
         splits = 1
         if tiles := len(short[0]):
-            by_length = int(batch.positions[short[0]].max()) // _LEAST_SPLIT_TOKENS
-            splits = max(min(self.enough_work // tiles, by_length, MOST_SPLITS), 1)
+            by_length = int(batch.positions[short[0]].max()) // _MIN_SPLIT_TOKENS
+            splits = max(min(self.enough_work // tiles, by_length, MAX_SPLITS), 1)
         fields = [batch.tokens, batch.positions, batch.slots, batch.sample_rows, batch.keep_slots]
         fields += [*short, np.array([tiles, splits]), *long, np.array([len(long[0]), 1])]
         for row, field in zip(host, fields, strict=True):

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from cbench.engine.core.options import BLOCK_TOKENS
 from cbench.engine.runtime.kernels import attention, pointwise, sampling
-from cbench.engine.runtime.kernels.inputs import MOST_SPLITS, StepInputs, Tiles
+from cbench.engine.runtime.kernels.inputs import MAX_SPLITS, StepInputs, Tiles
 from cbench.engine.runtime.model import Model
 from cbench.engine.runtime.state import DeviceState
 
@@ -61,7 +61,7 @@ class KernelOps:
             self._attend_tiles(layer, queries, output, inputs.long, 2 * cdiv(len(queries), inputs.long_tokens))
         self._attend_tiles(layer, queries, output, inputs.short, max(len(queries), inputs.enough_work))
         attention.merge_splits[min(len(queries), inputs.enough_work // 2), shape.kv_heads, shape.group](
-            output, *self._parts, *inputs.short[1:], **self._heads, ROWS=inputs.short.rows, MOST_SPLITS=MOST_SPLITS
+            output, *self._parts, *inputs.short[1:], **self._heads, ROWS=inputs.short.rows, MAX_SPLITS=MAX_SPLITS
         )
         return output.flatten(1)
 

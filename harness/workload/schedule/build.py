@@ -11,7 +11,7 @@ from cbench.harness.formatting import number
 from cbench.harness.workload.schedule.arrivals import Arrival
 from cbench.harness.workload.schedule.randomness import Seed, gamma_times
 from cbench.harness.workload.schedule.schedule import Schedule, Stream
-from cbench.harness.workload.spec.units import MOST_REQUESTS, MOST_SECONDS
+from cbench.harness.workload.spec.units import MAX_REQUESTS, MAX_SECONDS
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 from cbench.harness.workload.traces.rows import Rows
 
@@ -128,9 +128,9 @@ def _process_times(arrival: Arrival, seed: Seed, workload: Workload, most: float
 
 
 def _check_size(requests: float) -> None:
-    if requests > MOST_REQUESTS:
+    if requests > MAX_REQUESTS:
         raise BadInput(
-            f"the workload has about {number(requests)} requests, and a run holds {MOST_REQUESTS:,}; "
+            f"the workload has about {number(requests)} requests, and a run holds {MAX_REQUESTS:,}; "
             "lower its rate or duration, or set requests"
         )
 
@@ -159,9 +159,9 @@ def _cut(workload: Workload, drafts: list[_Draft]) -> tuple[list[int], float]:
     _check_size(counts.sum())
     if not kept:
         raise BadInput("no request arrives within the duration; lengthen it")
-    next_s = time[kept] if kept < len(time) else max(min(draft.end_s, MOST_SECONDS) for draft in drafts)
+    next_s = time[kept] if kept < len(time) else max(min(draft.end_s, MAX_SECONDS) for draft in drafts)
     offered_s = min(next_s, workload.duration or math.inf) if kept <= in_time else next_s
-    if offered_s > MOST_SECONDS:
+    if offered_s > MAX_SECONDS:
         raise BadInput("the arrivals would span more than 366 days; raise the rate, or check a trace's time_unit")
     return counts.astype(int).tolist(), float(offered_s)
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, WrapSerializer, model_validator
 
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.workload.schedule.randomness import Seed
-from cbench.harness.workload.spec.units import MOST_TOKENS, Positive, Section, Share, Tokens, check_keys
+from cbench.harness.workload.spec.units import MAX_TOKENS, Positive, Section, Share, Tokens, check_keys
 
 _KEYS = {  # needed, and allowed beside min and max
     "fixed": ("value", ""),
@@ -21,7 +21,7 @@ _KEYS = {  # needed, and allowed beside min and max
     "mixture": ("parts", ""),
 }
 
-Typical = Annotated[float, Field(gt=0, le=MOST_TOKENS)]
+Typical = Annotated[float, Field(gt=0, le=MAX_TOKENS)]
 
 
 class Distribution(Section):
@@ -30,7 +30,7 @@ class Distribution(Section):
     median: Typical | None = None
     mean: Typical | None = None
     sigma: float | None = Field(None, ge=0, le=10, description="The standard deviation of the logarithm.")
-    std: float | None = Field(None, ge=0, le=MOST_TOKENS)
+    std: float | None = Field(None, ge=0, le=MAX_TOKENS)
     alpha: float | None = Field(None, gt=0, le=20, description="The k-th length from min has the weight k^-alpha.")
     values: list[Tokens] | None = Field(None, min_length=1)
     weights: list[Positive] | None = None
@@ -55,10 +55,10 @@ class Distribution(Section):
         return self
 
     def draw(self, seed: Seed, count: int) -> Ints:
-        return np.rint(self._unrounded(seed, count)).clip(self.min or 1, self.max or MOST_TOKENS).astype(np.int64)
+        return np.rint(self._unrounded(seed, count)).clip(self.min or 1, self.max or MAX_TOKENS).astype(np.int64)
 
     def _unrounded(self, seed: Seed, count: int) -> Floats | Ints:
-        random, least, most = seed.generator(), self.min or 1, self.max or MOST_TOKENS
+        random, least, most = seed.generator(), self.min or 1, self.max or MAX_TOKENS
         match self:
             case Distribution(value=int(value)):
                 return np.full(count, value)

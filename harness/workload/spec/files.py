@@ -10,7 +10,7 @@ from cbench.harness.formatting import suggestion
 from cbench.harness.workload.spec.overrides import Overrides, with_rate
 from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import FORMAT_VERSION, Workload
-from cbench.harness.workload.spec.yaml_text import MOST_CHARACTERS, dump_yaml, parse_yaml
+from cbench.harness.workload.spec.yaml_text import MAX_CHARACTERS, dump_yaml, parse_yaml
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
 
 _FILE_KEYS = ("trace", "lengths", "prompts")
@@ -76,7 +76,7 @@ def _is_workload(path: Path) -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     with open_text(path) as text:
-        content = parse_yaml(text.read(MOST_CHARACTERS + 1), str(path))
+        content = parse_yaml(text.read(MAX_CHARACTERS + 1), str(path))
     if not isinstance(content, dict):
         raise BadInput(f"{path} holds no workload; it needs keys such as duration, arrival and prompt_tokens")
     return content

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-MOST_REQUESTS = 10_000_000
-MOST_TOKENS = 10_000_000
-MOST_SECONDS = 366 * 86_400
-LEAST_RATE, MOST_RATE = 1e-6, 1e6
+MAX_REQUESTS = 10_000_000
+MAX_TOKENS = 10_000_000
+MAX_SECONDS = 366 * 86_400
+MIN_RATE, MAX_RATE = 1e-6, 1e6
 
 UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86_400.0}
 _UNIT_NAMES = {
@@ -58,7 +58,7 @@ def parse_seconds(value: object) -> float:
     if not parts or None in units:
         raise ValueError(f"{text!r} is not a time; write it like 500ms, 2s, 5m or 1h")
     total = sum(float(amount) * UNIT_SECONDS[unit] for (amount, _), unit in zip(parts, units, strict=True) if unit)
-    if not 0 <= total <= MOST_SECONDS:
+    if not 0 <= total <= MAX_SECONDS:
         raise ValueError(f"{text} is out of range; a time lies between 0s and 366d")
     return round(total, 12)
 
@@ -81,8 +81,8 @@ def parse_rate(value: object) -> float | Relative:
     if not (match := re.fullmatch(rf"({_NUMBER})\s*(%|/s|rps|req/s|)", text)):
         raise ValueError(f"{text!r} is not a rate; write requests a second, like 4 or 0.5, or a share, like 60%")
     amount = float(match[1])
-    if not LEAST_RATE <= amount <= (1000 if match[2] == "%" else MOST_RATE):
-        raise ValueError(f"{text} is out of range; a rate is above 0, and at most {MOST_RATE:,.0f} a second or 1000%")
+    if not MIN_RATE <= amount <= (1000 if match[2] == "%" else MAX_RATE):
+        raise ValueError(f"{text} is out of range; a rate is above 0, and at most {MAX_RATE:,.0f} a second or 1000%")
     return Relative(amount / 100, f"{amount:g}%") if match[2] == "%" else amount
 
 
@@ -131,8 +131,8 @@ Rate = Annotated[
 ]
 Share = Annotated[float, PlainValidator(parse_share), _schema("%$", numbers=True)]
 Whole = Annotated[int, BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=1, le=MOST_REQUESTS), BeforeValidator(_whole)]
-Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS), BeforeValidator(_whole)]
+Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
 
 

@@ -7,9 +7,9 @@ import yaml
 
 from cbench.harness.errors import BadInput
 
-MOST_CHARACTERS = 100_000
-MOST_VALUES = 50_000
-MOST_DEPTH = 20
+MAX_CHARACTERS = 100_000
+MAX_VALUES = 50_000
+MAX_DEPTH = 20
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -26,14 +26,14 @@ class _Loader(yaml.SafeLoader):
     }
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
-        if self.flow_level > MOST_DEPTH:
-            raise ValueError(f"it nests deeper than {MOST_DEPTH} levels")
+        if self.flow_level > MAX_DEPTH:
+            raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
         super().fetch_flow_collection_start(token_class)
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    if len(text) > MOST_CHARACTERS:
-        raise BadInput(f"{source} is longer than {MOST_CHARACTERS:,} characters; put long lists of lengths in a trace")
+    if len(text) > MAX_CHARACTERS:
+        raise BadInput(f"{source} is longer than {MAX_CHARACTERS:,} characters; put long lists of lengths in a trace")
     try:
         loader = _Loader(text.replace("\xa0", " "))
         root = loader.get_single_node()
@@ -53,8 +53,8 @@ def _check(root: yaml.Node) -> None:
     pending, values = [(root, 0)], 0
     while pending:
         node, depth = pending.pop()
-        if depth > MOST_DEPTH or (values := values + 1) > MOST_VALUES:
-            raise ValueError(f"with aliases expanded it has over {MOST_VALUES:,} values or {MOST_DEPTH} levels")
+        if depth > MAX_DEPTH or (values := values + 1) > MAX_VALUES:
+            raise ValueError(f"with aliases expanded it has over {MAX_VALUES:,} values or {MAX_DEPTH} levels")
         if isinstance(node, yaml.SequenceNode):
             pending += [(child, depth + 1) for child in node.value]
         elif isinstance(node, yaml.MappingNode):

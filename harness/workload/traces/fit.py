@@ -17,7 +17,7 @@ from cbench.harness.workload.spec.workload import Workload
 _SHARES = (0, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.85, 0.9, 0.925, 0.94, 0.95, 0.96, 0.975)
 _TAIL_SHARES = (0.985, 0.99, 0.995, 0.999, 1)
 _POISSON_WITHIN = 0.05
-_MOST_REQUESTS = 1_000_000
+_MAX_REQUESTS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def fit_trace(source: Workload) -> Fit:
     content = {
         "name": source.name,
         "seed": source.seed,
-        "requests": min(len(prompts), _MOST_REQUESTS),
+        "requests": min(len(prompts), _MAX_REQUESTS),
         "arrival": (process if cv else {"process": "constant"}) | {"rate": float(f"{wanted['rate_per_s']:.4g}")},
         "prompt_tokens": _quantiles(prompts),
         "output_tokens": _quantiles(outputs),

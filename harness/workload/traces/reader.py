@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import counted, seconds
+from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.workload.schedule.randomness import Seed
-from cbench.harness.workload.spec.units import MOST_TOKENS
+from cbench.harness.workload.spec.units import MAX_TOKENS
 from cbench.harness.workload.spec.workload import Trace
 from cbench.harness.workload.traces.cells import read_lengths, read_times
 from cbench.harness.workload.traces.rows import Blocks, Rows, coarse_tick
@@ -70,21 +70,21 @@ def _usable_rows(table: Table, trace: Trace, notes: list[str]) -> Rows:
         missing.append(~np.asarray(pc.is_valid(columns["prompt"])))
     keep = ~np.logical_and.reduce(missing) if len(missing) > 1 else np.ones(total, bool)  # empty rows are no fault
     for values in lengths:
-        if (absurd := (values < 0) | (values > MOST_TOKENS)).any():
+        if (absurd := (values < 0) | (values > MAX_TOKENS)).any():
             row = int(absurd.argmax())
             raise BadInput(
                 f"{trace.path}: row {row + 1} has a length of {values[row]:,.0f}; "
-                f"a length lies between 0 and {MOST_TOKENS:,}, so correct or remove the row"
+                f"a length lies between 0 and {MAX_TOKENS:,}, so correct or remove the row"
             )
     faults = {
         "with a missing or unreadable value": np.logical_or.reduce(missing),
         "with a length of 0, as failed requests have": np.logical_or.reduce([values < 0.5 for values in lengths]),
     }
     if table.broken_rows:
-        notes.append(f"skipped {counted(table.broken_rows, 'malformed row')}")
+        notes.append(f"skipped {pluralize(table.broken_rows, 'malformed row')}")
     for reason, found in faults.items():
         if count := int((found & keep).sum()):
-            notes.append(f"skipped {counted(count, 'row')} {reason}; the first is row {(found & keep).argmax() + 1}")
+            notes.append(f"skipped {pluralize(count, 'row')} {reason}; the first is row {(found & keep).argmax() + 1}")
         keep &= ~found
     if not keep.any():
         raise BadInput(f"{trace.path} has no usable rows: {'; '.join(notes) or 'all are empty'}")
@@ -129,14 +129,14 @@ def _blocks(table: Table, trace: Trace) -> Blocks:
 
 def _in_order(rows: Rows, times: Floats, trace: Trace, notes: list[str]) -> Rows:
     if late := int((times < np.maximum.accumulate(times)).sum()):
-        notes.append(f"sorted {counted(late, 'row')} that came after a later time")
+        notes.append(f"sorted {pluralize(late, 'row')} that came after a later time")
     order = np.argsort(times, kind="stable")
     times = (times[order] - times[order[0]]).round(9)
     first, last = np.searchsorted(times, [trace.start or 0, trace.end or np.inf])
     if first == last:
         raise BadInput(f"{trace.path}: no rows lie between trace.start and trace.end; it spans {seconds(times[-1])}")
     if left_out := len(times) - (last - first):
-        notes.append(f"left out {counted(int(left_out), 'row')} outside the window")
+        notes.append(f"left out {pluralize(int(left_out), 'row')} outside the window")
     rows, times = rows.take(order[first:last]) if late or left_out else rows, times[first:last]
     if (tick := coarse_tick(times)) and trace.spread:
         times = np.sort(times + Seed(("spread",)).generator().uniform(0, tick, len(times)))
@@ -148,8 +148,8 @@ def _in_order(rows: Rows, times: Floats, trace: Trace, notes: list[str]) -> Rows
 
 def _resized(lengths: Ints, scale: float | None, most: int | None, what: str, notes: list[str]) -> Ints:
     if scale:
-        lengths = np.rint(lengths * scale).clip(1, MOST_TOKENS).astype(np.int64)
+        lengths = np.rint(lengths * scale).clip(1, MAX_TOKENS).astype(np.int64)
     if most and (clipped := int((lengths > most).sum())):
-        notes.append(f"clipped {counted(clipped, what)} to {most:,} tokens")
+        notes.append(f"clipped {pluralize(clipped, what)} to {most:,} tokens")
         lengths = lengths.clip(max=most)
     return lengths

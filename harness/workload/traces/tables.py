@@ -20,9 +20,9 @@ from cbench.harness.workload.spec.workload import Trace
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
 from cbench.harness.workload.traces.formats import Layout, recognise
 
-MOST_ROWS = 50_000_000
-_MOST_TITLE_LINES = 50
-_MOST_LINE = 1 << 26
+MAX_ROWS = 50_000_000
+_MAX_TITLE_LINES = 50
+_MAX_LINE = 1 << 26
 _HEAD_ROWS, _CHUNK_ROWS = 1000, 50_000
 
 
@@ -47,7 +47,7 @@ def read_table(trace: Trace) -> Table:
             text.seek(0)
             if head.lstrip().startswith("[") and head.lstrip("[ \t\n").startswith("{"):
                 return _read_objects(msgspec.json.decode(text.read(), type=list), trace)
-            if any(line.lstrip().startswith("{") for line in head.splitlines()[:_MOST_TITLE_LINES]):
+            if any(line.lstrip().startswith("{") for line in head.splitlines()[:_MAX_TITLE_LINES]):
                 return _read_json_lines(text, trace)
             return _read_csv(text, trace)
     except (pa.ArrowException, msgspec.DecodeError, csv.Error, RecursionError) as error:
@@ -66,8 +66,8 @@ def _layout(names: list[str], trace: Trace) -> Layout:
 
 
 def _bounded(count: int, trace: Trace) -> None:
-    if count > MOST_ROWS:
-        raise BadInput(f"{trace.path} has more than {MOST_ROWS:,} rows; split it")
+    if count > MAX_ROWS:
+        raise BadInput(f"{trace.path} has more than {MAX_ROWS:,} rows; split it")
 
 
 def _read_parquet(file: IO[bytes], trace: Trace) -> Table:
@@ -131,7 +131,7 @@ def _gather(reader: pa.RecordBatchReader, trace: Trace) -> pa.Table:
 def _find_header(text: IO[str], trace: Trace) -> tuple[list[str], str]:
     """The first line that names a format's columns; failing that, the widest, for the message."""
     widest: list[str] = []
-    for _ in range(_MOST_TITLE_LINES):
+    for _ in range(_MAX_TITLE_LINES):
         line = text.readline(1 << 16).strip("\n")
         splits = {
             delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in ",;\t|"
@@ -174,7 +174,7 @@ def _read_json_lines(text: IO[str], trace: Trace) -> Table:
 
 def _json_lines(text: IO[str]) -> Iterator[Any]:
     decode = msgspec.json.Decoder().decode
-    for line in iter(lambda: text.readline(_MOST_LINE), ""):
+    for line in iter(lambda: text.readline(_MAX_LINE), ""):
         try:
             yield decode(line)
         except msgspec.DecodeError:

@@ -92,7 +92,7 @@ def test_a_server_that_dies_ends_the_run(cbench, mock):
 
 
 def test_a_server_that_hangs_ends_the_run(cbench, mock, monkeypatch):
-    monkeypatch.setattr("cbench.harness.targets.endpoint._LEAST_SILENCE_S", 1.0)
+    monkeypatch.setattr("cbench.harness.targets.endpoint._MIN_SILENCE_S", 1.0)
     server = mock()
     script, thawed = server.script, threading.Event()
     server.script = lambda sent: (len(server.load) > 5 and thawed.wait(30), script(sent))[1]
