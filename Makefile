@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-cuda lint gpu-check
+.PHONY: setup demo test test-slow test-cuda lint gpu-check
 
 setup: $(VENV)/.installed .lint
 
@@ -21,7 +21,10 @@ demo: setup
 
 # The tests start many processes, which should not each compile the source again.
 test: setup
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m "not cuda"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m "not cuda and not slow"
+
+test-slow: setup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m slow
 
 # Needs no card: it compiles every kernel, and runs the GPU check's own code in Triton's interpreter.
 test-cuda: setup
