@@ -9,7 +9,7 @@ from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.profile import Profile
 from cbench.harness.analysis.comparison import compare
 from cbench.harness.analysis.judged import RequestMetrics, judge
-from cbench.harness.results.records import Batch
+from cbench.harness.results.records import RecordBatch
 from cbench.harness.results.run import run_from_batches
 from cbench.harness.studies.contract import RunOptions, run_info
 from cbench.harness.targets.simulated import Simulated
@@ -29,7 +29,7 @@ def simulate(seed: int, load: float, requests: int, slowdown: float = 1.0) -> Re
         Simulated(Machine(EngineOptions(), profile, Limits(512, SLOTS, 8192, 4096))),
         build_schedule(workload),
     )
-    info, batches = run_info(workload, schedule, target, RunOptions()), list[Batch]()
+    info, batches = run_info(workload, schedule, target, RunOptions()), list[RecordBatch]()
     target.run(schedule, "", batches.append, Event())
     info.status = "complete"
     return judge(run_from_batches(info, batches))

@@ -59,7 +59,7 @@ def _failures(judged: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
         hint = " Try --no-ignore-eos." if "ignore_eos" in most["message"] else ""
         yield RunWarning(
             "failures",
-            f"{failed:,} of {pluralize(len(judged.table), 'request')} failed or were refused, and the percentiles leave "
+            f"{failed:,} of {pluralize(len(judged.table), 'request')} failed or were refused; the percentiles leave "
             f"them out. {most['count']:,} like this: {most['message'].rstrip('.')}.{hint}",
         )
 

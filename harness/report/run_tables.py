@@ -112,7 +112,7 @@ def latency_table(summary: Summary) -> Table:
         ]
         rows.append([LABELS[name], *cells, "by class" if len(limits) > 1 else milliseconds(limit) if limit else ""])
     ok, scheduled, queue = summary["requests"]["ok"], summary["requests"]["scheduled"], summary["latency_ms"]["queue"]
-    note = f"Over the {ok:,} of {pluralize(scheduled, 'request')} that succeeded. ▲ is over its limit; {UNKNOWN} is unknown."
+    note = f"Over the {ok:,} of {pluralize(scheduled, 'request')} that succeeded. ▲ over its limit; {UNKNOWN} unknown."
     if queue["p50"] is None and queue["mean"] is not None:
         note += f" The server's metrics give a mean queue time of {milliseconds(queue['mean'])}."
     return Table("Latency", ["", *_PERCENTILES, "max", "limit"], rows, note)
