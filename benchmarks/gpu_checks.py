@@ -20,9 +20,9 @@ from cbench.engine.core.messages import Command, Sampling, Submit
 from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions
 from cbench.engine.core.plan import Copy, Plan
 from cbench.engine.runtime import sampling
-from cbench.engine.runtime.batch import flatten
+from cbench.engine.runtime.batch import build_batch
 from cbench.engine.runtime.executor import ModelExecutor
-from cbench.engine.runtime.graph_runner import BUCKETS, bucket
+from cbench.engine.runtime.graphs import BUCKETS, bucket
 from cbench.engine.runtime.kernels import ops
 from cbench.engine.runtime.kernels.inputs import StepInputs
 from cbench.engine.runtime.startup import Runtime, start
@@ -102,7 +102,7 @@ def kernels(rig: Rig) -> Iterator[Row]:
         return torch.randn(size, device=state.device).to(state.cache.dtype)
 
     for name, sequences in steps.items():
-        batch = flatten(plan_at_the_end(runtime.executor, sequences).entries, state.spare_slot)
+        batch = build_batch(plan_at_the_end(runtime.executor, sequences).entries, state.spare_slot)
         count, size = len(batch.tokens), bucket(len(batch.tokens))
         ours, twin = (
             ops.KernelOps(model, state, inputs, has_long=inputs.load(batch, size)),
@@ -129,7 +129,7 @@ def kernels(rig: Rig) -> Iterator[Row]:
     hows = [Sampling(), Sampling(1.0, seed=1), Sampling(0.7, top_k=50, seed=2), Sampling(1.3, top_p=0.6, seed=3)]
     plan = trial_plan(runtime.executor.limits, [(0, 8)] * len(hows), samples=8)
     state.apply(Plan(joins=list(enumerate(hows))))
-    inputs.load(batch := flatten(plan.entries, state.spare_slot), 32)
+    inputs.load(batch := build_batch(plan.entries, state.spare_slot), 32)
     logits, tokens = 3 * noise(32, shape.vocab), torch.zeros(32, dtype=torch.int32, device=state.device)
     ops.sample(logits, state, inputs, tokens)
     same = int(
@@ -149,11 +149,11 @@ def graphs(rig: Rig) -> Iterator[Row]:
     for size in sizes:
         decodes = [(20 + 7 * (slot % 9), 1) for slot in range(min(size, limits.max_seqs))]
         for sequences in [[(5, size - size // 8), *decodes[: size // 8]], *([decodes] if len(decodes) == size else [])]:
-            batch = flatten(plan_at_the_end(executor, sequences).entries, executor.state.spare_slot)
+            batch = build_batch(plan_at_the_end(executor, sequences).entries, executor.state.spare_slot)
             hidden = executor.runner.forward(batch)
             tokens, logits = (
                 executor.runner.sample(batch, hidden).long(),
-                runtime.model.head(hidden[executor.state.upload(batch.sample_rows)]).float(),
+                runtime.model.head(hidden[executor.state.upload(batch.logits_indices)]).float(),
             )
             differing = max(differing, float((logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]).max()))
             worst = max(worst, error(hidden.clone(), eager.forward(batch)))

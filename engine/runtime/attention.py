@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from cbench.engine.core.options import BLOCK_TOKENS, blocks_for
 from cbench.engine.core.shape import ModelShape
-from cbench.engine.runtime.batch import Batch, Ints
+from cbench.engine.runtime.batch import ForwardBatch, Ints
 from cbench.engine.runtime.state import DeviceState
 
 _GROUP_COST_PAIRS = 256  # another group's calls cost about as much as this many query-key pairs of padding
@@ -25,15 +25,19 @@ Group = Callable[[int, Tensor, Tensor], None]  # for a layer, reads queries and 
 
 
 class BatchedAttention:
-    def __init__(self, shape: ModelShape, state: DeviceState, batch: Batch, *, in_place: bool) -> None:
-        contexts = batch.positions[batch.first_rows] + batch.counts
+    def __init__(self, shape: ModelShape, state: DeviceState, batch: ForwardBatch, *, in_place: bool) -> None:
+        contexts = batch.positions[batch.query_starts] + batch.query_lens
         self._groups: list[Group] = []
-        for members in _groups(batch.counts, contexts):
-            rows, counts, context = batch.first_rows[members], batch.counts[members], int(contexts[members].max())
+        for members in _groups(batch.query_lens, contexts):
+            rows, query_lens, context = (
+                batch.query_starts[members],
+                batch.query_lens[members],
+                int(contexts[members].max()),
+            )
             # A query past its sequence's count repeats the last one, and its result goes to a spare row.
-            offsets = np.arange(counts.max())
-            reads = rows[:, None] + np.minimum(offsets, counts[:, None] - 1)
-            writes = np.where(offsets < counts[:, None], reads, len(batch.tokens))
+            offsets = np.arange(query_lens.max())
+            reads = rows[:, None] + np.minimum(offsets, query_lens[:, None] - 1)
+            writes = np.where(offsets < query_lens[:, None], reads, len(batch.tokens))
             blocks = state.host_tables[batch.slots[rows], : blocks_for(context)].astype(np.int64)
             make = _in_place if in_place and len(offsets) == 1 else _gathered
             self._groups.append(make(shape, state, reads, writes, batch.positions[reads], blocks))
@@ -45,11 +49,11 @@ class BatchedAttention:
         return output[:-1].flatten(1)
 
 
-def _groups(counts: Ints, contexts: Ints) -> Iterator[list[int]]:
+def _groups(query_lens: Ints, contexts: Ints) -> Iterator[list[int]]:
     members: list[int] = []
     height = width = pairs = 0
-    for index in np.lexsort((-contexts, -counts)).tolist():
-        count, context = int(counts[index]), int(contexts[index])
+    for index in np.lexsort((-contexts, -query_lens)).tolist():
+        count, context = int(query_lens[index]), int(contexts[index])
         gathered = (len(members) + 1) * max(width, context)
         allowed = (pairs + count * context) * (1 + _PADDING_SHARE) + _GROUP_COST_PAIRS * math.sqrt(height)
         if members and (gathered * height > allowed or gathered > _MAX_GROUP_CONTEXT or count == 1 < height):

@@ -12,38 +12,38 @@ _LAST_SAMPLE = (-1,)
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     # For each token.
     tokens: Ints
     positions: Ints
     slots: Ints
     # For each entry.
-    first_rows: Ints
-    counts: Ints
+    query_starts: Ints
+    query_lens: Ints
     # For each sample.
-    sample_rows: Ints
-    keep_slots: Ints  # the slot whose next input it is; the spare slot unless it is its entry's last
+    logits_indices: Ints
+    output_slots: Ints  # the slot whose next input it is; the spare slot unless it is its entry's last
 
 
-def flatten(entries: list[Entry], spare_slot: int) -> Batch:
-    slots, starts, counts, samples = np.array([(e.slot, e.start, e.count, e.samples) for e in entries], np.int64).T
+def build_batch(entries: list[Entry], spare_slot: int) -> ForwardBatch:
+    slots, starts, query_lens, samples = np.array([(e.slot, e.start, e.count, e.samples) for e in entries], np.int64).T
     tokens: list[int] = []
     for entry in entries:
         tokens += entry.tokens or _LAST_SAMPLE
-    ends = counts.cumsum()
-    sample_rows = ranges(ends - samples, samples)
-    return Batch(
+    ends = query_lens.cumsum()
+    logits_indices = ranges(ends - samples, samples)
+    return ForwardBatch(
         tokens=np.array(tokens, np.int64),
-        positions=ranges(starts, counts),
-        slots=slots.repeat(counts),
-        first_rows=ends - counts,
-        counts=counts,
-        sample_rows=sample_rows,
-        keep_slots=np.where(sample_rows + 1 == ends.repeat(samples), slots.repeat(samples), spare_slot),
+        positions=ranges(starts, query_lens),
+        slots=slots.repeat(query_lens),
+        query_starts=ends - query_lens,
+        query_lens=query_lens,
+        logits_indices=logits_indices,
+        output_slots=np.where(logits_indices + 1 == ends.repeat(samples), slots.repeat(samples), spare_slot),
     )
 
 
-def ranges(starts: Ints, counts: Ints, stride: int = 1) -> Ints:
+def ranges(starts: Ints, query_lens: Ints, stride: int = 1) -> Ints:
     """For each start and count, that many numbers from the start on, all in one array."""
-    before = counts.cumsum() - counts
-    return np.arange(counts.sum()) * stride + (starts - before * stride).repeat(counts)
+    before = query_lens.cumsum() - query_lens
+    return np.arange(query_lens.sum()) * stride + (starts - before * stride).repeat(query_lens)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cbench.engine.core.options import Limits
 from cbench.engine.core.plan import Plan
-from cbench.engine.runtime.batch import Batch, flatten
+from cbench.engine.runtime.batch import ForwardBatch, build_batch
 from cbench.engine.runtime.state import DeviceState
 
 Launched = tuple[Tensor, torch.cuda.Event | None]
@@ -16,10 +16,10 @@ Launched = tuple[Tensor, torch.cuda.Event | None]
 class Runner(Protocol):
     """Neither call waits for the device. Their results hold until the next step."""
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         """A hidden state for each token."""
 
-    def sample(self, batch: Batch, hidden: Tensor) -> Tensor:
+    def sample(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
         """A token for each of the batch's samples. Each slot's last is also kept on the device, as its next input."""
 
 
@@ -30,9 +30,9 @@ class ModelExecutor:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
         self.state.apply(plan)
-        batch = flatten(plan.entries, self.state.spare_slot)
+        batch = build_batch(plan.entries, self.state.spare_slot)
         hidden = self.runner.forward(batch)
-        tokens = self.runner.sample(batch, hidden) if len(batch.sample_rows) else torch.empty(0, dtype=torch.int32)
+        tokens = self.runner.sample(batch, hidden) if len(batch.logits_indices) else torch.empty(0, dtype=torch.int32)
         tokens = tokens.to("cpu", non_blocking=True, copy=True)
         if self.state.device.type != "cuda":
             return tokens, None

@@ -76,7 +76,7 @@ def _build(options: EngineOptions, model: Model, *, kernels: bool, in_place: boo
         state = DeviceState(shape, limits, device, dtype)
         if not kernels:
             return ModelExecutor(limits, state, TorchRunner(model, state, in_place=in_place))
-        from cbench.engine.runtime.graph_runner import GraphRunner  # only this path needs Triton
+        from cbench.engine.runtime.graphs import GraphRunner  # only this path needs Triton
 
         runner = GraphRunner(model, state, limits)
         if capture:
@@ -96,7 +96,7 @@ def _build(options: EngineOptions, model: Model, *, kernels: bool, in_place: boo
     depth = 2 if kernels and options.may_overlap else 1
     executor = assemble(replace(limits, swap_blocks=memory.swap_blocks(options, limits), depth=depth), capture=True)
     if kernels:
-        trials.check_against(executor, TorchRunner(model, executor.state))
+        trials.check_kernels(executor, TorchRunner(model, executor.state))
     token_s = trials.warm_up(executor, limits.token_budget if gpu else 64)
     executor.limits = replace(executor.limits, costs=trials.preemption_costs(executor, token_s))
     return executor

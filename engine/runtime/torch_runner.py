@@ -7,14 +7,14 @@ from torch.nn import functional
 
 from cbench.engine.core.options import BLOCK_TOKENS
 from cbench.engine.runtime.attention import BatchedAttention
-from cbench.engine.runtime.batch import Batch
+from cbench.engine.runtime.batch import ForwardBatch
 from cbench.engine.runtime.model import Model
 from cbench.engine.runtime.sampling import sample
 from cbench.engine.runtime.state import DeviceState
 
 
 class TorchOps:
-    def __init__(self, model: Model, state: DeviceState, batch: Batch, *, in_place: bool = False) -> None:
+    def __init__(self, model: Model, state: DeviceState, batch: ForwardBatch, *, in_place: bool = False) -> None:
         self._shape = shape = model.shape
         self._attention = BatchedAttention(shape, state, batch, in_place=in_place)
         cos, sin = model.rope.index_select(0, state.upload(batch.positions)).to(state.cache.dtype).chunk(2, dim=1)
@@ -53,13 +53,13 @@ class TorchRunner:
     def __init__(self, model: Model, state: DeviceState, *, in_place: bool = False) -> None:
         self._model, self._state, self._in_place = model, state, in_place
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         state = self._state
         tokens = state.input_tokens(state.upload(batch.tokens), state.upload(batch.slots))
         return self._model.forward(tokens, TorchOps(self._model, state, batch, in_place=self._in_place))
 
-    def sample(self, batch: Batch, hidden: Tensor) -> Tensor:
-        state, rows = self._state, batch.sample_rows
+    def sample(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
+        state, rows = self._state, batch.logits_indices
         logits = self._model.head(hidden.index_select(0, state.upload(rows)))
         how = state.host_sampling[batch.slots[rows]]
         temperature, top_k, top_p, _ = how.T
@@ -68,5 +68,5 @@ class TorchRunner:
             tokens = sample(logits, state.upload(how), state.upload(batch.positions[rows]), truncate=truncate)
         else:
             tokens = logits.argmax(1)
-        state.last_tokens[state.upload(batch.keep_slots)] = tokens.int()
+        state.last_tokens[state.upload(batch.output_slots)] = tokens.int()
         return tokens

@@ -9,7 +9,7 @@ from cbench.engine.core.errors import EngineError
 from cbench.engine.core.messages import Sampling
 from cbench.engine.core.options import BLOCK_TOKENS, Limits, PreemptionCosts, blocks_for
 from cbench.engine.core.plan import PADDING, Copy, Entry, Plan, TableWrite
-from cbench.engine.runtime.batch import flatten
+from cbench.engine.runtime.batch import build_batch
 from cbench.engine.runtime.executor import ModelExecutor, Runner
 
 
@@ -63,14 +63,14 @@ def preemption_costs(executor: ModelExecutor, recompute_token_s: float) -> Preem
 
 
 @torch.inference_mode()
-def check_against(executor: ModelExecutor, twin: Runner) -> None:
+def check_kernels(executor: ModelExecutor, twin: Runner) -> None:
     """A prompt, then a decode. The bound is far above rounding, and far below what a wrong kernel gives."""
     limits = executor.limits
     count = min(200, limits.token_budget, limits.max_request_tokens - 1)
     for sequence in ((0, count), (count, 1)):
         plan = trial_plan(limits, [sequence])
         executor.state.apply(plan)
-        batch = flatten(plan.entries, executor.state.spare_slot)
+        batch = build_batch(plan.entries, executor.state.spare_slot)
         ours, theirs = (runner.forward(batch).to(torch.float32, copy=True) for runner in (executor.runner, twin))
         error = float((ours - theirs).norm() / theirs.norm())
         if not error < 0.25:

@@ -9,7 +9,7 @@ from cbench.engine.checkpoint import Checkpoint
 from cbench.engine.core.loop import make_scheduler
 from cbench.engine.core.options import EngineOptions, Limits, PreemptionCosts
 from cbench.engine.runtime.executor import ModelExecutor
-from cbench.engine.runtime.graph_runner import GraphRunner
+from cbench.engine.runtime.graphs import GraphRunner
 from cbench.engine.runtime.state import DeviceState
 from cbench.engine.runtime.torch_runner import TorchRunner
 from cbench.engine.runtime.weights import load_model

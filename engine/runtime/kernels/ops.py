@@ -77,7 +77,7 @@ class KernelOps:
         attention.paged_attention[programs, shape.kv_heads](
             *(queries, *self._state.cache[0, layer], output, *self._parts),
             tile_firsts=tiles.firsts,
-            tile_counts=tiles.counts,
+            tile_counts=tiles.query_lens,
             tile_header=tiles.header,
             **self._paging,
             **self._heads,
@@ -92,7 +92,7 @@ def sample(logits: Tensor, state: DeviceState, inputs: StepInputs, output: Tenso
     vocab = logits.shape[1]
     columns = min(next_power_of_2(vocab), 8192)
     sampling.sample[(len(logits),)](
-        *(logits, state.sampling, inputs.slots, inputs.positions, inputs.sample_rows, inputs.keep_slots),
+        *(logits, state.sampling, inputs.slots, inputs.positions, inputs.logits_indices, inputs.output_slots),
         *(state.last_tokens, output, vocab, columns),
         num_warps=_warps(columns),
     )

@@ -95,7 +95,7 @@ def sample(
     slots: tl.tensor,
     positions: tl.tensor,
     rows: tl.tensor,
-    keep_slots: tl.tensor,
+    output_slots: tl.tensor,
     last_tokens: tl.tensor,
     output: tl.tensor,
     VOCAB: tl.constexpr,
@@ -123,4 +123,4 @@ def sample(
                 token = _best(row, floor, temperature, key, VOCAB, COLUMNS, True)
                 floor = tl.load(row + token).to(tl.float32)
     tl.store(output + index, token)
-    tl.store(last_tokens + tl.load(keep_slots + index), token)
+    tl.store(last_tokens + tl.load(output_slots + index), token)

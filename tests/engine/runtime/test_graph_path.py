@@ -14,7 +14,7 @@ from cbench.engine.core.errors import OptionError
 from cbench.engine.core.messages import Cancel, Sampling, Submit
 from cbench.engine.core.options import EngineOptions
 from cbench.engine.core.shape import BUILT_IN_SHAPES
-from cbench.engine.runtime.graph_runner import BUCKETS, bucket
+from cbench.engine.runtime.graphs import BUCKETS, bucket
 from cbench.engine.runtime.kernels.ops import KernelOps
 from cbench.engine.runtime.startup import start
 from tests.support.models import make_executor, play, random_model, random_prompt, total

@@ -9,8 +9,8 @@ from cbench.engine.core.messages import Sampling
 from cbench.engine.core.plan import Entry, Plan
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.runtime import sampling
-from cbench.engine.runtime.batch import flatten
-from cbench.engine.runtime.graph_runner import bucket
+from cbench.engine.runtime.batch import build_batch
+from cbench.engine.runtime.graphs import bucket
 from cbench.engine.runtime.kernels import ops
 from cbench.engine.runtime.kernels.inputs import StepInputs
 from cbench.engine.runtime.torch_runner import TorchOps
@@ -43,7 +43,7 @@ def prepare(shape, dtype, sequences):
         executor.state.cache.normal_(generator=torch.Generator().manual_seed(1))
         executor.state.apply(plan)
     ours, theirs = (executor.state for executor in executors)
-    batch = flatten(plan.entries, ours.spare_slot)
+    batch = build_batch(plan.entries, ours.spare_slot)
     inputs = StepInputs(shape, ours, 512)
     has_long = inputs.load(batch, bucket(len(batch.tokens)))
     return ops.KernelOps(model, ours, inputs, has_long=has_long), TorchOps(model, theirs, batch), ours, theirs, inputs
@@ -96,7 +96,7 @@ SAMPLINGS = [
 def test_the_sampler_draws_the_same_tokens_as_torch(vocab, dtype):
     state = make_executor(random_model(TINY), "plain").state
     state.apply(Plan(joins=list(enumerate(SAMPLINGS))))
-    batch = flatten([Entry(0, slot, 10 * slot, 4, [0] * 4, 4) for slot in range(8)], state.spare_slot)
+    batch = build_batch([Entry(0, slot, 10 * slot, 4, [0] * 4, 4) for slot in range(8)], state.spare_slot)
     inputs = StepInputs(TINY, state, 32)
     inputs.load(batch, 32)
     logits = (torch.randn(32, vocab, generator=torch.Generator().manual_seed(0)) * 2).to(dtype)  # float16 has ties

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cbench.engine.core.options import Limits
 from cbench.engine.core.plan import PADDING, Entry
-from cbench.engine.runtime.batch import Batch, flatten
+from cbench.engine.runtime.batch import ForwardBatch, build_batch
 from cbench.engine.runtime.kernels import ops
 from cbench.engine.runtime.kernels.inputs import StepInputs
 from cbench.engine.runtime.model import Model
@@ -42,7 +42,7 @@ class GraphRunner:
     def capture(self, most_samples: int) -> None:
         """Largest first, so that the others fit into its memory."""
         spare = self._state.spare_slot
-        self._inputs.load(flatten([Entry(PADDING, spare, 0, 1, [0], 1)], spare), self._capacity)
+        self._inputs.load(build_batch([Entry(PADDING, spare, 0, 1, [0], 1)], spare), self._capacity)
         pool = torch.cuda.graph_pool_handle() if self._state.device.type == "cuda" else None
         for size in [size for size in reversed(BUCKETS) if size <= self._capacity]:
             for has_long in (True, False) if size >= self._inputs.long_tokens else (False,):
@@ -50,16 +50,16 @@ class GraphRunner:
             if size <= bucket(most_samples):
                 self._head_graphs[size] = _capture(partial(self._run_head, size), pool)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         size = bucket(len(batch.tokens))
         has_long = self._inputs.load(batch, size)
         self._layer_graphs.get((size, has_long), partial(self._run_layers, size, has_long))()
         return self._hidden[: len(batch.tokens)]
 
-    def sample(self, batch: Batch, hidden: Tensor) -> Tensor:
-        size = bucket(len(batch.sample_rows))
+    def sample(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
+        size = bucket(len(batch.logits_indices))
         self._head_graphs.get(size, partial(self._run_head, size))()
-        return self._sampled[: len(batch.sample_rows)]
+        return self._sampled[: len(batch.logits_indices)]
 
     def _run_layers(self, size: int, has_long: bool) -> None:
         tokens = self._state.input_tokens(self._inputs.tokens[:size], self._inputs.slots[:size])
@@ -67,7 +67,7 @@ class GraphRunner:
         self._hidden[:size] = self._model.forward(tokens, kernels)
 
     def _run_head(self, size: int) -> None:
-        logits = self._model.head(self._hidden.index_select(0, self._inputs.sample_rows[:size]))
+        logits = self._model.head(self._hidden.index_select(0, self._inputs.logits_indices[:size]))
         ops.sample(logits, self._state, self._inputs, self._sampled)
 
 
