@@ -22,8 +22,8 @@ from cbench.engine.core.plan import Plan
 from cbench.engine.core.steps import Step
 from cbench.engine.runtime.executor import Launched, ModelExecutor
 from cbench.engine.runtime.startup import start
-from cbench.harness.targets.bursts import burst, play
-from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.client.options import ClientOptions
+from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.started import bundled_engine
 
 _seeds = count()
@@ -121,7 +121,7 @@ def through_http(options: EngineOptions) -> Iterator[Timer]:
     with bundled_engine(options, ClientOptions(), lambda _: None) as server:
 
         def timer(case: Case) -> Timing:
-            records = play(server, burst(case.prompts, case.outputs), 3600).succeeded("the benchmark")
+            records = run_burst(server, burst(case.prompts, case.outputs), 3600).succeeded("the benchmark")
             assert sum(record.output_tokens for record in records) == sum(case.outputs)
             return Timing(max(record.ended_s or 0 for record in records))
 

@@ -57,12 +57,12 @@ def run(
     **engine: Any,
 ) -> Result:
     """Do what `cbench run` does. Further keywords are engine options, such as `token_budget=256`."""
+    from cbench.harness.client.options import ClientOptions
     from cbench.harness.errors import CbenchError
     from cbench.harness.studies import run as running
     from cbench.harness.studies.contract import RunOptions
     from cbench.harness.studies.progress import Progress
     from cbench.harness.targets.choice import TargetChoice
-    from cbench.harness.targets.client_options import ClientOptions
     from cbench.harness.workload.spec.files import load_workload, workload_from
     from cbench.harness.workload.spec.overrides import Overrides
 

@@ -11,10 +11,10 @@ import typer
 from cbench.harness.cli.workload_flags import parsed
 from cbench.harness.client.bodies import Api
 from cbench.harness.client.dialects import DIALECTS
+from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.targets.choice import TargetChoice
-from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.workload.spec.units import parse_span
 
 _target: Any = partial(

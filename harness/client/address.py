@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import ssl
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -40,6 +41,13 @@ class Address:
     @property
     def proxy_login(self) -> dict[str, str]:
         return {"Proxy-Authorization": _basic(self.proxy)} if self.proxy and self.proxy.username else {}
+
+    def url(self, path: str) -> str:
+        target = path + ("&" if "?" in path else "?") + self.query if self.query else path
+        return f"{'https' if self.tls else 'http'}://{self.authority}{target}"
+
+    def ssl_context(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
 
     def head(self, method: str, path: str) -> bytes:
         """A request up to the headers that vary. A query in the URL, such as an API version, goes on every path."""

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from cbench.harness.client.dialects import Dialect, priority_value
-from cbench.harness.client.reply import Reply
-from cbench.harness.client.vocabulary import COMMON_WORDS
+from cbench.harness.client.response import Response
+from cbench.harness.client.tokenizer import COMMON_WORDS
 from cbench.harness.workload.schedule.dispatch import Request
 from cbench.harness.workload.schedule.prompts import Prompts
 from cbench.harness.workload.schedule.schedule import Schedule, Stream
@@ -74,10 +74,10 @@ class Bodies:
             prompt,
         )
 
-    def with_reply(self, content: bytes, reply: Reply) -> bytes:
+    def with_response(self, content: bytes, response: Response) -> bytes:
         if self._form.token_ids:
-            return content + b"".join(b"%d," % token for token in reply.ids)
-        text = _escaped(reply.text.decode(errors="replace"))
+            return content + b"".join(b"%d," % token for token in response.ids)
+        text = _escaped(response.text.decode(errors="replace"))
         return content + (b'{"role":"assistant","content":"%b"},' % text if self._form.api == "chat" else text)
 
     def _fixed_fields(self, stream: Stream, priorities: list[int]) -> bytes:

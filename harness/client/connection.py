@@ -4,18 +4,14 @@ import asyncio
 import socket
 import ssl
 from collections import deque
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import httptools
-import uvloop
 
 from cbench.harness.client.address import Address
 
-Result = TypeVar("Result")
 _IDLE_S = 3.0  # servers commonly close an idle connection after 5 s
 
 
@@ -29,7 +25,7 @@ class Listener(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, pool: "Pool | None") -> None:
+    def __init__(self, pool: "ConnectionPool | None") -> None:
         self.listener: Listener | None = None
         self.transport: Any = None
         self.stamp = 0.0
@@ -94,7 +90,7 @@ class Connection(asyncio.Protocol):
             listener.on_end(problem)
 
 
-class Pool:
+class ConnectionPool:
     """As many connections as there are requests in flight: no cap hides load from the server."""
 
     def __init__(self, address: Address) -> None:
@@ -189,30 +185,3 @@ async def _ask_for_tunnel(tunnel: Connection, address: Address) -> None:
         raise ConnectionError(
             f"the proxy refused a tunnel ({answer.status.result() if answer.status.done() else 'closed'})"
         )
-
-
-async def fetch(pool: Pool, path: str, method: str = "GET", timeout_s: float = 5.0) -> tuple[int, bytes]:
-    """Raises OSError, of which a timeout is one. Redirects are not followed, so a key goes to no other host."""
-    async with asyncio.timeout(timeout_s):
-        connection = await pool.connect()
-        try:
-            length = b"Content-Length: 0\r\n" if method == "POST" else b""
-            connection.send(answer := _Whole(), pool.address.head(method, path) + length + b"\r\n")
-            if problem := await answer.ended:
-                raise ConnectionError(problem)
-        finally:
-            pool.idle.clear()
-            connection.close()
-    return answer.status.result(), bytes(answer.body)
-
-
-def run_async(work: Coroutine[Any, Any, Result]) -> Result:
-    """In a notebook a loop is already running, and the work gets a thread of its own."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(uvloop.run, work).result()
-    return uvloop.run(work)

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from cbench.harness.client.address import Address
-from cbench.harness.client.connection import Pool, fetch, run_async
 from cbench.harness.client.dialects import DIALECTS, Dialect
 from cbench.harness.client.exchange import describe_os_error
+from cbench.harness.client.fetch import fetch
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import suggestion
 
@@ -52,7 +52,7 @@ def detect_server(addresses: list[Address], model: str | None, dialect: Dialect 
 
 def refuses_connections(address: Address) -> bool:
     try:
-        run_async(fetch(Pool(address), f"{address.api_path}/models", timeout_s=1.0))
+        fetch(address, f"{address.api_path}/models", timeout_s=1.0)
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return False
@@ -63,7 +63,7 @@ def reset_cache(server: Server) -> None:
         raise BadInput(f"--reset-cache works with vLLM and SGLang, and this server is {server.dialect.name}")
     for address in server.addresses:
         try:
-            status, _ = run_async(fetch(Pool(address), address.root_path + path, "POST", 30.0))
+            status, _ = fetch(address, address.root_path + path, "POST", 30.0)
         except OSError as error:
             raise CbenchError(f"{address}{path} failed: {describe_os_error(error)}") from error
         if status != 200:
@@ -72,7 +72,7 @@ def reset_cache(server: Server) -> None:
 
 def _list_models(address: Address) -> list[Any]:
     try:
-        status, body = run_async(fetch(Pool(address), f"{address.api_path}/models"))
+        status, body = fetch(address, f"{address.api_path}/models")
     except OSError as error:
         via = f" through the proxy {address.proxy.hostname}" if address.proxy else ""
         raise CbenchError(
@@ -104,7 +104,7 @@ def _recognise(address: Address, owned_by: Any) -> Dialect:
 
 def _get_json(address: Address, path: str) -> dict[str, Any]:
     with suppress(OSError):
-        status, body = run_async(fetch(Pool(address), path, timeout_s=2.0))
+        status, body = fetch(address, path, timeout_s=2.0)
         return _as_object(body) if status == 200 else {}
     return {}
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from cbench.harness.client.address import Address
 from cbench.harness.client.bodies import Bodies, History, RequestForm
-from cbench.harness.client.connection import Pool
+from cbench.harness.client.connection import ConnectionPool
 from cbench.harness.client.exchange import Exchange, Shared
 from cbench.harness.results.records import Record, RecordBatch, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Request, Shard
@@ -35,7 +35,7 @@ class Driver:
         self._job, self._emit = job, emit
         self._dispatcher = Dispatcher(job.schedule, job.shard)
         self._bodies = Bodies(job.form, job.schedule, job.salt)
-        self._pools = [Pool(address) for address in job.addresses]
+        self._pools = [ConnectionPool(address) for address in job.addresses]
         self._heads = [address.head("POST", address.api_path + job.form.route) for address in job.addresses]
         self._stream_numbers = {id(stream): number for number, stream in enumerate(job.schedule.streams)}
         self._loop = asyncio.get_running_loop()
@@ -106,7 +106,7 @@ class Driver:
         self._unreported.discard(exchange)
         self.last_status = exchange.status
         if self._job.form.keep_text and record.counted_by == "events":
-            record.text = exchange.reply.text.decode(errors="replace")
+            record.text = exchange.response.text.decode(errors="replace")
         if self._job.form.token_ids and record.prompt_tokens is None:
             record.prompt_tokens = record.asked_prompt_tokens
         if request.measured:
@@ -114,7 +114,7 @@ class Driver:
         history = None
         if request.has_next_turn:
             tokens = (record.asked_prompt_tokens or 0) + record.output_tokens
-            history = History(self._bodies.with_reply(content, exchange.reply), tokens)
+            history = History(self._bodies.with_response(content, exchange.response), tokens)
         assert record.ended_s is not None
         self._dispatcher.ended(request, record.ended_s, history)
         self._arm()

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
-from cbench.harness.client.connection import Connection, Pool
+from cbench.harness.client.connection import Connection, ConnectionPool
 from cbench.harness.client.event_stream import EventStream
-from cbench.harness.client.reply import Reply
+from cbench.harness.client.response import Response
 from cbench.harness.results.records import BROKEN, CLIENT_FAULT, UNREACHABLE, Outcome, Record
 from cbench.harness.workload.schedule.dispatch import Request
 
@@ -32,8 +32,8 @@ class Shared:
 
 
 class Exchange:
-    def __init__(self, shared: Shared, pool: Pool, request: Request, record: Record, data: bytes) -> None:
-        self.request, self.record, self.reply = request, record, Reply()
+    def __init__(self, shared: Shared, pool: ConnectionPool, request: Request, record: Record, data: bytes) -> None:
+        self.request, self.record, self.response = request, record, Response()
         self.status: int | None = None
         self._shared, self._pool, self._data = shared, pool, data
         self._events = EventStream()
@@ -59,7 +59,7 @@ class Exchange:
         self._shared.heard = monotonic()
 
     def on_body(self, data: bytes, stamp: float) -> None:
-        shared, reply = self._shared, self.reply
+        shared, response = self._shared, self.response
         shared.heard = stamp
         if self._whole is not None and len(self._whole) < _MAX_ERROR_BYTES * (1 if self.status != 200 else 1024):
             self._whole += data
@@ -67,11 +67,11 @@ class Exchange:
             return
         for kind, event in self._events.feed(data):
             self._whole = None
-            reply.add(kind, event, stamp - shared.origin)
-            if reply.is_done:
+            response.add(kind, event, stamp - shared.origin)
+            if response.is_done:
                 self._conclude(None)
                 return
-        if self._cancel_at_tokens and reply.count >= self._cancel_at_tokens and not reply.finish_reason:
+        if self._cancel_at_tokens and response.count >= self._cancel_at_tokens and not response.finish_reason:
             self.end("cancelled")
 
     def on_end(self, problem: str | None) -> None:
@@ -83,10 +83,10 @@ class Exchange:
             return
         time = connection.stamp - self._shared.origin
         if self.status == 200 and self._whole and self._whole.lstrip().startswith(b"{"):  # it did not stream
-            self.reply.add(b"", bytes(self._whole), time)
+            self.response.add(b"", bytes(self._whole), time)
         elif self.status == 200 and not problem:
             for kind, event in self._events.end():
-                self.reply.add(kind, event, time)
+                self.response.add(kind, event, time)
         self._conclude(problem)
 
     def end(self, outcome: Outcome, error: str | None = None, code: str | None = None) -> None:
@@ -103,29 +103,33 @@ class Exchange:
                 connection.close()
             else:  # the response's last bytes may be yet to come
                 self._shared.loop.call_later(_LINGER_S, connection.close_if_unfinished)
-        self.reply.fill(record)
+        self.response.fill(record)
         record.outcome, record.code = outcome, code or record.code
         record.error = error and self._pool.address.redact(error)[:_MAX_MESSAGE]
         self._shared.on_end(self)
 
     def _conclude(self, problem: str | None) -> None:
-        reply = self.reply
+        response = self.response
         if self.status is None:
             self.end("error", f"{problem or 'the connection closed'} before any answer", BROKEN)
         elif self.status != 200:
-            reply.fail(bytes(self._whole or b""))
-            is_rejected = _REJECTIONS & {str(self.status), reply.code}
-            self.end("rejected" if is_rejected else "error", f"HTTP {self.status}: {reply.error}".removesuffix(": "))
-        elif reply.error is not None:
-            self.end("rejected" if reply.code in _REJECTIONS else "error", reply.error or "an error with no message")
-        elif reply.ended_well and reply.times:
+            response.fail(bytes(self._whole or b""))
+            is_rejected = _REJECTIONS & {str(self.status), response.code}
+            self.end("rejected" if is_rejected else "error", f"HTTP {self.status}: {response.error}".removesuffix(": "))
+        elif response.error is not None:
+            self.end(
+                "rejected" if response.code in _REJECTIONS else "error", response.error or "an error with no message"
+            )
+        elif response.ended_well and response.times:
             self.end("ok")
-        elif reply.finish_reason:
-            self.end("error", f"the reply ended with {reply.finish_reason!r}{'' if reply.times else ' and no token'}")
+        elif response.finish_reason:
+            self.end(
+                "error", f"finish_reason was {response.finish_reason!r}{'' if response.times else ' and no token'}"
+            )
         elif problem:
             self.end("error", f"{problem} in mid-reply", BROKEN)
         else:
-            self.end("error", f"the stream ended without {'a finish reason' if reply.times else 'a token'}")
+            self.end("error", f"the stream ended without {'a finish reason' if response.times else 'a token'}")
 
     async def _connect(self) -> None:
         try:
@@ -149,7 +153,7 @@ class Exchange:
         connection.send(self, self._data)
 
     def _time_out(self) -> None:
-        if self.reply.ended_well and self.reply.times:  # only the end marker is missing
+        if self.response.ended_well and self.response.times:  # only the end marker is missing
             self.end("ok")
         else:
             self.end("timeout", f"no complete reply within the timeout of {self._shared.timeout_s:g} s")

@@ -8,9 +8,10 @@ from typing import Any
 
 import msgspec
 
-from cbench.harness.client.connection import Pool, fetch, run_async
+from cbench.harness.client.address import Address
 from cbench.harness.client.detect import Server
-from cbench.harness.client.server_metrics import read_metrics
+from cbench.harness.client.fetch import fetch
+from cbench.harness.client.server_metrics import parse_metrics
 from cbench.harness.results.records import RecordBatch, ServerStats
 
 _EVERY_S = 0.5
@@ -29,7 +30,7 @@ class Monitor:
         """Takes the first readings, from which the server's counters are counted."""
         self.batches: queue.SimpleQueue[RecordBatch] = queue.SimpleQueue()
         self.lost_steps = 0
-        self._server, self._pools = server, [Pool(address) for address in server.addresses]
+        self._server, self._pools = server, server.addresses
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._origin = 0.0
@@ -53,7 +54,7 @@ class Monitor:
         samples = []
         for replica, pool in enumerate(self._pools):
             if replica not in self._silent and (answer := self._get(pool, self._server.dialect.metrics_path)):
-                figures = read_metrics(answer[1].decode(errors="replace")) if answer[0] == 200 else {}
+                figures = parse_metrics(answer[1].decode(errors="replace")) if answer[0] == 200 else {}
                 samples += [{"time_s": time.monotonic(), "replica": replica, **figures}] if figures else []
                 self._silent |= {replica} if answer[0] in (401, 403, 404, 405, 501) else set()
         return samples
@@ -86,7 +87,7 @@ class Monitor:
                 return msgspec.json.decode(answer[1], type=_StepPage)
         return None
 
-    def _get(self, pool: Pool, path: str) -> tuple[int, bytes] | None:
+    def _get(self, pool: Address, path: str) -> tuple[int, bytes] | None:
         with suppress(OSError):
-            return run_async(fetch(pool, pool.address.root_path + path, timeout_s=2.0))
+            return fetch(pool, pool.root_path + path, timeout_s=2.0)
         return None

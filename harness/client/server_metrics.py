@@ -26,7 +26,7 @@ _SHARES = ("kv_usage", "prefix_hit_rate")  # averaged over a server's label sets
 _WANTED = set(" ".join(_NAMES.values()).split())
 
 
-def read_metrics(text: str) -> dict[str, float]:
+def parse_metrics(text: str) -> dict[str, float]:
     """Only the figures that the server gives."""
     values: dict[str, list[float]] = defaultdict(list)
     for line in text.splitlines():

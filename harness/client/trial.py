@@ -10,9 +10,9 @@ import numpy as np
 
 from cbench.harness.client.address import Address
 from cbench.harness.client.bodies import RequestForm
-from cbench.harness.client.connection import run_async
 from cbench.harness.client.detect import Server
 from cbench.harness.client.driver import Driver, Job
+from cbench.harness.client.fetch import run_async
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.records import UNREACHABLE, Record, RecordBatch
 from cbench.harness.workload.schedule.schedule import Schedule, Stream

@@ -12,11 +12,11 @@ from cbench.engine.core.steps import Step
 from cbench.engine.sim.fit import fit_host_terms, fit_terms, prediction_error
 from cbench.engine.sim.profile import Profile, Source
 from cbench.harness.analysis.live import record_latencies
+from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import CbenchError
 from cbench.harness.targets.base import Log
-from cbench.harness.targets.bursts import Played, burst, play
+from cbench.harness.targets.bursts import BurstResult, burst, run_burst
 from cbench.harness.targets.choice import engine_errors
-from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.targets.started import StartedServer, bundled_engine
 from cbench.harness.workload.schedule.schedule import Schedule
 
@@ -31,13 +31,13 @@ def calibrate(options: EngineOptions, budget_s: float, log: Log) -> dict[str, An
     with engine_errors(), bundled_engine(options, ClientOptions(), log) as server:
         engine = server.server.engine
         assert engine
-        idle = play(server, burst([32] * 4, [8] * 4, users=1), 120)
+        idle = run_burst(server, burst([32] * 4, [8] * 4, users=1), 120)
         schedules = _schedules(engine, _steps(idle))
         steps, contract = _steps(idle)[8:], server.contract()
         # Two rounds, so that a slow spell of the machine does not fall on one kind of step alone.
         for number, (name, schedule) in enumerate(schedules * _ROUNDS, 1):
             log(f"Timing steps {number}/{_ROUNDS * len(schedules)}: {name}")
-            steps += _steps(play(server, schedule, budget_s / _ROUNDS / len(schedules)))
+            steps += _steps(run_burst(server, schedule, budget_s / _ROUNDS / len(schedules)))
         source = _source(server, contract)
     if len(steps) < 50:
         raise CbenchError(f"only {len(steps)} steps ran, too few to fit; give a longer --duration")
@@ -74,12 +74,12 @@ def _schedules(engine: dict[str, Any], idle_steps: list[Step]) -> list[tuple[str
     ]
 
 
-def _steps(played: Played) -> list[Step]:
+def _steps(played: BurstResult) -> list[Step]:
     columns = [batch.steps for batch in played.batches if batch.steps]
     return [Step(*row) for own in columns for row in zip(*own.values(), strict=True)]
 
 
-def _request_ms(idle: Played) -> float:
+def _request_ms(idle: BurstResult) -> float:
     """On an idle engine, what a first token takes beyond its own step."""
     prefills = [step.duration_s for step in _steps(idle) if step.prefill_tokens]
     ttfts = [record_latencies(record)["ttft"] for record in idle.succeeded("the calibration")]

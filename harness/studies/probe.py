@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from cbench.harness.analysis.live import record_latencies
-from cbench.harness.client.crew import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
+from cbench.harness.client.worker_pool import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, seconds
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.targets.base import Log, Target
-from cbench.harness.targets.bursts import burst, play
+from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.preview import sample_schedule
 from cbench.harness.workload.schedule.schedule import Schedule, Stream
@@ -102,7 +102,7 @@ def resolve(workload: Workload, probe: Probe, *, simulated: bool) -> tuple[Workl
 def _idle_latencies(target: Target, stream: Stream) -> dict[str, float]:
     prompt, output = int(np.median(stream.whole_prompts())), int(np.median(stream.output_tokens))
     schedule = burst([prompt] * _IDLE_REQUESTS, [_IDLE_OUTPUT_TOKENS] * _IDLE_REQUESTS, users=1)
-    records = play(target, schedule, math.inf if target.simulated else _MAX_WAVE_S).succeeded("the idle probe")
+    records = run_burst(target, schedule, math.inf if target.simulated else _MAX_WAVE_S).succeeded("the idle probe")
     ttft = float(np.median([record_latencies(record)["ttft"] for record in records]))
     tpots = [tpot for record in records if (tpot := record_latencies(record)["tpot"]) > 0]
     gaps = np.concatenate([np.diff(np.frombuffer(record.event_times)) for record in records])
@@ -124,7 +124,9 @@ def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
             break
         if best and size * (prompt + output) > _MAX_WAVE_TOKENS:
             break
-        played = play(target, burst([prompt] * size, [output] * size), math.inf if target.simulated else _MAX_WAVE_S)
+        played = run_burst(
+            target, burst([prompt] * size, [output] * size), math.inf if target.simulated else _MAX_WAVE_S
+        )
         try:
             ok = played.succeeded("the probe for the saturated rate")
         except CbenchError as error:

@@ -15,7 +15,7 @@ from cbench.harness.workload.schedule.schedule import Schedule, Stream
 
 
 @dataclass(frozen=True)
-class Played:
+class BurstResult:
     records: list[Record]
     batches: list[RecordBatch]
 
@@ -35,12 +35,12 @@ def burst(
     return Schedule([stream], None)
 
 
-def play(target: Target, schedule: Schedule, most_s: float) -> Played:
+def run_burst(target: Target, schedule: Schedule, max_s: float) -> BurstResult:
     batches, stop = list[RecordBatch](), Event()
 
     def on_batch(batch: RecordBatch) -> None:
         batches.append(batch)
-        if batch.now_s > most_s:
+        if batch.now_s > max_s:
             stop.set()
 
     target.prepare(schedule)
@@ -48,4 +48,4 @@ def play(target: Target, schedule: Schedule, most_s: float) -> Played:
     if stop.is_set():
         target.wait_until_idle()
     target.take_warnings()
-    return Played([record for batch in batches for record in batch.records], batches)
+    return BurstResult([record for batch in batches for record in batch.records], batches)

@@ -10,10 +10,10 @@ from typing import Any
 
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.options import EngineOptions
+from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import flag
 from cbench.harness.targets.base import Log, Target
-from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.workload.spec.workload import Workload

@@ -10,20 +10,20 @@ from typing import Any
 
 from cbench.harness.client.address import is_loopback
 from cbench.harness.client.bodies import RequestForm
-from cbench.harness.client.crew import Crew, max_workers, spare_cores, workers_needed
 from cbench.harness.client.detect import detect_server, dialect_named, refuses_connections, reset_cache
 from cbench.harness.client.driver import Job
 from cbench.harness.client.monitor import Monitor
+from cbench.harness.client.options import ClientOptions
 from cbench.harness.client.ray_worker import RayWorker, ray_nodes
+from cbench.harness.client.tokenizer import count_tokens, load_tokenizer
 from cbench.harness.client.trial import choose_form, send_one
-from cbench.harness.client.vocabulary import count_tokens, load_tokenizer
 from cbench.harness.client.worker import LocalWorker
+from cbench.harness.client.worker_pool import WorkerPool, max_workers, spare_cores, workers_needed
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import BROKEN, UNREACHABLE, RecordBatch
 from cbench.harness.targets.base import Log
-from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.targets.engine_options import engine_contract
 from cbench.harness.targets.forms import candidate_forms
 from cbench.harness.targets.host import Neighbours, gpu_neighbours, hardware
@@ -43,7 +43,7 @@ class Endpoint:
         self.max_workers = options.workers or (ray_nodes(options.ray) if options.ray else spare_cores())
         self._form: RequestForm | None = None
         self._notices: list[RunWarning] = []
-        self._crew_facts: dict[str, Any] = {}
+        self._worker_facts: dict[str, Any] = {}
 
     def prepare(self, schedule: Schedule) -> None:
         server, (prompts, outputs) = self.server, schedule.lengths()
@@ -70,23 +70,23 @@ class Endpoint:
             )
         )
         hire = partial(RayWorker, options.ray) if options.ray else LocalWorker
-        crew = Crew(Job(schedule, addresses, self._form, salt), size, hire, 0.5 if options.ray else 0.02)
+        pool = WorkerPool(Job(schedule, addresses, self._form, salt), size, hire, 0.5 if options.ray else 0.02)
         try:
-            offsets = [round(worker.clock_offset_s * 1e3, 3) for worker in crew.workers] if options.ray else None
-            self._crew_facts = {"workers": size, "clock_offsets_ms": offsets}
+            offsets = [round(worker.clock_offset_s * 1e3, 3) for worker in pool.workers] if options.ray else None
+            self._worker_facts = {"workers": size, "clock_offsets_ms": offsets}
             monitor, neighbours = Monitor(self.server), Neighbours({a.port for a in addresses if is_loopback(a.host)})
-            monitor.start(crew.start())
+            monitor.start(pool.start())
             failure = None
             try:
-                failure = self._follow(crew, monitor, on_batch, stop)
+                failure = self._follow(pool, monitor, on_batch, stop)
             finally:
                 monitor.finish(last_reading=failure is None)
             while not monitor.batches.empty():
                 on_batch(monitor.batches.get())
         finally:
-            crew.close()
+            pool.close()
         self._notices += neighbours.notices() + self._engine_notices(monitor)
-        if failure := failure or next(iter(crew.lost), None):
+        if failure := failure or next(iter(pool.lost), None):
             raise CbenchError(failure)
 
     def wait_until_idle(self) -> None:
@@ -122,7 +122,7 @@ class Endpoint:
             "cache_reset": self._options.reset_cache,
             "hardware": hardware(),
         }
-        return contract | {"client": client | self._crew_facts}
+        return contract | {"client": client | self._worker_facts}
 
     def take_warnings(self) -> list[RunWarning]:
         notices, self._notices = self._notices, []
@@ -135,13 +135,15 @@ class Endpoint:
         """For a server that we started: why it has ended, if it has."""
         return None
 
-    def _follow(self, crew: Crew, monitor: Monitor, on_batch: Callable[[RecordBatch], None], stop: Event) -> str | None:
+    def _follow(
+        self, pool: WorkerPool, monitor: Monitor, on_batch: Callable[[RecordBatch], None], stop: Event
+    ) -> str | None:
         """Passes batches on until the workers end. Gives the server's failure, if there was one."""
         assert self._form
         failure, heard_s, checked = None, -math.inf, -math.inf
         most_silence_s, is_stopping, is_suspect = max(self._form.timeout_s * 0.99, _MIN_SILENCE_S), False, False
         idle_s = -math.inf  # silence counts only while something is in flight
-        for batch in crew.batches():
+        for batch in pool.batches():
             while not monitor.batches.empty():
                 on_batch(monitor.batches.get())
             if batch:
@@ -155,7 +157,7 @@ class Endpoint:
             if is_suspect and not failure and time.monotonic() - checked > 1:
                 failure, is_suspect, checked = self._death(), False, time.monotonic()
             if (failure or stop.is_set()) and not is_stopping:
-                crew.stop()
+                pool.stop()
                 is_stopping = True
         return failure or self.failure() or (self._death() if is_suspect or checked > 0 else None)
 

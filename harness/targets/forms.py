@@ -7,8 +7,8 @@ from typing import Any
 from cbench.harness.client.bodies import Api, RequestForm
 from cbench.harness.client.detect import Server
 from cbench.harness.client.dialects import DIALECTS
-from cbench.harness.client.vocabulary import single_token_words
-from cbench.harness.targets.client_options import ClientOptions
+from cbench.harness.client.options import ClientOptions
+from cbench.harness.client.tokenizer import single_token_words
 from cbench.harness.workload.schedule.prompts import ordinary_ids
 from cbench.harness.workload.schedule.schedule import Schedule
 

@@ -19,10 +19,10 @@ from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.options import EngineOptions
 from cbench.engine.server.link import describe_exit
 from cbench.engine.server.wire import Failed, Launch, Listening
-from cbench.harness.client.connection import Pool, fetch, run_async
+from cbench.harness.client.fetch import fetch
+from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.targets.base import Log
-from cbench.harness.targets.client_options import ClientOptions
 from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.host import hardware
 
@@ -111,7 +111,7 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
 
     def answers() -> bool:
         with suppress(OSError):
-            return run_async(fetch(Pool(address), f"{address.api_path}/models"))[0] < 500
+            return fetch(address, f"{address.api_path}/models")[0] < 500
         return False
 
     if answers():

@@ -17,7 +17,7 @@ import pandas as pd
 import yaml
 
 from cbench.harness.cli.main import main
-from cbench.harness.client.server_metrics import read_metrics
+from cbench.harness.client.server_metrics import parse_metrics
 
 CBENCH = [sys.executable, "-P", "-m", "cbench"]
 TINY = ("--model", "tiny", "--random-weights", "--threads", "1")
@@ -136,7 +136,7 @@ class Served:
             return answer.read().decode()
 
     def metrics(self):
-        return read_metrics(self.text("/metrics"))
+        return parse_metrics(self.text("/metrics"))
 
 
 @contextmanager

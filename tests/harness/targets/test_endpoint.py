@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from cbench.harness.client.server_metrics import read_metrics
+from cbench.harness.client.server_metrics import parse_metrics
 from tests.support.mock_server import DONE, HANG, Whole, steady, token, usage
 
 
@@ -149,7 +149,7 @@ def test_counters_are_counted_from_the_start_of_the_run(cbench, mock):
 def test_an_old_and_a_new_name_of_a_metric_count_once():
     text = 'vllm:gpu_cache_usage_perc{e="0"} 0.5\nvllm:kv_cache_usage_perc{e="0"} 0.5\n'
     text += 'vllm:kv_cache_usage_perc{e="1"} 0.1 17\n'
-    assert read_metrics(text + "tgi_queue_size NaN\n# HELP x\n") == {"kv_usage": 0.3}
+    assert parse_metrics(text + "tgi_queue_size NaN\n# HELP x\n") == {"kv_usage": 0.3}
 
 
 @pytest.mark.parametrize(

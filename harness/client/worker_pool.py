@@ -42,7 +42,7 @@ def max_workers(schedule: Schedule) -> float:
     return min(shares, default=math.inf)
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, job: Job, size: int, hire: Callable[[], Worker], lead_s: float) -> None:
         """Returns with every worker ready. The first arrival will come `lead_s` after the start."""
         self.workers: list[Worker] = []

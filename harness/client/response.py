@@ -75,7 +75,7 @@ class _Chunk(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
-class Reply:
+class Response:
     __slots__ = (
         "_count",
         "_figures",
