@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks.common import CBENCH, print_machine, print_table, timed
 from benchmarks.load_clients import PEERS, TOKENS, Client, Order, cbench_words, ours
 from cbench.engine.checkpoint import find_checkpoint
-from cbench.engine.core.options import DEFAULT_MODEL, EngineOptions
+from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
 
 RATES = (20, 40, 60, 80, 100, 150, 200, 250, 300, 400, 500, 600, 800)  # requests a second
 COMMON_RATE, STEP_S, TRIES = 100, 8, 2

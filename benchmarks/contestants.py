@@ -15,11 +15,10 @@ import numpy as np
 import torch
 
 from cbench.engine.checkpoint import find_checkpoint
-from cbench.engine.core.loop import make_scheduler, run_loop
-from cbench.engine.core.messages import Command, Finished, Output, Submit
-from cbench.engine.core.options import EngineOptions
-from cbench.engine.core.plan import Plan
-from cbench.engine.core.steps import Step
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.engine_core import make_scheduler, run_loop
+from cbench.engine.core.outputs import Finished, Output, Plan, Step
+from cbench.engine.core.request import Command, Submit
 from cbench.engine.runtime.executor import Launched, ModelExecutor
 from cbench.engine.runtime.startup import start
 from cbench.harness.client.options import ClientOptions

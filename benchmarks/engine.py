@@ -19,7 +19,7 @@ from benchmarks.common import print_machine, print_table
 from benchmarks.contestants import WARM_UP, Case, Timer, Timing
 from benchmarks.roofline import measure_roofline
 from cbench.engine.checkpoint import find_shape
-from cbench.engine.core.options import DEFAULT_MODEL, EngineOptions
+from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
 from cbench.engine.runtime.cpu import default_threads
 
 Opener = Callable[[], AbstractContextManager[Timer]]

@@ -15,10 +15,10 @@ from benchmarks.common import cbench
 from benchmarks.contestants import Batch, Case
 from benchmarks.roofline import best_s, measure_roofline
 from cbench.engine.checkpoint import find_checkpoint
-from cbench.engine.core.loop import make_scheduler, run_loop
-from cbench.engine.core.messages import Command, Sampling, Submit
-from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions
-from cbench.engine.core.plan import Copy, Plan
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
+from cbench.engine.core.engine_core import make_scheduler, run_loop
+from cbench.engine.core.outputs import BlockCopy, Plan
+from cbench.engine.core.request import Command, SamplingParams, Submit
 from cbench.engine.runtime import sampling
 from cbench.engine.runtime.batch import build_batch
 from cbench.engine.runtime.executor import ModelExecutor
@@ -102,7 +102,7 @@ def kernels(rig: Rig) -> Iterator[Row]:
         return torch.randn(size, device=state.device).to(state.cache.dtype)
 
     for name, sequences in steps.items():
-        batch = build_batch(plan_at_the_end(runtime.executor, sequences).entries, state.spare_slot)
+        batch = build_batch(plan_at_the_end(runtime.executor, sequences).scheduled, state.spare_slot)
         count, size = len(batch.tokens), bucket(len(batch.tokens))
         ours, twin = (
             ops.KernelOps(model, state, inputs, has_long=inputs.load(batch, size)),
@@ -126,10 +126,15 @@ def kernels(rig: Rig) -> Iterator[Row]:
     yield within("norm and activation", max(worst.values()), 2e-2)
     yield "those ran in the last blocks of a cache of", f"{state.cache.nbytes / 2**30:.1f} GiB", "", ""
 
-    hows = [Sampling(), Sampling(1.0, seed=1), Sampling(0.7, top_k=50, seed=2), Sampling(1.3, top_p=0.6, seed=3)]
+    hows = [
+        SamplingParams(),
+        SamplingParams(1.0, seed=1),
+        SamplingParams(0.7, top_k=50, seed=2),
+        SamplingParams(1.3, top_p=0.6, seed=3),
+    ]
     plan = trial_plan(runtime.executor.limits, [(0, 8)] * len(hows), samples=8)
-    state.apply(Plan(joins=list(enumerate(hows))))
-    inputs.load(batch := build_batch(plan.entries, state.spare_slot), 32)
+    state.apply(Plan(new_requests=list(enumerate(hows))))
+    inputs.load(batch := build_batch(plan.scheduled, state.spare_slot), 32)
     logits, tokens = 3 * noise(32, shape.vocab), torch.zeros(32, dtype=torch.int32, device=state.device)
     ops.sample(logits, state, inputs, tokens)
     same = int(
@@ -149,7 +154,7 @@ def graphs(rig: Rig) -> Iterator[Row]:
     for size in sizes:
         decodes = [(20 + 7 * (slot % 9), 1) for slot in range(min(size, limits.max_seqs))]
         for sequences in [[(5, size - size // 8), *decodes[: size // 8]], *([decodes] if len(decodes) == size else [])]:
-            batch = build_batch(plan_at_the_end(executor, sequences).entries, executor.state.spare_slot)
+            batch = build_batch(plan_at_the_end(executor, sequences).scheduled, executor.state.spare_slot)
             hidden = executor.runner.forward(batch)
             tokens, logits = (
                 executor.runner.sample(batch, hidden).long(),
@@ -176,13 +181,13 @@ def overlap_and_swap(rig: Rig) -> Iterator[Row]:
     def replies(**changes: int) -> Batch:
         executor.limits = replace(limits, **changes)  # type: ignore[arg-type]
         submits: list[Command] = [
-            Submit(n, prompt, length, sampling=Sampling(n % 2, seed=n)) for n, prompt in enumerate(prompts)
+            Submit(n, prompt, length, sampling=SamplingParams(n % 2, seed=n)) for n, prompt in enumerate(prompts)
         ]
         run_loop(make_scheduler(options, executor), executor, port := Batch(submits))
         return port
 
     expected = replies(depth=1).replies
-    tight = count * length // BLOCK_TOKENS // 2 + 4 if rig.is_gpu else 3
+    tight = count * length // BLOCK_SIZE // 2 + 4 if rig.is_gpu else 3
     for name, port in (
         ("overlap on against off", replies()),
         ("swap against an ample cache", replies(kv_blocks=tight)),
@@ -192,7 +197,9 @@ def overlap_and_swap(rig: Rig) -> Iterator[Row]:
             name, f"{same} of {count} replies, {swaps} swaps", "all", same == count and bool(swaps) == ("swap" in name)
         )
     before = state.cache[:4].normal_().clone()
-    state.apply(Plan(copies=[Copy(True, [0, 1, 2, 3], [3, 2, 1, 0]), Copy(False, [4, 5, 6, 7], [3, 2, 1, 0])]))
+    state.apply(
+        Plan(copies=[BlockCopy(True, [0, 1, 2, 3], [3, 2, 1, 0]), BlockCopy(False, [4, 5, 6, 7], [3, 2, 1, 0])])
+    )
     yield within("blocks through host memory and back", error(state.cache[4:8], before), 0)
 
 
@@ -241,7 +248,7 @@ def large_model(rig: Rig) -> Iterator[Row]:
     for name, (sequences, least) in cases.items():
         plan = trial_plan(executor.limits, sequences)
         executor.collect(executor.launch(plan))
-        step = Plan(entries=plan.entries)
+        step = Plan(scheduled=plan.scheduled)
         took_s = best_s(lambda step=step: [executor.launch(step) for _ in range(steps)], 2) / steps  # type: ignore[misc]
         yield rig.target(
             f"{options.model} {name}: {took_s * 1e3:.2f} ms, of the limit",

@@ -4,9 +4,9 @@ import statistics
 import time
 
 from benchmarks.common import print_machine, print_table
-from cbench.engine.core.messages import Submit
-from cbench.engine.core.options import EngineOptions, Limits
+from cbench.engine.core.config import EngineOptions, Limits
 from cbench.engine.core.policies import POLICIES
+from cbench.engine.core.request import Submit
 from cbench.engine.core.scheduler import Scheduler
 
 RUNNING, QUEUES, ROUNDS, STEPS = 256, (0, 10_000), 40, 64

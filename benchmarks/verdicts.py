@@ -4,7 +4,7 @@ import argparse
 from threading import Event
 
 from benchmarks.common import print_table
-from cbench.engine.core.options import EngineOptions, Limits
+from cbench.engine.core.config import EngineOptions, Limits
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.profile import Profile
 from cbench.harness.analysis.comparison import compare

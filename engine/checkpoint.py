@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
-from cbench.engine.core.options import DEFAULT_MODEL, EngineOptions
 from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
 
 _TOKENIZER_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]

@@ -4,7 +4,7 @@ import pytest
 
 from cbench._checkout import child_environment
 from cbench.engine.checkpoint import find_checkpoint
-from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.config import EngineOptions
 from tests.support.commands import Cbench, serving
 from tests.support.mock_server import MockServer
 

@@ -3,12 +3,10 @@
 import math
 from array import array
 
-from cbench.engine.core.messages import Cancel, Reason, Tokens
-from cbench.engine.core.options import EngineOptions, Limits, blocks_for
-from cbench.engine.core.plan import PADDING, Entry, Plan
-from cbench.engine.core.request import Request
+from cbench.engine.core.config import EngineOptions, Limits, blocks_for
+from cbench.engine.core.outputs import PADDING, Blocker, Plan, ScheduledRequest, Step, TokenOutput
+from cbench.engine.core.request import Cancel, Reason, Request
 from cbench.engine.core.scheduler import Scheduler
-from cbench.engine.core.steps import Blocker, Step
 
 
 class StaticScheduler(Scheduler):
@@ -65,7 +63,7 @@ class PaddedScheduler(StaticScheduler):
     def commit(self, plan: Plan, sampled: list[int], now: float) -> Step:
         earlier = len(self._outputs)
         step = super().commit(plan, sampled, now)
-        self._outputs[earlier:] = [output for output in self._outputs[earlier:] if not isinstance(output, Tokens)]
+        self._outputs[earlier:] = [output for output in self._outputs[earlier:] if not isinstance(output, TokenOutput)]
         self._close_group_if_done(now)
         return step
 
@@ -108,7 +106,9 @@ class PaddedScheduler(StaticScheduler):
             budget -= tokens
 
     def _pad(self, row: Request, start: int, count: int, *, samples: int) -> None:
-        self._plan.entries.append(Entry(PADDING, row.slot, max(start, 0), count, array("i", [0]) * count, samples))
+        self._plan.scheduled.append(
+            ScheduledRequest(PADDING, row.slot, max(start, 0), count, array("i", [0]) * count, samples)
+        )
         self._plan.step.padding_tokens += count
 
     def _close(self, request: Request, now: float, reason: Reason, detail: str) -> None:
@@ -122,7 +122,7 @@ class PaddedScheduler(StaticScheduler):
             return
         for row, ending in self._endings.items():
             if reply := row.tokens[row.prompt_len :].tolist():
-                self._outputs.append(Tokens(row.id, reply))
+                self._outputs.append(TokenOutput(row.id, reply))
             super()._close(row, now, *ending)
         self._rows, self._endings = {}, {}
 

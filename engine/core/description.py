@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
 
 
 def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime: dict[str, Any]) -> dict[str, Any]:
@@ -11,7 +11,7 @@ def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime:
         "token_budget": limits.token_budget,
         "max_seqs": limits.max_seqs,
         "kv_tokens": limits.kv_tokens,
-        "swap_tokens": limits.swap_blocks * BLOCK_TOKENS,
+        "swap_tokens": limits.swap_blocks * BLOCK_SIZE,
     }
     return {
         "options": options.model_dump() | resolved,

@@ -1,9 +1,53 @@
-"""A request's state inside the scheduler."""
+"""A request: the commands that start and cancel it, and its state inside the scheduler."""
 
 import math
 from array import array
+from collections.abc import Sequence
+from typing import Literal
 
-from cbench.engine.core.messages import RequestStats, Submit
+from msgspec import Struct
+
+from cbench.engine.core.config import EngineOptions, Limits
+
+# After the first three, the engine turned the request away.
+Reason = Literal["stop", "length", "cancelled", "too_long", "cache_too_small", "cache_full", "queue_full", "deadline"]
+
+
+class SamplingParams(Struct, frozen=True, array_like=True):
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int = 0
+
+
+class Submit(Struct, tag=True, array_like=True):
+    id: int
+    prompt: Sequence[int]
+    max_tokens: int
+    arrival: float = 0.0
+    sampling: SamplingParams = SamplingParams()
+    stop_ids: frozenset[int] = frozenset()
+    tenant: str = ""
+    priority: int = 0  # lower goes first
+    deadline: float | None = None  # when the last token is due
+
+
+class Cancel(Struct, tag=True, array_like=True):
+    id: int
+    time: float
+
+
+class RequestStats(Struct, gc=False):
+    queue_s: float | None = None  # None until its first step
+    preemptions: int = 0
+    preempted_s: float = 0.0
+    longest_wait_s: float = 0.0  # the longest single spell queued or preempted
+    recomputed_tokens: int = 0
+    cached_tokens: int = 0
+    cancel_to_release_s: float | None = None
+
+
+Command = Submit | Cancel
 
 NO_SLOT = -1
 
@@ -62,3 +106,17 @@ class Request:
         self.stats.longest_wait_s = max(self.stats.longest_wait_s, waited_s)
         if self.has_started:
             self.stats.preempted_s += waited_s
+
+
+def refusal(request: Request, options: EngineOptions, limits: Limits) -> tuple[Reason, str] | None:
+    size = f"{request.prompt_len} prompt + {request.final_len - request.prompt_len} output tokens"
+    if request.final_len > limits.max_context:
+        return "too_long", f"{size} exceed the model's context of {limits.max_context}; shorten one of them"
+    if request.final_len > limits.kv_tokens:
+        return "cache_too_small", f"{size} exceed the KV cache of {limits.kv_tokens}; raise --kv-tokens"
+    if options.prefill == "whole" and request.prompt_len > limits.token_budget:
+        return "too_long", (
+            f"a prompt of {request.prompt_len} tokens exceeds the token budget of {limits.token_budget}, "
+            "and --prefill whole never splits one; raise --token-budget"
+        )
+    return None

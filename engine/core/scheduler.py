@@ -3,16 +3,12 @@
 import math
 from itertools import count
 
-from cbench.engine.core.cache import KVCache
-from cbench.engine.core.drafts import draft
-from cbench.engine.core.messages import Cancel, Finished, Output, Reason, Submit, Tokens
-from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
-from cbench.engine.core.plan import Entry, Plan
-from cbench.engine.core.policies import OVERDUE, POLICIES
-from cbench.engine.core.refusals import refusal
-from cbench.engine.core.request import NO_SLOT, Request
-from cbench.engine.core.steps import Blocker, Step
-from cbench.engine.core.waiting import WaitingQueue
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.kv_cache import KVCache
+from cbench.engine.core.outputs import Blocker, Finished, Output, Plan, ScheduledRequest, Step, TokenOutput
+from cbench.engine.core.policies import OVERDUE, POLICIES, WaitingQueue
+from cbench.engine.core.prompt_lookup import draft
+from cbench.engine.core.request import NO_SLOT, Cancel, Reason, Request, Submit, refusal
 
 
 class Scheduler:
@@ -62,7 +58,7 @@ class Scheduler:
         self._grant(now)
         if self._newcomers:
             self._trim_queue(now)
-        if not self._plan.entries:
+        if not self._plan.scheduled:
             return None
         plan, self._plan = self._plan, Plan()
         self._describe(plan, now)
@@ -78,7 +74,7 @@ class Scheduler:
         for request_id in plan.first_steps:
             if starter := requests.get(request_id):
                 starter.stats.queue_s = max(step.start_s - starter.arrival, 0.0)
-        for entry in plan.entries:
+        for entry in plan.scheduled:
             samples = entry.samples
             tokens = sampled[taken : taken + samples]
             taken += samples
@@ -92,8 +88,8 @@ class Scheduler:
                 step.accepted_tokens += len(tokens) - 1
             if samples:
                 request.tokens.fromlist(tokens)
-                emit(Tokens(entry.request_id, tokens))
-            if computed - request.sealed >= BLOCK_TOKENS and request.slot != NO_SLOT:
+                emit(TokenOutput(entry.request_id, tokens))
+            if computed - request.sealed >= BLOCK_SIZE and request.slot != NO_SLOT:
                 self.cache.seal(request, computed)
             if samples and tokens[-1] in request.stop_ids:
                 self._finish(request, now, "stop")
@@ -169,7 +165,7 @@ class Scheduler:
         step, budget = self._plan.step, self.limits.token_budget
         if self.options.prefill == "first":
             self._grant_prefills([r for r in self.running if r.planned < r.prefill_end], budget, now)
-            decodes = [] if self._plan.entries else self._grant_decodes()
+            decodes = [] if self._plan.scheduled else self._grant_decodes()
         else:
             decodes = self._grant_decodes()
             rest = [] if len(decodes) == len(self.running) else [r for r in self.running if r.planned < r.prefill_end]
@@ -180,11 +176,11 @@ class Scheduler:
     def _grant_decodes(self) -> list[Request]:
         """There are never more slots than budget, so every decode that has room runs."""
         decodes = [r for r in self.running if r.prefill_end <= r.planned < r.writable]
-        add = self._plan.entries.append
+        add = self._plan.scheduled.append
         for request in decodes:
             start = request.planned
             request.planned = start + 1
-            add(Entry(request.id, request.slot, start, 1, request.tokens[start:], 1))
+            add(ScheduledRequest(request.id, request.slot, start, 1, request.tokens[start:], 1))
         self.policy.charge(decodes, 1)
         self._plan.step.decode_tokens = self._plan.step.sequences = len(decodes)
         return decodes
@@ -207,7 +203,9 @@ class Scheduler:
     def _grant_chunk(self, request: Request, tokens: int, now: float) -> int:
         start, end = request.planned, request.planned + tokens
         samples = int(end == request.prefill_end)
-        self._plan.entries.append(Entry(request.id, request.slot, start, tokens, request.tokens[start:end], samples))
+        self._plan.scheduled.append(
+            ScheduledRequest(request.id, request.slot, start, tokens, request.tokens[start:end], samples)
+        )
         if not request.has_started:
             self._plan.first_steps.append(request.id)
         request.record_chunk(start, end, now)
@@ -221,7 +219,7 @@ class Scheduler:
 
     def _grant_drafts(self, decodes: list[Request], budget: int) -> None:
         """Drafts get what is left: they never delay a prompt or preempt anyone."""
-        for request, entry in zip(decodes, self._plan.entries, strict=False):
+        for request, entry in zip(decodes, self._plan.scheduled, strict=False):
             most = min(self.options.speculate, budget, request.final_len - 1 - request.planned)
             guess = draft(request.tokens, most) if most > 0 else []
             if guess and self.cache.grow(request, request.planned + len(guess), self._plan):
@@ -269,7 +267,7 @@ class Scheduler:
         self.running.append(request)
         request.slot = self._free_slots.pop()
         request.prefill_end = len(request.tokens)
-        self._plan.joins.append((request.slot, request.sampling))
+        self._plan.new_requests.append((request.slot, request.sampling))
         self.cache.admit(request, hits, tokens, self._plan)
 
     def _trim_queue(self, now: float) -> None:
@@ -310,7 +308,7 @@ class Scheduler:
     def _describe(self, plan: Plan, now: float) -> None:
         step, pool, oldest = plan.step, self.cache.device, self.waiting.oldest_since()
         samples = context = 0
-        for entry in plan.entries:
+        for entry in plan.scheduled:
             samples += entry.samples
             context += entry.start + entry.count
             if entry.count > 1:
@@ -321,14 +319,14 @@ class Scheduler:
         step.swapped = len(self.cache.swapped)
         step.waiting = len(self.waiting) - step.swapped
         step.oldest_wait_s = 0.0 if oldest is None else now - oldest
-        step.kv_used_tokens = (pool.size - pool.free) * BLOCK_TOKENS
+        step.kv_used_tokens = (pool.size - pool.free) * BLOCK_SIZE
         step.evictions, pool.evictions = pool.evictions, 0
 
 
 _TOO_LATE = "the request could no longer meet its deadline"
 
 
-def _accepted(entry: Entry, sampled: list[int], stop_ids: frozenset[int]) -> list[int]:
+def _accepted(entry: ScheduledRequest, sampled: list[int], stop_ids: frozenset[int]) -> list[int]:
     """The samples up to the first that departs from the draft.
 
     Each was drawn with the noise of its own position, so they are the very tokens of a run without drafts.

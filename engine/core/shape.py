@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.errors import OptionError
-from cbench.engine.core.options import BLOCK_TOKENS
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
@@ -65,7 +65,7 @@ class ModelShape:
         return 4 * self.layers * self.heads * self.head_dim
 
     def block_bytes(self, value_bytes: int) -> int:
-        return BLOCK_TOKENS * self.kv_values_per_token * value_bytes
+        return BLOCK_SIZE * self.kv_values_per_token * value_bytes
 
 
 # Columns: vocab, hidden, intermediate, layers, heads, KV heads, head size, context, RoPE base.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cbench.engine.core.options import BLOCK_TOKENS, blocks_for
+from cbench.engine.core.config import BLOCK_SIZE, blocks_for
 from cbench.engine.core.shape import ModelShape
 from cbench.engine.runtime.batch import ForwardBatch, Ints
 from cbench.engine.runtime.state import DeviceState
@@ -73,7 +73,7 @@ def _gathered(shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, 
     """Copies the group's own blocks of one layer, then calls torch's fused attention."""
     sequences, height = reads.shape
     kv_heads, head_dim, context = shape.kv_heads, shape.head_dim, int(positions.max()) + 1
-    pages = state.cache.view(-1, BLOCK_TOKENS * kv_heads * head_dim)
+    pages = state.cache.view(-1, BLOCK_SIZE * kv_heads * head_dim)
     page_index = state.upload(blocks.ravel() * 2 * shape.layers)
     read_rows, write_rows = state.upload(reads.ravel()), state.upload(writes.ravel())
     mask = None  # sequences that start in this step need only the causal mask, which torch applies faster
@@ -103,12 +103,12 @@ def _in_place(shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, 
     A sparse matrix says which of the cache's vectors each query meets, so both products read the cache where it lies.
     """
     kv_heads, head_dim, context = shape.kv_heads, shape.head_dim, int(positions.max()) + 1
-    half = BLOCK_TOKENS * kv_heads  # vectors in a block's keys, or values, of one layer
+    half = BLOCK_SIZE * kv_heads  # vectors in a block's keys, or values, of one layer
     vectors = state.cache.view(-1, head_dim)
     span = len(vectors) - (2 * shape.layers - 1) * half
     seen = np.minimum(np.arange(context), positions)  # padding repeats the last position, which is at hand
-    cells = np.take_along_axis(blocks, seen // BLOCK_TOKENS, 1) * 2 * shape.layers * half
-    cells += seen % BLOCK_TOKENS * kv_heads
+    cells = np.take_along_axis(blocks, seen // BLOCK_SIZE, 1) * 2 * shape.layers * half
+    cells += seen % BLOCK_SIZE * kv_heads
     columns = torch.from_numpy((cells[:, None] + np.arange(shape.heads)[:, None] // shape.group).ravel())
     starts = torch.arange(0, len(columns) + 1, context)
     mask = _mask(torch.from_numpy(positions), context, vectors.dtype).expand(-1, shape.heads, -1).flatten()

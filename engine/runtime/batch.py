@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cbench.engine.core.plan import Entry
+from cbench.engine.core.outputs import ScheduledRequest
 
 Ints = NDArray[np.int64]
 _LAST_SAMPLE = (-1,)
@@ -25,7 +25,7 @@ class ForwardBatch:
     output_slots: Ints  # the slot whose next input it is; the spare slot unless it is its entry's last
 
 
-def build_batch(entries: list[Entry], spare_slot: int) -> ForwardBatch:
+def build_batch(entries: list[ScheduledRequest], spare_slot: int) -> ForwardBatch:
     slots, starts, query_lens, samples = np.array([(e.slot, e.start, e.count, e.samples) for e in entries], np.int64).T
     tokens: list[int] = []
     for entry in entries:

@@ -5,8 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from cbench.engine.core.options import Limits
-from cbench.engine.core.plan import Plan
+from cbench.engine.core.config import Limits
+from cbench.engine.core.outputs import Plan
 from cbench.engine.runtime.batch import ForwardBatch, build_batch
 from cbench.engine.runtime.state import DeviceState
 
@@ -30,7 +30,7 @@ class ModelExecutor:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
         self.state.apply(plan)
-        batch = build_batch(plan.entries, self.state.spare_slot)
+        batch = build_batch(plan.scheduled, self.state.spare_slot)
         hidden = self.runner.forward(batch)
         tokens = self.runner.sample(batch, hidden) if len(batch.logits_indices) else torch.empty(0, dtype=torch.int32)
         tokens = tokens.to("cpu", non_blocking=True, copy=True)

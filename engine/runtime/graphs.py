@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cbench.engine.core.options import Limits
-from cbench.engine.core.plan import PADDING, Entry
+from cbench.engine.core.config import Limits
+from cbench.engine.core.outputs import PADDING, ScheduledRequest
 from cbench.engine.runtime.batch import ForwardBatch, build_batch
 from cbench.engine.runtime.kernels import ops
 from cbench.engine.runtime.kernels.inputs import StepInputs
@@ -42,7 +42,7 @@ class GraphRunner:
     def capture(self, most_samples: int) -> None:
         """Largest first, so that the others fit into its memory."""
         spare = self._state.spare_slot
-        self._inputs.load(build_batch([Entry(PADDING, spare, 0, 1, [0], 1)], spare), self._capacity)
+        self._inputs.load(build_batch([ScheduledRequest(PADDING, spare, 0, 1, [0], 1)], spare), self._capacity)
         pool = torch.cuda.graph_pool_handle() if self._state.device.type == "cuda" else None
         for size in [size for size in reversed(BUCKETS) if size <= self._capacity]:
             for has_long in (True, False) if size >= self._inputs.long_tokens else (False,):

@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, blocks_for
 from cbench.engine.core.errors import OptionError
-from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits, blocks_for
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.trials import largest_plan
 
@@ -41,9 +41,9 @@ def cache_blocks(options: EngineOptions, limits: Limits, free_bytes: int, defaul
         if blocks < 1:
             raise OptionError("no memory is left for the KV cache; lower --token-budget, or use a smaller --model")
         return blocks
-    if options.kv_tokens // BLOCK_TOKENS > most:
-        raise OptionError(f"--kv-tokens {options.kv_tokens} does not fit; free memory holds {most * BLOCK_TOKENS}")
-    return options.kv_tokens // BLOCK_TOKENS
+    if options.kv_tokens // BLOCK_SIZE > most:
+        raise OptionError(f"--kv-tokens {options.kv_tokens} does not fit; free memory holds {most * BLOCK_SIZE}")
+    return options.kv_tokens // BLOCK_SIZE
 
 
 def swap_blocks(options: EngineOptions, limits: Limits) -> int:
@@ -52,7 +52,7 @@ def swap_blocks(options: EngineOptions, limits: Limits) -> int:
     free = free_host_bytes()
     if options.swap_tokens is None:
         return min(min(free // 4, 8 * GIB) // limits.block_bytes, 4 * limits.kv_blocks)
-    most = free // limits.block_bytes * BLOCK_TOKENS
+    most = free // limits.block_bytes * BLOCK_SIZE
     if options.swap_tokens > most:
         raise OptionError(f"--swap-tokens {options.swap_tokens} does not fit; free memory holds {most}")
-    return options.swap_tokens // BLOCK_TOKENS
+    return options.swap_tokens // BLOCK_SIZE

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.config import EngineOptions, Limits
 from cbench.engine.core.errors import OptionError
-from cbench.engine.core.options import EngineOptions, Limits
 from cbench.engine.runtime import cpu, memory, trials
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.linear import can_pack

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cbench.engine.core.options import BLOCK_TOKENS, Limits, blocks_for
-from cbench.engine.core.plan import Copy, Plan, TableWrite
+from cbench.engine.core.config import BLOCK_SIZE, Limits, blocks_for
+from cbench.engine.core.outputs import BlockCopy, BlockTableWrite, Plan
 from cbench.engine.core.shape import ModelShape
 
 
@@ -19,7 +19,7 @@ class DeviceState:
         self.device = device
         self.spare_slot, self.spare_block = limits.max_seqs, limits.kv_blocks
         slots = limits.max_seqs + 1
-        block = (shape.layers, 2, BLOCK_TOKENS, shape.kv_heads, shape.head_dim)  # whole, so a swap is one copy
+        block = (shape.layers, 2, BLOCK_SIZE, shape.kv_heads, shape.head_dim)  # whole, so a swap is one copy
         self.cache = _zeros((limits.kv_blocks + 1, *block), device, dtype)
         self.swap_space = torch.empty((limits.swap_blocks, *block), dtype=dtype, pin_memory=device.type == "cuda")
 
@@ -40,14 +40,14 @@ class DeviceState:
         """Carry out all of the plan but its entries."""
         for copy in plan.copies:
             self.copy_blocks(copy)
-        if plan.joins:
-            for slot, how in plan.joins:
+        if plan.new_requests:
+            for slot, how in plan.new_requests:
                 self.host_sampling[slot] = how.temperature, how.top_k, how.top_p, how.seed % 2**32
             self.sampling.copy_(self.upload(self.host_sampling))
         if plan.table_writes:
             self._write_tables(plan.table_writes)
 
-    def copy_blocks(self, copy: Copy) -> None:
+    def copy_blocks(self, copy: BlockCopy) -> None:
         for device_block, host_block in zip(copy.device_blocks, copy.host_blocks, strict=True):
             pair = self.cache[device_block], self.swap_space[host_block]
             source, target = pair if copy.to_host else pair[::-1]
@@ -57,7 +57,7 @@ class DeviceState:
         """A negative token stands for its slot's last sample."""
         return torch.where(tokens < 0, self.last_tokens.index_select(0, slots), tokens)
 
-    def _write_tables(self, writes: list[TableWrite]) -> None:
+    def _write_tables(self, writes: list[BlockTableWrite]) -> None:
         # Through the host's copy, since one plan can write a cell twice and a scatter has no order.
         flat, cells = self.host_tables.reshape(-1), list[int]()
         for write in writes:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cbench.engine.core.options import BLOCK_TOKENS
+from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.runtime.attention import BatchedAttention
 from cbench.engine.runtime.batch import ForwardBatch
 from cbench.engine.runtime.model import Model
@@ -20,8 +20,8 @@ class TorchOps:
         cos, sin = model.rope.index_select(0, state.upload(batch.positions)).to(state.cache.dtype).chunk(2, dim=1)
         self._cos, self._sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
         self._cells = state.cache.view(-1, shape.kv_heads, shape.head_dim)
-        blocks = state.host_tables[batch.slots, batch.positions // BLOCK_TOKENS].astype(np.int64)
-        self._cell_index = state.upload(blocks * 2 * shape.layers * BLOCK_TOKENS + batch.positions % BLOCK_TOKENS)
+        blocks = state.host_tables[batch.slots, batch.positions // BLOCK_SIZE].astype(np.int64)
+        self._cell_index = state.upload(blocks * 2 * shape.layers * BLOCK_SIZE + batch.positions % BLOCK_SIZE)
 
     def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         if update is not None:
@@ -34,8 +34,8 @@ class TorchOps:
         if qk_norm is not None:
             qk = torch.cat([self._norm(qk[:, :heads], qk_norm[0]), self._norm(qk[:, heads:], qk_norm[1])], dim=1)
         qk = qk.roll(head_dim // 2, dims=2).mul_(self._sin).addcmul_(qk, self._cos)
-        self._cells[2 * layer * BLOCK_TOKENS :].index_copy_(0, self._cell_index, qk[:, heads:])
-        self._cells[(2 * layer + 1) * BLOCK_TOKENS :].index_copy_(0, self._cell_index, values)
+        self._cells[2 * layer * BLOCK_SIZE :].index_copy_(0, self._cell_index, qk[:, heads:])
+        self._cells[(2 * layer + 1) * BLOCK_SIZE :].index_copy_(0, self._cell_index, values)
         return qk[:, :heads]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:

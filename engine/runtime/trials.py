@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
+from cbench.engine.core.config import BLOCK_SIZE, Limits, PreemptionCosts, blocks_for
 from cbench.engine.core.errors import EngineError
-from cbench.engine.core.messages import Sampling
-from cbench.engine.core.options import BLOCK_TOKENS, Limits, PreemptionCosts, blocks_for
-from cbench.engine.core.plan import PADDING, Copy, Entry, Plan, TableWrite
+from cbench.engine.core.outputs import PADDING, BlockCopy, BlockTableWrite, Plan, ScheduledRequest
+from cbench.engine.core.request import SamplingParams
 from cbench.engine.runtime.batch import build_batch
 from cbench.engine.runtime.executor import ModelExecutor, Runner
 
@@ -18,9 +18,9 @@ def trial_plan(limits: Limits, sequences: Sequence[tuple[int, int]], *, samples:
     plan, taken = Plan(), 0
     for slot, (start, count) in enumerate(sequences):
         blocks = range(taken, taken := taken + blocks_for(start + count))
-        plan.table_writes.append(TableWrite(slot, 0, [block % limits.kv_blocks for block in blocks]))
+        plan.table_writes.append(BlockTableWrite(slot, 0, [block % limits.kv_blocks for block in blocks]))
         tokens = [(slot + position) % 97 for position in range(start, start + count)]
-        plan.entries.append(Entry(PADDING, slot, start, count, tokens, min(samples, count)))
+        plan.scheduled.append(ScheduledRequest(PADDING, slot, start, count, tokens, min(samples, count)))
     return plan
 
 
@@ -29,7 +29,7 @@ def largest_plan(limits: Limits) -> Plan:
     decodes = [(limits.max_context - 1, 1)] * (limits.max_seqs - 1)
     count = min(limits.token_budget - len(decodes), limits.max_context)
     plan = trial_plan(limits, [(limits.max_context - count, count), *decodes], samples=min(count, 16 * limits.max_seqs))
-    plan.joins = [(slot, Sampling(1.0, 50, 0.9)) for slot in range(limits.max_seqs)]
+    plan.new_requests = [(slot, SamplingParams(1.0, 50, 0.9)) for slot in range(limits.max_seqs)]
     return plan
 
 
@@ -50,7 +50,7 @@ def preemption_costs(executor: ModelExecutor, recompute_token_s: float) -> Preem
     def round_trip_s(count: int) -> float:
         began = time.perf_counter()
         for to_host in (True, False):
-            state.copy_blocks(Copy(to_host, list(range(count)), list(range(count))))
+            state.copy_blocks(BlockCopy(to_host, list(range(count)), list(range(count))))
         if state.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - began
@@ -59,7 +59,7 @@ def preemption_costs(executor: ModelExecutor, recompute_token_s: float) -> Preem
         return PreemptionCosts()
     one, many = (min(round_trip_s(count) for _ in range(3)) for count in (1, most))
     block_s = max(many - one, 0) / max(most - 1, 1)
-    return PreemptionCosts(max(one - block_s, 0), block_s / BLOCK_TOKENS, recompute_token_s)
+    return PreemptionCosts(max(one - block_s, 0), block_s / BLOCK_SIZE, recompute_token_s)
 
 
 @torch.inference_mode()
@@ -70,7 +70,7 @@ def check_kernels(executor: ModelExecutor, twin: Runner) -> None:
     for sequence in ((0, count), (count, 1)):
         plan = trial_plan(limits, [sequence])
         executor.state.apply(plan)
-        batch = build_batch(plan.entries, executor.state.spare_slot)
+        batch = build_batch(plan.scheduled, executor.state.spare_slot)
         ours, theirs = (runner.forward(batch).to(torch.float32, copy=True) for runner in (executor.runner, twin))
         error = float((ours - theirs).norm() / theirs.norm())
         if not error < 0.25:

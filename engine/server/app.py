@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.description import describe_engine
 from cbench.engine.core.errors import EngineError
-from cbench.engine.core.options import EngineOptions
 from cbench.engine.server.generate import Generator, as_api_error, json_response
 from cbench.engine.server.link import EngineLink
 from cbench.engine.server.schema import ApiError

@@ -13,7 +13,8 @@ from aiohttp import web
 
 from cbench.engine.checkpoint import Checkpoint
 from cbench.engine.core.errors import EngineError
-from cbench.engine.core.messages import Finished, Sampling, Submit
+from cbench.engine.core.outputs import Finished
+from cbench.engine.core.request import SamplingParams, Submit
 from cbench.engine.server.link import EngineLink, Generation
 from cbench.engine.server.replies import ChatReply, CompletionReply
 from cbench.engine.server.reply_text import ReplyText
@@ -76,9 +77,9 @@ class Generator:
             prompt=prompt,
             max_tokens=max_tokens,
             arrival=arrival,
-            sampling=Sampling(temperature, top_k, body.top_p or 1.0, seed)
+            sampling=SamplingParams(temperature, top_k, body.top_p or 1.0, seed)
             if temperature >= _GREEDY_BELOW
-            else Sampling(),
+            else SamplingParams(),
             stop_ids=frozenset(() if body.ignore_eos else self._checkpoint.stop_ids),
             tenant=body.tenant or "",
             priority=body.priority or 0,

@@ -12,7 +12,8 @@ import msgspec
 
 from cbench._checkout import child_environment, module_command
 from cbench.engine.core.errors import EngineError
-from cbench.engine.core.messages import Cancel, Finished, Submit, Tokens
+from cbench.engine.core.outputs import Finished, TokenOutput
+from cbench.engine.core.request import Cancel, Submit
 from cbench.engine.server.metrics import Metrics
 from cbench.engine.server.step_log import StepLog
 from cbench.engine.server.wire import Failed, Launch, Ready, Unframer, Update, frame
@@ -77,7 +78,7 @@ class EngineLink:
     def _deliver(self, update: Update) -> None:
         for output in update.outputs:
             generation = self._generations[output.id]
-            if isinstance(output, Tokens):
+            if isinstance(output, TokenOutput):
                 generation.tokens += output.tokens
             else:
                 del self._generations[output.id]

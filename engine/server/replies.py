@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from cbench.engine.core.messages import RequestStats
+from cbench.engine.core.request import RequestStats
 
 
 class CompletionReply:

@@ -5,8 +5,8 @@ from collections import deque
 from itertools import islice
 from typing import Any
 
-from cbench.engine.core.messages import RequestStats
-from cbench.engine.core.steps import Step, as_columns
+from cbench.engine.core.outputs import Step, as_columns
+from cbench.engine.core.request import RequestStats
 
 KEPT = 100_000
 

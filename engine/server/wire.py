@@ -8,10 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.config import Limits
 from cbench.engine.core.errors import EngineError, OptionError
-from cbench.engine.core.messages import Output
-from cbench.engine.core.options import Limits
-from cbench.engine.core.steps import Step
+from cbench.engine.core.outputs import Output, Step
 
 Message = TypeVar("Message")
 _HEADER = 4

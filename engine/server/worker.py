@@ -11,11 +11,11 @@ from contextlib import suppress
 
 import msgspec
 
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.engine_core import make_scheduler, run_loop
 from cbench.engine.core.errors import EngineError, OptionError
-from cbench.engine.core.loop import make_scheduler, run_loop
-from cbench.engine.core.messages import Command, Output
-from cbench.engine.core.options import EngineOptions
-from cbench.engine.core.steps import Step
+from cbench.engine.core.outputs import Output, Step
+from cbench.engine.core.request import Command
 from cbench.engine.server.wire import Failed, Launch, Ready, Unframer, Update, exit_with_parent, frame
 
 

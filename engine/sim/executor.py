@@ -2,8 +2,8 @@
 
 import random
 
-from cbench.engine.core.options import Limits
-from cbench.engine.core.plan import Entry, Plan
+from cbench.engine.core.config import Limits
+from cbench.engine.core.outputs import Plan, ScheduledRequest
 from cbench.engine.sim.profile import Profile
 
 Launched = tuple[float, list[int]]
@@ -31,13 +31,13 @@ class SimulatedExecutor:
         self._device_free = max(self._device_free, clock.now) + self._profile.device_s(step)
         if not self._drafts:
             return self._device_free, [0] * step.samples
-        return self._device_free, [token for entry in plan.entries for token in self._samples(entry)]
+        return self._device_free, [token for entry in plan.scheduled for token in self._samples(entry)]
 
     def collect(self, handle: Launched) -> list[int]:
         self._clock.advance_to(handle[0])
         return handle[1]
 
-    def _samples(self, entry: Entry) -> list[int]:
+    def _samples(self, entry: ScheduledRequest) -> list[int]:
         """Replies are made of two tokens, so there is soon a draft at every step. Each is right at the assumed rate."""
         acceptance, draw = self._profile.draft_acceptance, self._random.random
         guesses = entry.tokens[1:] if entry.samples > 1 else ()

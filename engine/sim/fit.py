@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from cbench.engine.core.steps import Step
+from cbench.engine.core.outputs import Step
 from cbench.engine.sim.profile import Curve, Profile
 
 Floats = NDArray[np.float64]

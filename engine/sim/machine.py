@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from cbench.engine.checkpoint import find_shape
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, PreemptionCosts
 from cbench.engine.core.description import describe_engine
 from cbench.engine.core.errors import OptionError
-from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits, PreemptionCosts
-from cbench.engine.core.steps import Step
+from cbench.engine.core.outputs import Step
 from cbench.engine.sim.data_sheets import CARDS, estimate_profile
 from cbench.engine.sim.profile import Profile, read_profile
 
@@ -34,18 +34,16 @@ def find_machine(name: str, options: EngineOptions) -> Machine:
     profile = _find_profile(name, options)
     source = profile.source
     token_budget, max_seqs = options.step_limits(gpu=source.gpu)
-    kv_blocks = (options.kv_tokens or source.kv_tokens or _AMPLE_TOKENS) // BLOCK_TOKENS
-    swap_tokens = (
-        min(4 * kv_blocks * BLOCK_TOKENS, _AMPLE_TOKENS) if options.swap_tokens is None else options.swap_tokens
-    )
+    kv_blocks = (options.kv_tokens or source.kv_tokens or _AMPLE_TOKENS) // BLOCK_SIZE
+    swap_tokens = min(4 * kv_blocks * BLOCK_SIZE, _AMPLE_TOKENS) if options.swap_tokens is None else options.swap_tokens
     prompt = Step(sequences=1, prefill_tokens=token_budget, context_tokens=token_budget)
     limits = Limits(
         token_budget,
         max_seqs,
         source.max_context or _AMPLE_TOKENS,
         kv_blocks,
-        swap_blocks=swap_tokens // BLOCK_TOKENS if options.may_swap else 0,
-        block_bytes=source.kv_token_bytes * BLOCK_TOKENS,
+        swap_blocks=swap_tokens // BLOCK_SIZE if options.may_swap else 0,
+        block_bytes=source.kv_token_bytes * BLOCK_SIZE,
         depth=2 if profile.overlap and options.may_overlap else 1,
         costs=PreemptionCosts(
             swap_token_s=2 * source.kv_token_bytes * profile.swap_gb_ms * 1e-12,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from cbench.engine.core.errors import OptionError
-from cbench.engine.core.steps import Step
+from cbench.engine.core.outputs import Step
 
 FORMAT_VERSION = 1
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.config import EngineOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.targets.engine_options import TIMES

@@ -90,7 +90,7 @@ def fit(
 @workload.command()
 def schema() -> None:
     """Print the JSON Schema of workload files, for editors."""
-    from cbench.engine.core.options import EngineOptions
+    from cbench.engine.core.config import EngineOptions
     from cbench.harness.targets.engine_options import TIMES
 
     content, engine = Workload.model_json_schema(), EngineOptions.model_json_schema()

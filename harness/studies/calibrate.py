@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cbench.engine.core.options import EngineOptions
-from cbench.engine.core.steps import Step
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.outputs import Step
 from cbench.engine.sim.fit import fit_host_terms, fit_terms, prediction_error
 from cbench.engine.sim.profile import Profile, Source
 from cbench.harness.analysis.live import record_latencies

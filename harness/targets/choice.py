@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
-from cbench.engine.core.options import EngineOptions
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import flag

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.config import EngineOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.workload.spec.units import parse_seconds

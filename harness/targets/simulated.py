@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from cbench.engine.core.loop import make_scheduler, run_loop
-from cbench.engine.core.messages import Cancel, Command, Finished, Output, Submit, Tokens
-from cbench.engine.core.steps import Step, as_columns
+from cbench.engine.core.engine_core import make_scheduler, run_loop
+from cbench.engine.core.outputs import Finished, Output, Step, TokenOutput, as_columns
+from cbench.engine.core.request import Cancel, Command, Submit
 from cbench.engine.sim.executor import SimulatedExecutor, VirtualClock
 from cbench.engine.sim.machine import VOCAB, Machine
 from cbench.harness.formatting import percent
@@ -122,7 +122,7 @@ class _SchedulePort:
     def send(self, outputs: list[Output], step: Step | None) -> None:
         time, flights = self._clock.now + self._delay_s, self._flights
         for output in outputs:
-            if not isinstance(output, Tokens):
+            if not isinstance(output, TokenOutput):
                 self._finish(output, time)
             elif time <= (flight := flights[output.id]).cancel_s:
                 flight.times.append(time)

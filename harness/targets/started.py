@@ -16,7 +16,7 @@ import msgspec
 
 from cbench._checkout import child_environment, module_command
 from cbench.engine.checkpoint import find_checkpoint
-from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.server.link import describe_exit
 from cbench.engine.server.wire import Failed, Launch, Listening
 from cbench.harness.client.fetch import fetch

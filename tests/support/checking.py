@@ -4,10 +4,10 @@ import math
 import zlib
 from collections import defaultdict, deque
 
-from cbench.engine.core.loop import make_scheduler, run_loop
-from cbench.engine.core.messages import Cancel, Finished, Submit
-from cbench.engine.core.options import BLOCK_TOKENS, EngineOptions, Limits
-from cbench.engine.core.plan import PADDING
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.engine_core import make_scheduler, run_loop
+from cbench.engine.core.outputs import PADDING, Finished
+from cbench.engine.core.request import Cancel, Submit
 
 VOCAB = 4  # so small that drafts often match and stop tokens often come
 STEP_S = 0.01
@@ -37,34 +37,34 @@ class CheckingExecutor:
 
     def __init__(self, limits):
         self.limits = limits
-        self.device = [[None] * BLOCK_TOKENS for _ in range(limits.kv_blocks)]
+        self.device = [[None] * BLOCK_SIZE for _ in range(limits.kv_blocks)]
         self.host = [None] * limits.swap_blocks
         self.tables = defaultdict(list)
         self.seeds, self.last_sample = {}, {}
 
     def launch(self, plan):
-        assert sum(entry.count for entry in plan.entries) <= self.limits.token_budget
-        assert all(entry.count > 0 and 0 <= entry.slot < self.limits.max_seqs for entry in plan.entries)
+        assert sum(entry.count for entry in plan.scheduled) <= self.limits.token_budget
+        assert all(entry.count > 0 and 0 <= entry.slot < self.limits.max_seqs for entry in plan.scheduled)
         for copy in plan.copies:
             for on_device, on_host in zip(copy.device_blocks, copy.host_blocks, strict=True):
                 if copy.to_host:
                     self.host[on_host] = list(self.device[on_device])
                 else:
                     self.device[on_device] = list(self.host[on_host])
-        for slot, sampling in plan.joins:
+        for slot, sampling in plan.new_requests:
             self.seeds[slot] = sampling.seed
             self.last_sample.pop(slot, None)
         for write in plan.table_writes:
             assert write.index <= len(self.tables[write.slot])
             self.tables[write.slot][write.index :] = write.blocks
-        return [token for entry in plan.entries for token in self._run(entry)]
+        return [token for entry in plan.scheduled for token in self._run(entry)]
 
     def collect(self, handle):
         return handle
 
     def _cell(self, slot, position):
         assert position < self.limits.max_context
-        return self.device[self.tables[slot][position // BLOCK_TOKENS]], position % BLOCK_TOKENS
+        return self.device[self.tables[slot][position // BLOCK_SIZE]], position % BLOCK_SIZE
 
     def _run(self, entry):
         if entry.request_id == PADDING:
@@ -162,15 +162,15 @@ def check_books(scheduler):
 
 def check_plan(scheduler, plan):
     pool = scheduler.cache.device
-    assert not {entry.request_id for entry in plan.entries} & {request.id for request in scheduler._preempted}
-    for entry in plan.entries:
+    assert not {entry.request_id for entry in plan.scheduled} & {request.id for request in scheduler._preempted}
+    for entry in plan.scheduled:
         if request := scheduler.requests.get(entry.request_id):
-            assert len(request.blocks) * BLOCK_TOKENS >= min(len(request.tokens), request.prefill_end)
-            written = request.blocks[entry.start // BLOCK_TOKENS : (entry.start + entry.count - 1) // BLOCK_TOKENS + 1]
+            assert len(request.blocks) * BLOCK_SIZE >= min(len(request.tokens), request.prefill_end)
+            written = request.blocks[entry.start // BLOCK_SIZE : (entry.start + entry.count - 1) // BLOCK_SIZE + 1]
             assert all(pool._references[b] == 1 and b not in pool._key_of for b in written), "wrote a shared block"
     step = plan.step
     counted = step.prefill_tokens + step.decode_tokens + step.draft_tokens + step.padding_tokens
-    assert counted == sum(entry.count for entry in plan.entries)
+    assert counted == sum(entry.count for entry in plan.scheduled)
 
 
 def check_drained(scheduler):

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from cbench.engine.checkpoint import Checkpoint
-from cbench.engine.core.options import Limits
+from cbench.engine.core.config import Limits
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.runtime import weights
 from cbench.engine.runtime.batch import build_batch
@@ -55,7 +55,7 @@ for name in sys.argv[3:]:
     for sequences, may_compile in [([(0, 100), (5, 1)], True), ([(900, 1)], False), ([(0, 1001)], False)]:
         before, plan = len(compiled), trial_plan(limits, sequences)
         state.apply(plan)
-        batch = build_batch(plan.entries, state.spare_slot)
+        batch = build_batch(plan.scheduled, state.spare_slot)
         runner.sample(batch, runner.forward(batch))
         assert may_compile or len(compiled) == before, "a later step compiled a kernel"
 print(json.dumps(list(compiled.values())))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from cbench.engine.checkpoint import Checkpoint
-from cbench.engine.core.loop import make_scheduler
-from cbench.engine.core.options import EngineOptions, Limits, PreemptionCosts
+from cbench.engine.core.config import EngineOptions, Limits, PreemptionCosts
+from cbench.engine.core.engine_core import make_scheduler
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.graphs import GraphRunner
 from cbench.engine.runtime.state import DeviceState

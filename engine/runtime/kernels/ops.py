@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from cbench.engine.core.options import BLOCK_TOKENS
+from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.runtime.kernels import attention, pointwise, sampling
 from cbench.engine.runtime.kernels.inputs import MAX_SPLITS, StepInputs, Tiles
 from cbench.engine.runtime.model import Model
@@ -30,7 +30,7 @@ class KernelOps:
             "positions": inputs.positions,
             "TABLE_WIDTH": state.tables.stride(0),
             "BLOCK_STRIDE": state.cache.stride(0),
-            "BLOCK_TOKENS": BLOCK_TOKENS,
+            "BLOCK_TOKENS": BLOCK_SIZE,
         }
         rows = inputs.enough_work * shape.kv_heads * inputs.short.rows
         self._parts = torch.empty((rows, self._dim_pad), device=state.device), torch.empty(rows, device=state.device)

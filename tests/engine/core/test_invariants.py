@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cbench.engine.core.blocks import BlockPool
-from cbench.engine.core.cache import KVCache
-from cbench.engine.core.messages import Cancel, Sampling, Submit
-from cbench.engine.core.options import PreemptionCosts
+from cbench.engine.core.config import PreemptionCosts
+from cbench.engine.core.kv_cache import BlockPool, KVCache
 from cbench.engine.core.policies import POLICIES
+from cbench.engine.core.request import Cancel, SamplingParams, Submit
 from tests.support.checking import VOCAB, run_checked
 
 CHOICES = {
@@ -36,7 +35,7 @@ def crowd(rng, size):
                 prompt,
                 max_tokens=rng.choice([1, 2, 17, 30, 45]),
                 arrival=arrival,
-                sampling=Sampling(seed=rng.randrange(2)),
+                sampling=SamplingParams(seed=rng.randrange(2)),
                 stop_ids=frozenset([0] if rng.random() < 0.2 else []),
                 tenant=rng.choice("abc"),
                 priority=rng.randrange(3),

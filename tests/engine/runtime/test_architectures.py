@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from cbench.engine.checkpoint import find_checkpoint
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import OptionError
-from cbench.engine.core.options import EngineOptions
-from cbench.engine.core.plan import Entry, Plan, TableWrite
+from cbench.engine.core.outputs import BlockTableWrite, Plan, ScheduledRequest
 from cbench.engine.runtime.batch import build_batch
 from cbench.engine.runtime.weights import load_model
 from tests.support.models import CPU, make_executor, random_prompt
@@ -58,9 +58,11 @@ def test_logits_match_transformers(name, path, tmp_path):
     expected = save_random(CONFIGS[name], tmp_path)(torch.tensor([prompt])).logits[0]
     model = load_model(find_checkpoint(EngineOptions(model=str(tmp_path))), CPU, torch.float32, random=False)
     executor = make_executor(model, path)
-    executor.state.apply(Plan(table_writes=[TableWrite(3, 0, [9, 2, 5])]))
+    executor.state.apply(Plan(table_writes=[BlockTableWrite(3, 0, [9, 2, 5])]))
     for start, end in [(0, 30), (30, 40), (40, 41)]:
-        batch = build_batch([Entry(0, 3, start, end - start, prompt[start:end], 1)], executor.state.spare_slot)
+        batch = build_batch(
+            [ScheduledRequest(0, 3, start, end - start, prompt[start:end], 1)], executor.state.spare_slot
+        )
         logits = model.head(executor.runner.forward(batch))
         torch.testing.assert_close(logits, expected[start:end], atol=1e-4, rtol=1e-4)
 

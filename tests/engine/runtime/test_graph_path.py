@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import OptionError
-from cbench.engine.core.messages import Cancel, Sampling, Submit
-from cbench.engine.core.options import EngineOptions
+from cbench.engine.core.request import Cancel, SamplingParams, Submit
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.runtime.graphs import BUCKETS, bucket
 from cbench.engine.runtime.kernels.ops import KernelOps
@@ -56,8 +56,8 @@ def test_padded_steps_give_the_tokens_of_plain_torch(depth, options):
     model = random_model(TINY)
     commands = [
         Submit(0, random_prompt(44, 512), 9),
-        Submit(1, [5, 6, 7] * 4, 9, sampling=Sampling(0.9, 20, 0.9, seed=1)),
-        Submit(2, random_prompt(14, 512), 7, arrival=0.01, sampling=Sampling(1.0, seed=2)),
+        Submit(1, [5, 6, 7] * 4, 9, sampling=SamplingParams(0.9, 20, 0.9, seed=1)),
+        Submit(2, random_prompt(14, 512), 7, arrival=0.01, sampling=SamplingParams(1.0, seed=2)),
         Submit(3, random_prompt(3, 512), 9, arrival=0.02),
         Cancel(3, 0.04),
     ]

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cbench.engine.core.messages import Sampling
-from cbench.engine.core.plan import Entry, Plan
+from cbench.engine.core.outputs import Plan, ScheduledRequest
+from cbench.engine.core.request import SamplingParams
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.runtime import sampling
 from cbench.engine.runtime.batch import build_batch
@@ -43,7 +43,7 @@ def prepare(shape, dtype, sequences):
         executor.state.cache.normal_(generator=torch.Generator().manual_seed(1))
         executor.state.apply(plan)
     ours, theirs = (executor.state for executor in executors)
-    batch = build_batch(plan.entries, ours.spare_slot)
+    batch = build_batch(plan.scheduled, ours.spare_slot)
     inputs = StepInputs(shape, ours, 512)
     has_long = inputs.load(batch, bucket(len(batch.tokens)))
     return ops.KernelOps(model, ours, inputs, has_long=has_long), TorchOps(model, theirs, batch), ours, theirs, inputs
@@ -81,22 +81,22 @@ def test_norm_and_activation(dtype):
 
 
 SAMPLINGS = [
-    Sampling(),
-    Sampling(1.0, seed=2**32 - 1),
-    Sampling(0.7, top_k=5, seed=3),
-    Sampling(1.3, top_p=0.6, seed=4),
-    Sampling(2.0, top_k=40, top_p=0.5, seed=5),
-    Sampling(1.0, top_k=1, seed=6),
-    Sampling(1.0, top_p=1e-9, seed=7),
-    Sampling(1.0, top_k=10**6, seed=8),
+    SamplingParams(),
+    SamplingParams(1.0, seed=2**32 - 1),
+    SamplingParams(0.7, top_k=5, seed=3),
+    SamplingParams(1.3, top_p=0.6, seed=4),
+    SamplingParams(2.0, top_k=40, top_p=0.5, seed=5),
+    SamplingParams(1.0, top_k=1, seed=6),
+    SamplingParams(1.0, top_p=1e-9, seed=7),
+    SamplingParams(1.0, top_k=10**6, seed=8),
 ]
 
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(300, torch.float32), (9000, torch.float16)])
 def test_the_sampler_draws_the_same_tokens_as_torch(vocab, dtype):
     state = make_executor(random_model(TINY), "plain").state
-    state.apply(Plan(joins=list(enumerate(SAMPLINGS))))
-    batch = build_batch([Entry(0, slot, 10 * slot, 4, [0] * 4, 4) for slot in range(8)], state.spare_slot)
+    state.apply(Plan(new_requests=list(enumerate(SAMPLINGS))))
+    batch = build_batch([ScheduledRequest(0, slot, 10 * slot, 4, [0] * 4, 4) for slot in range(8)], state.spare_slot)
     inputs = StepInputs(TINY, state, 32)
     inputs.load(batch, 32)
     logits = (torch.randn(32, vocab, generator=torch.Generator().manual_seed(0)) * 2).to(dtype)  # float16 has ties

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cbench.engine.core.messages import Submit
+from cbench.engine.core.request import Submit
 from cbench.engine.runtime.weights import load_model
 from tests.support.models import CPU, make_executor, play, total
 

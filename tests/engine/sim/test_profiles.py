@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from cbench.engine.core.outputs import Step
 from cbench.engine.core.shape import BUILT_IN_SHAPES
-from cbench.engine.core.steps import Step
 from cbench.engine.sim.data_sheets import CARDS, estimate_profile
 from cbench.engine.sim.fit import fit_terms, prediction_error
 from cbench.engine.sim.profile import Profile, along

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_TOKENS = 16
+BLOCK_SIZE = 16
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+    return -(-tokens // BLOCK_SIZE)
 
 
 class EngineOptions(BaseModel):
@@ -47,7 +47,7 @@ class EngineOptions(BaseModel):
         {}, description="A tenant's share under the fair policy, as NAME=WEIGHT. Repeat it for each. Default: 1."
     )
     kv_tokens: int | None = Field(
-        None, ge=BLOCK_TOKENS, le=1 << 26, description="KV cache on the device. Default: from free memory."
+        None, ge=BLOCK_SIZE, le=1 << 26, description="KV cache on the device. Default: from free memory."
     )
     swap_tokens: int | None = Field(
         None, ge=0, le=1 << 26, description="KV swap space on the host. Default: from free memory."
@@ -103,7 +103,7 @@ class Limits:
 
     @property
     def kv_tokens(self) -> int:
-        return self.kv_blocks * BLOCK_TOKENS
+        return self.kv_blocks * BLOCK_SIZE
 
     @property
     def max_request_tokens(self) -> int:

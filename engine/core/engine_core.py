@@ -2,14 +2,26 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from cbench.engine.core.baselines import SCHEDULERS
-from cbench.engine.core.messages import Command, Output, Submit
-from cbench.engine.core.options import EngineOptions
-from cbench.engine.core.plan import Executor, Handle, Plan
+from cbench.engine.core.config import EngineOptions, Limits
+from cbench.engine.core.outputs import Output, Plan, Step
+from cbench.engine.core.request import Command, Submit
 from cbench.engine.core.scheduler import Scheduler
-from cbench.engine.core.steps import Step
+
+Handle = TypeVar("Handle")
+
+
+class Executor(Protocol[Handle]):
+    """Runs plans strictly in the order of their launch, which lets a freed block be reused at once."""
+
+    limits: Limits
+
+    def launch(self, plan: Plan) -> Handle: ...
+
+    def collect(self, handle: Handle) -> list[int]:
+        """Wait for the step. Gives one token for each sampled position, in the order of the entries."""
 
 
 class Port(Protocol):
