@@ -20,7 +20,7 @@ from benchmarks.contestants import WARM_UP, Case, Timer, Timing
 from benchmarks.roofline import measure_roofline
 from cbench.engine.checkpoint import find_shape
 from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
-from cbench.engine.runtime.cpu import default_threads
+from cbench.engine.runtime.cpu.process import default_threads
 
 Opener = Callable[[], AbstractContextManager[Timer]]
 Results = dict[str, dict[str, Timing]]  # by case, then by engine

@@ -19,7 +19,7 @@ from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
 from cbench.engine.core.engine_core import make_scheduler, run_loop
 from cbench.engine.core.outputs import BlockCopy, Plan
 from cbench.engine.core.request import Command, SamplingParams, Submit
-from cbench.engine.runtime import sampling
+from cbench.engine.runtime import sampler
 from cbench.engine.runtime.batch import build_batch
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.graphs import BUCKETS, bucket
@@ -81,7 +81,7 @@ def plan_at_the_end(executor: ModelExecutor, sequences: Sequence[tuple[int, int]
     plan = trial_plan(executor.limits, sequences)
     for write in plan.table_writes:
         write.blocks = [executor.limits.kv_blocks - 1 - block for block in write.blocks]
-    executor.state.cache[min(block for write in plan.table_writes for block in write.blocks) :].normal_()
+    executor.state.kv_cache[min(block for write in plan.table_writes for block in write.blocks) :].normal_()
     executor.state.apply(plan)
     return plan
 
@@ -99,10 +99,10 @@ def kernels(rig: Rig) -> Iterator[Row]:
     inputs, layer, worst = StepInputs(shape, state, 2048), shape.layers - 1, dict[str, float]()
 
     def noise(*size: int) -> Tensor:
-        return torch.randn(size, device=state.device).to(state.cache.dtype)
+        return torch.randn(size, device=state.device).to(state.kv_cache.dtype)
 
     for name, sequences in steps.items():
-        batch = build_batch(plan_at_the_end(runtime.executor, sequences).scheduled, state.spare_slot)
+        batch = build_batch(plan_at_the_end(runtime.executor, sequences).scheduled, state.padding_slot)
         count, size = len(batch.tokens), bucket(len(batch.tokens))
         ours, twin = (
             ops.KernelOps(model, state, inputs, has_long=inputs.load(batch, size)),
@@ -110,21 +110,21 @@ def kernels(rig: Rig) -> Iterator[Row]:
         )
         qkv, norm = noise(size, (shape.heads + 2 * shape.kv_heads) * shape.head_dim), model.layers[0].qk_norm
         queries = ours.rope_and_store(layer, qkv, norm)
-        attended = ours.attend(layer, queries)[
+        attended = ours.attention(layer, queries)[
             :count
         ]  # before the twin writes the cache, so that ours is what it reads
         expected = twin.rope_and_store(layer, qkv[:count], norm)
-        yield within(f"RoPE, cache write and attention: {name}", error(attended, twin.attend(layer, expected)), 3e-2)
+        yield within(f"RoPE, cache write and attention: {name}", error(attended, twin.attention(layer, expected)), 3e-2)
         stream, update, weight, gate_up = (
             noise(size, shape.hidden),
             noise(size, shape.hidden),
             noise(shape.hidden),
             noise(size, 2 * shape.intermediate),
         )
-        norms = (own.add_norm(stream.clone(), update, weight) for own in (ours, twin))
-        worst[name] = max(error(*norms), error(ours.silu_mul(gate_up), twin.silu_mul(gate_up)))
+        norms = (own.add_rms_norm(stream.clone(), update, weight) for own in (ours, twin))
+        worst[name] = max(error(*norms), error(ours.silu_and_mul(gate_up), twin.silu_and_mul(gate_up)))
     yield within("norm and activation", max(worst.values()), 2e-2)
-    yield "those ran in the last blocks of a cache of", f"{state.cache.nbytes / 2**30:.1f} GiB", "", ""
+    yield "those ran in the last blocks of a cache of", f"{state.kv_cache.nbytes / 2**30:.1f} GiB", "", ""
 
     hows = [
         SamplingParams(),
@@ -134,12 +134,13 @@ def kernels(rig: Rig) -> Iterator[Row]:
     ]
     plan = trial_plan(runtime.executor.limits, [(0, 8)] * len(hows), samples=8)
     state.apply(Plan(new_requests=list(enumerate(hows))))
-    inputs.load(batch := build_batch(plan.scheduled, state.spare_slot), 32)
+    inputs.load(batch := build_batch(plan.scheduled, state.padding_slot), 32)
     logits, tokens = 3 * noise(32, shape.vocab), torch.zeros(32, dtype=torch.int32, device=state.device)
     ops.sample(logits, state, inputs, tokens)
     same = int(
         (
-            tokens == sampling.sample(logits, state.sampling[state.upload(batch.slots)], state.upload(batch.positions))
+            tokens
+            == sampler.sample(logits, state.sampling_params[state.upload(batch.slots)], state.upload(batch.positions))
         ).sum()
     )
     yield holds("sampler draws torch's tokens", f"{same} of 32", "≥ 31", same >= 31)
@@ -154,11 +155,11 @@ def graphs(rig: Rig) -> Iterator[Row]:
     for size in sizes:
         decodes = [(20 + 7 * (slot % 9), 1) for slot in range(min(size, limits.max_seqs))]
         for sequences in [[(5, size - size // 8), *decodes[: size // 8]], *([decodes] if len(decodes) == size else [])]:
-            batch = build_batch(plan_at_the_end(executor, sequences).scheduled, executor.state.spare_slot)
+            batch = build_batch(plan_at_the_end(executor, sequences).scheduled, executor.state.padding_slot)
             hidden = executor.runner.forward(batch)
             tokens, logits = (
                 executor.runner.sample(batch, hidden).long(),
-                runtime.model.head(hidden[executor.state.upload(batch.logits_indices)]).float(),
+                runtime.model.lm_head(hidden[executor.state.upload(batch.logits_indices)]).float(),
             )
             differing = max(differing, float((logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]).max()))
             worst = max(worst, error(hidden.clone(), eager.forward(batch)))
@@ -196,11 +197,11 @@ def overlap_and_swap(rig: Rig) -> Iterator[Row]:
         yield holds(
             name, f"{same} of {count} replies, {swaps} swaps", "all", same == count and bool(swaps) == ("swap" in name)
         )
-    before = state.cache[:4].normal_().clone()
+    before = state.kv_cache[:4].normal_().clone()
     state.apply(
         Plan(copies=[BlockCopy(True, [0, 1, 2, 3], [3, 2, 1, 0]), BlockCopy(False, [4, 5, 6, 7], [3, 2, 1, 0])])
     )
-    yield within("blocks through host memory and back", error(state.cache[4:8], before), 0)
+    yield within("blocks through host memory and back", error(state.kv_cache[4:8], before), 0)
 
 
 def whole_run(rig: Rig) -> Iterator[Row]:

@@ -38,7 +38,7 @@ class BatchedAttention:
             offsets = np.arange(query_lens.max())
             reads = rows[:, None] + np.minimum(offsets, query_lens[:, None] - 1)
             writes = np.where(offsets < query_lens[:, None], reads, len(batch.tokens))
-            blocks = state.host_tables[batch.slots[rows], : blocks_for(context)].astype(np.int64)
+            blocks = state.host_block_tables[batch.slots[rows], : blocks_for(context)].astype(np.int64)
             make = _in_place if in_place and len(offsets) == 1 else _gathered
             self._groups.append(make(shape, state, reads, writes, batch.positions[reads], blocks))
 
@@ -73,7 +73,7 @@ def _gathered(shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, 
     """Copies the group's own blocks of one layer, then calls torch's fused attention."""
     sequences, height = reads.shape
     kv_heads, head_dim, context = shape.kv_heads, shape.head_dim, int(positions.max()) + 1
-    pages = state.cache.view(-1, BLOCK_SIZE * kv_heads * head_dim)
+    pages = state.kv_cache.view(-1, BLOCK_SIZE * kv_heads * head_dim)
     page_index = state.upload(blocks.ravel() * 2 * shape.layers)
     read_rows, write_rows = state.upload(reads.ravel()), state.upload(writes.ravel())
     mask = None  # sequences that start in this step need only the causal mask, which torch applies faster
@@ -104,7 +104,7 @@ def _in_place(shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, 
     """
     kv_heads, head_dim, context = shape.kv_heads, shape.head_dim, int(positions.max()) + 1
     half = BLOCK_SIZE * kv_heads  # vectors in a block's keys, or values, of one layer
-    vectors = state.cache.view(-1, head_dim)
+    vectors = state.kv_cache.view(-1, head_dim)
     span = len(vectors) - (2 * shape.layers - 1) * half
     seen = np.minimum(np.arange(context), positions)  # padding repeats the last position, which is at hand
     cells = np.take_along_axis(blocks, seen // BLOCK_SIZE, 1) * 2 * shape.layers * half

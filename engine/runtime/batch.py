@@ -25,7 +25,7 @@ class ForwardBatch:
     output_slots: Ints  # the slot whose next input it is; the spare slot unless it is its entry's last
 
 
-def build_batch(entries: list[ScheduledRequest], spare_slot: int) -> ForwardBatch:
+def build_batch(entries: list[ScheduledRequest], padding_slot: int) -> ForwardBatch:
     slots, starts, query_lens, samples = np.array([(e.slot, e.start, e.count, e.samples) for e in entries], np.int64).T
     tokens: list[int] = []
     for entry in entries:
@@ -39,7 +39,7 @@ def build_batch(entries: list[ScheduledRequest], spare_slot: int) -> ForwardBatc
         query_starts=ends - query_lens,
         query_lens=query_lens,
         logits_indices=logits_indices,
-        output_slots=np.where(logits_indices + 1 == ends.repeat(samples), slots.repeat(samples), spare_slot),
+        output_slots=np.where(logits_indices + 1 == ends.repeat(samples), slots.repeat(samples), padding_slot),
     )
 
 

@@ -30,7 +30,7 @@ class ModelExecutor:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
         self.state.apply(plan)
-        batch = build_batch(plan.scheduled, self.state.spare_slot)
+        batch = build_batch(plan.scheduled, self.state.padding_slot)
         hidden = self.runner.forward(batch)
         tokens = self.runner.sample(batch, hidden) if len(batch.logits_indices) else torch.empty(0, dtype=torch.int32)
         tokens = tokens.to("cpu", non_blocking=True, copy=True)

@@ -33,7 +33,7 @@ class GraphRunner:
         self._model, self._state = model, state
         self._capacity = capacity = bucket(limits.token_budget)
         self._inputs = StepInputs(model.shape, state, capacity)
-        self._hidden = model.embedding.new_zeros((capacity, model.shape.hidden))
+        self._hidden = model.embed_tokens.new_zeros((capacity, model.shape.hidden))
         self._sampled = torch.zeros(capacity, dtype=torch.int32, device=state.device)
         self._layer_graphs: dict[tuple[int, bool], Work] = {}
         self._head_graphs: dict[int, Work] = {}
@@ -41,7 +41,7 @@ class GraphRunner:
     @torch.inference_mode()
     def capture(self, most_samples: int) -> None:
         """Largest first, so that the others fit into its memory."""
-        spare = self._state.spare_slot
+        spare = self._state.padding_slot
         self._inputs.load(build_batch([ScheduledRequest(PADDING, spare, 0, 1, [0], 1)], spare), self._capacity)
         pool = torch.cuda.graph_pool_handle() if self._state.device.type == "cuda" else None
         for size in [size for size in reversed(BUCKETS) if size <= self._capacity]:
@@ -67,7 +67,7 @@ class GraphRunner:
         self._hidden[:size] = self._model.forward(tokens, kernels)
 
     def _run_head(self, size: int) -> None:
-        logits = self._model.head(self._hidden.index_select(0, self._inputs.logits_indices[:size]))
+        logits = self._model.lm_head(self._hidden.index_select(0, self._inputs.logits_indices[:size]))
         ops.sample(logits, self._state, self._inputs, self._sampled)
 
 

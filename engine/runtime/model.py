@@ -15,49 +15,49 @@ Linear = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
-    qkv: Linear
+    input_layernorm: Tensor
+    qkv_proj: Linear
     qk_norm: Tensor | None  # [2, head_dim]: for queries, then keys
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    o_proj: Linear
+    post_attention_layernorm: Tensor
+    gate_up_proj: Linear
+    down_proj: Linear
 
 
 class Ops(Protocol):
     """Everything between the matrix products, bound to one step. There is one in torch and one in Triton."""
 
-    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        """Add `update` to `stream` in place, and give the sum's RMS norm."""
+    def add_rms_norm(self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor) -> Tensor:
+        """Add `hidden_states` to `residual` in place, and return the sum's RMS norm."""
 
     def rope_and_store(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
         """Write the rotated keys and the values to the cache. Gives rotated queries, [tokens, heads, head_dim]."""
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
+    def attention(self, layer: int, queries: Tensor) -> Tensor:
         """Causal attention over each token's own sequence in the cache: [tokens, heads * head_dim]."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Model:
     shape: ModelShape
-    embedding: Tensor
+    embed_tokens: Tensor
     layers: list[Layer]
     norm: Tensor
-    head: Linear
-    rope: Tensor  # [position, 2, head_dim / 2]: cosines, then sines
+    lm_head: Linear
+    cos_sin_cache: Tensor  # [position, 2, head_dim / 2]: cosines, then sines
 
     def forward(self, tokens: Tensor, ops: Ops) -> Tensor:
-        """Hidden states. The caller applies `head` to the few rows that it samples from."""
-        stream, update = self.embedding.index_select(0, tokens), None
+        """Hidden states. The caller applies `lm_head` to the few rows that it samples from."""
+        residual, hidden_states = self.embed_tokens.index_select(0, tokens), None
         for index, layer in enumerate(self.layers):
-            x = ops.add_norm(stream, update, layer.attention_norm)
-            queries = ops.rope_and_store(index, layer.qkv(x), layer.qk_norm)
-            update = layer.out(ops.attend(index, queries))
-            x = ops.add_norm(stream, update, layer.mlp_norm)
-            update = layer.down(ops.silu_mul(layer.gate_up(x)))
-        return ops.add_norm(stream, update, self.norm)
+            x = ops.add_rms_norm(residual, hidden_states, layer.input_layernorm)
+            queries = ops.rope_and_store(index, layer.qkv_proj(x), layer.qk_norm)
+            hidden_states = layer.o_proj(ops.attention(index, queries))
+            x = ops.add_rms_norm(residual, hidden_states, layer.post_attention_layernorm)
+            hidden_states = layer.down_proj(ops.silu_and_mul(layer.gate_up_proj(x)))
+        return ops.add_rms_norm(residual, hidden_states, self.norm)
 
 
 def rope_table(shape: ModelShape) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from cbench.engine.checkpoint import Checkpoint
 from cbench.engine.core.config import EngineOptions, Limits
 from cbench.engine.core.errors import OptionError
-from cbench.engine.runtime import cpu, memory, trials
+from cbench.engine.runtime import memory, trials
+from cbench.engine.runtime.cpu.process import default_threads, keep_freed_memory
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.linear import can_pack
 from cbench.engine.runtime.model import Model
@@ -32,8 +33,8 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
     device = _choose_device(options.device)
     gpu = device.type == "cuda"
     dtype = _choose_dtype(options.dtype, gpu=gpu)
-    torch.set_num_threads(options.threads or (1 if gpu else cpu.default_threads()))
-    cpu.keep_freed_memory()
+    torch.set_num_threads(options.threads or (1 if gpu else default_threads()))
+    keep_freed_memory()
     tuned_cpu = not gpu and not options.eager and dtype == torch.float32
     packed = tuned_cpu and can_pack()
     _check_weights_fit(options, checkpoint, device, dtype)
@@ -69,7 +70,7 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
 
 
 def _build(options: EngineOptions, model: Model, *, kernels: bool, in_place: bool = False) -> ModelExecutor:
-    shape, device, dtype = model.shape, model.embedding.device, model.embedding.dtype
+    shape, device, dtype = model.shape, model.embed_tokens.device, model.embed_tokens.dtype
     gpu = device.type == "cuda"
 
     def assemble(limits: Limits, *, capture: bool) -> ModelExecutor:

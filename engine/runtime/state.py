@@ -17,19 +17,19 @@ class DeviceState:
 
     def __init__(self, shape: ModelShape, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.spare_slot, self.spare_block = limits.max_seqs, limits.kv_blocks
+        self.padding_slot, self.padding_block = limits.max_seqs, limits.kv_blocks
         slots = limits.max_seqs + 1
         block = (shape.layers, 2, BLOCK_SIZE, shape.kv_heads, shape.head_dim)  # whole, so a swap is one copy
-        self.cache = _zeros((limits.kv_blocks + 1, *block), device, dtype)
+        self.kv_cache = _zeros((limits.kv_blocks + 1, *block), device, dtype)
         self.swap_space = torch.empty((limits.swap_blocks, *block), dtype=dtype, pin_memory=device.type == "cuda")
 
-        self.host_tables = np.zeros((slots, blocks_for(limits.max_context)), np.int32)
-        self.host_tables[self.spare_slot] = self.spare_block
-        self.tables = torch.tensor(self.host_tables, device=device)
+        self.host_block_tables = np.zeros((slots, blocks_for(limits.max_context)), np.int32)
+        self.host_block_tables[self.padding_slot] = self.padding_block
+        self.block_tables = torch.tensor(self.host_block_tables, device=device)
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
         # Columns as in Sampling. Doubles hold a 32-bit seed exactly.
-        self.host_sampling = np.zeros((slots, 4), np.float64)
-        self.sampling = torch.tensor(self.host_sampling, device=device)
+        self.host_sampling_params = np.zeros((slots, 4), np.float64)
+        self.sampling_params = torch.tensor(self.host_sampling_params, device=device)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Does not wait. torch reuses the pinned buffer only once its copy has ended."""
@@ -42,14 +42,14 @@ class DeviceState:
             self.copy_blocks(copy)
         if plan.new_requests:
             for slot, how in plan.new_requests:
-                self.host_sampling[slot] = how.temperature, how.top_k, how.top_p, how.seed % 2**32
-            self.sampling.copy_(self.upload(self.host_sampling))
+                self.host_sampling_params[slot] = how.temperature, how.top_k, how.top_p, how.seed % 2**32
+            self.sampling_params.copy_(self.upload(self.host_sampling_params))
         if plan.table_writes:
             self._write_tables(plan.table_writes)
 
     def copy_blocks(self, copy: BlockCopy) -> None:
         for device_block, host_block in zip(copy.device_blocks, copy.host_blocks, strict=True):
-            pair = self.cache[device_block], self.swap_space[host_block]
+            pair = self.kv_cache[device_block], self.swap_space[host_block]
             source, target = pair if copy.to_host else pair[::-1]
             target.copy_(source, non_blocking=True)
 
@@ -59,13 +59,13 @@ class DeviceState:
 
     def _write_tables(self, writes: list[BlockTableWrite]) -> None:
         # Through the host's copy, since one plan can write a cell twice and a scatter has no order.
-        flat, cells = self.host_tables.reshape(-1), list[int]()
+        flat, cells = self.host_block_tables.reshape(-1), list[int]()
         for write in writes:
-            first = write.slot * self.host_tables.shape[1] + write.index
+            first = write.slot * self.host_block_tables.shape[1] + write.index
             flat[first : first + len(write.blocks)] = write.blocks
             cells += range(first, first + len(write.blocks))
         where, blocks = self.upload(np.array([cells, flat[cells]], np.int64))
-        self.tables.view(-1).index_copy_(0, where, blocks.int())
+        self.block_tables.view(-1).index_copy_(0, where, blocks.int())
 
 
 def _zeros(size: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:

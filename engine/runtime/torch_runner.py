@@ -9,7 +9,7 @@ from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.runtime.attention import BatchedAttention
 from cbench.engine.runtime.batch import ForwardBatch
 from cbench.engine.runtime.model import Model
-from cbench.engine.runtime.sampling import sample
+from cbench.engine.runtime.sampler import sample
 from cbench.engine.runtime.state import DeviceState
 
 
@@ -17,16 +17,18 @@ class TorchOps:
     def __init__(self, model: Model, state: DeviceState, batch: ForwardBatch, *, in_place: bool = False) -> None:
         self._shape = shape = model.shape
         self._attention = BatchedAttention(shape, state, batch, in_place=in_place)
-        cos, sin = model.rope.index_select(0, state.upload(batch.positions)).to(state.cache.dtype).chunk(2, dim=1)
+        cos, sin = (
+            model.cos_sin_cache.index_select(0, state.upload(batch.positions)).to(state.kv_cache.dtype).chunk(2, dim=1)
+        )
         self._cos, self._sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
-        self._cells = state.cache.view(-1, shape.kv_heads, shape.head_dim)
-        blocks = state.host_tables[batch.slots, batch.positions // BLOCK_SIZE].astype(np.int64)
+        self._cells = state.kv_cache.view(-1, shape.kv_heads, shape.head_dim)
+        blocks = state.host_block_tables[batch.slots, batch.positions // BLOCK_SIZE].astype(np.int64)
         self._cell_index = state.upload(blocks * 2 * shape.layers * BLOCK_SIZE + batch.positions % BLOCK_SIZE)
 
-    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        if update is not None:
-            stream += update
-        return self._norm(stream, weight)
+    def add_rms_norm(self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor) -> Tensor:
+        if hidden_states is not None:
+            residual += hidden_states
+        return self._norm(residual, weight)
 
     def rope_and_store(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
         heads, kv_heads, head_dim = self._shape.heads, self._shape.kv_heads, self._shape.head_dim
@@ -38,10 +40,10 @@ class TorchOps:
         self._cells[(2 * layer + 1) * BLOCK_SIZE :].index_copy_(0, self._cell_index, values)
         return qk[:, :heads]
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
+    def attention(self, layer: int, queries: Tensor) -> Tensor:
         return self._attention(layer, queries)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
         return functional.silu(gate).mul_(up)
 
@@ -60,8 +62,8 @@ class TorchRunner:
 
     def sample(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
         state, rows = self._state, batch.logits_indices
-        logits = self._model.head(hidden.index_select(0, state.upload(rows)))
-        how = state.host_sampling[batch.slots[rows]]
+        logits = self._model.lm_head(hidden.index_select(0, state.upload(rows)))
+        how = state.host_sampling_params[batch.slots[rows]]
         temperature, top_k, top_p, _ = how.T
         if temperature.any():
             truncate = bool(top_k.any() or (top_p < 1).any())

@@ -70,7 +70,7 @@ def check_kernels(executor: ModelExecutor, twin: Runner) -> None:
     for sequence in ((0, count), (count, 1)):
         plan = trial_plan(limits, [sequence])
         executor.state.apply(plan)
-        batch = build_batch(plan.scheduled, executor.state.spare_slot)
+        batch = build_batch(plan.scheduled, executor.state.padding_slot)
         ours, theirs = (runner.forward(batch).to(torch.float32, copy=True) for runner in (executor.runner, twin))
         error = float((ours - theirs).norm() / theirs.norm())
         if not error < 0.25:

@@ -19,7 +19,7 @@ def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, random: bool, packed: bool = False
 ) -> Model:
     shape = checkpoint.shape
-    source = _noise(device) if random or checkpoint.folder is None else _files(Path(checkpoint.folder))
+    source = _random_weights(device) if random or checkpoint.folder is None else _files(Path(checkpoint.folder))
     make_linear = packed_linear if packed else plain_linear
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
 
@@ -36,27 +36,27 @@ def load_model(
         attention, mlp, wide = f"{prefix}self_attn.", f"{prefix}mlp.", shape.intermediate
         norms = [read(f"{attention}{name}_norm.weight", shape.head_dim) for name in "qk" if shape.qk_norm]
         return Layer(
-            attention_norm=read(f"{prefix}input_layernorm.weight", hidden),
-            qkv=linear(attention, hidden, shape.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+            input_layernorm=read(f"{prefix}input_layernorm.weight", hidden),
+            qkv_proj=linear(attention, hidden, shape.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
             qk_norm=torch.stack(norms) if norms else None,
-            out=linear(attention, queries, shape.out_bias, o_proj=hidden),
-            mlp_norm=read(f"{prefix}post_attention_layernorm.weight", hidden),
-            gate_up=linear(mlp, hidden, shape.mlp_bias, gate_proj=wide, up_proj=wide),
-            down=linear(mlp, wide, shape.mlp_bias, down_proj=hidden),
+            o_proj=linear(attention, queries, shape.out_bias, o_proj=hidden),
+            post_attention_layernorm=read(f"{prefix}post_attention_layernorm.weight", hidden),
+            gate_up_proj=linear(mlp, hidden, shape.mlp_bias, gate_proj=wide, up_proj=wide),
+            down_proj=linear(mlp, wide, shape.mlp_bias, down_proj=hidden),
         )
 
     embedding = read("model.embed_tokens.weight", shape.vocab, hidden)
     return Model(
         shape=shape,
-        embedding=embedding,
+        embed_tokens=embedding,
         layers=[layer(f"model.layers.{index}.") for index in range(shape.layers)],
         norm=read("model.norm.weight", hidden),
-        head=make_linear(embedding if shape.tied_embeddings else read("lm_head.weight", shape.vocab, hidden), None),
-        rope=rope_table(shape).to(device),
+        lm_head=make_linear(embedding if shape.tied_embeddings else read("lm_head.weight", shape.vocab, hidden), None),
+        cos_sin_cache=rope_table(shape).to(device),
     )
 
 
-def _noise(device: torch.device) -> Source:
+def _random_weights(device: torch.device) -> Source:
     generator = torch.Generator(device).manual_seed(0)
 
     def source(name: str, size: tuple[int, ...]) -> Tensor:

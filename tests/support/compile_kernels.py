@@ -45,7 +45,7 @@ def compile_instead(kernel, *args, grid, warmup, **kwargs):
 
 
 JITFunction.run = compile_instead
-weights._noise = lambda device: lambda name, size: torch.empty(size, device=device)
+weights._random_weights = lambda device: lambda name, size: torch.empty(size, device=device)
 for name in sys.argv[3:]:
     shape = BUILT_IN_SHAPES[name]
     model = weights.load_model(Checkpoint(shape), META, dtype, random=True)
@@ -55,7 +55,7 @@ for name in sys.argv[3:]:
     for sequences, may_compile in [([(0, 100), (5, 1)], True), ([(900, 1)], False), ([(0, 1001)], False)]:
         before, plan = len(compiled), trial_plan(limits, sequences)
         state.apply(plan)
-        batch = build_batch(plan.scheduled, state.spare_slot)
+        batch = build_batch(plan.scheduled, state.padding_slot)
         runner.sample(batch, runner.forward(batch))
         assert may_compile or len(compiled) == before, "a later step compiled a kernel"
 print(json.dumps(list(compiled.values())))

@@ -29,7 +29,7 @@ def random_prompt(length, vocab, seed=0):
 def make_executor(model, path="in_place", *, token_budget=512, max_seqs=8, kv_blocks=64, **limits):
     """`path` is plain, in_place or kernels."""
     limits = Limits(token_budget, max_seqs, model.shape.max_context, kv_blocks, **limits)
-    state = DeviceState(model.shape, limits, model.embedding.device, model.embedding.dtype)
+    state = DeviceState(model.shape, limits, model.embed_tokens.device, model.embed_tokens.dtype)
     if path != "kernels":
         return ModelExecutor(limits, state, TorchRunner(model, state, in_place=path == "in_place"))
     runner = GraphRunner(model, state, limits)

@@ -45,7 +45,7 @@ class StepInputs:
     def load(self, batch: ForwardBatch, size: int) -> bool:
         """Upload the batch, padded to `size` tokens. Says whether it has long tiles."""
         host = np.zeros((len(self._buffer), max(size, 2)), np.int32)
-        host[2] = host[4] = self._state.spare_slot
+        host[2] = host[4] = self._state.padding_slot
         is_long = batch.query_lens >= max(self.long_tokens, 2)
         short = _tiles(batch.query_starts[~is_long], batch.query_lens[~is_long], self.short.rows // self.group_pad)
         long = _tiles(batch.query_starts[is_long], batch.query_lens[is_long], self.long_tokens)

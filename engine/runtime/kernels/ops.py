@@ -25,20 +25,27 @@ class KernelOps:
             "DIM_PAD": self._dim_pad,
         }
         self._paging = {
-            "tables": state.tables,
+            "tables": state.block_tables,
             "slots": inputs.slots,
             "positions": inputs.positions,
-            "TABLE_WIDTH": state.tables.stride(0),
-            "BLOCK_STRIDE": state.cache.stride(0),
+            "TABLE_WIDTH": state.block_tables.stride(0),
+            "BLOCK_STRIDE": state.kv_cache.stride(0),
             "BLOCK_TOKENS": BLOCK_SIZE,
         }
         rows = inputs.enough_work * shape.kv_heads * inputs.short.rows
         self._parts = torch.empty((rows, self._dim_pad), device=state.device), torch.empty(rows, device=state.device)
 
-    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        output, width = torch.empty_like(stream), next_power_of_2(len(weight))
-        pointwise.add_norm[(len(stream),)](
-            stream, update, weight, output, len(weight), width, self._model.shape.norm_eps, num_warps=_warps(width)
+    def add_rms_norm(self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor) -> Tensor:
+        output, width = torch.empty_like(residual), next_power_of_2(len(weight))
+        pointwise.add_rms_norm[(len(residual),)](
+            residual,
+            hidden_states,
+            weight,
+            output,
+            len(weight),
+            width,
+            self._model.shape.norm_eps,
+            num_warps=_warps(width),
         )
         return output
 
@@ -47,7 +54,7 @@ class KernelOps:
         queries = qkv.new_empty((len(qkv), shape.heads, shape.head_dim))
         norms = (None, None) if qk_norm is None else qk_norm
         pointwise.rope_and_store[len(qkv), shape.kv_heads](
-            *(qkv, queries, *self._state.cache[0, layer], *norms, self._model.rope),
+            *(qkv, queries, *self._state.kv_cache[0, layer], *norms, self._model.cos_sin_cache),
             **self._paging,
             **self._heads,
             EPS=shape.norm_eps,
@@ -55,7 +62,7 @@ class KernelOps:
         )
         return queries
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
+    def attention(self, layer: int, queries: Tensor) -> Tensor:
         inputs, shape, output = self._inputs, self._model.shape, torch.empty_like(queries)
         if self._has_long:  # a prompt that has long tiles fills at least half of their tokens
             self._attend_tiles(layer, queries, output, inputs.long, 2 * cdiv(len(queries), inputs.long_tokens))
@@ -65,17 +72,17 @@ class KernelOps:
         )
         return output.flatten(1)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         width, columns = gate_up.shape[1] // 2, 1024
         output = gate_up.new_empty((len(gate_up), width))
-        pointwise.silu_mul[len(gate_up), cdiv(width, columns)](gate_up, output, width, columns)
+        pointwise.silu_and_mul[len(gate_up), cdiv(width, columns)](gate_up, output, width, columns)
         return output
 
     def _attend_tiles(self, layer: int, queries: Tensor, output: Tensor, tiles: Tiles, programs: int) -> None:
         shape = self._model.shape
         vector_bytes = self._dim_pad * queries.element_size()
         attention.paged_attention[programs, shape.kv_heads](
-            *(queries, *self._state.cache[0, layer], output, *self._parts),
+            *(queries, *self._state.kv_cache[0, layer], output, *self._parts),
             tile_firsts=tiles.firsts,
             tile_counts=tiles.query_lens,
             tile_header=tiles.header,
@@ -92,7 +99,7 @@ def sample(logits: Tensor, state: DeviceState, inputs: StepInputs, output: Tenso
     vocab = logits.shape[1]
     columns = min(next_power_of_2(vocab), 8192)
     sampling.sample[(len(logits),)](
-        *(logits, state.sampling, inputs.slots, inputs.positions, inputs.logits_indices, inputs.output_slots),
+        *(logits, state.sampling_params, inputs.slots, inputs.positions, inputs.logits_indices, inputs.output_slots),
         *(state.last_tokens, output, vocab, columns),
         num_warps=_warps(columns),
     )

@@ -5,9 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def add_norm(
-    stream: tl.tensor,
-    update: tl.tensor,
+def add_rms_norm(
+    residual: tl.tensor,
+    hidden_states: tl.tensor,
     weight: tl.tensor,
     output: tl.tensor,
     WIDTH: tl.constexpr,
@@ -16,17 +16,17 @@ def add_norm(
 ) -> None:
     column = tl.arange(0, WIDTH_PAD)
     offsets, mask = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    x = tl.load(stream + offsets, mask=mask, other=0.0)
-    if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + offsets, mask=mask, other=0.0).to(tl.float32)).to(x.dtype)
-        tl.store(stream + offsets, x, mask=mask)
+    x = tl.load(residual + offsets, mask=mask, other=0.0)
+    if hidden_states is not None:
+        x = (x.to(tl.float32) + tl.load(hidden_states + offsets, mask=mask, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + offsets, x, mask=mask)
     wide = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + EPS) * tl.load(weight + column, mask=mask).to(tl.float32)
     tl.store(output + offsets, (wide * scale).to(x.dtype), mask=mask)
 
 
 @triton.jit
-def silu_mul(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def silu_and_mul(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = column < WIDTH

@@ -61,9 +61,9 @@ def test_logits_match_transformers(name, path, tmp_path):
     executor.state.apply(Plan(table_writes=[BlockTableWrite(3, 0, [9, 2, 5])]))
     for start, end in [(0, 30), (30, 40), (40, 41)]:
         batch = build_batch(
-            [ScheduledRequest(0, 3, start, end - start, prompt[start:end], 1)], executor.state.spare_slot
+            [ScheduledRequest(0, 3, start, end - start, prompt[start:end], 1)], executor.state.padding_slot
         )
-        logits = model.head(executor.runner.forward(batch))
+        logits = model.lm_head(executor.runner.forward(batch))
         torch.testing.assert_close(logits, expected[start:end], atol=1e-4, rtol=1e-4)
 
 

@@ -20,7 +20,7 @@ from cbench.engine.runtime.startup import start
 from tests.support.models import make_executor, play, random_model, random_prompt, total
 
 TINY = BUILT_IN_SHAPES["tiny"]
-KERNELS = {"paged_attention", "merge_splits", "add_norm", "silu_mul", "rope_and_store", "sample"}
+KERNELS = {"paged_attention", "merge_splits", "add_rms_norm", "silu_and_mul", "rope_and_store", "sample"}
 
 
 @pytest.mark.cuda
@@ -84,7 +84,7 @@ def test_start_up_takes_the_fast_path_with_overlap():
     ids=["raises", "computes-wrongly"],
 )
 def test_a_broken_kernel_falls_back_loudly(attend, reason, monkeypatch, caplog):
-    monkeypatch.setattr(KernelOps, "attend", attend)
+    monkeypatch.setattr(KernelOps, "attention", attend)
     runtime = start_kernels()
     assert reason in runtime.facts["fallback"] and reason in caplog.text
     assert (runtime.facts["attention"], runtime.facts["overlap"]) == ("torch", False)

@@ -8,7 +8,7 @@ import torch
 from cbench.engine.core.outputs import Plan, ScheduledRequest
 from cbench.engine.core.request import SamplingParams
 from cbench.engine.core.shape import BUILT_IN_SHAPES
-from cbench.engine.runtime import sampling
+from cbench.engine.runtime import sampler
 from cbench.engine.runtime.batch import build_batch
 from cbench.engine.runtime.graphs import bucket
 from cbench.engine.runtime.kernels import ops
@@ -40,10 +40,10 @@ def prepare(shape, dtype, sequences):
     for write in plan.table_writes:
         write.blocks = [block * 37 % 64 for block in write.blocks]
     for executor in executors:
-        executor.state.cache.normal_(generator=torch.Generator().manual_seed(1))
+        executor.state.kv_cache.normal_(generator=torch.Generator().manual_seed(1))
         executor.state.apply(plan)
     ours, theirs = (executor.state for executor in executors)
-    batch = build_batch(plan.scheduled, ours.spare_slot)
+    batch = build_batch(plan.scheduled, ours.padding_slot)
     inputs = StepInputs(shape, ours, 512)
     has_long = inputs.load(batch, bucket(len(batch.tokens)))
     return ops.KernelOps(model, ours, inputs, has_long=has_long), TorchOps(model, theirs, batch), ours, theirs, inputs
@@ -63,8 +63,8 @@ def test_rope_cache_write_and_attention(name, step, dtype):
 
     queries, expected_queries = kernels.rope_and_store(1, qkv, norm), twin.rope_and_store(1, qkv[:tokens], norm)
     torch.testing.assert_close(queries[:tokens], expected_queries, **close)
-    torch.testing.assert_close(ours.cache[:-1], theirs.cache[:-1], **close)  # so padding wrote nothing live
-    torch.testing.assert_close(kernels.attend(1, queries)[:tokens], twin.attend(1, expected_queries), **close)
+    torch.testing.assert_close(ours.kv_cache[:-1], theirs.kv_cache[:-1], **close)  # so padding wrote nothing live
+    torch.testing.assert_close(kernels.attention(1, queries)[:tokens], twin.attention(1, expected_queries), **close)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
@@ -75,9 +75,11 @@ def test_norm_and_activation(dtype):
     close = {"atol": TOLERANCE[dtype], "rtol": TOLERANCE[dtype]}
     for added in (None, update):
         ours, theirs = stream.clone(), stream.clone()
-        torch.testing.assert_close(kernels.add_norm(ours, added, weight), twin.add_norm(theirs, added, weight), **close)
+        torch.testing.assert_close(
+            kernels.add_rms_norm(ours, added, weight), twin.add_rms_norm(theirs, added, weight), **close
+        )
         assert torch.equal(ours, theirs)
-    torch.testing.assert_close(kernels.silu_mul(gate_up), twin.silu_mul(gate_up), **close)
+    torch.testing.assert_close(kernels.silu_and_mul(gate_up), twin.silu_and_mul(gate_up), **close)
 
 
 SAMPLINGS = [
@@ -96,7 +98,7 @@ SAMPLINGS = [
 def test_the_sampler_draws_the_same_tokens_as_torch(vocab, dtype):
     state = make_executor(random_model(TINY), "plain").state
     state.apply(Plan(new_requests=list(enumerate(SAMPLINGS))))
-    batch = build_batch([ScheduledRequest(0, slot, 10 * slot, 4, [0] * 4, 4) for slot in range(8)], state.spare_slot)
+    batch = build_batch([ScheduledRequest(0, slot, 10 * slot, 4, [0] * 4, 4) for slot in range(8)], state.padding_slot)
     inputs = StepInputs(TINY, state, 32)
     inputs.load(batch, 32)
     logits = (torch.randn(32, vocab, generator=torch.Generator().manual_seed(0)) * 2).to(dtype)  # float16 has ties
@@ -104,6 +106,6 @@ def test_the_sampler_draws_the_same_tokens_as_torch(vocab, dtype):
 
     ops.sample(logits, state, inputs, tokens)
 
-    expected = sampling.sample(logits, state.sampling[batch.slots], torch.from_numpy(batch.positions))
+    expected = sampler.sample(logits, state.sampling_params[batch.slots], torch.from_numpy(batch.positions))
     assert tokens.tolist() == expected.tolist()
     assert state.last_tokens[:8].tolist() == expected[3::4].tolist()

@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from cbench.engine.runtime.sampling import sample
+from cbench.engine.runtime.sampler import sample
 
 SHARES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
 DRAWS = 20_000
