@@ -9,7 +9,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.targets.engine_options import TIMES
-from cbench.harness.workload.spec.units import spell
+from cbench.harness.workload.spec.units import format_duration
 
 _ALIASES = {"max_seqs": ["--max-num-seqs"], "token_budget": ["--max-num-batched-tokens"]}
 
@@ -18,7 +18,10 @@ def _field(name: str) -> tuple[str, Any, None]:
     info = EngineOptions.model_fields[name]
     kind: Any
     names, metavar = [flag(name), *_ALIASES.get(name, ())], "TIME" if name in TIMES else "N"
-    about, default = info.description or "", spell(info.default) if name in TIMES and info.default else info.default
+    about, default = (
+        info.description or "",
+        format_duration(info.default) if name in TIMES and info.default else info.default,
+    )
     if info.annotation is bool:
         names, kind = [f"{flag(name)}/{flag('no_' + name)}" if info.default else flag(name)], bool | None
     elif name == "tenant_weights":

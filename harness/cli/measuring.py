@@ -17,7 +17,7 @@ from cbench.harness.report.study_tables import capacity_overview, sweep_overview
 from cbench.harness.results.folder import REPORT
 from cbench.harness.studies import run as running
 from cbench.harness.studies.contract import RunOptions
-from cbench.harness.workload.spec.units import MAX_RATE, parse_share, parse_span
+from cbench.harness.workload.spec.units import MAX_RATE, parse_duration, parse_fraction
 
 Out = Annotated[
     Path | None,
@@ -121,7 +121,7 @@ def capacity(
     workload, choice = changes.load(source.source()), target.choice(given_settings(engine))
     has_rate = changes.rate is not None
     options = CapacityOptions(
-        max(parsed("--precision", precision, parse_share), 0.002),
+        max(parsed("--precision", precision, parse_fraction), 0.002),
         min(max_rate, MAX_RATE),
         source.probe or has_rate,
         has_rate,
@@ -135,7 +135,7 @@ def capacity(
 def _terms(source: WorkloadFlags) -> RunOptions:
     return RunOptions(
         source.same_prompts,
-        parsed("--starved-after", source.starved_after, parse_span) if source.starved_after else None,
+        parsed("--starved-after", source.starved_after, parse_duration) if source.starved_after else None,
     )
 
 

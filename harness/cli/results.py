@@ -18,7 +18,7 @@ from cbench.harness.results.folder import REPORT, read_json
 from cbench.harness.results.run import read_run
 from cbench.harness.studies.compare import GATED, compare_runs
 from cbench.harness.studies.results import rebuild_run, rebuild_study, study_kind
-from cbench.harness.workload.spec.units import parse_share
+from cbench.harness.workload.spec.units import parse_fraction
 
 Folder = Annotated[
     Path, typer.Argument(metavar="DIR", help="The folder of a run, sweep, capacity search or comparison.")
@@ -44,7 +44,7 @@ def compare(
 ) -> None:
     """Compare each run with the first, and say which differences are beyond noise."""
     metrics = [name.strip() for text in metric or () for name in text.split(",")]
-    folder, content = compare_runs(runs, out, metrics, parsed("--min-effect", min_effect, parse_share))
+    folder, content = compare_runs(runs, out, metrics, parsed("--min-effect", min_effect, parse_fraction))
     show(compare_overview(content), folder / REPORT)
     if check and any(comparison["regressions"] for comparison in content["comparisons"]):
         raise typer.Exit(_REGRESSION)

@@ -15,7 +15,7 @@ from cbench.harness.formatting import percent
 from cbench.harness.results.folder import write_json
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.engine_options import engine_options
-from cbench.harness.workload.spec.units import parse_span
+from cbench.harness.workload.spec.units import parse_duration
 
 
 def serve(
@@ -54,7 +54,7 @@ def calibrate(
     """Time real steps of the bundled engine, and fit a cost profile for --simulate."""
     from cbench.harness.studies.calibrate import calibrate as fit_profile
 
-    options, budget_s = engine_options(given_settings(engine)), parsed("--duration", duration, parse_span)
+    options, budget_s = engine_options(given_settings(engine)), parsed("--duration", duration, parse_duration)
     if file.exists():
         raise BadInput(f"--out {file} exists, and nothing is overwritten; name a new file")
     file.parent.mkdir(parents=True, exist_ok=True)

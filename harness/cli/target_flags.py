@@ -15,7 +15,7 @@ from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.targets.choice import TargetChoice
-from cbench.harness.workload.spec.units import parse_span
+from cbench.harness.workload.spec.units import parse_duration
 
 _target: Any = partial(
     typer.Option, rich_help_panel="Target (the bundled engine, unless one is given)", show_default=False
@@ -79,7 +79,7 @@ class TargetFlags:
             model=settings.pop("model", None) if is_external and "{model}" not in (serve_cmd or "") else None,
             tokenizer=self.tokenizer,
             dialect=self.dialect,
-            timeout_s=parsed("--timeout", self.timeout or "10m", parse_span),
+            timeout_s=parsed("--timeout", self.timeout or "10m", parse_duration),
             headers=self.header or (),
             api_key=os.environ.get("OPENAI_API_KEY") if is_external else None,
             proxy=self.proxy,

@@ -3,8 +3,9 @@
 import json
 from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
+import msgspec
 import numpy as np
 import typer
 
@@ -16,7 +17,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import number, percent, pluralize, seconds
 from cbench.harness.report.content import Cell, Table
 from cbench.harness.results.folder import write_text
-from cbench.harness.workload.schedule.preview import preview
+from cbench.harness.workload.schedule.stats import ClassStats, ScheduleStats, preview
 from cbench.harness.workload.spec.files import dump_workload, shipped_workloads
 from cbench.harness.workload.spec.workload import Workload
 from cbench.harness.workload.traces.fit import fit_trace
@@ -47,20 +48,20 @@ def show(
     loaded = changes.load(file)
     schedule, facts = preview(loaded)
     if as_json:
-        print(json.dumps(facts, indent=2))
+        print(json.dumps(msgspec.to_builtins(facts), indent=2))
         return
-    count = pluralize(facts["requests"], "request") if facts["requests"] else "as many requests as the target takes"
-    timing = f" over {seconds(facts['span_s'])}, {number(facts['rate_per_s'])}/s, CV of gaps {number(facts['gap_cv'])}"
-    tell(f"{loaded.name}: {count}{timing if facts['rate_per_s'] else ''}", "bold")
-    if facts["prefix_reuse"]:
-        tell(f"{percent(facts['prefix_reuse'])} of prompt tokens repeat an earlier prefix.")
+    count = pluralize(facts.requests, "request") if facts.requests else "as many requests as the target takes"
+    timing = f" over {seconds(facts.span_s)}, {number(facts.rate_per_s)}/s, CV of gaps {number(facts.gap_cv)}"
+    tell(f"{loaded.name}: {count}{timing if facts.rate_per_s else ''}", "bold")
+    if facts.prefix_reuse:
+        tell(f"{percent(facts.prefix_reuse)} of prompt tokens repeat an earlier prefix.")
     show_table(_length_table(facts))
     for title, lengths in zip(("Prompt tokens", "Output tokens"), schedule.lengths(), strict=True):
         _draw_histogram(title, lengths)
-    if facts["rate_per_s"]:
+    if facts.rate_per_s:
         _draw_arrivals(schedule.arrivals())
     out.print()
-    for note in facts["notes"]:
+    for note in facts.notes:
         tell(f"! {note}", "yellow")
 
 
@@ -100,15 +101,14 @@ def schema() -> None:
     print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **content}, indent=2))
 
 
-def _length_table(facts: dict[str, Any]) -> Table:
-    groups = {"": facts} | (
-        {f"{name} ": own for name, own in facts["classes"].items()} if len(facts["classes"]) > 1 else {}
-    )
+def _length_table(facts: ScheduleStats) -> Table:
+    groups: dict[str, ClassStats] = {"": facts}
+    groups = groups | ({f"{name} ": own for name, own in facts.classes.items()} if len(facts.classes) > 1 else {})
     rows: list[list[Cell | str]] = [
-        [f"{whose}{kind}", *(number(own[f"{kind}_tokens"][stat]) for stat in _STATS)]
+        [f"{whose}{kind}", *(number(getattr(lengths, stat)) for stat in _STATS)]
         for whose, own in groups.items()
-        for kind in ("prompt", "output")
-        if own[f"{kind}_tokens"]
+        for kind, lengths in (("prompt", own.prompt_tokens), ("output", own.output_tokens))
+        if lengths
     ]
     return Table("", ["tokens", *_STATS], rows)
 

@@ -8,9 +8,9 @@ import msgspec
 from cbench.harness.client.dialects import Dialect, priority_value
 from cbench.harness.client.response import Response
 from cbench.harness.client.tokenizer import COMMON_WORDS
-from cbench.harness.workload.schedule.dispatch import Request
-from cbench.harness.workload.schedule.prompts import Prompts
-from cbench.harness.workload.schedule.schedule import Schedule, Stream
+from cbench.harness.workload.schedule.dispatch import WorkloadRequest
+from cbench.harness.workload.schedule.prompts import PromptGenerator
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 
 Api = Literal["completions", "chat"]
 
@@ -42,7 +42,7 @@ class Bodies:
     def __init__(self, form: RequestForm, schedule: Schedule, salt: str) -> None:
         self._form = form
         alphabet = [f"{n}," for n in form.token_ids] if form.token_ids else [f" {word}" for word in form.words]
-        self._prompts = Prompts([token.encode() for token in alphabet], salt)
+        self._prompts = PromptGenerator([token.encode() for token in alphabet], salt)
         priorities = [stream.priority or 0 for stream in schedule.streams]
         self._fields = {stream.name: self._fixed_fields(stream, priorities) for stream in schedule.streams}
         self._length_field = (form.dialect.chat_length_field if form.api == "chat" else "max_tokens").encode()
@@ -50,17 +50,17 @@ class Bodies:
             if form.extra_body.get(name, ...) is None:
                 self._length_field = b"max_tokens" if name != "max_tokens" else b"max_completion_tokens"
 
-    def content(self, request: Request) -> bytes:
+    def content(self, request: WorkloadRequest) -> bytes:
         """The inside of the JSON list or string that holds the prompt, earlier turns included."""
         if texts := request.stream.texts:
-            mark = "" if request.turn else f"{self._prompts.mark(request)} "
+            mark = "" if request.turn else f"{self._prompts.cache_buster(request)} "
             new = self._prompts.prefix(request) + _escaped(mark + texts[request.row])
         else:
-            new = self._prompts.new_part(request, 0 if request.turn else self._form.template_tokens)
+            new = self._prompts.new_tokens(request, 0 if request.turn else self._form.template_tokens)
         earlier = request.history.content if request.history else b""
         return earlier + (b'{"role":"user","content":"%b"},' % new if self._form.api == "chat" else new)
 
-    def body(self, request: Request, content: bytes) -> bytes:
+    def body(self, request: WorkloadRequest, content: bytes) -> bytes:
         if self._form.api == "chat":
             prompt = b'"messages":[%b]' % content[:-1]
         elif self._form.token_ids:
@@ -80,7 +80,7 @@ class Bodies:
         text = _escaped(response.text.decode(errors="replace"))
         return content + (b'{"role":"assistant","content":"%b"},' % text if self._form.api == "chat" else text)
 
-    def _fixed_fields(self, stream: Stream, priorities: list[int]) -> bytes:
+    def _fixed_fields(self, stream: RequestStream, priorities: list[int]) -> bytes:
         form = self._form
         fields = {"model": form.model, "stream": True, "ignore_eos": form.ignore_eos or None} | form.dialect.fields
         if any(priorities):

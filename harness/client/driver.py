@@ -13,7 +13,7 @@ from cbench.harness.client.bodies import Bodies, History, RequestForm
 from cbench.harness.client.connection import ConnectionPool
 from cbench.harness.client.exchange import Exchange, Shared
 from cbench.harness.results.records import Record, RecordBatch, record_for
-from cbench.harness.workload.schedule.dispatch import Dispatcher, Request, Shard
+from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard, WorkloadRequest
 from cbench.harness.workload.schedule.schedule import Schedule
 
 _TICK_S = 0.02  # the loop's lag is sampled this often
@@ -55,7 +55,7 @@ class Driver:
         try:
             self._send_due()
             await self._over.wait()
-            unsent = self._dispatcher.waiting(self._now())
+            unsent = self._dispatcher.unsent(self._now())
             for exchange in list(self._in_flight):
                 exchange.end("unfinished")
             self._batch.records += [replace(record_for(r), ended_s=self._now()) for r in unsent if r.measured]
@@ -74,7 +74,7 @@ class Driver:
     def _send_due(self) -> None:
         self._timer_due = math.inf
         if not self._over.is_set():
-            for request in self._dispatcher.take(self._now(), _MAX_SENDS_IN_A_TURN):
+            for request in self._dispatcher.pop_due(self._now(), _MAX_SENDS_IN_A_TURN):
                 self._send(request)
             self._arm()
 
@@ -87,7 +87,7 @@ class Driver:
             # The loop's timers count whole milliseconds, and the last half of one is spent turning the loop.
             self._timer, self._timer_due = self._loop.call_later(max(due - self._now(), 0), self._send_due), due
 
-    def _send(self, request: Request) -> None:
+    def _send(self, request: WorkloadRequest) -> None:
         record = record_for(request, request.history.tokens if request.history else 0)
         record.begun_s = self._now()
         number = self._stream_numbers[id(request.stream)]
@@ -116,7 +116,7 @@ class Driver:
             tokens = (record.asked_prompt_tokens or 0) + record.output_tokens
             history = History(self._bodies.with_response(content, exchange.response), tokens)
         assert record.ended_s is not None
-        self._dispatcher.ended(request, record.ended_s, history)
+        self._dispatcher.finish(request, record.ended_s, history)
         self._arm()
 
     async def _tick(self) -> None:

@@ -11,7 +11,7 @@ from cbench.harness.client.connection import Connection, ConnectionPool
 from cbench.harness.client.event_stream import EventStream
 from cbench.harness.client.response import Response
 from cbench.harness.results.records import BROKEN, CLIENT_FAULT, UNREACHABLE, Outcome, Record
-from cbench.harness.workload.schedule.dispatch import Request
+from cbench.harness.workload.schedule.dispatch import WorkloadRequest
 
 _OWN_ERRNOS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
 _REJECTIONS = {"429", "503", "queue_full", "cache_full", "cache_too_small", "deadline"}
@@ -32,7 +32,9 @@ class Shared:
 
 
 class Exchange:
-    def __init__(self, shared: Shared, pool: ConnectionPool, request: Request, record: Record, data: bytes) -> None:
+    def __init__(
+        self, shared: Shared, pool: ConnectionPool, request: WorkloadRequest, record: Record, data: bytes
+    ) -> None:
         self.request, self.record, self.response = request, record, Response()
         self.status: int | None = None
         self._shared, self._pool, self._data = shared, pool, data

@@ -15,7 +15,7 @@ from cbench.harness.client.driver import Driver, Job
 from cbench.harness.client.fetch import run_async
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.records import UNREACHABLE, Record, RecordBatch
-from cbench.harness.workload.schedule.schedule import Schedule, Stream
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 
 _MAX_WAIT_S = 30.0
 _MAX_TEMPLATE_TOKENS = 256
@@ -26,7 +26,7 @@ def send_one(
     address: Address, form: RequestForm, prompt_tokens: int, output_tokens: int = 2
 ) -> tuple[int | None, Record]:
     """The HTTP status, and the record."""
-    stream = Stream("trial", np.array([prompt_tokens]), np.array([output_tokens]), np.zeros(1))
+    stream = RequestStream("trial", np.array([prompt_tokens]), np.array([output_tokens]), np.zeros(1))
     batches: list[RecordBatch] = []
 
     async def send() -> int | None:

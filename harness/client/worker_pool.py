@@ -26,19 +26,21 @@ def spare_cores() -> int:
 
 
 def workers_needed(schedule: Schedule) -> int:
-    if any(stream.gate for stream in schedule.streams):  # only one process can hold a cap exactly
+    if any(stream.concurrency_limit for stream in schedule.streams):  # only one process can hold a cap exactly
         return 1
     outputs = schedule.lengths()[1]
     if span := schedule.offered_s:
         load = max(outputs.sum() / WORKER_TOKENS_PER_S, len(outputs) / WORKER_REQUESTS_PER_S) / span
     else:
-        load = sum(stream.users or stream.sessions for stream in schedule.measured) / WORKER_STREAMS
+        load = sum(stream.concurrency or stream.sessions for stream in schedule.measured) / WORKER_STREAMS
     return min(max(math.ceil(load), 1), spare_cores())
 
 
 def max_workers(schedule: Schedule) -> float:
     """Each worker needs a share of every cap, and a user of every closed loop."""
-    shares = [s.gate[1] for s in schedule.streams if s.gate] + [s.users for s in schedule.measured if s.users]
+    shares = [s.concurrency_limit.size for s in schedule.streams if s.concurrency_limit] + [
+        s.concurrency for s in schedule.measured if s.concurrency
+    ]
     return min(shares, default=math.inf)
 
 

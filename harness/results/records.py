@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from cbench.harness.workload.schedule.dispatch import Request
+from cbench.harness.workload.schedule.dispatch import WorkloadRequest
 
 Outcome = Literal["ok", "error", "timeout", "rejected", "cancelled", "unfinished"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -56,7 +56,7 @@ class Record(Struct, array_like=True, gc=False):
     text: str | None = None  # kept only until a tokenizer has counted it
 
 
-def record_for(request: Request, earlier_tokens: int = 0) -> Record:
+def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
     stream = request.stream
     asked = request.prompt_tokens + (earlier_tokens if request.turn else stream.prefix_tokens)
     place = (stream.name, request.index, request.turn)

@@ -19,11 +19,10 @@ from cbench.harness.studies.results import write_study
 from cbench.harness.studies.run import need_slo
 from cbench.harness.targets.base import Target
 from cbench.harness.targets.choice import TargetChoice
-from cbench.harness.workload.schedule.arrivals import Arrival
-from cbench.harness.workload.schedule.build import build_schedule
-from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
-from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.schedule.stats import schedule_stats
+from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.units import MAX_RATE
 from cbench.harness.workload.spec.workload import Workload
 
@@ -70,7 +69,7 @@ def find_capacity(
                 search.run(_START_SHARE * probe.saturated_rate_per_s, 1.25, options)
             else:
                 search.run(
-                    workload.total_rate or describe_schedule(build_schedule(workload))["rate_per_s"], 2.0, options
+                    workload.total_rate or schedule_stats(build_schedule(workload)).rate_per_s or 1.0, 2.0, options
                 )
         except BaseException as error:
             search.write("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
@@ -156,7 +155,7 @@ class _Search:
             if not reason:
                 self._reply_s = (measured.summary["latency_ms"]["e2e"]["mean"] or 0) / 1e3
             is_too_short = (
-                not reason and self._requests(rate) > 1.5 * (schedule.planned or math.inf) and not self._is_trace
+                not reason and self._requests(rate) > 1.5 * (schedule.num_requests or math.inf) and not self._is_trace
             )
             place = {"rate_per_s": rate, "folder": measured.folder.name, "passed": None if is_too_short else not reason}
             self._probes.append(

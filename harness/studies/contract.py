@@ -14,7 +14,7 @@ from cbench.harness.results.folder import ClassInfo, RunInfo, RunWarning
 from cbench.harness.studies.probe import Probe
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule
-from cbench.harness.workload.spec.units import spell
+from cbench.harness.workload.spec.units import format_duration
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 _FROM_THE_TARGET = (
@@ -51,7 +51,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, terms: RunO
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
         contract=contract(workload, schedule, target, terms),
         classes={traffic.name: _class_info(traffic, workload) for traffic in workload.all_classes()},
-        planned_requests=schedule.planned,
+        planned_requests=schedule.num_requests,
         offered_s=schedule.offered_s,
         starved_after_s=terms.starved_after_s,
         notices=notices,
@@ -82,7 +82,7 @@ def contract(workload: Workload, schedule: Schedule, target: Target, terms: RunO
         "cache_state": "; ".join(state),
         **facts,
         "seed": workload.seed,
-        "warmup": spell(workload.warmup) if workload.warmup else None,
+        "warmup": format_duration(workload.warmup) if workload.warmup else None,
         "same_prompts": terms.same_prompts,
         "shared_prefixes": schedule.shares_prefixes,
         "relative": asdict(probe) if probe and (probe.rates or probe.limits) else None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from cbench.harness.errors import BadInput
 from cbench.harness.results.folder import slug
-from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.spec.workload import Workload
 
 MAX_POINTS = 2000

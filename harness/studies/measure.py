@@ -51,7 +51,7 @@ def measure(
     folder = files.new_folder(trial.out, workload.name)
     files.write_text(folder / files.WORKLOAD, dump_workload(workload))
     files.write_json(folder / files.INFO, info)
-    live, stop = Live(info.classes, schedule.planned, schedule.offered_s or workload.duration), Event()
+    live, stop = Live(info.classes, schedule.num_requests, schedule.offered_s or workload.duration), Event()
     salt = f"seed{workload.seed}" if trial.terms.same_prompts else secrets.token_hex(4)
     target_failed, can_write = False, True
 

@@ -14,9 +14,9 @@ from cbench.harness.results.folder import RunWarning
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.choice import TargetChoice
-from cbench.harness.workload.schedule.preview import sample_schedule
-from cbench.harness.workload.schedule.schedule import Schedule, Stream
-from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.schedule.build import sample_schedule
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
+from cbench.harness.workload.schedule.stats import schedule_stats
 from cbench.harness.workload.spec.units import Relative
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
@@ -99,8 +99,8 @@ def resolve(workload: Workload, probe: Probe, *, simulated: bool) -> tuple[Workl
     return workload.with_classes(change), used
 
 
-def _idle_latencies(target: Target, stream: Stream) -> dict[str, float]:
-    prompt, output = int(np.median(stream.whole_prompts())), int(np.median(stream.output_tokens))
+def _idle_latencies(target: Target, stream: RequestStream) -> dict[str, float]:
+    prompt, output = int(np.median(stream.total_prompt_tokens())), int(np.median(stream.output_tokens))
     schedule = burst([prompt] * _IDLE_REQUESTS, [_IDLE_OUTPUT_TOKENS] * _IDLE_REQUESTS, users=1)
     records = run_burst(target, schedule, math.inf if target.simulated else _MAX_WAVE_S).succeeded("the idle probe")
     ttft = float(np.median([record_latencies(record)["ttft"] for record in records]))
@@ -112,9 +112,9 @@ def _idle_latencies(target: Target, stream: Stream) -> dict[str, float]:
 
 def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
     """Waves of equal requests start and end together, so none of a wave's time goes on a thinning tail."""
-    facts = describe_schedule(sample)
-    prompt = max(round(facts["prompt_tokens"]["mean"] * (1 - facts["prefix_reuse"])), 1)
-    output = round(facts["output_tokens"]["mean"])
+    facts = schedule_stats(sample)
+    prompt = max(round(facts.prompt_tokens.mean * (1 - facts.prefix_reuse)), 1)
+    output = round(facts.output_tokens.mean)
     turns = sum(len(s.prompt_tokens) for s in sample.measured) / sum(s.sessions for s in sample.measured)
     best, spent_s = 0.0, 0.0
     for size in _WAVES:

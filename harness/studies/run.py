@@ -10,8 +10,7 @@ from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.probe import check_consent, resolve, run_probe
 from cbench.harness.studies.progress import Progress
 from cbench.harness.targets.choice import TargetChoice
-from cbench.harness.workload.schedule.build import build_schedule
-from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
 from cbench.harness.workload.spec.workload import Workload
 
 

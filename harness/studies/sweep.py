@@ -20,8 +20,7 @@ from cbench.harness.studies.probe import Probe, check_consent, resolve, run_prob
 from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.results import write_study
 from cbench.harness.targets.choice import TargetChoice
-from cbench.harness.workload.schedule.build import build_schedule
-from cbench.harness.workload.schedule.preview import sample_schedule
+from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
 from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.overrides import with_rate
 from cbench.harness.workload.spec.workload import Workload
@@ -237,7 +236,7 @@ class Sweep:
             return f"Simulating {runs}."
         spans = [trial.schedule.offered_s or trial.workload.duration for trial in trials]
         if not all(spans):
-            return f"Making {runs}; each lasts as long as the target takes over {trials[0].schedule.planned} requests."
+            return f"Making {runs}; each lasts until the target has served {trials[0].schedule.num_requests} requests."
         total_s = sum(filter(None, spans)) + len(trials) * (_START_S + (self._workload.warmup or 0))
         return f"Making {runs}, in about {seconds(total_s)}."
 

@@ -11,7 +11,7 @@ from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.records import Record, RecordBatch
 from cbench.harness.targets.base import Target
-from cbench.harness.workload.schedule.schedule import Schedule, Stream
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ def burst(
 ) -> Schedule:
     """All at once, at the given times, or by so many users in turn."""
     arrivals = None if users else np.zeros(len(prompts)) if times is None else times
-    stream = Stream("probe", np.array(prompts), np.array(outputs), arrivals, users=users, most_requests=len(prompts))
+    stream = RequestStream(
+        "probe", np.array(prompts), np.array(outputs), arrivals, concurrency=users, max_requests=len(prompts)
+    )
     return Schedule([stream], None)
 
 

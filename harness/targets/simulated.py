@@ -19,8 +19,8 @@ from cbench.harness.formatting import percent
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
 from cbench.harness.targets.engine_options import engine_contract
-from cbench.harness.workload.schedule.dispatch import Dispatcher, Request
-from cbench.harness.workload.schedule.prompts import Prompts, ordinary_ids
+from cbench.harness.workload.schedule.dispatch import Dispatcher, WorkloadRequest
+from cbench.harness.workload.schedule.prompts import PromptGenerator, ordinary_ids
 from cbench.harness.workload.schedule.schedule import Schedule
 
 _BATCH_ENTRIES = 2000
@@ -70,7 +70,7 @@ class Simulated:
 
 @dataclass(slots=True)
 class _Flight:
-    request: Request
+    request: WorkloadRequest
     record: Record
     text: "array[int] | None"  # the prompt and the reply so far, if a later turn needs them
     cancel_at_tokens: float
@@ -91,7 +91,7 @@ class _SchedulePort:
     ) -> None:
         self._clock, self._delay_s, self._on_batch, self._stop = clock, delay_s, on_batch, stop
         self._dispatcher = Dispatcher(schedule)
-        self._prompts = Prompts([array("i", [token]).tobytes() for token in ordinary_ids(VOCAB)], "simulated")
+        self._prompts = PromptGenerator([array("i", [token]).tobytes() for token in ordinary_ids(VOCAB)], "simulated")
         self._flights: dict[int, _Flight] = {}
         self._cancels: list[tuple[float, int]] = []
         self._records: list[Record] = []
@@ -117,7 +117,7 @@ class _SchedulePort:
             if (flight := self._flights.get(request_id)) and flight.record.ended_s is None:
                 self._end(flight, "cancelled", time)
                 commands.append(Cancel(request_id, time))
-        return [*commands, *map(self._submit, self._dispatcher.take(now))]
+        return [*commands, *map(self._submit, self._dispatcher.pop_due(now))]
 
     def send(self, outputs: list[Output], step: Step | None) -> None:
         time, flights = self._clock.now + self._delay_s, self._flights
@@ -140,17 +140,17 @@ class _SchedulePort:
 
     def close(self) -> None:
         now = self._clock.now
-        unsent = [request for request in self._dispatcher.waiting(now) if request.measured]
+        unsent = [request for request in self._dispatcher.unsent(now) if request.measured]
         self._records += [msgspec.structs.replace(record_for(request), ended_s=now) for request in unsent]
         for flight in self._flights.values():
             flight.record.ended_s = flight.record.ended_s or now
             self._keep(flight)
         self._flush()
 
-    def _submit(self, request: Request) -> Submit:
+    def _submit(self, request: WorkloadRequest) -> Submit:
         stream, prompt = request.stream, request.history or array("i")
         record = record_for(request, len(prompt))
-        prompt.frombytes(self._prompts.new_part(request))
+        prompt.frombytes(self._prompts.new_tokens(request))
         record.begun_s = record.sent_s = sent = request.due_s
         record.prompt_tokens, record.counted_by = len(prompt), "server"
         after_tokens, after_s = (stream.cancel_after_tokens, stream.cancel_after_s) if request.cancels else (None, None)
@@ -184,9 +184,9 @@ class _SchedulePort:
 
     def _end(self, flight: _Flight, outcome: Outcome, time: float) -> None:
         flight.record.outcome, flight.record.ended_s = outcome, time
-        if flight.request.stream.users:
+        if flight.request.stream.concurrency:
             time = max(time, flight.request.due_s + _MIN_RETRY_S)
-        self._dispatcher.ended(flight.request, time, flight.text)
+        self._dispatcher.finish(flight.request, time, flight.text)
 
     def _keep(self, flight: _Flight) -> None:
         record = flight.record

@@ -8,15 +8,17 @@ import numpy as np
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import number
-from cbench.harness.workload.schedule.arrivals import Arrival
-from cbench.harness.workload.schedule.randomness import Seed, gamma_times
-from cbench.harness.workload.schedule.schedule import Schedule, Stream
+from cbench.harness.workload.schedule.arrivals import arrival_times
+from cbench.harness.workload.schedule.sampling import Seed, draw_lengths, gamma_times
+from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream, Schedule
+from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.units import MAX_REQUESTS, MAX_SECONDS
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
-from cbench.harness.workload.traces.rows import Rows
+from cbench.harness.workload.traces.rows import TraceRows
 
 _CLOSED_LOOP_SESSIONS = 20_000  # drawn for a closed loop that only time ends
 _OFFLINE_WARMUP_USERS = 4
+_SAMPLE_REQUESTS = 2000
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class _Draft:
 
     traffic: TrafficClass
     seed: Seed
-    rows: Rows | None
+    rows: TraceRows | None
     arrivals: Floats | None  # None for a closed loop
     turns: Ints
     end_s: float = math.inf  # where its arrivals run out, as a trace's do
@@ -44,14 +46,27 @@ def build_schedule(workload: Workload) -> Schedule:
         if draft.arrivals is None:
             streams.append(_closed_stream(draft, workload, until_s))
     if workload.max_concurrency:
-        streams = [replace(stream, gate=stream.gate or ("", workload.max_concurrency)) for stream in streams]
+        streams = [
+            replace(
+                stream, concurrency_limit=stream.concurrency_limit or ConcurrencyLimit("", workload.max_concurrency)
+            )
+            for stream in streams
+        ]
     notes = dict.fromkeys(note for draft in drafts if draft.rows for note in draft.rows.notes)
     if len(timed) == len(drafts):
         return Schedule(streams, offered_s or None, notes=tuple(notes))
     return Schedule(streams, None, workload.requests, workload.min_requests or 0, tuple(notes))
 
 
-def load_rows(traffic: TrafficClass) -> Rows | None:
+def sample_schedule(workload: Workload) -> Schedule:
+    """A schedule with the workload's lengths, for use before a probe has resolved its relative rates."""
+    if not workload.has_relative_rate:
+        return build_schedule(workload)
+    sized = {"requests": workload.requests or _SAMPLE_REQUESTS, "duration": None, "min_requests": None, "warmup": None}
+    return build_schedule(workload.with_classes(lambda traffic: traffic.absolute_rates(1.0)).model_copy(update=sized))
+
+
+def load_rows(traffic: TrafficClass) -> TraceRows | None:
     if not traffic.rows:
         return None
     from cbench.harness.workload.traces.reader import (
@@ -96,10 +111,10 @@ def _draft(workload: Workload, traffic: TrafficClass) -> _Draft:
 
 
 def _turns(traffic: TrafficClass, seed: Seed, sessions: int) -> Ints:
-    return traffic.turns.count.draw(seed / "turns", sessions) if traffic.turns else np.ones(sessions, np.int64)
+    return draw_lengths(traffic.turns.count, seed / "turns", sessions) if traffic.turns else np.ones(sessions, np.int64)
 
 
-def _trace_times(traffic: TrafficClass, rows: Rows | None, warmup_s: float) -> tuple[Floats, float]:
+def _trace_times(traffic: TrafficClass, rows: TraceRows | None, warmup_s: float) -> tuple[Floats, float]:
     assert rows and rows.times is not None and traffic.trace
     trace, times = traffic.trace, rows.times
     if isinstance(trace.rate, float):
@@ -121,7 +136,7 @@ def _process_times(arrival: Arrival, seed: Seed, workload: Workload, most: float
     _check_size(expected)
     count = int(min(1.1 * expected + 100, most)) + 1
     while True:
-        times = arrival.times(seed / "arrivals", count, workload.duration or most / rate).round(9)
+        times = arrival_times(arrival, seed / "arrivals", count, workload.duration or most / rate).round(9)
         if count > most or times[-1] >= duration:
             return times
         count = int(min(2 * count, most + 1))
@@ -166,7 +181,7 @@ def _cut(workload: Workload, drafts: list[_Draft]) -> tuple[list[int], float]:
     return counts.astype(int).tolist(), float(offered_s)
 
 
-def _open_stream(draft: _Draft, requests: int, until_s: float) -> Stream:
+def _open_stream(draft: _Draft, requests: int, until_s: float) -> RequestStream:
     assert draft.arrivals is not None
     first = int(np.searchsorted(draft.arrivals, 0))
     turns = np.diff(np.concatenate([[0], draft.turns[first:].cumsum().clip(max=requests)]))
@@ -175,40 +190,40 @@ def _open_stream(draft: _Draft, requests: int, until_s: float) -> Stream:
     return replace(stream, arrivals=draft.arrivals[first:][: len(turns)], until_s=until_s)
 
 
-def _warmup_streams(draft: _Draft, warmup_s: float | None) -> list[Stream]:
+def _warmup_streams(draft: _Draft, warmup_s: float | None) -> list[RequestStream]:
     """They have their own seed, so the measured requests are the same with and without them."""
     assert draft.arrivals is not None
     if not warmup_s:
         return []
     seed, arrival = draft.seed / "warmup", draft.traffic.arrival
     if arrival and arrival.process == "offline":
-        stream = replace(_stream(draft, seed, np.ones(100, np.int64)), users=_OFFLINE_WARMUP_USERS)
+        stream = replace(_stream(draft, seed, np.ones(100, np.int64)), concurrency=_OFFLINE_WARMUP_USERS)
         return [replace(stream, start_s=-warmup_s, until_s=0.0)]
     times = draft.arrivals[draft.arrivals < 0]
     if arrival:
         steady = Arrival(rate=arrival.start_rate) if arrival.process == "ramp" else arrival
         _check_size(expected := steady.mean_rate * warmup_s)
-        times = steady.times(seed / "arrivals", int(2 * expected) + 100, 0) - warmup_s
+        times = arrival_times(steady, seed / "arrivals", int(2 * expected) + 100, 0) - warmup_s
         times = times[times < 0]
     stream = _stream(draft, seed, _turns(draft.traffic, seed, len(times)))
     return [replace(stream, arrivals=times, start_s=-warmup_s, until_s=0.0)]
 
 
-def _closed_stream(draft: _Draft, workload: Workload, until_s: float) -> Stream:
+def _closed_stream(draft: _Draft, workload: Workload, until_s: float) -> RequestStream:
     traffic, arrival = draft.traffic, draft.traffic.arrival
     assert arrival and arrival.concurrency
     stream = _stream(draft, draft.seed, draft.turns)
     return replace(
         stream,
-        users=arrival.concurrency,
+        concurrency=arrival.concurrency,
         user_think_s=arrival.think or 0.0,
         start_s=-(workload.warmup or 0.0),
         until_s=until_s,
-        most_requests=traffic.requests or (len(draft.rows) if draft.rows and traffic.trace else None),
+        max_requests=traffic.requests or (len(draft.rows) if draft.rows and traffic.trace else None),
     )
 
 
-def _stream(draft: _Draft, seed: Seed, turns: Ints, first_row: int = 0) -> Stream:
+def _stream(draft: _Draft, seed: Seed, turns: Ints, first_row: int = 0) -> RequestStream:
     traffic, rows, count = draft.traffic, draft.rows, int(turns.sum())
     _check_size(count)
     if rows and traffic.trace:
@@ -219,16 +234,16 @@ def _stream(draft: _Draft, seed: Seed, turns: Ints, first_row: int = 0) -> Strea
         rows = rows.take(((seed / "rows").generator().random(count) * len(rows)).astype(np.int64))
     prompts, outputs = (None, None) if rows is None else (rows.prompt_tokens, rows.output_tokens)
     if traffic.prompt_tokens:
-        prompts = traffic.prompt_tokens.draw(seed / "prompt_tokens", count)
+        prompts = draw_lengths(traffic.prompt_tokens, seed / "prompt_tokens", count)
     if traffic.output_tokens:
-        outputs = traffic.output_tokens.draw(seed / "output_tokens", count)
+        outputs = draw_lengths(traffic.output_tokens, seed / "output_tokens", count)
     assert prompts is not None and outputs is not None
     cap = traffic.arrival and traffic.arrival.max_concurrency
-    stream = Stream(
+    stream = RequestStream(
         traffic.name,
         prompts,
         outputs,
-        gate=(traffic.name, cap) if cap else None,
+        concurrency_limit=ConcurrencyLimit(traffic.name, cap) if cap else None,
         blocks=rows.blocks if rows else None,
         texts=rows.texts if rows else None,
         distinct_texts=len(draft.rows) if draft.rows else 1,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
-from cbench.harness.workload.schedule.schedule import Schedule, Stream
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 
 
 class Shard(NamedTuple):
@@ -21,8 +21,8 @@ class Shard(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Request:
-    stream: Stream
+class WorkloadRequest:
+    stream: RequestStream
     session: int
     turn: int
     turns: int
@@ -56,12 +56,12 @@ class Request:
 @dataclass
 class _Gate:
     free: int
-    held: deque[Request] = field(default_factory=deque)
+    held: deque[WorkloadRequest] = field(default_factory=deque)
 
 
 @dataclass
 class _Source:
-    stream: Stream
+    stream: RequestStream
     next_session: int
     requests_left: float
 
@@ -69,20 +69,24 @@ class _Source:
 class Dispatcher:
     def __init__(self, schedule: Schedule, shard: Shard | None = None) -> None:
         self._shard = shard = shard or Shard()
-        self._due: list[tuple[float, int, int, Request | _Source]] = []
+        self._due: list[tuple[float, int, int, WorkloadRequest | _Source]] = []
         self._ties = count()
-        self._gates = {s.gate[0]: _Gate(shard.share(s.gate[1])) for s in schedule.streams if s.gate}
+        self._gates = {
+            s.concurrency_limit[0]: _Gate(shard.share(s.concurrency_limit[1]))
+            for s in schedule.streams
+            if s.concurrency_limit
+        }
         self._sources: dict[int, _Source] = {}
-        self._released: list[Request] = []
+        self._released: list[WorkloadRequest] = []
         self._started = 0
-        self._most = math.inf if schedule.most_requests is None else shard.share(schedule.most_requests)
-        self._least = shard.share(schedule.least_requests)
+        self._most = math.inf if schedule.max_requests is None else shard.share(schedule.max_requests)
+        self._least = shard.share(schedule.min_requests)
         self.in_flight = 0
         for stream in schedule.streams:
-            left = math.inf if stream.most_requests is None else shard.share(stream.most_requests)
+            left = math.inf if stream.max_requests is None else shard.share(stream.max_requests)
             source = self._sources[id(stream)] = _Source(stream, shard.number, left)
             self._queue_arrival(source)
-            for user in range(shard.share(stream.users)):
+            for user in range(shard.share(stream.concurrency)):
                 self._queue(stream.start_s, source, user)
 
     @property
@@ -93,47 +97,47 @@ class Dispatcher:
     def done(self) -> bool:
         return not (self._due or self._released or self.in_flight)
 
-    def take(self, now: float, most: float = math.inf) -> list[Request]:
-        """Requests to send now. The target must call `ended` for each."""
+    def pop_due(self, now: float, most: float = math.inf) -> list[WorkloadRequest]:
+        """Requests to send now. The target must call `finish` for each."""
         taken, self._released = self._released, []
         while self._due and self._due[0][0] <= now and len(taken) < most:
             time, _, _, item = heapq.heappop(self._due)
             request = self._begin_session(item, time) if isinstance(item, _Source) else item
             if request is None:
                 continue
-            if request.stream.gate:
-                gate = self._gates[request.stream.gate[0]]
-                if not gate.free:
-                    gate.held.append(request)
+            if request.stream.concurrency_limit:
+                concurrency_limit = self._gates[request.stream.concurrency_limit[0]]
+                if not concurrency_limit.free:
+                    concurrency_limit.held.append(request)
                     continue
-                gate.free -= 1
+                concurrency_limit.free -= 1
             taken.append(request)
         self.in_flight += len(taken)
         return taken
 
-    def ended(self, request: Request, now: float, history: Any = None) -> None:
+    def finish(self, request: WorkloadRequest, now: float, history: Any = None) -> None:
         stream = request.stream
         self.in_flight -= 1
-        if stream.gate and (gate := self._gates[stream.gate[0]]).held:
-            self._released.append(released := gate.held.popleft())
+        if stream.concurrency_limit and (concurrency_limit := self._gates[stream.concurrency_limit[0]]).held:
+            self._released.append(released := concurrency_limit.held.popleft())
             released.due_s = max(now, released.due_s)
-        elif stream.gate:
-            gate.free += 1
+        elif stream.concurrency_limit:
+            concurrency_limit.free += 1
         if request.has_next_turn and stream.think_s is not None:
             time = now + float(stream.think_s[request.row + 1])
             # A session from the warm-up goes on into the measured part, as background load.
             if time < stream.until_s or stream.is_warmup or self._started <= self._least:
                 place = (request.session, request.turn + 1, request.turns, request.index + 1)
-                self._queue(time, Request(stream, *place, time, time, request.measured, history))
-        elif stream.users:
+                self._queue(time, WorkloadRequest(stream, *place, time, time, request.measured, history))
+        elif stream.concurrency:
             self._queue(now + stream.user_think_s, self._sources[id(stream)])
 
-    def waiting(self, now: float) -> list[Request]:
+    def unsent(self, now: float) -> list[WorkloadRequest]:
         """Requests that are due and have not been sent, for a run that stops early."""
-        due = self.take(now)
-        return due + [request for gate in self._gates.values() for request in gate.held]
+        due = self.pop_due(now)
+        return due + [request for concurrency_limit in self._gates.values() for request in concurrency_limit.held]
 
-    def _queue(self, time: float, item: Request | _Source, rank: int = 0) -> None:
+    def _queue(self, time: float, item: WorkloadRequest | _Source, rank: int = 0) -> None:
         heapq.heappush(self._due, (time, rank, next(self._ties), item))
 
     def _queue_arrival(self, source: _Source) -> None:
@@ -141,11 +145,11 @@ class Dispatcher:
         if arrivals is not None and source.next_session < len(arrivals):
             self._queue(float(arrivals[source.next_session]), source, source.next_session)
 
-    def _begin_session(self, source: _Source, time: float) -> Request | None:
+    def _begin_session(self, source: _Source, time: float) -> WorkloadRequest | None:
         stream, session, measured = source.stream, source.next_session, time >= 0
         is_over = time >= stream.until_s and (stream.is_warmup or self._started >= self._least)
         allowed = min(source.requests_left, self._most - self._started)
-        if (stream.users and is_over) or allowed <= 0:
+        if (stream.concurrency and is_over) or allowed <= 0:
             return None
         source.next_session += self._shard.total
         self._queue_arrival(source)
@@ -157,4 +161,4 @@ class Dispatcher:
         if measured:
             self._started += turns
             source.requests_left -= turns
-        return Request(stream, session, 0, turns, index, time, time, measured)
+        return WorkloadRequest(stream, session, 0, turns, index, time, time, measured)

@@ -9,8 +9,8 @@ from hashlib import blake2b
 
 import numpy as np
 
-from cbench.harness.workload.schedule.dispatch import Request
-from cbench.harness.workload.schedule.randomness import Seed
+from cbench.harness.workload.schedule.dispatch import WorkloadRequest
+from cbench.harness.workload.schedule.sampling import Seed
 
 _POOL_TOKENS = 1 << 16
 _OWN_TOKENS = 7  # each is drawn alone, so that no two texts begin alike
@@ -22,7 +22,7 @@ def ordinary_ids(vocab: int) -> range:
     return range(min(300, vocab // 8), min(vocab * 7 // 8, 10_000))
 
 
-class Prompts:
+class PromptGenerator:
     """`alphabet` holds the bytes of each token: a word, a number and a comma, or a packed id."""
 
     def __init__(self, alphabet: Sequence[bytes], salt: str) -> None:
@@ -31,18 +31,18 @@ class Prompts:
         self._pool = b"".join(tokens)
         self._offsets: list[int] = np.cumsum([0, *map(len, tokens)]).tolist()
 
-    def new_part(self, request: Request, template_tokens: int = 0) -> bytes:
+    def new_tokens(self, request: WorkloadRequest, template_tokens: int = 0) -> bytes:
         """The request's prompt, less the earlier turns and the tokens that the server will add."""
         return self.prefix(request) + self._own(request, max(request.prompt_tokens - template_tokens, 1))
 
-    def prefix(self, request: Request) -> bytes:
+    def prefix(self, request: WorkloadRequest) -> bytes:
         stream = request.stream
         if request.turn or stream.prefix_groups is None:
             return b""
         group = int(stream.prefix_groups[request.session % stream.sessions])
         return self.text(("prefix", stream.name, group), stream.prefix_tokens)
 
-    def mark(self, request: Request) -> str:
+    def cache_buster(self, request: WorkloadRequest) -> str:
         """Goes before a real prompt, which a server may have seen in an earlier run or round."""
         name, is_warmup, index = _key(request)
         key = (self._salt, name, is_warmup, index // request.stream.distinct_texts)
@@ -60,7 +60,7 @@ class Prompts:
             tokens, start = tokens - (end - start), 0
         return b"".join(parts)
 
-    def _own(self, request: Request, left: int) -> bytes:
+    def _own(self, request: WorkloadRequest, left: int) -> bytes:
         blocks, parts = request.stream.blocks, []
         if blocks:
             for block in blocks.of(request.row)[: -(-left // blocks.tokens)]:
@@ -69,5 +69,5 @@ class Prompts:
         return b"".join([*parts, self.text(_key(request), left)])
 
 
-def _key(request: Request) -> tuple[str, bool, int]:
+def _key(request: WorkloadRequest) -> tuple[str, bool, int]:
     return request.stream.name, request.stream.is_warmup, request.index

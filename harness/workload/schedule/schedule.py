@@ -2,16 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cbench.harness.arrays import Floats, Ints
-from cbench.harness.workload.traces.rows import Blocks
+from cbench.harness.workload.traces.rows import HashIds
+
+
+class ConcurrencyLimit(NamedTuple):
+    """A cap on requests in flight. Streams whose limits have the same name share it."""
+
+    name: str
+    size: int
 
 
 @dataclass(frozen=True)
-class Stream:
+class RequestStream:
     """The requests of one class. A session is a run of rows; its first arrives and the others follow in turn.
 
     A closed loop has `users` and no `arrivals`, and goes round its rows again if it uses them all.
@@ -23,15 +31,15 @@ class Stream:
     arrivals: Floats | None = None  # for each session
     session_starts: Ints | None = None  # each session's first row, then the number of rows; None if each has one row
     think_s: Floats | None = None  # before each later turn
-    users: int = 0
+    concurrency: int = 0
     user_think_s: float = 0.0
     start_s: float = 0.0  # below 0 for a warm-up
     until_s: float = math.inf  # nothing is scheduled from here on
-    most_requests: int | None = None
-    gate: tuple[str, int] | None = None  # a cap on requests in flight, and its name: streams of one name share it
+    max_requests: int | None = None
+    concurrency_limit: ConcurrencyLimit | None = None
     prefix_tokens: int = 0
     prefix_groups: Ints | None = None  # for each session
-    blocks: Blocks | None = None
+    blocks: HashIds | None = None
     texts: list[str] | None = None
     distinct_texts: int = 1  # after so many, the texts come round again
     cancels: NDArray[np.bool_] | None = None
@@ -49,7 +57,7 @@ class Stream:
     def is_warmup(self) -> bool:
         return self.until_s <= 0
 
-    def whole_prompts(self) -> Ints:
+    def total_prompt_tokens(self) -> Ints:
         """Each row's prompt with its prefix and earlier turns, if every reply has its full length."""
         if self.session_starts is None:
             return self.prompt_tokens + self.prefix_tokens
@@ -60,24 +68,24 @@ class Stream:
 
 @dataclass(frozen=True)
 class Schedule:
-    streams: list[Stream]
+    streams: list[RequestStream]
     offered_s: float | None  # the span over which arrivals are offered; None for closed loops and offline
-    most_requests: int | None = None  # these two end a closed loop, whose count is not known beforehand
-    least_requests: int = 0
+    max_requests: int | None = None  # these two end a closed loop, whose count is not known beforehand
+    min_requests: int = 0
     notes: tuple[str, ...] = ()
 
     @property
-    def measured(self) -> list[Stream]:
+    def measured(self) -> list[RequestStream]:
         return [stream for stream in self.streams if not stream.is_warmup]
 
     @property
-    def planned(self) -> int | None:
+    def num_requests(self) -> int | None:
         """Measured requests at most; None when that depends on the server's speed."""
-        counts = [stream.most_requests if stream.users else len(stream.prompt_tokens) for stream in self.measured]
+        counts = [stream.max_requests if stream.concurrency else len(stream.prompt_tokens) for stream in self.measured]
         known = [count for count in counts if count is not None]
         if len(known) < len(counts):
-            return self.most_requests
-        return min(sum(known), self.most_requests or sum(known))
+            return self.max_requests
+        return min(sum(known), self.max_requests or sum(known))
 
     @property
     def start_s(self) -> float:
@@ -93,7 +101,7 @@ class Schedule:
 
     def lengths(self) -> tuple[Ints, Ints]:
         """Prompt and output tokens of the measured rows."""
-        prompts, outputs = zip(*((s.whole_prompts(), s.output_tokens) for s in self.measured), strict=True)
+        prompts, outputs = zip(*((s.total_prompt_tokens(), s.output_tokens) for s in self.measured), strict=True)
         return np.concatenate(prompts), np.concatenate(outputs)
 
     def arrivals(self) -> Floats:

@@ -1,54 +1,107 @@
-"""What a schedule contains."""
-
-from typing import Any
+"""Statistics of a schedule, which `cbench workload show` prints."""
 
 import numpy as np
+from msgspec import Struct, structs
 
 from cbench.harness.arrays import Floats, Ints
-from cbench.harness.workload.schedule.schedule import Schedule, Stream
+from cbench.harness.workload.schedule.build import load_rows, sample_schedule
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
+from cbench.harness.workload.spec.overrides import with_rate
+from cbench.harness.workload.spec.workload import Workload
 
 
-def describe_schedule(schedule: Schedule) -> dict[str, Any]:
+class LengthStats(Struct, frozen=True):
+    min: int
+    p50: float
+    p95: float
+    p99: float
+    max: int
+    mean: float
+    sum: int
+
+
+class ClassStats(Struct, frozen=True):
+    requests: int | None  # None for a closed loop that ends by time
+    span_s: float | None
+    rate_per_s: float | None
+    gap_cv: float | None
+    prompt_tokens: LengthStats | None  # None if no request of the class arrives
+    output_tokens: LengthStats | None
+
+
+class ScheduleStats(ClassStats, frozen=True):
+    prompt_tokens: LengthStats
+    output_tokens: LengthStats
+    prefix_reuse: float  # the fraction of prompt tokens that an unlimited prefix cache would hit
+    classes: dict[str, ClassStats]
+    notes: list[str]
+
+
+def schedule_stats(schedule: Schedule) -> ScheduleStats:
     prompts, outputs = schedule.lengths()
-    classes = {
-        stream.name: {"requests": stream.most_requests if stream.users else len(stream.prompt_tokens)}
-        | _arrival_stats(np.empty(0) if stream.arrivals is None else stream.arrivals)
-        | {"prompt_tokens": length_stats(stream.whole_prompts()), "output_tokens": length_stats(stream.output_tokens)}
-        for stream in schedule.measured
-    }
-    return {
-        "requests": schedule.planned,
-        **_arrival_stats(schedule.arrivals()),
-        "prompt_tokens": length_stats(prompts),
-        "output_tokens": length_stats(outputs),
-        "prefix_reuse": sum(map(_reused_tokens, schedule.measured)) / int(prompts.sum()),
-        "classes": classes,
-        "notes": list(schedule.notes),
-    }
+    return ScheduleStats(
+        schedule.num_requests,
+        *_arrival_stats(schedule.arrivals()),
+        prompt_tokens=length_stats(prompts),
+        output_tokens=length_stats(outputs),
+        prefix_reuse=sum(map(_reused_tokens, schedule.measured)) / int(prompts.sum()),
+        classes={stream.name: _class_stats(stream) for stream in schedule.measured},
+        notes=list(schedule.notes),
+    )
 
 
-def length_stats(lengths: Ints) -> dict[str, float] | None:
-    if not len(lengths):
-        return None
+def preview(workload: Workload) -> tuple[Schedule, ScheduleStats]:
+    """What can be known about a workload without a target. Statistics that depend on the target are None."""
+    unknown: dict[str, None] = {}
+    notes = []
+    if workload.trace and not (workload.classes or workload.arrival or workload.trace.rate):
+        rows = load_rows(workload.all_classes()[0])
+        if rows and rows.times is None:
+            workload, unknown = with_rate(workload, "inf"), {"span_s": None}
+            notes.append("it has no times; run it with --rate")
+    if workload.has_relative_rate:
+        unknown = {"span_s": None, "rate_per_s": None}
+        notes.append("its rate is relative, so the count and the times depend on the target; --rate shows them")
+    schedule = sample_schedule(workload)
+    stats = schedule_stats(schedule)
+    if workload.has_relative_rate and not workload.requests and not workload.trace:
+        notes.append(f"lengths are from a sample of {stats.requests:,} requests")
+    classes = {name: structs.replace(class_stats, **unknown) for name, class_stats in stats.classes.items()}
+    return schedule, structs.replace(stats, classes=classes, notes=stats.notes + notes, **unknown)
+
+
+def length_stats(lengths: Ints) -> LengthStats:
     p50, p95, p99 = np.percentile(lengths, [50, 95, 99]).round(6).tolist()
-    low, high, total = int(lengths.min()), int(lengths.max()), int(lengths.sum())
-    return {"min": low, "p50": p50, "p95": p95, "p99": p99, "max": high, "mean": total / len(lengths), "sum": total}
+    total = int(lengths.sum())
+    return LengthStats(int(lengths.min()), p50, p95, p99, int(lengths.max()), total / len(lengths), total)
 
 
-def _arrival_stats(times: Floats) -> dict[str, float | None]:
+def _class_stats(stream: RequestStream) -> ClassStats:
+    count = len(stream.prompt_tokens)
+    return ClassStats(
+        stream.max_requests if stream.concurrency else count,
+        *_arrival_stats(np.empty(0) if stream.arrivals is None else stream.arrivals),
+        prompt_tokens=length_stats(stream.total_prompt_tokens()) if count else None,
+        output_tokens=length_stats(stream.output_tokens) if count else None,
+    )
+
+
+def _arrival_stats(times: Floats) -> tuple[float | None, float | None, float | None]:
+    """The span from the first arrival to the last, the rate, and the coefficient of variation of the gaps."""
     span = float(np.ptp(times)) if len(times) else None
     if not span:
-        return {"span_s": span, "rate_per_s": None, "gap_cv": None}
+        return span, None, None
     gaps = np.diff(times)
-    return {"span_s": span, "rate_per_s": len(gaps) / span, "gap_cv": round(float(gaps.std() / gaps.mean()), 6)}
+    return span, len(gaps) / span, round(float(gaps.std() / gaps.mean()), 6)
 
 
-def _reused_tokens(stream: Stream) -> int:
+def _reused_tokens(stream: RequestStream) -> int:
     """Prompt tokens that an unlimited prefix cache would already hold."""
-    reused = int((stream.whole_prompts() - stream.prompt_tokens).sum())
+    reused = int((stream.total_prompt_tokens() - stream.prompt_tokens).sum())
     if stream.prefix_groups is not None:
         reused -= stream.prefix_tokens * len(np.unique(stream.prefix_groups))
-    if blocks := stream.blocks:
+    blocks = stream.blocks
+    if blocks:
         before = blocks.counts.cumsum() - blocks.counts
         ids = blocks.ids[np.repeat(blocks.starts - before, blocks.counts) + np.arange(blocks.counts.sum())]
         firsts = np.unique(ids, return_index=True)[1]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.schedule.arrivals import IMPLIED_PROCESS, PROCESS_KEYS
+from cbench.harness.workload.spec.distributions import IMPLIED_PROCESS, PROCESS_KEYS
 from cbench.harness.workload.spec.units import parse_rate
 from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import Slo, Workload

@@ -30,7 +30,7 @@ _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _PART = rf"({_NUMBER})\s*([^\W\d]+)\s*"
 
 
-class Section(BaseModel):
+class SpecModel(BaseModel):
     """A part of a workload file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
@@ -63,14 +63,14 @@ def parse_seconds(value: object) -> float:
     return round(total, 12)
 
 
-def spell(value: float | Relative) -> str:
+def format_duration(value: float | Relative) -> str:
     """The inverse of reading a time."""
     if isinstance(value, Relative):
         return value.text
     return f"{value * 1000:.12g}ms" if 0 < value < 1 else f"{value:.12g}s"
 
 
-def parse_span(value: object) -> float:
+def parse_duration(value: object) -> float:
     if not (seconds := parse_seconds(value)):
         raise ValueError("must be longer than 0s")
     return seconds
@@ -91,10 +91,10 @@ def _parse_limit(value: object) -> float | Relative:
         if not 0 < (factor := float(match[1])) <= 1e6:
             raise ValueError("a multiple must be above 0, like 10x")
         return Relative(factor, f"{factor:g}x")
-    return parse_span(value)
+    return parse_duration(value)
 
 
-def parse_share(value: object) -> float:
+def parse_fraction(value: object) -> float:
     match = re.fullmatch(rf"({_NUMBER})\s*(%?)", text := _as_text(value))
     share = float(match[1]) / (100 if match[2] else 1) if match else math.nan
     if not 0 <= share <= 1:
@@ -123,16 +123,16 @@ def _schema(pattern: str, *, numbers: bool = False) -> WithJsonSchema:
 
 
 _TIME_SCHEMA = _schema(r"^[0-9.].*[a-zA-Z]$")
-Seconds = Annotated[float, PlainValidator(parse_seconds), PlainSerializer(spell), _TIME_SCHEMA]
-Span = Annotated[float, PlainValidator(parse_span), PlainSerializer(spell), _TIME_SCHEMA]
-Limit = Annotated[float | Relative, PlainValidator(_parse_limit), PlainSerializer(spell), _TIME_SCHEMA]
+Seconds = Annotated[float, PlainValidator(parse_seconds), PlainSerializer(format_duration), _TIME_SCHEMA]
+Span = Annotated[float, PlainValidator(parse_duration), PlainSerializer(format_duration), _TIME_SCHEMA]
+Limit = Annotated[float | Relative, PlainValidator(_parse_limit), PlainSerializer(format_duration), _TIME_SCHEMA]
 Rate = Annotated[
     float | Relative, PlainValidator(parse_rate), PlainSerializer(_spell_rate), _schema("^[0-9.]", numbers=True)
 ]
-Share = Annotated[float, PlainValidator(parse_share), _schema("%$", numbers=True)]
+Share = Annotated[float, PlainValidator(parse_fraction), _schema("%$", numbers=True)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS), BeforeValidator(_whole)]
-Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(_whole)]
+TokenCount = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
 
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.schedule.arrivals import Arrival
-from cbench.harness.workload.schedule.lengths import Length
+from cbench.harness.workload.spec.distributions import Arrival, Length
 from cbench.harness.workload.spec.units import (
     Count,
     Limit,
@@ -15,10 +14,10 @@ from cbench.harness.workload.spec.units import (
     Rate,
     Relative,
     Seconds,
-    Section,
     Share,
     Span,
-    Tokens,
+    SpecModel,
+    TokenCount,
     Whole,
 )
 
@@ -29,7 +28,7 @@ DEFAULT_CLASS = "default"
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 
 
-class Slo(Section):
+class Slo(SpecModel):
     ttft: Limit | None = Field(None, description="A time, or a multiple of the idle median such as 10x.")
     tpot: Limit | None = None
     max_itl: Limit | None = Field(None, description="A request's longest gap between tokens.")
@@ -47,10 +46,10 @@ class Slo(Section):
         return {name: limit for name in LIMITS if (limit := getattr(self, name)) is not None}
 
 
-class Cancel(Section):
+class Cancel(SpecModel):
     share: Share = Field(1.0, description="The share of requests whose user gives up.")
     after: Span | None = Field(None, description="From the send.")
-    after_tokens: Tokens | None = None
+    after_tokens: TokenCount | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -59,25 +58,25 @@ class Cancel(Section):
         return self
 
 
-class Prefix(Section):
-    tokens: Tokens = Field(description="Shared tokens, which come before prompt_tokens.")
+class Prefix(SpecModel):
+    tokens: TokenCount = Field(description="Shared tokens, which come before prompt_tokens.")
     groups: Count = Field(1, description="How many different prefixes there are.")
 
 
-class Turns(Section):
+class Turns(SpecModel):
     count: Length
     think: Seconds = Field(0.0, description="The mean pause between a reply and the next turn.")
     think_cv: float = Field(0.0, ge=0, le=30, description="0 is a fixed pause, and 1 an exponential one.")
 
 
-class Columns(Section):
+class Columns(SpecModel):
     timestamp: Name | None = None
     input_length: Name | None = None
     output_length: Name | None = None
     prompt: Name | None = None
 
 
-class Trace(Section):
+class TraceConfig(SpecModel):
     path: str = Field(min_length=1, description="Relative to the workload file.")
     time_unit: Literal["ns", "us", "ms", "s", "m", "h"] | None = None
     day_first: bool | None = Field(None, description="Whether 03/04/2025 is the third of April.")
@@ -89,9 +88,9 @@ class Trace(Section):
     spread: bool = Field(False, description="Spread arrivals that share a coarse tick over that tick.")
     scale_prompt: Positive | None = None
     scale_output: Positive | None = None
-    max_prompt: Tokens | None = None
-    max_output: Tokens | None = None
-    block_tokens: Tokens | None = Field(None, description="Tokens for each of hash_ids.")
+    max_prompt: TokenCount | None = None
+    max_output: TokenCount | None = None
+    block_tokens: TokenCount | None = Field(None, description="Tokens for each of hash_ids.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -109,10 +108,10 @@ def _shorthand(key: str, short: Any, full: Any) -> BeforeValidator:
     return BeforeValidator(expand, json_schema_input_type=short | full)
 
 
-TraceFile = Annotated[Trace, _shorthand("path", str, Trace)]
+TraceFile = Annotated[TraceConfig, _shorthand("path", str, TraceConfig)]
 
 
-class Traffic(Section):
+class Traffic(SpecModel):
     """What a class has. At the top of a file these describe the only class, or are defaults for every class."""
 
     arrival: Arrival | None = None
@@ -130,7 +129,7 @@ class Traffic(Section):
     turns: Annotated[Turns, _shorthand("count", int, Turns)] | None = None
 
     @property
-    def rows(self) -> Trace | None:
+    def rows(self) -> TraceConfig | None:
         return self.trace or self.lengths or self.prompts
 
     @property

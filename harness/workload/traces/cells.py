@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from cbench.harness.arrays import Floats
 from cbench.harness.errors import BadInput
 from cbench.harness.workload.spec.units import UNIT_SECONDS, unit_named
-from cbench.harness.workload.spec.workload import Trace
-from cbench.harness.workload.traces.tables import Table
+from cbench.harness.workload.spec.workload import TraceConfig
+from cbench.harness.workload.traces.tables import TraceTable
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _SPACES = "[\\s\u00a0\u202f'_]"
@@ -39,7 +39,7 @@ def read_lengths(cells: pa.ChunkedArray) -> Floats:
     return _decimals(cells)
 
 
-def read_times(table: Table, trace: Trace) -> tuple[Floats, list[str]]:
+def read_times(table: TraceTable, trace: TraceConfig) -> tuple[Floats, list[str]]:
     """Seconds from any origin, and what had to be assumed."""
     cells = table.columns["timestamp"]
     if pa.types.is_timestamp(cells.type) or pa.types.is_duration(cells.type):
@@ -91,7 +91,7 @@ def _from_first(ticks: pa.ChunkedArray) -> Floats:
     return _floats(pc.subtract(ticks, pc.min(ticks)))
 
 
-def _in_seconds(amounts: Floats, table: Table, trace: Trace) -> tuple[Floats, list[str]]:
+def _in_seconds(amounts: Floats, table: TraceTable, trace: TraceConfig) -> tuple[Floats, list[str]]:
     valid, notes = amounts[np.isfinite(amounts)], []
     if not len(valid):
         return amounts, []
@@ -112,7 +112,7 @@ def _in_seconds(amounts: Floats, table: Table, trace: Trace) -> tuple[Floats, li
     return (amounts - valid.min()) * UNIT_SECONDS[unit or "s"], notes
 
 
-def _read_dates(cells: pa.ChunkedArray, samples: list[str], trace: Trace) -> Floats:
+def _read_dates(cells: pa.ChunkedArray, samples: list[str], trace: TraceConfig) -> Floats:
     """Splits each cell into a day, a time of day and a zone. A trace has few days, so those are read one by one."""
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):

@@ -44,13 +44,13 @@ _ROLES = ("timestamp", "input_length", "output_length", "prompt", "reply", "hash
 
 
 @dataclass(frozen=True)
-class Layout:
+class TraceLayout:
     format: TraceFormat
     columns: dict[str, str]  # from a role to the file's own name
     header_unit: str | None  # as in `timestamp_ms`
 
 
-def recognise(names: Sequence[str], chosen: Columns | None) -> Layout | None:
+def recognise(names: Sequence[str], chosen: Columns | None) -> TraceLayout | None:
     known = {_bare(name): name for name in names}
     units = {}
     for name in names:
@@ -67,7 +67,7 @@ def recognise(names: Sequence[str], chosen: Columns | None) -> Layout | None:
         has_lengths = {"input_length", "output_length"} <= set(columns)
         is_own = found["input_length"] or found["prompt"] or form is FORMATS[-1]
         if is_own and (has_lengths or "prompt" in columns) and set(form.needs.split()) <= set(known):
-            return Layout(form, columns, units.get(columns.get("timestamp", "")))
+            return TraceLayout(form, columns, units.get(columns.get("timestamp", "")))
     return None
 
 

@@ -12,17 +12,17 @@ import pyarrow.compute as pc
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize, seconds
-from cbench.harness.workload.schedule.randomness import Seed
+from cbench.harness.workload.schedule.sampling import Seed
 from cbench.harness.workload.spec.units import MAX_TOKENS
-from cbench.harness.workload.spec.workload import Trace
+from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.cells import read_lengths, read_times
-from cbench.harness.workload.traces.rows import Blocks, Rows, coarse_tick
-from cbench.harness.workload.traces.tables import Table, read_table
+from cbench.harness.workload.traces.rows import HashIds, TraceRows, coarse_tick
+from cbench.harness.workload.traces.tables import TraceTable, read_table
 
 _CHARACTERS_PER_TOKEN = 4
 
 
-def read_trace(trace: Trace) -> Rows:
+def read_trace(trace: TraceConfig) -> TraceRows:
     """Times are from the first row kept, at the trace's own speed."""
     path = Path(trace.path)
     if not path.is_file():
@@ -31,7 +31,7 @@ def read_trace(trace: Trace) -> Rows:
 
 
 @lru_cache(maxsize=2)  # a study replays one trace many times
-def _read(trace: Trace, _modified: int) -> Rows:
+def _read(trace: TraceConfig, _modified: int) -> TraceRows:
     notes: list[str] = []
     rows = _usable_rows(read_table(trace), trace, notes)
     pa.default_memory_pool().release_unused()
@@ -51,7 +51,7 @@ def _read(trace: Trace, _modified: int) -> Rows:
     return replace(rows, notes=tuple(f"{Path(trace.path).name}: {note}" for note in notes))
 
 
-def _usable_rows(table: Table, trace: Trace, notes: list[str]) -> Rows:
+def _usable_rows(table: TraceTable, trace: TraceConfig, notes: list[str]) -> TraceRows:
     columns = table.columns
     if not (total := len(next(iter(columns.values())))):
         raise BadInput(f"{trace.path} has no rows that can be read")
@@ -88,7 +88,7 @@ def _usable_rows(table: Table, trace: Trace, notes: list[str]) -> Rows:
         keep &= ~found
     if not keep.any():
         raise BadInput(f"{trace.path} has no usable rows: {'; '.join(notes) or 'all are empty'}")
-    rows = Rows(
+    rows = TraceRows(
         prompt_tokens=_whole(prompts),
         output_tokens=None if outputs is None else _whole(outputs),
         times=times,
@@ -102,7 +102,7 @@ def _holds_text(cells: pa.ChunkedArray) -> bool:
     return cells.type in (pa.string(), pa.large_string()) and cells.null_count < len(cells)
 
 
-def _lengths(table: Table, counts: str, texts: str) -> Floats | None:
+def _lengths(table: TraceTable, counts: str, texts: str) -> Floats | None:
     if counts in table.columns:
         return read_lengths(table.columns[counts])
     if texts in table.columns and _holds_text(table.columns[texts]):
@@ -114,7 +114,7 @@ def _whole(values: Floats) -> Ints:
     return np.rint(np.nan_to_num(values, posinf=0, neginf=0)).astype(np.int64)
 
 
-def _blocks(table: Table, trace: Trace) -> Blocks:
+def _blocks(table: TraceTable, trace: TraceConfig) -> HashIds:
     lists = table.columns["hash_ids"]
     if not pa.types.is_nested(lists.type):
         found = [[int(n) % 2**63 for n in re.findall(r"\d{1,30}", str(text or ""))] for text in lists.to_pylist()]
@@ -124,10 +124,10 @@ def _blocks(table: Table, trace: Trace) -> Blocks:
         ids = pc.list_flatten(lists).cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
     except pa.ArrowException as error:
         raise BadInput(f"{trace.path}: hash_ids must hold lists of whole numbers") from error
-    return Blocks(ids, counts.cumsum() - counts, counts, trace.block_tokens or table.layout.format.block_tokens)
+    return HashIds(ids, counts.cumsum() - counts, counts, trace.block_tokens or table.layout.format.block_tokens)
 
 
-def _in_order(rows: Rows, times: Floats, trace: Trace, notes: list[str]) -> Rows:
+def _in_order(rows: TraceRows, times: Floats, trace: TraceConfig, notes: list[str]) -> TraceRows:
     if late := int((times < np.maximum.accumulate(times)).sum()):
         notes.append(f"sorted {pluralize(late, 'row')} that came after a later time")
     order = np.argsort(times, kind="stable")

@@ -8,7 +8,7 @@ from cbench.harness.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)
-class Blocks:
+class HashIds:
     """`hash_ids`: rows that have the same id at some place have the same tokens up to there."""
 
     ids: Ints
@@ -19,24 +19,24 @@ class Blocks:
     def of(self, row: int) -> list[int]:
         return list(self.ids[self.starts[row] :][: self.counts[row]].tolist())
 
-    def take(self, rows: Ints) -> "Blocks":
+    def take(self, rows: Ints) -> "HashIds":
         return replace(self, starts=self.starts[rows], counts=self.counts[rows])
 
 
 @dataclass(frozen=True)
-class Rows:
+class TraceRows:
     prompt_tokens: Ints
     output_tokens: Ints | None
     times: Floats | None = None
     texts: list[str] | None = None
-    blocks: Blocks | None = None
+    blocks: HashIds | None = None
     tick_s: float | None = None  # set when the clock is so coarse that many arrivals share a tick
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.prompt_tokens)
 
-    def take(self, rows: Ints) -> "Rows":
+    def take(self, rows: Ints) -> "TraceRows":
         return replace(
             self,
             prompt_tokens=self.prompt_tokens[rows],

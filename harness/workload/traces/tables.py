@@ -16,9 +16,9 @@ import pyarrow.json
 import pyarrow.parquet
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.spec.workload import Trace
+from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
-from cbench.harness.workload.traces.formats import Layout, recognise
+from cbench.harness.workload.traces.formats import TraceLayout, recognise
 
 MAX_ROWS = 50_000_000
 _MAX_TITLE_LINES = 50
@@ -27,13 +27,13 @@ _HEAD_ROWS, _CHUNK_ROWS = 1000, 50_000
 
 
 @dataclass(frozen=True)
-class Table:
-    layout: Layout
+class TraceTable:
+    layout: TraceLayout
     columns: dict[str, pa.ChunkedArray]  # by role
     broken_rows: int = 0
 
 
-def read_table(trace: Trace) -> Table:
+def read_table(trace: TraceConfig) -> TraceTable:
     path = Path(trace.path)
     try:
         with open_bytes(path) as file:
@@ -54,7 +54,7 @@ def read_table(trace: Trace) -> Table:
         raise BadInput(f"{path} cannot be read as a trace: {str(error)[:200]}") from error
 
 
-def _layout(names: list[str], trace: Trace) -> Layout:
+def _layout(names: list[str], trace: TraceConfig) -> TraceLayout:
     if layout := recognise(names, trace.columns):
         return layout
     if not names:
@@ -65,12 +65,12 @@ def _layout(names: list[str], trace: Trace) -> Layout:
     )
 
 
-def _bounded(count: int, trace: Trace) -> None:
+def _bounded(count: int, trace: TraceConfig) -> None:
     if count > MAX_ROWS:
         raise BadInput(f"{trace.path} has more than {MAX_ROWS:,} rows; split it")
 
 
-def _read_parquet(file: IO[bytes], trace: Trace) -> Table:
+def _read_parquet(file: IO[bytes], trace: TraceConfig) -> TraceTable:
     parquet = pyarrow.parquet.ParquetFile(file)
     _bounded(parquet.metadata.num_rows, trace)
     layout = _layout(parquet.schema_arrow.names, trace)
@@ -78,10 +78,10 @@ def _read_parquet(file: IO[bytes], trace: Trace) -> Table:
     columns = {role: table[name] for role, name in layout.columns.items()}
     if "prompt" in columns and pa.types.is_nested(columns["prompt"].type):
         return _read_objects(table.to_pylist(), trace)
-    return Table(layout, columns)
+    return TraceTable(layout, columns)
 
 
-def _read_csv(text: IO[str], trace: Trace) -> Table:
+def _read_csv(text: IO[str], trace: TraceConfig) -> TraceTable:
     names, delimiter = _find_header(text, trace)
     layout, broken = _layout(names, trace), 0
     positions = {role: names.index(name) for role, name in layout.columns.items()}
@@ -117,18 +117,18 @@ def _read_csv(text: IO[str], trace: Trace) -> Table:
         pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
     )
     table = _gather(reader, trace)
-    return Table(layout, {role: table[f"c{position}"] for role, position in positions.items()}, broken)
+    return TraceTable(layout, {role: table[f"c{position}"] for role, position in positions.items()}, broken)
 
 
-def _gather(reader: pa.RecordBatchReader, trace: Trace) -> pa.Table:
+def _gather(reader: pa.RecordBatchReader, trace: TraceConfig) -> pa.TraceTable:
     batches, rows = [], 0
     for batch in reader:
         _bounded(rows := rows + len(batch), trace)
         batches.append(batch)
-    return pa.Table.from_batches(batches, reader.schema)
+    return pa.TraceTable.from_batches(batches, reader.schema)
 
 
-def _find_header(text: IO[str], trace: Trace) -> tuple[list[str], str]:
+def _find_header(text: IO[str], trace: TraceConfig) -> tuple[list[str], str]:
     """The first line that names a format's columns; failing that, the widest, for the message."""
     widest: list[str] = []
     for _ in range(_MAX_TITLE_LINES):
@@ -157,7 +157,7 @@ class _Utf8(io.RawIOBase):
         return size
 
 
-def _read_json_lines(text: IO[str], trace: Trace) -> Table:
+def _read_json_lines(text: IO[str], trace: TraceConfig) -> TraceTable:
     """Arrow's reader is several times faster, and takes a file only if every row is as regular as the first ones."""
     head = _read_objects(islice(_json_lines(text), _HEAD_ROWS), trace)
     text.seek(0)
@@ -167,7 +167,7 @@ def _read_json_lines(text: IO[str], trace: Trace) -> Table:
         with suppress(pa.ArrowException):
             blocks = pyarrow.json.ReadOptions(use_threads=False, block_size=1 << 22)
             table = _gather(pyarrow.json.open_json(io.BufferedReader(_Utf8(text)), blocks, how), trace)
-            return Table(head.layout, {role: table[name] for role, name in head.layout.columns.items()})
+            return TraceTable(head.layout, {role: table[name] for role, name in head.layout.columns.items()})
     with open_text(Path(trace.path)) as again:  # Arrow may still be reading ahead in the first
         return _read_objects(_json_lines(again), trace)
 
@@ -182,7 +182,7 @@ def _json_lines(text: IO[str]) -> Iterator[Any]:
                 yield None
 
 
-def _read_objects(items: Iterable[Any], trace: Trace) -> Table:
+def _read_objects(items: Iterable[Any], trace: TraceConfig) -> TraceTable:
     items = iter(items)
     head = list(islice(items, _HEAD_ROWS))
     layout = _layout(list(dict.fromkeys(key for item in head if isinstance(item, dict) for key in item)), trace)
@@ -201,7 +201,7 @@ def _read_objects(items: Iterable[Any], trace: Trace) -> Table:
             cells.setdefault("reply", [reply for _, reply in exchanges])
         for role, values in cells.items():
             chunks[role].append(_as_array(values))
-    return Table(layout, {role: _joined(arrays) for role, arrays in chunks.items()}, broken)
+    return TraceTable(layout, {role: _joined(arrays) for role, arrays in chunks.items()}, broken)
 
 
 def _first_exchange(prompt: Any) -> tuple[str | None, str | None]:

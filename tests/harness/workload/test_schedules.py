@@ -4,8 +4,8 @@ from scipy import stats
 
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard
-from cbench.harness.workload.schedule.prompts import Prompts
-from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.schedule.prompts import PromptGenerator
+from cbench.harness.workload.schedule.stats import schedule_stats
 from cbench.harness.workload.spec.files import dump_workload, load_workload, shipped_workloads, workload_from
 
 BASE = {"requests": 50_000, "arrival": {"rate": 10}, "prompt_tokens": 100, "output_tokens": 10}
@@ -28,8 +28,8 @@ def schedule(**keys):
 )
 def test_a_process_has_its_rate_cv_and_quantiles(arrival, cv):
     made = schedule(arrival=arrival | {"rate": 10})
-    facts = describe_schedule(made)
-    assert (facts["rate_per_s"], facts["gap_cv"]) == (pytest.approx(10, rel=0.04), pytest.approx(cv, rel=0.04))
+    facts = schedule_stats(made)
+    assert (facts.rate_per_s, facts.gap_cv) == (pytest.approx(10, rel=0.04), pytest.approx(cv, rel=0.04))
     if cv:
         quantiles = np.quantile(np.diff(made.arrivals()), [0.75, 0.95])
         assert quantiles == pytest.approx(stats.gamma(cv**-2, scale=0.1 * cv**2).ppf([0.75, 0.95]), rel=0.08)
@@ -75,8 +75,8 @@ def test_a_ramp_moves_its_rate_in_a_line(start, end, length):
     ids=lambda value: value["dist"] if isinstance(value, dict) else "",
 )
 def test_a_distribution_has_its_mean_and_quantiles(length, law):
-    got = describe_schedule(schedule(prompt_tokens=length))["prompt_tokens"]
-    assert [got[name] for name in ("mean", "p50", "p95", "p99")] == pytest.approx(
+    got = schedule_stats(schedule(prompt_tokens=length)).prompt_tokens
+    assert [getattr(got, name) for name in ("mean", "p50", "p95", "p99")] == pytest.approx(
         [law.mean(), *law.ppf([0.5, 0.95, 0.99])], rel=0.04
     )
 
@@ -119,7 +119,7 @@ def test_adding_a_class_leaves_the_others_unchanged():
 )
 def test_the_first_end_reached_ends_the_arrivals(keys, count, span_s):
     made = schedule(arrival={"process": "constant", "rate": 10}, **keys)
-    assert (made.planned, made.offered_s) == (count, pytest.approx(span_s))
+    assert (made.num_requests, made.offered_s) == (count, pytest.approx(span_s))
 
 
 def played(made, shard=None, service_s=1.0):
@@ -127,10 +127,10 @@ def played(made, shard=None, service_s=1.0):
     while not dispatcher.done:
         if open_ and open_[0][0] <= dispatcher.next_due:
             now, request = open_.pop(0)
-            dispatcher.ended(request, now)
+            dispatcher.finish(request, now)
         else:
             now = dispatcher.next_due
-        taken = dispatcher.take(now)
+        taken = dispatcher.pop_due(now)
         requests += taken
         open_ += [(now + service_s, request) for request in taken]
     return requests
@@ -170,8 +170,8 @@ def test_prompts_have_their_length_and_share_only_their_prefix():
     made = schedule(
         requests=200, prompt_tokens={"dist": "uniform", "min": 1, "max": 150_000}, prefix={"tokens": 20, "groups": 3}
     )
-    prompts, requests = Prompts([bytes([n]) for n in range(200)], "salt"), played(made)
-    texts = [prompts.new_part(request) for request in requests]
+    prompts, requests = PromptGenerator([bytes([n]) for n in range(200)], "salt"), played(made)
+    texts = [prompts.new_tokens(request) for request in requests]
     assert [len(text) for text in texts] == [request.prompt_tokens + 20 for request in requests]
     assert (len({text[:20] for text in texts}), len({text[:25] for text in texts})) == (3, 200)
 

@@ -8,7 +8,7 @@ import pytest
 
 from cbench.harness.errors import BadInput
 from cbench.harness.workload.schedule.build import build_schedule
-from cbench.harness.workload.schedule.stats import describe_schedule
+from cbench.harness.workload.schedule.stats import schedule_stats
 from cbench.harness.workload.spec.files import workload_from
 
 ROWS = [(0.0, 1200, 5), (1.5, 20, 60), (2.25, 300, 7), (4.0, 40, 1000)]
@@ -146,7 +146,7 @@ def test_a_file_that_is_no_trace_is_refused(read, content, message):
 def test_whatever_is_skipped_clipped_or_reordered_is_counted(read):
     schedule = read(csv() + "0.5,10,10\n6,,3\n7,x,3\n8,5,0\n9,5\n", max_prompt=250)
     notes = " ".join(schedule.notes)
-    assert schedule.planned == 5
+    assert schedule.num_requests == 5
     assert all(
         told in notes
         for told in ("1 malformed", "2 rows with a missing", "1 row with a length of 0", "sorted 1 row", "2 prompts")
@@ -158,7 +158,7 @@ def test_a_window_a_speed_and_a_scale(read):
         (0, 2, 10),
         (0.375, 30, 7),
     ]
-    assert describe_schedule(read(csv(), rate=30))["rate_per_s"] == pytest.approx(30)
+    assert schedule_stats(read(csv(), rate=30)).rate_per_s == pytest.approx(30)
     assert rows_of(read(csv(), {"warmup": "2s"})) == [(0.25, 300, 7), (2, 40, 1000)]
 
 
