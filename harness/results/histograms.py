@@ -20,7 +20,7 @@ def new_histogram() -> HdrHistogram:
 
 
 def add_seconds(histogram: HdrHistogram, seconds: Floats) -> None:
-    """Rounds to the histogram's own precision first, so that millions of values take thousands of calls."""
+    """Rounds to the histogram's precision first, so that millions of values take thousands of calls."""
     totals: Counter[float] = Counter()
     for start in range(0, len(seconds), _CHUNK):
         fraction, exponent = np.frexp(np.clip(np.rint(seconds[start : start + _CHUNK] * 1e6), 0, _MAX_US))
@@ -39,7 +39,8 @@ def write_histograms(folder: Path, info: RunInfo, latencies: Iterable[tuple[str,
     ]
     for name, seconds in latencies:
         if len(seconds):
-            add_seconds(histogram := new_histogram(), seconds)
+            histogram = new_histogram()
+            add_seconds(histogram, seconds)
             lines.append(
                 f"Tag={name},0.000,{info.ended_s or 0:.3f},{seconds.max() * 1e3:.3f},{histogram.encode().decode()}"
             )

@@ -1,46 +1,163 @@
-"""Batches appended as the run goes, so that a crash loses only the last of them."""
+"""journal.bin: records appended as the run goes, so that a crash loses only the last of them.
+
+Each record is a frame of its own: a marker, the payload's length and CRC-32, then the payload. After damage the reader
+resumes at the next marker. The first frame is a header that is rewritten in place, which works even on a full disk.
+"""
 
 import fcntl
-from collections.abc import Iterator
+import mmap
+import os
+import re
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
-from cbench.harness.results.records import RecordBatch
+from cbench.harness.errors import CbenchError
+from cbench.harness.results.records import Record, RecordBatch
 
-_HEADER = 4
-_decode = msgspec.msgpack.Decoder(RecordBatch).decode
+_MARKER = b"\xc1cbj"  # MessagePack never uses 0xc1 as a type byte
+_FRAME = struct.Struct(">4sII")
+_HEADER = struct.Struct(">QI")  # the file's size when it was closed (0 until then), and the errno of a failed write
+_LENGTH_BYTES = 4
+_UNFRAMED_BATCH = re.compile(rb"(?s).{4}[\x81-\x8f]\xa5now_s")  # a length, then a map whose first key is now_s
+
+_encode = msgspec.msgpack.encode
+_decode_batch = msgspec.msgpack.Decoder(RecordBatch).decode
+_decode_record = msgspec.msgpack.Decoder(Record).decode
+
+# A payload's first byte says what it holds.
+_HEADER_KIND, _BATCH, _BEGUN, _RECORD = b"H", b"S", b"B", b"R"
+_DECODERS: dict[bytes, Callable[[bytes], RecordBatch]] = {
+    _BATCH: _decode_batch,
+    _BEGUN: lambda body: RecordBatch(0.0, begun=[_decode_record(body)]),
+    _RECORD: lambda body: RecordBatch(0.0, records=[_decode_record(body)]),
+}
 
 
 def pack(batch: RecordBatch) -> bytes:
-    body = msgspec.msgpack.encode(batch)
-    return len(body).to_bytes(_HEADER) + body
+    """A length-prefixed batch, for the pipe from a load worker."""
+    body = _encode(batch)
+    return len(body).to_bytes(_LENGTH_BYTES) + body
 
 
-def unpack(file: IO[bytes]) -> Iterator[RecordBatch]:
-    """Ends quietly at a batch that was cut short."""
-    while size := int.from_bytes(file.read(_HEADER)):
+def unpack(pipe: IO[bytes]) -> Iterator[RecordBatch]:
+    """Stops at a batch that was cut short, as when the worker dies."""
+    while size := int.from_bytes(pipe.read(_LENGTH_BYTES)):
         try:
-            yield _decode(file.read(size))
+            yield _decode_batch(pipe.read(size))
         except msgspec.DecodeError:
             return
 
 
+def _frame(kind: bytes, body: bytes) -> bytes:
+    payload = kind + body
+    return _FRAME.pack(_MARKER, len(payload), zlib.crc32(payload)) + payload
+
+
 class Journal:
-    """It is locked for as long as its writer lives."""
+    """The writer. It holds a lock on the file until it is closed."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("xb", buffering=0)
-        fcntl.flock(self._file, fcntl.LOCK_EX)
+        self._errno = 0
+        try:
+            self._file = path.open("xb", buffering=0)
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            self._write(self._header(closed_size=0))
+        except OSError as error:
+            raise CbenchError(f"{path} cannot be written: {error.strerror}") from error
 
     def append(self, batch: RecordBatch) -> None:
-        data = memoryview(pack(batch))
-        while data:
-            data = data[self._file.write(data) :]
+        frames = [_frame(_BATCH, _encode(msgspec.structs.replace(batch, records=[], begun=[])))]
+        frames += [_frame(_BEGUN, _encode(record)) for record in batch.begun]
+        frames += [_frame(_RECORD, _encode(record)) for record in batch.records]
+        try:
+            self._write(b"".join(frames))
+        except OSError as error:
+            self._errno = error.errno or 0
+            raise
 
     def close(self) -> None:
-        self._file.close()
+        with self._file, suppress(OSError):
+            os.pwrite(self._file.fileno(), self._header(closed_size=self._file.tell()), 0)
+
+    def _header(self, closed_size: int) -> bytes:
+        return _frame(_HEADER_KIND, _HEADER.pack(closed_size, self._errno))
+
+    def _write(self, data: bytes) -> None:
+        remaining = memoryview(data)
+        while remaining:
+            remaining = remaining[self._file.write(remaining) :]
+
+
+class JournalReader:
+    """Iterates over what can be read. The attributes are final once the iteration ends."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.size = self.unread_bytes = path.stat().st_size
+        self.has_checksums = False
+        self.closed_size = 0  # 0 if the writer never closed it
+        self.write_error: str | None = None
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.size < self.closed_size
+
+    def __iter__(self) -> Iterator[RecordBatch]:
+        if not self.size:
+            return
+        with self._path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield from self._read_frames(data)
+            if not self.has_checksums:
+                yield from self._read_unframed(data)
+
+    def _read_frames(self, data: mmap.mmap) -> Iterator[RecordBatch]:
+        start = data.find(_MARKER, 0)
+        while 0 <= start <= self.size - _FRAME.size:
+            _, length, checksum = _FRAME.unpack_from(data, start)
+            end = start + _FRAME.size + length
+            payload = data[start + _FRAME.size : end] if end <= self.size else b""
+            if not payload or zlib.crc32(payload) != checksum:
+                start = data.find(_MARKER, start + 1)
+                continue
+            self.has_checksums = True
+            self.unread_bytes -= end - start
+            kind, body = payload[:1], payload[1:]
+            if kind == _HEADER_KIND:
+                self.closed_size, errno = _HEADER.unpack(body)
+                self.write_error = os.strerror(errno) if errno else None
+            else:
+                yield _DECODERS[kind](body)
+            start = data.find(_MARKER, end)
+
+    def _read_unframed(self, data: mmap.mmap) -> Iterator[RecordBatch]:
+        """cbench 0.1 wrote length-prefixed batches with no checksums, so there damage costs a whole batch."""
+        position = 0
+        while match := _UNFRAMED_BATCH.search(data, position):
+            body_start = match.start() + _LENGTH_BYTES
+            end = body_start + int.from_bytes(data[match.start() : body_start])
+            try:
+                batch = _decode_batch(data[body_start:end])
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                position = match.end()
+                continue
+            position = end if end <= self.size else match.end()
+            if _is_rectangular(batch.steps):
+                self.unread_bytes -= min(end, self.size) - match.start()
+                yield batch
+
+
+def _is_rectangular(columns: dict[str, Sequence[Any]]) -> bool:
+    """Whether the step log's columns have one length, and each holds only numbers or only text."""
+    return len({len(column) for column in columns.values()}) <= 1 and all(
+        {type(value) for value in column} <= ({str} if name == "blocked_by" else {int, float})
+        for name, column in columns.items()
+    )
 
 
 def is_being_written(path: Path) -> bool:

@@ -1,8 +1,9 @@
-"""What every target gives back. Times are seconds from the start of the measured part.
+"""The records that every target returns. Times are seconds from the start of the measured part.
 
 Journals hold these as arrays, so a new field goes last and has a default.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
@@ -12,12 +13,12 @@ from cbench.harness.workload.schedule.dispatch import WorkloadRequest
 Outcome = Literal["ok", "error", "timeout", "rejected", "cancelled", "unfinished"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
-# The harness's own values of `code`. Any other is the server's.
+# Values of `code` that the client sets. Any other comes from the server.
 UNREACHABLE, BROKEN, CLIENT_FAULT = "unreachable", "connection_broken", "client_fault"
 
 
 class ServerStats(Struct, gc=False):
-    """What the bundled engine tells of a request."""
+    """Per-request statistics that the bundled or simulated engine reports."""
 
     queue_s: float | None = None
     preemptions: int | None = None
@@ -39,7 +40,7 @@ class Record(Struct, array_like=True, gc=False):
     outcome: Outcome = "unfinished"
     error: str | None = None
     code: str | None = None
-    begun_s: float | None = None  # when the client turned to it; opening a connection comes after
+    begun_s: float | None = None  # when the client started on it, before opening a connection
     sent_s: float | None = None
     first_answer_s: float | None = None  # the first token that is not reasoning
     ended_s: float | None = None
@@ -59,8 +60,8 @@ class Record(Struct, array_like=True, gc=False):
 def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
     stream = request.stream
     asked = request.prompt_tokens + (earlier_tokens if request.turn else stream.prefix_tokens)
-    place = (stream.name, request.index, request.turn)
-    return Record(*place, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
+    key = (stream.name, request.index, request.turn)
+    return Record(*key, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
 
 
 class RecordBatch(Struct, omit_defaults=True):
@@ -68,10 +69,10 @@ class RecordBatch(Struct, omit_defaults=True):
 
     now_s: float
     records: list[Record] = []
-    begun: list[Record] = []  # still in flight; each stands in until its own record comes
-    steps: dict[str, Any] = {}  # columns
+    begun: list[Record] = []  # still in flight; placeholders until their final records arrive
+    steps: dict[str, Sequence[Any]] = {}  # the step log, by column
     samples: list[dict[str, float]] = []  # of the server's metrics
-    abandoned: dict[str, ServerStats] = {}  # by request_id: a reply cannot carry these once its client has left
+    abandoned: dict[str, ServerStats] = {}  # by request_id: a response cannot carry these after a disconnect
     loop_lag_s: list[float] = []
     in_flight: int | None = None
     heard_s: float | None = None  # when the server last sent a byte

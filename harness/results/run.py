@@ -1,52 +1,57 @@
 """A run in memory, read from its Parquet files or from its journal."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cbench.harness.arrays import Floats, Ints
+from cbench.harness.arrays import Floats, Ints, Mask
 from cbench.harness.errors import BadInput
+from cbench.harness.formatting import pluralize
 from cbench.harness.results import folder as files
 from cbench.harness.results.folder import RunInfo, read_info, replacing
-from cbench.harness.results.journal import is_being_written, unpack
+from cbench.harness.results.journal import JournalReader, is_being_written
 from cbench.harness.results.records import Record, RecordBatch, ServerStats
 
-_TEXT, _WHOLE, _TIME = pa.string(), pa.int64(), pa.float64()
+_TEXT, _INT, _TIME = pa.string(), pa.int64(), pa.float64()
 _RECORD_COLUMNS = {
     "outcome": _TEXT,
     "error": _TEXT,
     "scheduled_s": _TIME,
     "sent_s": _TIME,
-    "prompt_tokens": _WHOLE,
-    "output_tokens": _WHOLE,
+    "prompt_tokens": _INT,
+    "output_tokens": _INT,
     "reply_digest": _TEXT,
-    "index": _WHOLE,
-    "turn": _WHOLE,
+    "index": _INT,
+    "turn": _INT,
     "due_s": _TIME,
     "begun_s": _TIME,
     "first_answer_s": _TIME,
     "ended_s": _TIME,
-    "asked_prompt_tokens": _WHOLE,
-    "asked_output_tokens": _WHOLE,
+    "asked_prompt_tokens": _INT,
+    "asked_output_tokens": _INT,
     "counted_by": _TEXT,
     "finish_reason": _TEXT,
     "code": _TEXT,
     "request_id": _TEXT,
-    "replica": _WHOLE,
+    "replica": _INT,
 }
-_FIGURE_COLUMNS = {name: _TIME if name.endswith("_s") else _WHOLE for name in ServerStats.__struct_fields__}
+_SERVER_COLUMNS = {name: _TIME if name.endswith("_s") else _INT for name in ServerStats.__struct_fields__}
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
-_GROUP_EVENTS = 1 << 16  # bounds the memory that writing takes
+_EVENTS_PER_ROW_GROUP = 1 << 16  # bounds the memory that writing takes
+_RECORDS_PER_TABLE = 2000  # bounds the memory that reading takes
+_KILLED = "the run was killed, and its records were recovered from the journal"
+_RESULTS_NOT_WRITTEN = "the run ended without writing its results, as on a full disk; its records were recovered"
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,11 @@ class Events:
     def counts(self) -> Ints:
         return np.diff(self.starts)
 
-    def at(self, values: Any, places: Ints) -> Floats:
-        """One value for each request; NaN for a request with no events."""
-        found = np.full(len(places), np.nan)
-        found[self.counts > 0] = values[places[self.counts > 0]]
-        return found
+    def at(self, values: Any, indices: Ints) -> Floats:
+        """`values[indices]`, one for each request; NaN for a request with no events."""
+        selected = np.full(len(indices), np.nan)
+        selected[self.counts > 0] = values[indices[self.counts > 0]]
+        return selected
 
 
 @dataclass(frozen=True)
@@ -74,42 +79,72 @@ class Run:
     requests: pd.DataFrame  # in order of arrival
     events: Events
     steps: pd.DataFrame | None = None
-    samples: pd.DataFrame | None = None
+    samples: pd.DataFrame | None = None  # the server's scraped metrics
+    keep_journal: bool = False  # it is damaged, and may hold more than could be read
 
 
 def read_run(folder: Path) -> Run:
-    info, journal = read_info(folder), folder / files.JOURNAL
-    if journal.exists():
-        if is_being_written(journal):
-            raise BadInput(f"the run in {folder} is still going; wait for it, or stop it with Ctrl-C")
-        with journal.open("rb") as file:
-            return run_from_batches(info, unpack(file))
+    info, path = read_info(folder), folder / files.JOURNAL
+    if not path.exists():
+        return _read_parquet(folder, info)
+    if is_being_written(path):
+        raise BadInput(f"the run in {folder} is still going; wait for it, or stop it with Ctrl-C")
+    journal = JournalReader(path)
+    run = run_from_batches(msgspec.structs.replace(info), journal)
+    damage = _describe_damage(journal, info, len(run.requests))
+    if damage and (folder / files.REQUESTS).exists():  # written from this journal earlier, so it has no less
+        return replace(_read_parquet(folder, info), keep_journal=True)
+    if journal.write_error and info.status == "running":
+        run.info.status, run.info.failure = "failed", f"its records could not be written: {journal.write_error}"
+    elif info.status == "running":
+        run.info.status = "interrupted"
+        run.info.failure = (_RESULTS_NOT_WRITTEN if journal.closed_size else _KILLED) + (
+            f"; {damage}" if damage else ""
+        )
+    elif damage and info.status == "complete":
+        run.info.status, run.info.failure = "interrupted", damage
+    return replace(run, keep_journal=bool(damage))
+
+
+def _describe_damage(journal: JournalReader, info: RunInfo, num_records: int) -> str | None:
+    if journal.is_truncated:
+        return f"{files.JOURNAL} is truncated: it has {journal.size:,} of its {journal.closed_size:,} bytes"
+    if journal.unread_bytes:
+        return f"{files.JOURNAL} is truncated or damaged: {pluralize(journal.unread_bytes, 'byte')} cannot be read"
+    if info.status == "complete" and not journal.closed_size and num_records < (info.planned_requests or 1):
+        return f"{files.JOURNAL} is truncated: it has only {pluralize(num_records, 'record')}"
+    return None
+
+
+def _read_parquet(folder: Path, info: RunInfo) -> Run:
     try:
         table = pq.read_table(folder / files.REQUESTS)
         steps, samples = (
-            pd.read_parquet(p) if p.exists() else None for p in (folder / files.STEPS, folder / files.SAMPLES)
+            pd.read_parquet(path) if path.exists() else None for path in (folder / files.STEPS, folder / files.SAMPLES)
         )
-        lists = [table[name].combine_chunks() for name in _EVENT_COLUMNS]
-        starts = np.concatenate([[0], pc.list_value_length(lists[0]).to_numpy().cumsum()]).astype(np.int64)
-        events = Events(lists[0].flatten().to_numpy(), lists[1].flatten().to_numpy(), starts)
+        times, tokens = (table[name].combine_chunks() for name in _EVENT_COLUMNS)
+        starts = np.concatenate([[0], pc.list_value_length(times).to_numpy().cumsum()]).astype(np.int64)
+        events = Events(times.flatten().to_numpy(), tokens.flatten().to_numpy(), starts)
         return Run(info, _frame(table.drop_columns(list(_EVENT_COLUMNS))), events, steps, samples)
     except (OSError, KeyError, pa.ArrowException) as error:
         raise BadInput(f"the records in {folder} are missing or damaged: {error}") from error
 
 
 def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
-    """A run that never recorded its end was killed, and counts as interrupted."""
+    """Also sets the end time and the client's loop lag in `info`."""
     tables, steps, samples, loop_lags = [], [], list[dict[str, float]](), list[float]()
-    begun: dict[tuple[str, int], Record] = {}
+    in_flight: dict[tuple[str, int, int], Record] = {}
     abandoned: dict[str, ServerStats] = {}
     pending: list[Record] = []
     events: list[tuple[bytes, bytes]] = []
     now_s = 0.0
     for batch in batches:
-        begun |= {(record.traffic_class, record.index): record for record in batch.begun}
+        for record in batch.begun:
+            in_flight[record.traffic_class, record.index, record.turn] = record
         for record in batch.records:
-            begun.pop((record.traffic_class, record.index), None)
-        if len(pending := pending + batch.records) > 2000:
+            in_flight.pop((record.traffic_class, record.index, record.turn), None)
+        pending += batch.records
+        if len(pending) > _RECORDS_PER_TABLE:
             tables.append(_table(pending, events))
             pending = []
         if batch.steps:
@@ -118,11 +153,11 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
         loop_lags += batch.loop_lag_s
         abandoned |= batch.abandoned
         now_s = max(now_s, batch.now_s)
-    requests = _frame(pa.concat_tables([*tables, _table([*pending, *begun.values()], events)]))
-    for row, name in requests["request_id"][requests["request_id"].isin(abandoned)].items():
-        requests.loc[row, list(_FIGURE_COLUMNS)] = np.array(
-            [getattr(abandoned[name], f) for f in _FIGURE_COLUMNS], float
-        )
+    requests = _frame(pa.concat_tables([*tables, _table([*pending, *in_flight.values()], events)]))
+    for row, request_id in requests["request_id"][requests["request_id"].isin(abandoned)].items():
+        stats = msgspec.structs.astuple(abandoned[request_id])
+        requests.loc[row, list(_SERVER_COLUMNS)] = np.array(stats, float)
+    requests = requests[requests["class"].isin(info.classes)]  # a journal with no checksums may garble a name
     requests = requests.sort_values(["scheduled_s", "index", "class"])
     ordered = _join_events(events, requests.index.tolist())
     requests = requests.reset_index(drop=True)
@@ -130,8 +165,6 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
     requests["first_token_s"] = ordered.at(ordered.times, ordered.starts[:-1])
     requests["last_token_s"] = ordered.at(ordered.times, ordered.starts[1:] - 1)
 
-    if info.status == "running":
-        info.status, info.failure = "interrupted", "the run was killed, and its records were recovered from the journal"
     info.ended_s = now_s
     if loop_lags:
         lags_ms = np.percentile(loop_lags, [50, 95, 99, 100]) * 1e3
@@ -147,7 +180,7 @@ def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table
     columns = {"class": pa.array([record.traffic_class for record in records], _TEXT)}
     for name, kind in _RECORD_COLUMNS.items():
         columns[name] = pa.array([getattr(record, name) for record in records], kind)
-    for name, kind in _FIGURE_COLUMNS.items():
+    for name, kind in _SERVER_COLUMNS.items():
         columns[name] = pa.array([record.figures and getattr(record.figures, name) for record in records], kind)
     return pa.table(columns)
 
@@ -155,7 +188,7 @@ def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table
 def _frame(table: pa.Table) -> pd.DataFrame:
     """Counts that may be unknown are floats here, so that NaN can stand for null."""
     frame = table.to_pandas()
-    return frame.astype(dict.fromkeys([*_FIGURE_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float))
+    return frame.astype(dict.fromkeys([*_SERVER_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float))
 
 
 def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:
@@ -165,14 +198,14 @@ def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:
     return Events(np.frombuffer(times), np.frombuffer(tokens, np.int32), starts)
 
 
-def write_records(folder: Path, run: Run, good: Any) -> None:
-    """Puts Parquet files in the journal's place."""
+def write_records(folder: Path, run: Run, good: Mask | None) -> None:
+    """Replaces the journal with Parquet files."""
     frame, events = run.requests.assign(good=good), run.events
     names = [*_FIRST_COLUMNS, *(name for name in frame if name not in _FIRST_COLUMNS)]
-    kinds = _RECORD_COLUMNS | _FIGURE_COLUMNS | {"id": _WHOLE, "class": _TEXT, "good": pa.bool_()}
+    kinds = _RECORD_COLUMNS | _SERVER_COLUMNS | {"id": _INT, "class": _TEXT, "good": pa.bool_()}
     scalars = pa.table({name: pa.array(frame[name], kinds.get(name, _TIME), from_pandas=True) for name in names})
 
-    def group(first: int, end: int) -> pa.Table:
+    def row_group(first: int, end: int) -> pa.Table:
         table, starts = scalars[first:end], events.starts[first : end + 1]
         for name, values in zip(_EVENT_COLUMNS, (events.times, events.tokens), strict=True):
             lists = pa.ListArray.from_arrays((starts - starts[0]).astype(np.int32), values[starts[0] : starts[-1]])
@@ -180,17 +213,19 @@ def write_records(folder: Path, run: Run, good: Any) -> None:
         return table
 
     edges = sorted(
-        {0, *np.searchsorted(events.starts, range(0, events.starts[-1], _GROUP_EVENTS)).tolist(), len(frame)}
+        {0, *np.searchsorted(events.starts, range(0, events.starts[-1], _EVENTS_PER_ROW_GROUP)).tolist(), len(frame)}
     )
-    with (
-        replacing(folder / files.REQUESTS) as path,
-        pq.ParquetWriter(path, group(0, 0).schema, compression="zstd") as out,
-    ):
-        for first, end in pairwise(edges):
-            out.write_table(group(first, end))
     for name, extra in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
         if extra is not None:
             with replacing(folder / name) as path:
                 extra.to_parquet(path, compression="zstd", index=False)
     files.write_json(folder / files.INFO, run.info)
-    (folder / files.JOURNAL).unlink(missing_ok=True)
+    # Written last, so that where requests.parquet exists, the other files are whole.
+    with (
+        replacing(folder / files.REQUESTS) as path,
+        pq.ParquetWriter(path, row_group(0, 0).schema, compression="zstd") as out,
+    ):
+        for first, end in pairwise(edges):
+            out.write_table(row_group(first, end))
+    if not run.keep_journal:
+        (folder / files.JOURNAL).unlink(missing_ok=True)

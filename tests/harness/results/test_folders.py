@@ -12,10 +12,10 @@ import cbench as api
 VERSION_1 = Path(__file__).parents[2] / "fixtures" / "format-1"
 
 
-def figures(content):
+def numbers(content):
     """Every number and null of a summary, by its path."""
     if isinstance(content, dict):
-        return {f"{key}.{path}": value for key, inner in content.items() for path, value in figures(inner).items()}
+        return {f"{key}.{path}": value for key, inner in content.items() for path, value in numbers(inner).items()}
     return {} if isinstance(content, str | list) else {"": content}
 
 
@@ -23,13 +23,27 @@ def figures(content):
 def test_a_run_folder_of_format_1_opens_whole(cbench, name):
     """These fixtures are never rewritten: a release that cannot pass this has broken its users' results."""
     folder = shutil.copytree(VERSION_1 / name, cbench.home / name)
-    stored = figures(json.loads((folder / "summary.json").read_text()))
+    stored = numbers(json.loads((folder / "summary.json").read_text()))
     cbench("report", folder)
-    rebuilt = figures(json.loads((folder / "summary.json").read_text()))
+    rebuilt = numbers(json.loads((folder / "summary.json").read_text()))
     assert {path: rebuilt[path] for path in stored} == pytest.approx(stored) and stored["requests.ok."] > 0
     cbench("export", folder)
     cbench.into_folder("compare", folder, folder)
     cbench.into_folder("run", "--like", folder, "--requests", 5, "--simulate", VERSION_1 / "profile.json")
+
+
+@pytest.mark.parametrize(
+    ("kind", "facts"),
+    [("sweep", ["--max-seqs 4", "42.7", "321 ms"]), ("capacity", ["12.8", "87.4%"]), ("compare", ["2.98 ms", "98"])],
+)
+def test_a_study_folder_of_format_1_opens_whole(cbench, kind, facts):
+    folder = shutil.copytree(VERSION_1 / kind, cbench.home / kind)
+    cbench("report", folder)
+    cbench("export", folder)
+    for name in ("report.html", "summary.md"):
+        text = (folder / name).read_text()
+        assert [fact for fact in facts if fact not in text] == []
+    assert (folder / f"{kind}.json").read_bytes() == (VERSION_1 / kind / f"{kind}.json").read_bytes()
 
 
 @pytest.mark.parametrize("file", ["run.json", "summary.json"])
