@@ -35,6 +35,7 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
     dtype = _choose_dtype(options.dtype, gpu=gpu)
     torch.set_num_threads(options.threads or (1 if gpu else default_threads()))
     keep_freed_memory()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and every eager step has a new one
     tuned_cpu = not gpu and not options.eager and dtype == torch.float32
     packed = tuned_cpu and can_pack()
     _check_weights_fit(options, checkpoint, device, dtype)

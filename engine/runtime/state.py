@@ -1,5 +1,6 @@
 """What stays on the device between steps: the KV cache, and a row for each slot. A step uploads only changes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,27 @@ from cbench.engine.core.config import BLOCK_SIZE, Limits, blocks_for
 from cbench.engine.core.outputs import BlockCopy, BlockTableWrite, Plan
 from cbench.engine.core.shape import ModelShape
 
+SWAP_PIECE_BYTES = 1 << 27
+
+
+class SwapSpace:
+    """KV blocks in host memory.
+
+    torch rounds each pinned allocation up to a power of two, which could double one large tensor. So the blocks are
+    allocated in pieces that each just fill one.
+    """
+
+    def __init__(self, num_blocks: int, block: tuple[int, ...], dtype: torch.dtype, *, pin_memory: bool) -> None:
+        self._piece_blocks = max(SWAP_PIECE_BYTES // (math.prod(block) * dtype.itemsize), 1)
+        self.pieces = [
+            torch.empty((min(self._piece_blocks, num_blocks - first), *block), dtype=dtype, pin_memory=pin_memory)
+            for first in range(0, num_blocks, self._piece_blocks)
+        ]
+
+    def __getitem__(self, block: int) -> Tensor:
+        piece, index = divmod(block, self._piece_blocks)
+        return self.pieces[piece][index]
+
 
 class DeviceState:
     """There is one slot and one block more than the scheduler knows. Padding rows write there."""
@@ -21,7 +43,7 @@ class DeviceState:
         slots = limits.max_seqs + 1
         block = (shape.layers, 2, BLOCK_SIZE, shape.kv_heads, shape.head_dim)  # whole, so a swap is one copy
         self.kv_cache = _zeros((limits.kv_blocks + 1, *block), device, dtype)
-        self.swap_space = torch.empty((limits.swap_blocks, *block), dtype=dtype, pin_memory=device.type == "cuda")
+        self.swap_space = SwapSpace(limits.swap_blocks, block, dtype, pin_memory=device.type == "cuda")
 
         self.host_block_tables = np.zeros((slots, blocks_for(limits.max_context)), np.int32)
         self.host_block_tables[self.padding_slot] = self.padding_block
