@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import msgspec
 
@@ -147,17 +147,19 @@ class JournalReader:
                 position = match.end()
                 continue
             position = end if end <= self.size else match.end()
-            if _is_rectangular(batch.steps):
+            if _is_valid_step_log(batch.steps):
                 self.unread_bytes -= min(end, self.size) - match.start()
                 yield batch
 
 
-def _is_rectangular(columns: dict[str, Sequence[Any]]) -> bool:
-    """Whether the step log's columns have one length, and each holds only numbers or only text."""
-    return len({len(column) for column in columns.values()}) <= 1 and all(
-        {type(value) for value in column} <= ({str} if name == "blocked_by" else {int, float})
-        for name, column in columns.items()
-    )
+def _is_valid_step_log(columns: dict[str, Sequence[Any]]) -> bool:
+    def is_valid(name: str, value: object) -> bool:
+        if name == "blocked_by":
+            return isinstance(value, str)
+        return type(value) in (int, float) and -(2**53) < cast(float, value) < 2**53
+
+    lengths = {len(column) for column in columns.values()}
+    return len(lengths) <= 1 and all(is_valid(name, value) for name in columns for value in columns[name])
 
 
 def is_being_written(path: Path) -> bool:

@@ -27,6 +27,9 @@ class ServerStats(Struct, gc=False):
     recomputed_tokens: int | None = None
     cached_tokens: int | None = None
     cancel_to_release_s: float | None = None
+    # Seconds after its arrival at the engine, one for each preemption. A request that never resumed has fewer resumes.
+    preempted_at_s: tuple[float, ...] = ()
+    resumed_at_s: tuple[float, ...] = ()
 
 
 class Record(Struct, array_like=True, gc=False):

@@ -45,7 +45,12 @@ _RECORD_COLUMNS = {
     "request_id": _TEXT,
     "replica": _INT,
 }
-_SERVER_COLUMNS = {name: _TIME if name.endswith("_s") else _INT for name in ServerStats.__struct_fields__}
+_PREEMPTION_COLUMNS = dict.fromkeys(("preempted_at_s", "resumed_at_s"), pa.list_(_TIME))
+_SERVER_COLUMNS = {
+    name: _TIME if name.endswith("_s") else _INT
+    for name in ServerStats.__struct_fields__
+    if name not in _PREEMPTION_COLUMNS
+}
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
 _EVENTS_PER_ROW_GROUP = 1 << 16  # bounds the memory that writing takes
@@ -155,8 +160,10 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
         now_s = max(now_s, batch.now_s)
     requests = _frame(pa.concat_tables([*tables, _table([*pending, *in_flight.values()], events)]))
     for row, request_id in requests["request_id"][requests["request_id"].isin(abandoned)].items():
-        stats = msgspec.structs.astuple(abandoned[request_id])
-        requests.loc[row, list(_SERVER_COLUMNS)] = np.array(stats, float)
+        stats = abandoned[request_id]
+        requests.loc[row, list(_SERVER_COLUMNS)] = np.array([getattr(stats, name) for name in _SERVER_COLUMNS], float)
+        for name in _PREEMPTION_COLUMNS:
+            requests.at[row, name] = list(getattr(stats, name)) or None
     requests = requests[requests["class"].isin(info.classes)]  # a journal with no checksums may garble a name
     requests = requests.sort_values(["scheduled_s", "index", "class"])
     ordered = _join_events(events, requests.index.tolist())
@@ -182,12 +189,17 @@ def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table
         columns[name] = pa.array([getattr(record, name) for record in records], kind)
     for name, kind in _SERVER_COLUMNS.items():
         columns[name] = pa.array([record.figures and getattr(record.figures, name) for record in records], kind)
+    for name, kind in _PREEMPTION_COLUMNS.items():
+        columns[name] = pa.array([getattr(record.figures, name, None) or None for record in records], kind)
     return pa.table(columns)
 
 
 def _frame(table: pa.Table) -> pd.DataFrame:
     """Counts that may be unknown are floats here, so that NaN can stand for null."""
     frame = table.to_pandas()
+    for name in _PREEMPTION_COLUMNS:
+        if name not in frame:  # cbench 0.1 did not record them
+            frame[name] = None
     return frame.astype(dict.fromkeys([*_SERVER_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float))
 
 
@@ -202,7 +214,7 @@ def write_records(folder: Path, run: Run, good: Mask | None) -> None:
     """Replaces the journal with Parquet files."""
     frame, events = run.requests.assign(good=good), run.events
     names = [*_FIRST_COLUMNS, *(name for name in frame if name not in _FIRST_COLUMNS)]
-    kinds = _RECORD_COLUMNS | _SERVER_COLUMNS | {"id": _INT, "class": _TEXT, "good": pa.bool_()}
+    kinds = _RECORD_COLUMNS | _SERVER_COLUMNS | _PREEMPTION_COLUMNS | {"id": _INT, "class": _TEXT, "good": pa.bool_()}
     scalars = pa.table({name: pa.array(frame[name], kinds.get(name, _TIME), from_pandas=True) for name in names})
 
     def row_group(first: int, end: int) -> pa.Table:
