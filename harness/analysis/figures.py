@@ -7,7 +7,7 @@ import numpy as np
 from cbench.harness.analysis.judged import Mask, RequestMetrics
 from cbench.harness.arrays import Floats
 from cbench.harness.results.records import OUTCOMES
-from cbench.harness.workload.spec.workload import LIMITS
+from cbench.harness.workload.spec.slo import LIMITS
 
 LATENCIES = ("queue", "ttft", "ttft_from_send", "first_answer", "itl", "tpot", "e2e", "preempted", "cancel_to_release")
 PERCENTILES = {"p50": 50, "p95": 95, "p99": 99}

@@ -12,7 +12,7 @@ from cbench.harness.analysis.live import SLACK_S
 from cbench.harness.arrays import Floats
 from cbench.harness.results.records import CLIENT_FAULT
 from cbench.harness.results.run import Events, Run
-from cbench.harness.workload.spec.workload import LIMITS
+from cbench.harness.workload.spec.slo import LIMITS
 
 Mask = NDArray[np.bool_]
 

@@ -8,7 +8,7 @@ import numpy as np
 from cbench.harness.analysis.judged import RequestMetrics
 from cbench.harness.report import run_charts, run_tables
 from cbench.harness.report.page import Section, render
-from cbench.harness.workload.spec.workload import LIMITS
+from cbench.harness.workload.spec.slo import LIMITS
 
 _MAX_EMBEDDED = 100_000
 

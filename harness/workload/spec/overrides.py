@@ -7,9 +7,10 @@ from typing import Any
 
 from cbench.harness.errors import BadInput
 from cbench.harness.workload.spec.distributions import IMPLIED_PROCESS, PROCESS_KEYS
+from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import parse_rate
 from cbench.harness.workload.spec.validation import validate
-from cbench.harness.workload.spec.workload import Slo, Workload
+from cbench.harness.workload.spec.workload import Workload
 from cbench.harness.workload.spec.yaml_text import parse_yaml
 
 _SHORTHANDS = {"trace": "path", "lengths": "path", "prompts": "path", "prefix": "tokens", "turns": "count"}
@@ -37,9 +38,9 @@ class Overrides:
                     own.pop("slo", None)
         for setting in self.settings:
             path, equals, value = setting.partition("=")
-            if not equals or not path.strip():
+            if not equals or not _split_key(path):
                 raise BadInput(f"--set {setting}: write KEY=VALUE, like arrival.cv=3")
-            _assign(content, path.strip().split("."), parse_yaml(value, f"--set {setting}"), setting)
+            _assign(content, _split_key(path), parse_yaml(value, f"--set {setting}"), setting)
 
 
 def with_rate(workload: Workload, rate: str) -> Workload:
@@ -65,6 +66,11 @@ def _parse_slo(text: str) -> dict[str, str] | None:
         raise BadInput(f"--slo {text}: a limit is repeated; keep one")
     validate(Slo, limits, "--slo")
     return limits
+
+
+def _split_key(key: str) -> list[str]:
+    """Dots separate the parts, except within a percentile such as `slo.p99.9_ttft`."""
+    return re.findall(r"p\d+\.\d+_\w+|[^.]+", key.strip())
 
 
 def _assign(section: Any, path: list[str], value: Any, setting: str) -> None:

@@ -7,6 +7,7 @@ from pydantic_core import ErrorDetails
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
+from cbench.harness.workload.spec.slo import LIMITS, Slo, UnknownSloKey, limit_metric
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -25,6 +26,9 @@ def explain(kind: type[BaseModel], error: ValidationError) -> tuple[str, str]:
     path = [str(part) for part in first["loc"] if part != "[key]"]
     if path[-1:] == ["value"] and first["type"] != "extra_forbidden":  # the long form of a plain number
         path.pop()
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownSloKey):
+        path.append(cause.key)
     return ".".join(path), _problem(kind, first)
 
 
@@ -41,7 +45,8 @@ def _problem(kind: type[BaseModel], found: ErrorDetails) -> str:
             choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             return f"{given} is not known; {suggestion(str(found['input']), choices)}"
         case "model_type" | "dict_type":
-            example = next(iter(_section_at(kind, found["loc"]).model_fields))
+            section = _section_at(kind, found["loc"])
+            example = LIMITS[0] if section is Slo else next(iter(section.model_fields))
             return f"must be keys with values, like {{{example}: ...}}, not {given}"
         case "less_than_equal":
             return f"must be at most {context['le']:,.10g}, not {given}"
@@ -54,7 +59,7 @@ def _unknown_key(kind: type[BaseModel], path: tuple[int | str, ...]) -> str:
     section, key = _section_at(kind, path[:-1]), str(path[-1])
     for name in section.model_fields:
         inner = _section_in(section.model_fields[name].annotation)
-        if inner and key in inner.model_fields:
+        if inner and (key in inner.model_fields or (inner is Slo and limit_metric(key) in LIMITS)):
             return f"unknown key; did you mean {name}.{key}?"
     return f"unknown key; {suggestion(key, section.model_fields)}"
 

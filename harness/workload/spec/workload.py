@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from cbench.harness.errors import BadInput
 from cbench.harness.workload.spec.distributions import Arrival, Length
+from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import (
     Count,
-    Limit,
     Positive,
     Rate,
     Relative,
@@ -22,28 +22,9 @@ from cbench.harness.workload.spec.units import (
 )
 
 FORMAT_VERSION = 1
-LIMITS = ("ttft", "tpot", "max_itl", "e2e")
 DEFAULT_CLASS = "default"
 
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
-
-
-class Slo(SpecModel):
-    ttft: Limit | None = Field(None, description="A time, or a multiple of the idle median such as 10x.")
-    tpot: Limit | None = None
-    max_itl: Limit | None = Field(None, description="A request's longest gap between tokens.")
-    e2e: Limit | None = None
-    attainment: Share = Field(0.9, description="The share of requests that must keep every limit.")
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.limits:
-            raise ValueError(f"needs at least one of {', '.join(LIMITS)}")
-        return self
-
-    @property
-    def limits(self) -> dict[str, float | Relative]:
-        return {name: limit for name in LIMITS if (limit := getattr(self, name)) is not None}
 
 
 class Cancel(SpecModel):
@@ -140,7 +121,7 @@ class Traffic(SpecModel):
 
     @property
     def has_relative_limits(self) -> bool:
-        return self.slo is not None and any(isinstance(limit, Relative) for limit in self.slo.limits.values())
+        return self.slo is not None and any(isinstance(limit, Relative) for limit in self.slo.all_limits.values())
 
     def absolute_rates(self, saturated: float) -> dict[str, Any]:
         """The keys that change once the saturated rate is known."""
