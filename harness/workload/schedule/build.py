@@ -256,7 +256,7 @@ def _stream(draft: _Draft, seed: Seed, turns: Ints, first_row: int = 0) -> Reque
         stream = replace(stream, session_starts=np.concatenate([[0], turns.cumsum()]), think_s=think_s)
     if prefix := traffic.prefix:
         groups = ((seed / "prefix").generator().random(len(turns)) * prefix.groups).astype(np.int64)
-        stream = replace(stream, prefix_tokens=prefix.tokens, prefix_groups=groups)
+        stream = replace(stream, prefix_tokens=prefix.tokens, prefix_groups=groups, prefix_name=prefix.name)
     if cancel := traffic.cancel:
         cancels = (seed / "cancel").generator().random(count) < cancel.share
         stream = replace(stream, cancels=cancels, cancel_after_s=cancel.after, cancel_after_tokens=cancel.after_tokens)

@@ -1,6 +1,6 @@
-"""Prompts of exact length, made as the run goes.
+"""Synthetic prompts of exact length, generated as the run goes.
 
-A prompt is a few spans of one pool of random tokens. The pool is spelt out once, so making a prompt only copies bytes.
+A prompt is a few slices of one pool of random tokens. The pool is encoded once, so making a prompt only copies bytes.
 """
 
 import struct
@@ -13,12 +13,12 @@ from cbench.harness.workload.schedule.dispatch import WorkloadRequest
 from cbench.harness.workload.schedule.sampling import Seed
 
 _POOL_TOKENS = 1 << 16
-_OWN_TOKENS = 7  # each is drawn alone, so that no two texts begin alike
-_PLACES = struct.Struct(f"<{_OWN_TOKENS + 1}H")
+_LEADING_TOKENS = 7  # drawn one by one, so that no two prompts share a prefix by chance
+_POSITIONS = struct.Struct(f"<{_LEADING_TOKENS + 1}H")
 
 
 def ordinary_ids(vocab: int) -> range:
-    """Token ids clear of the special ones, which vocabularies keep at their ends."""
+    """Token ids clear of the special tokens, which vocabularies keep at their ends."""
     return range(min(300, vocab // 8), min(vocab * 7 // 8, 10_000))
 
 
@@ -33,26 +33,30 @@ class PromptGenerator:
 
     def new_tokens(self, request: WorkloadRequest, template_tokens: int = 0) -> bytes:
         """The request's prompt, less the earlier turns and the tokens that the server will add."""
-        return self.prefix(request) + self._own(request, max(request.prompt_tokens - template_tokens, 1))
+        return self.prefix(request) + self._after_prefix(request, max(request.prompt_tokens - template_tokens, 1))
 
     def prefix(self, request: WorkloadRequest) -> bytes:
         stream = request.stream
         if request.turn or stream.prefix_groups is None:
             return b""
         group = int(stream.prefix_groups[request.session % stream.sessions])
-        return self.text(("prefix", stream.name, group), stream.prefix_tokens)
+        key = ("shared prefix", stream.prefix_name, group) if stream.prefix_name else ("prefix", stream.name, group)
+        return self.text(key, stream.prefix_tokens)
 
     def cache_buster(self, request: WorkloadRequest) -> str:
-        """Goes before a real prompt, which a server may have seen in an earlier run or round."""
-        name, is_warmup, index = _key(request)
+        """Text to put before a real prompt, which a server may have cached in an earlier run or pass. May be empty."""
+        if request.stream.verbatim:
+            return ""
+        name, is_warmup, index = _request_key(request)
         key = (self._salt, name, is_warmup, index // request.stream.distinct_texts)
         return blake2b(repr(key).encode(), digest_size=3).hexdigest()
 
     def text(self, key: object, tokens: int) -> bytes:
         """A shorter text of the same key is a prefix of a longer one."""
-        *own, start = _PLACES.unpack(blake2b(repr((self._salt, key)).encode(), digest_size=_PLACES.size).digest())
+        digest = blake2b(repr((self._salt, key)).encode(), digest_size=_POSITIONS.size).digest()
+        *leading, start = _POSITIONS.unpack(digest)
         pool, offsets = self._pool, self._offsets
-        parts = [pool[offsets[place] : offsets[place + 1]] for place in own[:tokens]]
+        parts = [pool[offsets[position] : offsets[position + 1]] for position in leading[:tokens]]
         tokens -= len(parts)
         while tokens:
             end = min(start + tokens, _POOL_TOKENS)
@@ -60,14 +64,14 @@ class PromptGenerator:
             tokens, start = tokens - (end - start), 0
         return b"".join(parts)
 
-    def _own(self, request: WorkloadRequest, left: int) -> bytes:
+    def _after_prefix(self, request: WorkloadRequest, tokens: int) -> bytes:
         blocks, parts = request.stream.blocks, []
         if blocks:
-            for block in blocks.of(request.row)[: -(-left // blocks.tokens)]:
-                parts.append(self.text(("block", request.stream.name, block), min(left, blocks.tokens)))
-                left = max(left - blocks.tokens, 0)
-        return b"".join([*parts, self.text(_key(request), left)])
+            for block in blocks.of(request.row)[: -(-tokens // blocks.tokens)]:
+                parts.append(self.text(("block", request.stream.name, block), min(tokens, blocks.tokens)))
+                tokens = max(tokens - blocks.tokens, 0)
+        return b"".join([*parts, self.text(_request_key(request), tokens)])
 
 
-def _key(request: WorkloadRequest) -> tuple[str, bool, int]:
+def _request_key(request: WorkloadRequest) -> tuple[str, bool, int]:
     return request.stream.name, request.stream.is_warmup, request.index

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cbench.harness.arrays import Floats, Ints
-from cbench.harness.workload.traces.rows import HashIds
+from cbench.harness.arrays import Floats, Ints, Mask
+from cbench.harness.workload.traces.rows import Conversation, HashIds
 
 
 class ConcurrencyLimit(NamedTuple):
@@ -20,29 +19,32 @@ class ConcurrencyLimit(NamedTuple):
 
 @dataclass(frozen=True)
 class RequestStream:
-    """The requests of one class. A session is a run of rows; its first arrives and the others follow in turn.
+    """The requests of one class, a row each. A session is consecutive rows: the first arrives, and the rest follow it.
 
-    A closed loop has `users` and no `arrivals`, and goes round its rows again if it uses them all.
+    A closed loop has `concurrency` and no `arrivals`, and reuses its rows from the start if it runs out.
     """
 
     name: str
-    prompt_tokens: Ints  # a turn's own, without its prefix and the earlier turns
+    prompt_tokens: Ints  # what each turn adds, without the shared prefix and the earlier turns
     output_tokens: Ints
     arrivals: Floats | None = None  # for each session
     session_starts: Ints | None = None  # each session's first row, then the number of rows; None if each has one row
-    think_s: Floats | None = None  # before each later turn
+    think_s: Floats | None = None  # the pause before each later turn
     concurrency: int = 0
-    user_think_s: float = 0.0
+    user_think_s: float = 0.0  # a closed loop's pause between sessions
     start_s: float = 0.0  # below 0 for a warm-up
     until_s: float = math.inf  # nothing is scheduled from here on
     max_requests: int | None = None
     concurrency_limit: ConcurrencyLimit | None = None
     prefix_tokens: int = 0
     prefix_groups: Ints | None = None  # for each session
+    prefix_name: str | None = None  # streams with one name share their prefixes; None keeps them to this class
     blocks: HashIds | None = None
-    texts: list[str] | None = None
-    distinct_texts: int = 1  # after so many, the texts come round again
-    cancels: NDArray[np.bool_] | None = None
+    texts: list[str] | None = None  # real prompts; for a conversation, the text of all its messages
+    messages: list[Conversation | None] | None = None  # for rows of `texts` that are more than one user message
+    distinct_texts: int = 1  # the texts repeat after this many rows
+    verbatim: bool = False  # send the texts with no cache buster before them
+    cancels: Mask | None = None
     cancel_after_s: float | None = None
     cancel_after_tokens: int | None = None
     tenant: str | None = None
@@ -58,7 +60,7 @@ class RequestStream:
         return self.until_s <= 0
 
     def total_prompt_tokens(self) -> Ints:
-        """Each row's prompt with its prefix and earlier turns, if every reply has its full length."""
+        """Each row's prompt with its prefix and earlier turns, if every response has its full length."""
         if self.session_starts is None:
             return self.prompt_tokens + self.prefix_tokens
         before = np.cumsum(self.prompt_tokens + self.output_tokens) - self.prompt_tokens - self.output_tokens
@@ -80,7 +82,7 @@ class Schedule:
 
     @property
     def num_requests(self) -> int | None:
-        """Measured requests at most; None when that depends on the server's speed."""
+        """An upper bound on the measured requests; None when that depends on the server's speed."""
         counts = [stream.max_requests if stream.concurrency else len(stream.prompt_tokens) for stream in self.measured]
         known = [count for count in counts if count is not None]
         if len(known) < len(counts):
@@ -94,6 +96,11 @@ class Schedule:
     @property
     def has_sessions(self) -> bool:
         return any(stream.session_starts is not None for stream in self.streams)
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether some prompts are lists of messages, which only the chat API can carry as they are."""
+        return any(stream.messages for stream in self.streams)
 
     @property
     def shares_prefixes(self) -> bool:

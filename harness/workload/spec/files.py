@@ -1,18 +1,20 @@
 """Finds, reads and writes workload files."""
 
+import os
 import re
+from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
-from cbench.harness.workload.spec.overrides import Overrides, with_rate
+from cbench.harness.workload.spec.overrides import Overrides, class_sections
 from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import FORMAT_VERSION, Workload
 from cbench.harness.workload.spec.yaml_text import MAX_CHARACTERS, dump_yaml, parse_yaml
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
 
+DEFAULT_WORKLOAD = "chat"
 _FILE_KEYS = ("trace", "lengths", "prompts")
 _FIRST_KEYS = ("format_version", "name", "seed", "duration", "requests", "min_requests", "warmup")
 _A_KEY = re.compile(rf"""(^|[{{,])\s*["']?({"|".join(Workload.model_fields)})["']?\s*:""", re.MULTILINE)
@@ -36,26 +38,30 @@ def find_workload(name: str) -> Path:
     raise BadInput(f"{name} is neither a file nor a shipped workload; {suggestion(stem, shipped)}")
 
 
-def load_workload(name: str, overrides: Overrides | None = None) -> Workload:
-    """`name` is a workload file, a trace file or a shipped workload."""
-    path = find_workload(name)
-    content: dict[str, Any] = _read(path) if _is_workload(path) else {"trace": {"path": path.name}}
+def load_workload(name: str | None, overrides: Overrides | None = None) -> Workload:
+    """`name` is a workload file, a trace or a shipped workload. Without one, the overrides may describe the load."""
+    if name is None and overrides and overrides.needs_no_file:
+        return workload_from(overrides.fixed_lengths(), "the workload", overrides)
+    path = find_workload(name or DEFAULT_WORKLOAD)
+    content: dict[str, object] = _read(path) if _is_workload(path) else {"trace": {"path": path.name}}
     content.setdefault("name", path.name.split(".")[0] or "workload")
     _anchor_paths(content, path.parent)
     return workload_from(content, str(path), overrides)
 
 
-def workload_from(content: dict[str, Any], source: str, overrides: Overrides | None = None) -> Workload:
+def workload_from(content: dict[str, object], source: str, overrides: Overrides | None = None) -> Workload:
     overrides = overrides or Overrides()
-    changed = Overrides(rate=overrides.rate) != overrides
     overrides.apply(content)
+    if overrides.tokenizer:
+        for file in _file_sections(content):
+            file["tokenizer"] = overrides.tokenizer
     _anchor_paths(content, Path())
-    workload = validate(Workload, content, f"{source}, with the command line's changes" if changed else source)
-    return workload if overrides.rate is None else with_rate(workload, overrides.rate)
+    source += ", with the command line's changes" if overrides.changes_keys else ""
+    return overrides.apply_load(validate(Workload, content, source))
 
 
 def dump_workload(workload: Workload) -> str:
-    content: dict[str, Any] = {"format_version": FORMAT_VERSION, "name": workload.name, "seed": workload.seed}
+    content: dict[str, object] = {"format_version": FORMAT_VERSION, "name": workload.name, "seed": workload.seed}
     content |= workload.model_dump(exclude_unset=True, exclude_none=True)
     for own, dumped in zip(workload.classes or (), content.get("classes", ()), strict=True):
         dumped |= {key: None for key in own.model_fields_set if getattr(own, key) is None}  # it opts out of a default
@@ -74,7 +80,7 @@ def _is_workload(path: Path) -> bool:
     return not is_rows and len({match[2] for match in _A_KEY.finditer(head)}) >= 2
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, object]:
     with open_text(path) as text:
         content = parse_yaml(text.read(MAX_CHARACTERS + 1), str(path))
     if not isinstance(content, dict):
@@ -82,11 +88,26 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
-def _anchor_paths(content: dict[str, Any], folder: Path) -> None:
-    """Absolute paths let the resolved workload be run from anywhere."""
-    classes = content["classes"] if isinstance(content.get("classes"), list) else []
-    for section in filter(lambda section: isinstance(section, dict), [content, *classes]):
+def _file_sections(content: dict[str, object]) -> Iterator[dict[str, object]]:
+    """Each `trace`, `lengths` and `prompts` in its long form, copied so that it can be changed."""
+    for section in (content, *class_sections(content)):
         for key in _FILE_KEYS:
-            source = {"path": section[key]} if isinstance(section.get(key), str) else section.get(key)
-            if isinstance(source, dict) and isinstance(path := source.get("path"), str) and "\0" not in path:
-                section[key] = source | {"path": str((folder / Path(path).expanduser()).absolute())}
+            given = section.get(key)
+            if isinstance(given, str | dict):
+                file = section[key] = {"path": given} if isinstance(given, str) else dict(given)
+                yield file
+
+
+def _anchor_paths(content: dict[str, object], folder: Path) -> None:
+    """Absolute paths let the resolved workload be run from anywhere."""
+    for file in _file_sections(content):
+        path, tokenizer = file.get("path"), file.get("tokenizer")
+        if isinstance(path, str) and "\0" not in path:
+            file["path"] = str((folder / Path(path).expanduser()).absolute())
+        if isinstance(tokenizer, str):
+            file["tokenizer"] = _absolute_if_local(tokenizer, folder)
+
+
+def _absolute_if_local(tokenizer: str, folder: Path) -> str:
+    path = folder / Path(tokenizer).expanduser()
+    return str(path.absolute()) if os.path.exists(path) else tokenizer  # noqa: PTH110 (it never raises)

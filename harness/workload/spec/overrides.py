@@ -1,58 +1,122 @@
-"""Changes that the command line makes to a workload file."""
+"""Changes that the command line makes to a workload."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.spec.distributions import IMPLIED_PROCESS, PROCESS_KEYS
+from cbench.harness.workload.spec.distributions import IMPLIED_PROCESS, PROCESS_KEYS, Arrival
 from cbench.harness.workload.spec.slo import Slo
-from cbench.harness.workload.spec.units import parse_rate
+from cbench.harness.workload.spec.units import Count, SpecModel, TokenCount, parse_rate
 from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import Workload
 from cbench.harness.workload.spec.yaml_text import parse_yaml
 
+DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128  # as in vllm bench serve
+_REQUESTS_PER_USER, _MIN_REQUESTS, _OPEN_LOOP_DURATION = 10, 20, "60s"
 _SHORTHANDS = {"trace": "path", "lengths": "path", "prompts": "path", "prefix": "tokens", "turns": "count"}
+
+
+class _Sizes(SpecModel):
+    input_len: TokenCount | None = None
+    output_len: TokenCount | None = None
+    concurrency: Count | None = None
 
 
 @dataclass(frozen=True)
 class Overrides:
-    rate: str | None = None
-    requests: str | None = None
-    duration: str | None = None
-    seed: str | None = None
-    slo: str | None = None
-    settings: Sequence[str] = ()
+    """Values are as the user typed them, or numbers."""
 
-    def apply(self, content: dict[str, Any]) -> None:
-        """All but the rate, which needs a valid workload."""
-        if self.requests is not None or self.duration is not None:  # the file's own end would cut them short
+    rate: str | float | None = None
+    requests: str | int | None = None
+    duration: str | None = None
+    seed: str | int | None = None
+    slo: str | None = None
+    settings: Sequence[str] = ()  # KEY=VALUE
+    input_len: str | int | None = None
+    output_len: str | int | None = None
+    concurrency: str | int | None = None  # a closed loop; with a rate, a cap on the open loop
+    tokenizer: str | None = None  # counts the tokens of real prompts
+
+    @property
+    def needs_no_file(self) -> bool:
+        return any(value is not None for value in (self.input_len, self.output_len, self.concurrency))
+
+    @property
+    def changes_keys(self) -> bool:
+        return bool(self.settings) or replace(self, rate=None, settings=(), tokenizer=None) != Overrides()
+
+    def fixed_lengths(self) -> dict[str, object]:
+        """The workload that these options change when no file is given."""
+        users = self._sizes().concurrency or 1
+        content: dict[str, object] = {"name": "fixed-lengths"}
+        if self.rate is None or _is_offline(self.rate):
+            content["requests"] = max(_REQUESTS_PER_USER * users, _MIN_REQUESTS)
+        else:
+            content["duration"] = _OPEN_LOOP_DURATION
+        lengths = {"prompt_tokens": DEFAULT_INPUT_LEN, "output_tokens": DEFAULT_OUTPUT_LEN}
+        return content | {"arrival": {"process": "closed", "concurrency": users}} | lengths
+
+    def apply(self, content: dict[str, object]) -> None:
+        """Everything but the rate and the concurrency, which need a valid workload."""
+        sizes = self._sizes()
+        if self.requests is not None or self.duration is not None:  # the file's end would cut them short
             content |= {"requests": self.requests, "duration": self.duration, "min_requests": None}
         if self.seed is not None:
             content["seed"] = self.seed
         if self.slo is not None:
-            content["slo"] = _parse_slo(self.slo)
-            for own in content["classes"] if isinstance(content.get("classes"), list) else ():
-                if isinstance(own, dict):
-                    own.pop("slo", None)
+            _set_for_all_classes(content, "slo", _parse_slo(self.slo))
+        if sizes.input_len:
+            _set_for_all_classes(content, "prompt_tokens", sizes.input_len)
+        if sizes.output_len:
+            _set_for_all_classes(content, "output_tokens", sizes.output_len)
         for setting in self.settings:
-            path, equals, value = setting.partition("=")
-            if not equals or not _split_key(path):
+            key, equals, value = setting.partition("=")
+            if not equals or not _split_key(key):
                 raise BadInput(f"--set {setting}: write KEY=VALUE, like arrival.cv=3")
-            _assign(content, _split_key(path), parse_yaml(value, f"--set {setting}"), setting)
+            _assign(content, _split_key(key), parse_yaml(value, f"--set {setting}"), setting)
+
+    def apply_load(self, workload: Workload) -> Workload:
+        concurrency = self._sizes().concurrency
+        if self.rate is None:
+            return workload.at_concurrency(concurrency) if concurrency else workload
+        workload = with_rate(workload, self.rate)
+        return workload.model_copy(update={"max_concurrency": concurrency}) if concurrency else workload
+
+    def _sizes(self) -> _Sizes:
+        given = {name: getattr(self, name) for name in _Sizes.model_fields}
+        for name, value in given.items():
+            validate(_Sizes, {name: value}, "", field_name=f"--{name.replace('_', '-')}")
+        return _Sizes(**given)
 
 
-def with_rate(workload: Workload, rate: str) -> Workload:
-    if rate.strip().lower() == "inf":  # vLLM's spelling of offline
-        content = workload.model_dump(exclude_defaults=True)
-        for section in content.get("classes", [content]):
-            section["arrival"] = {"process": "offline"}
-        return validate(Workload, content, "--rate inf")
-    try:
-        return workload.at_rate(parse_rate(rate))
-    except ValueError as error:
-        raise BadInput(f"--rate: {error}") from error
+def with_rate(workload: Workload, rate: str | float) -> Workload:
+    if not _is_offline(rate):
+        try:
+            return workload.at_rate(parse_rate(rate))
+        except ValueError as error:
+            raise BadInput(f"--rate: {error}") from error
+    offline = workload.with_classes(lambda _: {"arrival": Arrival(process="offline")})
+    if not all(workload.requests or traffic.requests or traffic.trace for traffic in workload.all_classes()):
+        raise BadInput("--rate inf: offline arrivals need a count; add one like --requests 500")
+    return offline
+
+
+def class_sections(content: dict[str, object]) -> list[dict[str, object]]:
+    """The entries of `classes` in a file that has not been validated yet."""
+    classes = content.get("classes")
+    return [section for section in classes if isinstance(section, dict)] if isinstance(classes, list) else []
+
+
+def _is_offline(rate: str | float) -> bool:
+    return str(rate).strip().lower() in ("inf", "infinity")  # as in vllm bench serve
+
+
+def _set_for_all_classes(content: dict[str, object], key: str, value: object) -> None:
+    content[key] = value
+    for section in class_sections(content):
+        section.pop(key, None)
 
 
 def _parse_slo(text: str) -> dict[str, str] | None:
@@ -60,7 +124,7 @@ def _parse_slo(text: str) -> dict[str, str] | None:
         return None
     pairs = [re.split("[:=]", part, maxsplit=1) for part in text.split(",")]
     if any(len(pair) != 2 for pair in pairs):
-        raise BadInput(f"--slo {text}: write limits like ttft:500ms,tpot:50ms, or none")
+        raise BadInput(f"--slo {text}: write limits like ttft:500ms,tpot:50ms or p99_ttft:1s, or none")
     limits = {name.strip().lower(): limit for name, limit in pairs}
     if len(limits) < len(pairs):
         raise BadInput(f"--slo {text}: a limit is repeated; keep one")
@@ -73,32 +137,36 @@ def _split_key(key: str) -> list[str]:
     return re.findall(r"p\d+\.\d+_\w+|[^.]+", key.strip())
 
 
-def _assign(section: Any, path: list[str], value: Any, setting: str) -> None:
+def _assign(section: Any, path: list[str], value: object, setting: str) -> None:
     name, rest = path[0], path[1:]
-    key: Any = name
-    if isinstance(section, list):
-        names = [str(item.get("name")) if isinstance(item, dict) else None for item in section]
-        key = names.index(name) if name in names else int(name) if name.isdecimal() else len(section)
-        if key >= len(section):
-            raise BadInput(f"--set {setting}: the list has no entry {name}; give a class's name, or a number from 0")
+    key = _index_of(name, section, setting) if isinstance(section, list) else name
     if not rest:
         section[key] = value
         return
     inner = section[key] if isinstance(section, list) else section.get(key)
     if not isinstance(inner, dict | list):
         inner = {_SHORTHANDS[name]: inner} if inner is not None and name in _SHORTHANDS else {}
-    section[key] = inner = inner.copy()  # it may be an alias, which other sections share
+    section[key] = inner = inner.copy()  # it may be a YAML alias, which other sections share
     _assign(inner, rest, value, setting)
     if name == "arrival" and isinstance(inner, dict):
         _follow_process(inner, rest[0])
 
 
-def _follow_process(arrival: dict[str, Any], changed: str) -> None:
-    """Setting `cv` makes the process gamma, and a new process sheds the keys of the old one."""
+def _index_of(name: str, items: list[object], setting: str) -> int:
+    names = [str(item.get("name")) if isinstance(item, dict) else None for item in items]
+    if name in names:
+        return names.index(name)
+    if name.isdecimal() and int(name) < len(items):
+        return int(name)
+    raise BadInput(f"--set {setting}: the list has no entry {name}; give a class's name, or a number from 0")
+
+
+def _follow_process(arrival: dict[str, object], changed: str) -> None:
+    """Setting `cv` makes the process gamma, and a new process drops the keys of the old one."""
     process = arrival["process"] if changed == "process" else IMPLIED_PROCESS.get(changed)
     if isinstance(process, str) and process in PROCESS_KEYS:
-        rivals = {"cv": "burstiness", "burstiness": "cv"}
-        kept = set(re.split("[ |]", " ".join(PROCESS_KEYS[process]))) - {rivals.get(changed)}
+        alternatives = {"cv": "burstiness", "burstiness": "cv"}
+        kept = set(re.split("[ |]", " ".join(PROCESS_KEYS[process]))) - {alternatives.get(changed)}
         for key in set(arrival) - kept:
             del arrival[key]
         arrival["process"] = process

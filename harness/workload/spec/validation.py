@@ -12,12 +12,12 @@ from cbench.harness.workload.spec.slo import LIMITS, Slo, UnknownSloKey, limit_m
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def validate(kind: type[Model], content: Any, source: str) -> Model:
+def validate(kind: type[Model], content: Any, source: str, field_name: str | None = None) -> Model:
     try:
         return kind.model_validate(content)
     except ValidationError as error:
         field, problem = explain(kind, error)
-        raise BadInput(": ".join(filter(None, [source, field, problem]))) from error
+        raise BadInput(": ".join(filter(None, [source, field_name or field, problem]))) from error
 
 
 def explain(kind: type[BaseModel], error: ValidationError) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """A workload file's content."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -42,6 +42,7 @@ class Cancel(SpecModel):
 class Prefix(SpecModel):
     tokens: TokenCount = Field(description="Shared tokens, which come before prompt_tokens.")
     groups: Count = Field(1, description="How many different prefixes there are.")
+    name: Name | None = Field(None, description="Classes whose prefixes have the same name share them.")
 
 
 class Turns(SpecModel):
@@ -72,6 +73,9 @@ class TraceConfig(SpecModel):
     max_prompt: TokenCount | None = None
     max_output: TokenCount | None = None
     block_tokens: TokenCount | None = Field(None, description="Tokens for each of hash_ids.")
+    tokenizer: str | None = Field(
+        None, description="Counts the tokens of real prompts: a hub name or a tokenizer.json."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -123,7 +127,7 @@ class Traffic(SpecModel):
     def has_relative_limits(self) -> bool:
         return self.slo is not None and any(isinstance(limit, Relative) for limit in self.slo.all_limits.values())
 
-    def absolute_rates(self, saturated: float) -> dict[str, Any]:
+    def absolute_rates(self, saturated: float) -> dict[str, object]:
         """The keys that change once the saturated rate is known."""
         if self.arrival and self.arrival.is_relative:
             return {"arrival": self.arrival.scaled(saturated)}
@@ -191,7 +195,7 @@ class Workload(Traffic):
             for own in self.classes or [TrafficClass(name=DEFAULT_CLASS)]
         ]
 
-    def with_classes(self, change: Callable[[TrafficClass], dict[str, Any]]) -> "Workload":
+    def with_classes(self, change: Callable[[TrafficClass], Mapping[str, object]]) -> "Workload":
         """A copy in which each class has the keys that `change` gives for it."""
         changes = [change(traffic) for traffic in self.all_classes()]
         if not self.classes:
@@ -233,8 +237,23 @@ class Workload(Traffic):
         factor = (rate.factor if isinstance(rate, Relative) else rate) / sum(arrival.mean_rate for arrival in rated)
         return self.with_classes(lambda c: {"arrival": c.arrival and c.arrival.scaled(factor, relative=relative)})
 
+    def at_concurrency(self, concurrency: int) -> "Workload":
+        """A closed loop of so many users, with the same requests."""
+        if len(self.all_classes()) > 1:
+            raise BadInput(
+                f"{self.name} has several classes, so one concurrency cannot describe it; "
+                "set each like --set classes.0.arrival.concurrency=8, or cap them all with --set max_concurrency=8"
+            )
 
-def _given_a_rate(traffic: TrafficClass, rate: float | Relative) -> dict[str, Any]:
+        def closed_loop(traffic: TrafficClass) -> dict[str, object]:
+            arrival = Arrival(process="closed", concurrency=concurrency)
+            think = traffic.arrival.think if traffic.arrival else None
+            return {"arrival": arrival.model_copy(update={"think": think}) if think else arrival}
+
+        return self.with_classes(closed_loop)
+
+
+def _given_a_rate(traffic: TrafficClass, rate: float | Relative) -> dict[str, object]:
     if traffic.trace and not traffic.arrival:
         return {"trace": traffic.trace.model_copy(update={"rate": rate, "speed": None})}
     cap = traffic.arrival and traffic.arrival.max_concurrency

@@ -6,6 +6,8 @@ import numpy as np
 
 from cbench.harness.arrays import Floats, Ints
 
+Conversation = list[dict[str, object]]  # OpenAI chat messages. Each has a role, and content that is text
+
 
 @dataclass(frozen=True)
 class HashIds:

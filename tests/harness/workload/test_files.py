@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
 import yaml
 
+from cbench.harness.errors import BadInput
 from cbench.harness.workload.spec.files import load_workload, shipped_workloads
 from cbench.harness.workload.spec.overrides import Overrides
 
@@ -120,3 +122,29 @@ def test_the_schema_accepts_the_shipped_workloads_and_catches_mistakes(cbench):
     for path in shipped_workloads().values():
         validator.validate(yaml.safe_load(path.read_text()))
     assert not any(map(validator.is_valid, [{"duration": 5}, {"arival": {}}, {"engine": {"policy": "x"}}]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "arrival", "cap", "requests", "duration"),
+    [
+        (Overrides(concurrency="8"), "closed (concurrency 8)", None, 80, None),
+        (Overrides(), "closed (concurrency 1)", None, 20, None),
+        (Overrides(concurrency=4, duration="5s"), "closed (concurrency 4)", None, None, 5),
+        (Overrides(rate=3), "poisson (rate 3)", None, None, 60),
+        (Overrides(rate="inf", concurrency=4, requests=9), "offline", 4, 9, None),
+    ],
+)
+def test_fixed_lengths_need_no_file(overrides, arrival, cap, requests, duration):
+    workload = load_workload(None, replace(overrides, input_len="300", output_len=7))
+    assert (workload.prompt_tokens.value, workload.output_tokens.value, workload.slo) == (300, 7, None)
+    assert (workload.arrival.describe(), workload.max_concurrency) == (arrival, cap)
+    assert (workload.requests, workload.duration) == (requests, duration)
+
+
+def test_lengths_and_concurrency_change_a_file_too():
+    workload = load_workload("chat", Overrides(input_len=50, concurrency=3))
+    assert (workload.prompt_tokens.value, workload.output_tokens.median, workload.arrival.concurrency) == (50, 32, 3)
+    with pytest.raises(BadInput, match="several classes"):
+        load_workload("multi-tenant", Overrides(concurrency=3))
+    with pytest.raises(BadInput, match=r"^--input-len: must be at least 1"):
+        load_workload(None, Overrides(input_len="0"))
