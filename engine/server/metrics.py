@@ -1,9 +1,17 @@
-"""Prometheus metrics, all derived from the step log and the requests' endings."""
+"""What the server exposes about the engine: Prometheus metrics, and the log of its latest steps."""
 
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from cbench.engine.core.outputs import Finished, Step
+from cbench.engine.core.outputs import Step, as_columns
+from cbench.engine.core.request import RequestStats
 
+MAX_LOGGED_STEPS = 100_000
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _STEP_COUNTERS = {
     "prefill_tokens": "Prompt and recomputed tokens run.",
@@ -16,7 +24,7 @@ _STEP_COUNTERS = {
     "evictions": "Blocks evicted from the prefix cache.",
 }
 _STEP_GAUGES = {
-    "running": "Requests that hold a slot.",
+    "running": "Requests running.",
     "waiting": "Requests queued, or preempted for recompute.",
     "swapped": "Requests in swap space.",
 }
@@ -47,16 +55,54 @@ class Metrics:
         for name, gauge in self._gauges.items():
             gauge.set(getattr(step, name))
 
-    def count_request(self, finished: Finished) -> None:
-        self._requests.labels(finished.reason).inc()
-        self._cached.inc(finished.stats.cached_tokens)
-        if finished.stats.queue_s is not None:
-            self._queue.observe(finished.stats.queue_s)
+    def count_request(self, reason: str, stats: RequestStats) -> None:
+        self._requests.labels(reason).inc()
+        self._cached.inc(stats.cached_tokens)
+        if stats.queue_s is not None:
+            self._queue.observe(stats.queue_s)
 
-    def go_idle(self) -> None:
-        """No step comes to say that the last request has left."""
+    def reset_gauges(self) -> None:
+        """For an idle engine, which runs no step that would update them."""
         for gauge in (*self._gauges.values(), self._kv_usage):
             gauge.set(0)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+
+class StepLogPage(Struct):
+    cursor: int
+    lost: int  # entries that were dropped before this poll
+    now_s: float
+    steps: Mapping[str, Sequence[object]]  # a column for each field of Step
+    cancelled: dict[str, RequestStats]
+
+
+class StepLog:
+    """The latest steps, for a client that polls with a cursor.
+
+    It also holds the stats of requests whose client disconnected, since no response can carry those.
+    """
+
+    def __init__(self) -> None:
+        self._entries: deque[Step | tuple[str, RequestStats]] = deque(maxlen=MAX_LOGGED_STEPS)
+        self._cursor = 0
+
+    def add_step(self, step: Step) -> None:
+        self._entries.append(step)
+        self._cursor += 1
+
+    def add_cancelled(self, client_id: str, stats: RequestStats) -> None:
+        self._entries.append((client_id, stats))
+        self._cursor += 1
+
+    def after(self, cursor: int) -> StepLogPage:
+        wanted = max(self._cursor - cursor, 0)
+        entries = list(islice(reversed(self._entries), wanted))[::-1]
+        return StepLogPage(
+            cursor=self._cursor,
+            lost=wanted - len(entries),
+            now_s=time.monotonic(),
+            steps=as_columns([entry for entry in entries if isinstance(entry, Step)]),
+            cancelled=dict(entry for entry in entries if isinstance(entry, tuple)),
+        )

@@ -1,4 +1,4 @@
-"""The model's process: the scheduler's loop between a socket and the device."""
+"""The engine's process: it loads the model, and runs the engine core on commands from a socket."""
 
 import gc
 import math
@@ -11,53 +11,55 @@ from contextlib import suppress
 
 import msgspec
 
+from cbench._processes import exit_with_parent
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.engine_core import make_scheduler, run_loop
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.outputs import Output, Step
 from cbench.engine.core.request import Command
-from cbench.engine.server.wire import Failed, Launch, Ready, Unframer, Update, exit_with_parent, frame
+from cbench.engine.server.ipc import Failed, FrameDecoder, Launch, Ready, Update, frame
 
 
 class SocketPort:
     now = staticmethod(time.monotonic)  # one clock for all processes of a machine
 
-    def __init__(self, link: socket.socket) -> None:
-        self._link = link
-        self._commands: Unframer[Command] = Unframer(Command)
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._commands: FrameDecoder[Command] = FrameDecoder(Command)
 
     def receive(self, until: float) -> list[Command] | None:
         commands: list[Command] = []
         timeout = None if until == math.inf else max(until - self.now(), 0)
-        while select.select([self._link], [], [], timeout)[0]:
-            if not (data := self._link.recv(1 << 16)):
+        while select.select([self._connection], [], [], timeout)[0]:
+            data = self._connection.recv(1 << 16)
+            if not data:
                 return None
             commands += self._commands.feed(data)
             timeout = 0
         return commands
 
     def send(self, outputs: list[Output], step: Step | None) -> None:
-        self._link.sendall(frame(Update(outputs, step)))
+        self._connection.sendall(frame(Update(outputs, step)))
 
 
-def work(link: socket.socket, launch: Launch) -> None:
+def run_engine(connection: socket.socket, launch: Launch) -> None:
     from cbench.engine.runtime.startup import start  # here, so that a torch that fails to import is reported too
 
-    options = EngineOptions(**launch.options)
+    options = EngineOptions.model_validate(launch.options)
     runtime = start(options, launch.checkpoint)
     scheduler = make_scheduler(options, runtime.executor)
     gc.collect()
     gc.freeze()  # a full collection would walk all of torch in the middle of a step
-    link.sendall(frame(Ready(runtime.executor.limits, runtime.facts)))
-    run_loop(scheduler, runtime.executor, SocketPort(link))
+    connection.sendall(frame(Ready(runtime.executor.limits, runtime.facts)))
+    run_loop(scheduler, runtime.executor, SocketPort(connection))
 
 
 def main() -> None:
     exit_with_parent()
-    link = socket.socket(fileno=int(sys.argv[1]))
-    link.setblocking(True)
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.setblocking(True)
     try:
-        work(link, msgspec.json.decode(sys.argv[2], type=Launch))
+        run_engine(connection, msgspec.json.decode(sys.argv[2], type=Launch))
     except (BrokenPipeError, ConnectionResetError):
         return
     except EngineError as error:
@@ -68,7 +70,7 @@ def main() -> None:
     else:
         return
     with suppress(OSError):
-        link.sendall(frame(failure))
+        connection.sendall(frame(failure))
 
 
 if __name__ == "__main__":

@@ -28,8 +28,8 @@ def serve(
 ) -> None:
     """Serve the bundled engine with an OpenAI-style API."""
     from cbench.engine.checkpoint import find_checkpoint
-    from cbench.engine.server.serve import serve as serve_engine
-    from cbench.engine.server.wire import Launch
+    from cbench.engine.server.app import serve as serve_engine
+    from cbench.engine.server.ipc import Launch
 
     options, api_key = engine_options(given_settings(engine)), api_key or os.environ.get("CBENCH_API_KEY")
     if not api_key and not is_loopback(host):

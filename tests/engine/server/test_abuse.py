@@ -40,7 +40,7 @@ BAD_FIELDS = [
         for name, values in {
             "max_tokens": (0, -1, 1.5, 10**30, 100_000),
             "temperature": (-1, 1e9, "hot"),
-            "top_p": (0, 2),
+            "top_p": (-0.1, 2),
             "top_k": (-2,),
             "stop": ("", ["a"] * 99),
             "n": (2,),

@@ -1,7 +1,5 @@
-"""What passes between the HTTP process and the model's process: length-prefixed MessagePack, one message a step."""
+"""Messages between the HTTP process and the engine's process: length-prefixed MessagePack, one message a step."""
 
-import os
-import threading
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -13,11 +11,11 @@ from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.outputs import Output, Step
 
 Message = TypeVar("Message")
-_HEADER = 4
+_HEADER_BYTES = 4
 
 
 class Launch(Struct):
-    options: dict[str, Any]
+    options: dict[str, object]  # EngineOptions, dumped
     checkpoint: Checkpoint
 
 
@@ -45,10 +43,10 @@ class Update(Struct, tag=True):
 
 def frame(message: object) -> bytes:
     body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(_HEADER) + body
+    return len(body).to_bytes(_HEADER_BYTES) + body
 
 
-class Unframer(Generic[Message]):
+class FrameDecoder(Generic[Message]):
     def __init__(self, kind: Any) -> None:
         self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kind)
         self._buffer = bytearray()
@@ -56,17 +54,10 @@ class Unframer(Generic[Message]):
     def feed(self, data: bytes) -> list[Message]:
         buffer, messages = self._buffer, []
         buffer += data
-        while len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER])):
-            messages.append(self._decoder.decode(buffer[_HEADER:end]))
+        while len(buffer) >= _HEADER_BYTES:
+            end = _HEADER_BYTES + int.from_bytes(buffer[:_HEADER_BYTES])
+            if len(buffer) < end:
+                break
+            messages.append(self._decoder.decode(buffer[_HEADER_BYTES:end]))
             del buffer[:end]
         return messages
-
-
-def exit_with_parent() -> None:
-    """The parent holds our standard input open, so its end means that the parent is gone, even by `kill -9`."""
-
-    def watch() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
