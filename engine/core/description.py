@@ -1,23 +1,38 @@
-"""How an engine is set up, as plain data for a result's contract."""
+"""An engine's description of itself, as `GET /cbench/info` returns it and a run stores it."""
 
 from typing import Any
 
+import msgspec
+from msgspec import Struct
+
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
 
+OptionValue = bool | int | float | str | dict[str, float] | None
 
-def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime: dict[str, Any]) -> dict[str, Any]:
-    """The options with every default that depends on the device filled in."""
+
+class EngineDescription(Struct):
+    options: dict[str, OptionValue]  # a mapping, since an engine of another version has other options
+    vocab: int
+    max_context: int
+    kv_bytes: int
+    swap_token_s: float
+    runtime: dict[str, Any]  # device, dtype and kernels, or the simulator's cost profile
+
+
+def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime: dict[str, Any]) -> Any:
+    """The options with every device-dependent default filled in."""
     resolved = {
         "token_budget": limits.token_budget,
         "max_seqs": limits.max_seqs,
         "kv_tokens": limits.kv_tokens,
         "swap_tokens": limits.swap_blocks * BLOCK_SIZE,
     }
-    return {
-        "options": options.model_dump() | resolved,
-        "vocab": vocab,
-        "max_context": limits.max_context,
-        "kv_bytes": limits.kv_blocks * limits.block_bytes,
-        "swap_token_s": limits.costs.swap_token_s,
-        "runtime": runtime,
-    }
+    description = EngineDescription(
+        options=options.model_dump() | resolved,
+        vocab=vocab,
+        max_context=limits.max_context,
+        kv_bytes=limits.kv_blocks * limits.block_bytes,
+        swap_token_s=limits.costs.swap_token_s,
+        runtime=runtime,
+    )
+    return msgspec.to_builtins(description)
