@@ -1,6 +1,6 @@
-"""Paged attention in batched torch: the CPU's path, and the Triton kernel's twin.
+"""Paged attention in batched torch: the eager path, and the reference for the Triton and C kernels.
 
-Sequences of like size form a group, which is padded to a rectangle. Indices and masks are made once for a step.
+Sequences of similar size form a group, which is padded to a rectangle. Indices and masks are made once for a step.
 """
 
 import math
@@ -21,20 +21,20 @@ _GROUP_COST_PAIRS = 256  # another group's calls cost about as much as this many
 _PADDING_SHARE = 0.125
 _MAX_GROUP_CONTEXT = 1 << 15  # bounds the memory that a group gathers
 
-Group = Callable[[int, Tensor, Tensor], None]  # for a layer, reads queries and writes its rows of the output
+AttentionGroup = Callable[[int, Tensor, Tensor], None]  # for a layer, reads queries and writes its rows of the output
 
 
 class BatchedAttention:
     def __init__(self, shape: ModelShape, state: DeviceState, batch: ForwardBatch, *, in_place: bool) -> None:
         contexts = batch.positions[batch.query_starts] + batch.query_lens
-        self._groups: list[Group] = []
+        self._groups: list[AttentionGroup] = []
         for members in _groups(batch.query_lens, contexts):
             rows, query_lens, context = (
                 batch.query_starts[members],
                 batch.query_lens[members],
                 int(contexts[members].max()),
             )
-            # A query past its sequence's count repeats the last one, and its result goes to a spare row.
+            # A query past its sequence's count repeats the last one, and its result goes to an extra row.
             offsets = np.arange(query_lens.max())
             reads = rows[:, None] + np.minimum(offsets, query_lens[:, None] - 1)
             writes = np.where(offsets < query_lens[:, None], reads, len(batch.tokens))
@@ -69,8 +69,10 @@ def _mask(positions: Tensor, context: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(future, dtype=dtype).masked_fill_(future, -math.inf)
 
 
-def _gathered(shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, positions: Ints, blocks: Ints) -> Group:
-    """Copies the group's own blocks of one layer, then calls torch's fused attention."""
+def _gathered(
+    shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, positions: Ints, blocks: Ints
+) -> AttentionGroup:
+    """Copies the group's blocks of one layer, then calls torch's fused attention."""
     sequences, height = reads.shape
     kv_heads, head_dim, context = shape.kv_heads, shape.head_dim, int(positions.max()) + 1
     pages = state.kv_cache.view(-1, BLOCK_SIZE * kv_heads * head_dim)
@@ -97,19 +99,21 @@ def _gathered(shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, 
     return attend
 
 
-def _in_place(shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, positions: Ints, blocks: Ints) -> Group:
+def _in_place(
+    shape: ModelShape, state: DeviceState, reads: Ints, writes: Ints, positions: Ints, blocks: Ints
+) -> AttentionGroup:
     """Decodes on the CPU, where copying the context would cost more than attending to it.
 
-    A sparse matrix says which of the cache's vectors each query meets, so both products read the cache where it lies.
+    A sparse matrix says which of the cache's vectors each query attends to, so both products read the cache in place.
     """
     kv_heads, head_dim, context = shape.kv_heads, shape.head_dim, int(positions.max()) + 1
     half = BLOCK_SIZE * kv_heads  # vectors in a block's keys, or values, of one layer
     vectors = state.kv_cache.view(-1, head_dim)
     span = len(vectors) - (2 * shape.layers - 1) * half
-    seen = np.minimum(np.arange(context), positions)  # padding repeats the last position, which is at hand
-    cells = np.take_along_axis(blocks, seen // BLOCK_SIZE, 1) * 2 * shape.layers * half
-    cells += seen % BLOCK_SIZE * kv_heads
-    columns = torch.from_numpy((cells[:, None] + np.arange(shape.heads)[:, None] // shape.group).ravel())
+    attended = np.minimum(np.arange(context), positions)  # padding repeats the last position, which is already loaded
+    offsets = np.take_along_axis(blocks, attended // BLOCK_SIZE, 1) * 2 * shape.layers * half
+    offsets += attended % BLOCK_SIZE * kv_heads
+    columns = torch.from_numpy((offsets[:, None] + np.arange(shape.heads)[:, None] // shape.group).ravel())
     starts = torch.arange(0, len(columns) + 1, context)
     mask = _mask(torch.from_numpy(positions), context, vectors.dtype).expand(-1, shape.heads, -1).flatten()
     with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors a beta

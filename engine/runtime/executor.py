@@ -14,13 +14,13 @@ Launched = tuple[Tensor, torch.cuda.Event | None]
 
 
 class Runner(Protocol):
-    """Neither call waits for the device. Their results hold until the next step."""
+    """On a GPU, neither call waits for the device. Their results are valid until the next step."""
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """A hidden state for each token."""
 
-    def sample(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
-        """A token for each of the batch's samples. Each slot's last is also kept on the device, as its next input."""
+    def sample(self, batch: ForwardBatch, hidden_states: Tensor) -> Tensor:
+        """A token for each of the batch's samples. Each sequence's last stays on the device, as its next input."""
 
 
 class ModelExecutor:
@@ -31,8 +31,11 @@ class ModelExecutor:
     def launch(self, plan: Plan) -> Launched:
         self.state.apply(plan)
         batch = build_batch(plan.scheduled, self.state.padding_slot)
-        hidden = self.runner.forward(batch)
-        tokens = self.runner.sample(batch, hidden) if len(batch.logits_indices) else torch.empty(0, dtype=torch.int32)
+        hidden_states = self.runner.forward(batch)
+        if len(batch.logits_indices):
+            tokens = self.runner.sample(batch, hidden_states)
+        else:
+            tokens = torch.empty(0, dtype=torch.int32)
         tokens = tokens.to("cpu", non_blocking=True, copy=True)
         if self.state.device.type != "cuda":
             return tokens, None

@@ -25,16 +25,16 @@ class Layer:
 
 
 class Ops(Protocol):
-    """Everything between the matrix products, bound to one step. There is one in torch and one in Triton."""
+    """The operations between the linear layers, bound to one batch. Implemented in torch and in Triton."""
 
     def add_rms_norm(self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor) -> Tensor:
         """Add `hidden_states` to `residual` in place, and return the sum's RMS norm."""
 
     def rope_and_store(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
-        """Write the rotated keys and the values to the cache. Gives rotated queries, [tokens, heads, head_dim]."""
+        """Write the rotated keys and the values to the cache. Returns rotated queries, [tokens, heads, head_dim]."""
 
     def attention(self, layer: int, queries: Tensor) -> Tensor:
-        """Causal attention over each token's own sequence in the cache: [tokens, heads * head_dim]."""
+        """Causal attention over each token's sequence in the cache: [tokens, heads * head_dim]."""
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor: ...
 
@@ -60,12 +60,12 @@ class Model:
         return ops.add_rms_norm(residual, hidden_states, self.norm)
 
 
-def rope_table(shape: ModelShape) -> Tensor:
+def build_cos_sin_cache(shape: ModelShape) -> Tensor:
     frequency = 1.0 / shape.rope_theta ** (torch.arange(0, shape.head_dim, 2).float() / shape.head_dim)
     if scaling := shape.rope_scaling:
-        # Llama 3 keeps fast waves, slows the ones that outlast the original context, and blends those between.
-        turns = scaling.original_context * frequency / (2 * math.pi)
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        frequency = kept * frequency + (1 - kept) * frequency / scaling.factor
+        # Llama 3 scaling: high frequencies stay, low ones are divided by the factor, and those between are blended.
+        cycles = scaling.original_context * frequency / (2 * math.pi)
+        smooth = ((cycles - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        frequency = smooth * frequency + (1 - smooth) * frequency / scaling.factor
     angles = torch.outer(torch.arange(shape.max_context).float(), frequency)
     return torch.stack([angles.cos(), angles.sin()], dim=1)

@@ -1,8 +1,11 @@
 """From options to an executor that is warm: loaded, sized, compiled and captured."""
 
+import ctypes
 import gc
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
 import torch
 
@@ -10,22 +13,27 @@ from cbench.engine.checkpoint import Checkpoint
 from cbench.engine.core.config import EngineOptions, Limits
 from cbench.engine.core.errors import OptionError
 from cbench.engine.runtime import memory, trials
+from cbench.engine.runtime.cpu.build import BuildError, load_library, supported_isas
+from cbench.engine.runtime.cpu.fallback import can_pack, packed_linear
 from cbench.engine.runtime.cpu.process import default_threads, keep_freed_memory
+from cbench.engine.runtime.cpu.runner import CompiledRunner, PackedLinear
 from cbench.engine.runtime.executor import ModelExecutor
-from cbench.engine.runtime.linear import can_pack
 from cbench.engine.runtime.model import Model
 from cbench.engine.runtime.state import DeviceState
 from cbench.engine.runtime.torch_runner import TorchRunner
-from cbench.engine.runtime.weights import load_model
+from cbench.engine.runtime.weights import LinearFactory, load_model
 
 log = logging.getLogger(__name__)
+
+# "packed" is torch with packed weights and in-place decodes: the CPU's fallback when the C step cannot be built.
+Backend = Literal["triton", "compiled", "packed", "eager"]
 
 
 @dataclass(frozen=True)
 class Runtime:
     executor: ModelExecutor
     model: Model
-    facts: dict[str, str | int | bool | None]  # for a result's contract
+    facts: dict[str, str | int | bool | None]  # recorded in a result's run configuration
 
 
 def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | None = None) -> Runtime:
@@ -33,51 +41,68 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
     device = _choose_device(options.device)
     gpu = device.type == "cuda"
     dtype = _choose_dtype(options.dtype, gpu=gpu)
-    torch.set_num_threads(options.threads or (1 if gpu else default_threads()))
+    threads = options.threads or (1 if gpu else default_threads())
+    torch.set_num_threads(threads)
     keep_freed_memory()
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and every eager step has a new one
-    tuned_cpu = not gpu and not options.eager and dtype == torch.float32
-    packed = tuned_cpu and can_pack()
     _check_weights_fit(options, checkpoint, device, dtype)
-    model = load_model(checkpoint, device, dtype, random=options.random_weights, packed=packed)
 
-    executor, fallback = None, None
-    kernels = gpu and not options.eager if kernels is None else kernels
-    if kernels:
+    backend: Backend = "eager"
+    pack: LinearFactory | None = None
+    isa, fallback = supported_isas()[0], None
+    if kernels or (kernels is None and gpu and not options.eager):
+        backend = "triton"
+    elif not gpu and not options.eager and dtype == torch.float32:
         try:
-            executor = _build(options, model, kernels=True)
+            library = load_library(isa)
+            backend, pack = "compiled", partial(PackedLinear, library)
+        except BuildError as error:
+            backend, pack, fallback = "packed", packed_linear if can_pack() else None, str(error)
+            log.warning("WARNING: the engine runs in torch, which is slower than its C step: %s", fallback)
+    model = load_model(checkpoint, device, dtype, random=options.random_weights, pack=pack)
+    if backend == "compiled":
+        torch.set_num_threads(1)  # torch's threads would spin on the cores that the C step's threads need
+        library.start_threads(ctypes.c_long(threads))
+
+    executor = None
+    if backend == "triton":
+        try:
+            executor = _build(options, model, backend)
         except OptionError:
             raise
-        except Exception as error:  # Triton, its compilers and the driver each fail in their own way
-            fallback = f"{type(error).__name__}: {error}".strip()[:500]
+        except Exception as error:  # Triton, its compilers and the driver raise unrelated types
+            backend, fallback = "eager", f"{type(error).__name__}: {error}".strip()[:500]
             log.warning("WARNING: the CUDA fast path failed, so the engine runs eagerly and SLOWLY. %s", fallback)
         gc.collect()
     if executor is None:
-        executor, kernels = _build(options, model, kernels=False, in_place=tuned_cpu), False
+        executor = _build(options, model, backend)
     facts: dict[str, str | int | bool | None] = {
         "device": str(device),
         "gpu": torch.cuda.get_device_name(device) if gpu else None,
         "gpu_uuid": f"GPU-{torch.cuda.get_device_properties(device).uuid}" if gpu else None,
         "dtype": str(dtype).removeprefix("torch."),
         "torch": str(torch.__version__),
-        "threads": torch.get_num_threads(),
-        "attention": "triton" if kernels else "torch",
-        "cuda_graphs": kernels and gpu,
+        "threads": threads,
+        "attention": {"triton": "triton", "compiled": "c"}.get(backend, "torch"),
+        "cpu_isa": isa if backend == "compiled" else None,
+        "cuda_graphs": backend == "triton" and gpu,
         "overlap": executor.limits.depth > 1,
-        "packed_weights": packed,
+        "packed_weights": pack is not None,
         "fallback": fallback,
     }
     return Runtime(executor, model, facts)
 
 
-def _build(options: EngineOptions, model: Model, *, kernels: bool, in_place: bool = False) -> ModelExecutor:
+def _build(options: EngineOptions, model: Model, backend: Backend) -> ModelExecutor:
     shape, device, dtype = model.shape, model.embed_tokens.device, model.embed_tokens.dtype
     gpu = device.type == "cuda"
 
     def assemble(limits: Limits, *, capture: bool) -> ModelExecutor:
         state = DeviceState(shape, limits, device, dtype)
-        if not kernels:
-            return ModelExecutor(limits, state, TorchRunner(model, state, in_place=in_place))
+        if backend == "compiled":
+            return ModelExecutor(limits, state, CompiledRunner(model, state))
+        if backend != "triton":
+            return ModelExecutor(limits, state, TorchRunner(model, state, in_place=backend == "packed"))
         from cbench.engine.runtime.graphs import GraphRunner  # only this path needs Triton
 
         runner = GraphRunner(model, state, limits)
@@ -95,9 +120,9 @@ def _build(options: EngineOptions, model: Model, *, kernels: bool, in_place: boo
         free = memory.free_host_bytes()
         default = min(free // 4, 4 * memory.GIB)
     limits = replace(limits, kv_blocks=memory.cache_blocks(options, limits, free, default))
-    depth = 2 if kernels and options.may_overlap else 1
+    depth = 2 if backend == "triton" and options.may_overlap else 1
     executor = assemble(replace(limits, swap_blocks=memory.swap_blocks(options, limits), depth=depth), capture=True)
-    if kernels:
+    if backend == "triton":
         trials.check_kernels(executor, TorchRunner(model, executor.state))
     token_s = trials.warm_up(executor, limits.token_budget if gpu else 64)
     executor.limits = replace(executor.limits, costs=trials.preemption_costs(executor, token_s))

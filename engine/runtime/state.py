@@ -35,13 +35,13 @@ class SwapSpace:
 
 
 class DeviceState:
-    """There is one slot and one block more than the scheduler knows. Padding rows write there."""
+    """A slot is a running sequence's row in the tables. One extra slot and block take the padding's writes."""
 
     def __init__(self, shape: ModelShape, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.padding_slot, self.padding_block = limits.max_seqs, limits.kv_blocks
         slots = limits.max_seqs + 1
-        block = (shape.layers, 2, BLOCK_SIZE, shape.kv_heads, shape.head_dim)  # whole, so a swap is one copy
+        block = (shape.layers, 2, BLOCK_SIZE, shape.kv_heads, shape.head_dim)  # all layers: a swap is one copy
         self.kv_cache = _zeros((limits.kv_blocks + 1, *block), device, dtype)
         self.swap_space = SwapSpace(limits.swap_blocks, block, dtype, pin_memory=device.type == "cuda")
 
@@ -49,7 +49,7 @@ class DeviceState:
         self.host_block_tables[self.padding_slot] = self.padding_block
         self.block_tables = torch.tensor(self.host_block_tables, device=device)
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
-        # Columns as in Sampling. Doubles hold a 32-bit seed exactly.
+        # Columns as in SamplingParams. Doubles hold a 32-bit seed exactly.
         self.host_sampling_params = np.zeros((slots, 4), np.float64)
         self.sampling_params = torch.tensor(self.host_sampling_params, device=device)
 
@@ -59,12 +59,12 @@ class DeviceState:
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
     def apply(self, plan: Plan) -> None:
-        """Carry out all of the plan but its entries."""
+        """Apply the plan's swaps, sampling parameters and block table writes."""
         for copy in plan.copies:
             self.copy_blocks(copy)
         if plan.new_requests:
-            for slot, how in plan.new_requests:
-                self.host_sampling_params[slot] = how.temperature, how.top_k, how.top_p, how.seed % 2**32
+            for slot, params in plan.new_requests:
+                self.host_sampling_params[slot] = params.temperature, params.top_k, params.top_p, params.seed % 2**32
             self.sampling_params.copy_(self.upload(self.host_sampling_params))
         if plan.table_writes:
             self._write_tables(plan.table_writes)
@@ -80,13 +80,13 @@ class DeviceState:
         return torch.where(tokens < 0, self.last_tokens.index_select(0, slots), tokens)
 
     def _write_tables(self, writes: list[BlockTableWrite]) -> None:
-        # Through the host's copy, since one plan can write a cell twice and a scatter has no order.
-        flat, cells = self.host_block_tables.reshape(-1), list[int]()
+        # Through the host's copy, since one plan can write an entry twice and a scatter has no order.
+        flat, indices = self.host_block_tables.reshape(-1), list[int]()
         for write in writes:
             first = write.slot * self.host_block_tables.shape[1] + write.index
             flat[first : first + len(write.blocks)] = write.blocks
-            cells += range(first, first + len(write.blocks))
-        where, blocks = self.upload(np.array([cells, flat[cells]], np.int64))
+            indices += range(first, first + len(write.blocks))
+        where, blocks = self.upload(np.array([indices, flat[indices]], np.int64))
         self.block_tables.view(-1).index_copy_(0, where, blocks.int())
 
 

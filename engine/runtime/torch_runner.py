@@ -1,4 +1,4 @@
-"""Runs a step in torch alone, at its exact size."""
+"""The eager path: a step in torch alone. It is the reference for the Triton kernels and the compiled CPU step."""
 
 import numpy as np
 import torch
@@ -21,9 +21,9 @@ class TorchOps:
             model.cos_sin_cache.index_select(0, state.upload(batch.positions)).to(state.kv_cache.dtype).chunk(2, dim=1)
         )
         self._cos, self._sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
-        self._cells = state.kv_cache.view(-1, shape.kv_heads, shape.head_dim)
+        self._cache_rows = state.kv_cache.view(-1, shape.kv_heads, shape.head_dim)
         blocks = state.host_block_tables[batch.slots, batch.positions // BLOCK_SIZE].astype(np.int64)
-        self._cell_index = state.upload(blocks * 2 * shape.layers * BLOCK_SIZE + batch.positions % BLOCK_SIZE)
+        self._slot_mapping = state.upload(blocks * 2 * shape.layers * BLOCK_SIZE + batch.positions % BLOCK_SIZE)
 
     def add_rms_norm(self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor) -> Tensor:
         if hidden_states is not None:
@@ -36,8 +36,8 @@ class TorchOps:
         if qk_norm is not None:
             qk = torch.cat([self._norm(qk[:, :heads], qk_norm[0]), self._norm(qk[:, heads:], qk_norm[1])], dim=1)
         qk = qk.roll(head_dim // 2, dims=2).mul_(self._sin).addcmul_(qk, self._cos)
-        self._cells[2 * layer * BLOCK_SIZE :].index_copy_(0, self._cell_index, qk[:, heads:])
-        self._cells[(2 * layer + 1) * BLOCK_SIZE :].index_copy_(0, self._cell_index, values)
+        self._cache_rows[2 * layer * BLOCK_SIZE :].index_copy_(0, self._slot_mapping, qk[:, heads:])
+        self._cache_rows[(2 * layer + 1) * BLOCK_SIZE :].index_copy_(0, self._slot_mapping, values)
         return qk[:, :heads]
 
     def attention(self, layer: int, queries: Tensor) -> Tensor:
@@ -60,14 +60,14 @@ class TorchRunner:
         tokens = state.input_tokens(state.upload(batch.tokens), state.upload(batch.slots))
         return self._model.forward(tokens, TorchOps(self._model, state, batch, in_place=self._in_place))
 
-    def sample(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
+    def sample(self, batch: ForwardBatch, hidden_states: Tensor) -> Tensor:
         state, rows = self._state, batch.logits_indices
-        logits = self._model.lm_head(hidden.index_select(0, state.upload(rows)))
-        how = state.host_sampling_params[batch.slots[rows]]
-        temperature, top_k, top_p, _ = how.T
+        logits = self._model.lm_head(hidden_states.index_select(0, state.upload(rows)))
+        params = state.host_sampling_params[batch.slots[rows]]
+        temperature, top_k, top_p, _ = params.T
         if temperature.any():
             truncate = bool(top_k.any() or (top_p < 1).any())
-            tokens = sample(logits, state.upload(how), state.upload(batch.positions[rows]), truncate=truncate)
+            tokens = sample(logits, state.upload(params), state.upload(batch.positions[rows]), truncate=truncate)
         else:
             tokens = logits.argmax(1)
         state.last_tokens[state.upload(batch.output_slots)] = tokens.int()

@@ -12,7 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def default_threads() -> int:
-    """One for each physical core. With four or fewer, a core set aside for the client costs more than it gives."""
+    """One for each physical core. With four or fewer, reserving one for the client costs too much."""
     cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
     with suppress(AttributeError):  # macOS has no affinity
         cores = min(cores, len(psutil.Process().cpu_affinity()))
@@ -23,7 +23,7 @@ def default_threads() -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large buffers back to the system, and every layer would fault their pages in again."""
+    """glibc returns large buffers to the system, and every layer would fault their pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

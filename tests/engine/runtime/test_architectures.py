@@ -9,8 +9,9 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import BlockTableWrite, Plan, ScheduledRequest
 from cbench.engine.runtime.batch import build_batch
+from cbench.engine.runtime.cpu.build import supported_isas
 from cbench.engine.runtime.weights import load_model
-from tests.support.models import CPU, make_executor, random_prompt
+from tests.support.models import CPU, compiled_model, make_executor, random_prompt
 
 TINY = {
     "vocab_size": 120,
@@ -50,13 +51,17 @@ def save_random(config, folder):
     return reference
 
 
-@pytest.mark.parametrize("path", ["plain", "in_place", "kernels"])
+@pytest.mark.parametrize("path", ["plain", "in_place", "kernels", *supported_isas()])
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.inference_mode()
 def test_logits_match_transformers(name, path, tmp_path):
     prompt = random_prompt(41, 120)
     expected = save_random(CONFIGS[name], tmp_path)(torch.tensor([prompt])).logits[0]
-    model = load_model(find_checkpoint(EngineOptions(model=str(tmp_path))), CPU, torch.float32, random=False)
+    checkpoint = find_checkpoint(EngineOptions(model=str(tmp_path)))
+    if path in supported_isas():
+        model, path = compiled_model(checkpoint, path), "compiled"
+    else:
+        model = load_model(checkpoint, CPU, torch.float32, random=False)
     executor = make_executor(model, path)
     executor.state.apply(Plan(table_writes=[BlockTableWrite(3, 0, [9, 2, 5])]))
     for start, end in [(0, 30), (30, 40), (40, 41)]:

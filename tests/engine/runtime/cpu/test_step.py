@@ -1,0 +1,90 @@
+"""The C step against torch, on every instruction set that this CPU has, at sizes that are no multiple of a tile."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from cbench.engine.checkpoint import Checkpoint
+from cbench.engine.core.config import blocks_for
+from cbench.engine.core.outputs import BlockTableWrite, Plan, ScheduledRequest
+from cbench.engine.core.shape import ModelShape
+from cbench.engine.runtime import sampler
+from cbench.engine.runtime.batch import build_batch
+from cbench.engine.runtime.cpu import runner
+from cbench.engine.runtime.cpu.build import supported_isas
+from tests.support.models import compiled_model, cpu_library, make_executor, random_model, random_prompt
+
+pytestmark = pytest.mark.parametrize("isa", supported_isas())
+
+# Columns: vocab, hidden, intermediate, layers, heads, KV heads, head size, context.
+SHAPES = {
+    "group-7": ModelShape(101, 37, 53, 2, 7, 1, 10, 320, qkv_bias=True, out_bias=True, mlp_bias=True),
+    "group-13": ModelShape(33, 65, 31, 1, 26, 2, 2, 320, tied_embeddings=True),
+    "wide-heads": ModelShape(64, 96, 130, 2, 3, 3, 80, 320, qk_norm=True),
+}
+# Each step lists (slot, tokens): prompts beside decodes, with contexts on both sides of a block and of a key chunk.
+STEPS = [[(0, 127), (1, 1), (2, 15)], [(2, 1), (0, 1), (1, 290)], [(0, 1), (1, 1), (2, 1)], [(0, 5)], [(2, 1)]]
+
+
+def run_steps(executor, steps):
+    free_blocks = np.random.default_rng(0).permutation(60).tolist()
+    computed = [0, 0, 0]
+    for step in steps:
+        writes, scheduled = [], []
+        for slot, count in step:
+            start, end = computed[slot], computed[slot] + count
+            blocks = [free_blocks.pop() for _ in range(blocks_for(start), blocks_for(end))]
+            writes.append(BlockTableWrite(slot, blocks_for(start), blocks))
+            scheduled.append(ScheduledRequest(slot, slot, start, count, random_prompt(320, 33, slot)[start:end], 1))
+            computed[slot] = end
+        executor.state.apply(Plan(table_writes=writes))
+        yield executor.runner.forward(build_batch(scheduled, executor.state.padding_slot))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_linear_layer_is_exact_in_each_weight_format(isa, dtype):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(71, 19).to(dtype), torch.randn(71).to(dtype)
+    weight[:8] *= 1e-6  # subnormal in float16
+    linear = runner.PackedLinear(cpu_library(isa), weight, bias)
+    assert torch.equal(runner.PackedLinear(cpu_library(isa), weight, None)(torch.eye(19)), weight.float().T)
+    for rows in [*range(1, 14), 97, 200]:
+        x = torch.randn(rows, 19)
+        torch.testing.assert_close(linear(x), functional.linear(x, weight.float(), bias.float()))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_hidden_states_match_torch_and_never_read_unwritten_cache(isa, name):
+    compiled = make_executor(compiled_model(Checkpoint(SHAPES[name]), isa), "compiled")
+    compiled.state.kv_cache.fill_(torch.nan)
+    eager = make_executor(random_model(SHAPES[name]), "plain")
+    for actual, expected in zip(run_steps(compiled, STEPS), run_steps(eager, STEPS), strict=True):
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_token_does_not_depend_on_its_batch(isa):
+    model = compiled_model(Checkpoint(SHAPES["group-7"]), isa)
+    (mixed,) = run_steps(make_executor(model, "compiled"), [[(1, 9), (0, 150)]])
+    *_, alone = run_steps(make_executor(model, "compiled"), [[(0, 70)], [(0, 79)], [(0, 1)]])
+    assert torch.equal(mixed[-1], alone[-1])
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-30, 0.3, 1, 50])
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (1, 1), (7, 1), (5000, 1), (0, 0.8), (0, 0), (20, 0.5)])
+def test_the_sampler_draws_the_tokens_of_torch(isa, temperature, top_k, top_p):
+    logits = 3 * torch.randn(40, 1003, generator=torch.Generator().manual_seed(0))
+    params = np.array([(temperature, top_k, top_p, 2**32 - 1 - row % 7) for row in range(40)], np.float64)
+    positions = np.arange(40) * 3
+    expected = sampler.sample(logits, torch.from_numpy(params), torch.from_numpy(positions))
+    assert runner.sample(cpu_library(isa), logits, params, positions).tolist() == expected.tolist()
+
+
+def test_idle_threads_sleep(isa):
+    runner.PackedLinear(cpu_library(isa), torch.ones(500, 8), None)(torch.ones(3, 8))
+    time.sleep(0.05)
+    before = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - before < 0.05
