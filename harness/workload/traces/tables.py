@@ -120,12 +120,12 @@ def _read_csv(text: IO[str], trace: TraceConfig) -> TraceTable:
     return TraceTable(layout, {role: table[f"c{position}"] for role, position in positions.items()}, broken)
 
 
-def _gather(reader: pa.RecordBatchReader, trace: TraceConfig) -> pa.TraceTable:
+def _gather(reader: pa.RecordBatchReader, trace: TraceConfig) -> pa.Table:
     batches, rows = [], 0
     for batch in reader:
         _bounded(rows := rows + len(batch), trace)
         batches.append(batch)
-    return pa.TraceTable.from_batches(batches, reader.schema)
+    return pa.Table.from_batches(batches, reader.schema)
 
 
 def _find_header(text: IO[str], trace: TraceConfig) -> tuple[list[str], str]:
