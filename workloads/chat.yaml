@@ -1,6 +1,5 @@
 # Short chat turns at 60% of what the target can take. About two minutes on 2 CPU cores.
 name: chat
-seed: 2 # its first 100 arrivals come within 3% of the rate
 duration: 30s
 min_requests: 100 # a slow target runs longer, so that p99 has something to stand on
 arrival: {process: poisson, rate: 60%}

@@ -4,8 +4,9 @@ import numpy as np
 from msgspec import Struct, structs
 
 from cbench.harness.arrays import Floats, Ints
-from cbench.harness.workload.schedule.build import load_rows, sample_schedule
+from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
+from cbench.harness.workload.schedule.source import load_rows
 from cbench.harness.workload.spec.overrides import with_rate
 from cbench.harness.workload.spec.workload import Workload
 

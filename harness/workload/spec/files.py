@@ -16,7 +16,7 @@ from cbench.harness.workload.traces.encoding import open_bytes, open_text
 
 DEFAULT_WORKLOAD = "chat"
 _FILE_KEYS = ("trace", "lengths", "prompts")
-_FIRST_KEYS = ("format_version", "name", "seed", "duration", "requests", "min_requests", "warmup")
+_FIRST_KEYS = ("format_version", "name", "seed", "duration", "requests", "min_requests", "exact_rate", "warmup")
 _A_KEY = re.compile(rf"""(^|[{{,])\s*["']?({"|".join(Workload.model_fields)})["']?\s*:""", re.MULTILINE)
 
 
@@ -44,6 +44,7 @@ def load_workload(name: str | None, overrides: Overrides | None = None) -> Workl
         return workload_from(overrides.fixed_lengths(), "the workload", overrides)
     path = find_workload(name or DEFAULT_WORKLOAD)
     content: dict[str, object] = _read(path) if _is_workload(path) else {"trace": {"path": path.name}}
+    _default_exact_rate(content)
     content.setdefault("name", path.name.split(".")[0] or "workload")
     _anchor_paths(content, path.parent)
     return workload_from(content, str(path), overrides)
@@ -51,6 +52,7 @@ def load_workload(name: str | None, overrides: Overrides | None = None) -> Workl
 
 def workload_from(content: dict[str, object], source: str, overrides: Overrides | None = None) -> Workload:
     overrides = overrides or Overrides()
+    _default_exact_rate(content)
     overrides.apply(content)
     if overrides.tokenizer:
         for file in _file_sections(content):
@@ -62,6 +64,8 @@ def workload_from(content: dict[str, object], source: str, overrides: Overrides 
 
 def dump_workload(workload: Workload) -> str:
     content: dict[str, object] = {"format_version": FORMAT_VERSION, "name": workload.name, "seed": workload.seed}
+    if workload.exact_rate is not None:
+        content["exact_rate"] = workload.exact_rate
     content |= workload.model_dump(exclude_unset=True, exclude_none=True)
     for own, dumped in zip(workload.classes or (), content.get("classes", ()), strict=True):
         dumped |= {key: None for key in own.model_fields_set if getattr(own, key) is None}  # it opts out of a default
@@ -86,6 +90,12 @@ def _read(path: Path) -> dict[str, object]:
     if not isinstance(content, dict):
         raise BadInput(f"{path} holds no workload; it needs keys such as duration, arrival and prompt_tokens")
     return content
+
+
+def _default_exact_rate(content: dict[str, object]) -> None:
+    """Every stored workload has these three keys, and one without `exact_rate` was run with independent gaps."""
+    is_stored = {"format_version", "name", "seed"} <= set(content)
+    content.setdefault("exact_rate", None if is_stored else True)
 
 
 def _file_sections(content: dict[str, object]) -> Iterator[dict[str, object]]:

@@ -65,6 +65,9 @@ class Overrides:
             content |= {"requests": self.requests, "duration": self.duration, "min_requests": None}
         if self.seed is not None:
             content["seed"] = self.seed
+        is_new_schedule = (self.requests, self.duration, self.seed) != (None, None, None)
+        if is_new_schedule and content.get("exact_rate") is None:  # there is no stored schedule left to repeat
+            content["exact_rate"] = True
         if self.slo is not None:
             _set_for_all_classes(content, "slo", _parse_slo(self.slo))
         if sizes.input_len:

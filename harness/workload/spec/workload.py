@@ -161,6 +161,8 @@ class Workload(Traffic):
     duration: Span | None = Field(None, description="Arrivals end here, or at requests if that comes first.")
     requests: Count | None = None
     min_requests: Count | None = Field(None, description="Extends the duration until this many have arrived.")
+    # None marks a stored workload from before this key. It repeats its schedule until it is given another rate.
+    exact_rate: bool | None = Field(True, description="Scale random gaps so that the run offers exactly its rate.")
     warmup: Seconds | None = Field(None, description="Extra load before the measured part.")
     max_concurrency: Count | None = Field(None, description="One cap for all the classes that have none.")
     classes: list[TrafficClass] | None = Field(None, min_length=1, max_length=1000)
@@ -224,6 +226,8 @@ class Workload(Traffic):
 
     def at_rate(self, rate: float | Relative) -> "Workload":
         """Classes keep their proportions. Those with no rate stay as they are, unless no class has one."""
+        if self.exact_rate is None:
+            return self.model_copy(update={"exact_rate": True}).at_rate(rate)
         classes = self.all_classes()
         if len(classes) == 1 and not (classes[0].arrival and classes[0].arrival.rates):
             return self.with_classes(lambda traffic: _given_a_rate(traffic, rate))

@@ -8,8 +8,9 @@ import numpy as np
 from cbench.harness.arrays import Ints
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import percent, seconds
-from cbench.harness.workload.schedule.build import build_schedule, load_rows
+from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.schedule.source import load_rows
 from cbench.harness.workload.schedule.stats import ScheduleStats, schedule_stats
 from cbench.harness.workload.spec.files import workload_from
 from cbench.harness.workload.spec.workload import Workload

@@ -38,6 +38,14 @@ class TraceRows:
     def __len__(self) -> int:
         return len(self.prompt_tokens)
 
+    @property
+    def num_sessions(self) -> int:
+        return len(self)
+
+    def session_times(self) -> Floats:
+        assert self.times is not None
+        return self.times
+
     def take(self, rows: Ints) -> "TraceRows":
         return replace(
             self,

@@ -96,7 +96,7 @@ def test_a_seed_fixes_the_schedule_and_other_changes_leave_its_requests_alone():
     first = arrays(schedule(**keys))
     assert (first == arrays(schedule(**keys))).all() and (first != arrays(schedule(**keys, seed=1))).mean() > 0.9
     assert (first == arrays(schedule(**keys, warmup="5s"))).all()
-    assert (first[:, :100] == arrays(schedule(**keys | {"requests": 100}))).all()
+    assert (first[1, :100] == arrays(schedule(**keys | {"requests": 100}))[1]).all()
     assert np.allclose(first / [[2], [1]], arrays(schedule(**keys, arrival={"rate": 20})))
 
 
