@@ -25,17 +25,20 @@ def find_shape(model: str) -> ModelShape:
     """The shape alone, which costs at most the download of config.json."""
     if shape := BUILT_IN_SHAPES.get("smollm2-135m" if model == DEFAULT_MODEL else model):
         return shape
-    return _read_shape(_folder_with(model, ["config.json"]))
+    return _read_shape(config_folder(model))
 
 
 def find_checkpoint(options: EngineOptions) -> Checkpoint:
     """Downloads what is missing, and the weights only once the architecture is known to be supported."""
+    if options.deployment_options:
+        flag = "--" + options.deployment_options[0].replace("_", "-")
+        raise OptionError(f"{flag} has no effect on the bundled engine; it goes with a simulated GPU: --simulate h100")
     model = options.model
     if options.random_weights and (model in BUILT_IN_SHAPES or model == DEFAULT_MODEL):
         return Checkpoint(find_shape(model))
     if model in BUILT_IN_SHAPES and not Path(model).is_dir():
         raise OptionError(f"--model {model} is a built-in shape, which has no weights; add --random-weights")
-    shape = _read_shape(folder := _folder_with(model, ["config.json"]))
+    shape = _read_shape(folder := config_folder(model))
     patterns = _TOKENIZER_FILES + ([] if options.random_weights else _WEIGHT_FILES)
     folder = _folder_with(model, patterns, show_progress=not options.random_weights and not weight_files(folder))
     if not options.random_weights and not weight_files(folder):
@@ -62,10 +65,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def config_folder(model: str) -> Path:
+    """The folder that holds the model's config.json, which is all that is downloaded."""
+    folder = _folder_with(model, ["config.json"])
+    if not (folder / "config.json").exists():
+        raise OptionError(f"--model: {folder} has no config.json; give the folder of a Hugging Face checkpoint")
+    return folder
+
+
 def _read_shape(folder: Path) -> ModelShape:
     path = folder / "config.json"
-    if not path.exists():
-        raise OptionError(f"--model: {folder} has no config.json; give the folder of a Hugging Face checkpoint")
     try:
         return shape_from_config(read_json(path))
     except KeyError as error:

@@ -60,6 +60,20 @@ class EngineOptions(BaseModel):
     max_queue: int | None = Field(None, ge=0, description="Most waiting requests; more are answered with 429.")
     prefix_cache: bool = Field(True, description="Reuse the KV blocks of a prompt's known prefix.")
     speculate: int = Field(0, ge=0, le=16, description="Draft up to N tokens a step from the request's own n-grams.")
+    tp: int = Field(1, ge=1, le=1024, description="Simulated GPUs that share one copy of the model (tensor parallel).")
+    quantization: Literal["auto", "none", "fp8", "int8", "fp4", "mxfp4", "int4"] = Field(
+        "auto", description="The simulated weights' format; auto is the checkpoint's."
+    )
+    kv_dtype: Literal["auto", "fp8"] = Field("auto", description="The simulated KV cache's format; auto is 16 bits.")
+    runtime: Literal["cbench", "vllm", "sglang", "trtllm"] = Field(
+        "cbench", description="The server whose costs, overheads and default settings are simulated."
+    )
+
+    @property
+    def deployment_options(self) -> list[str]:
+        """The options in use that only a simulated GPU can honour."""
+        names = ("tp", "quantization", "kv_dtype", "runtime")
+        return [name for name in names if getattr(self, name) != EngineOptions.model_fields[name].default]
 
     @property
     def may_swap(self) -> bool:

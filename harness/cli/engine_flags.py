@@ -11,7 +11,12 @@ from cbench.harness.formatting import flag
 from cbench.harness.targets.engine_options import TIMES
 from cbench.harness.workload.spec.units import format_duration
 
-_ALIASES = {"max_seqs": ["--max-num-seqs"], "token_budget": ["--max-num-batched-tokens"]}
+_ALIASES = {
+    "max_seqs": ["--max-num-seqs"],
+    "token_budget": ["--max-num-batched-tokens"],
+    "tp": ["--tensor-parallel-size"],
+    "kv_dtype": ["--kv-cache-dtype"],
+}
 
 
 def _field(name: str) -> tuple[str, Any, None]:
