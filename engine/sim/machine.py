@@ -1,16 +1,23 @@
-"""From `--simulate` and the engine's options to a profile and the limits that the scheduler works within."""
+"""From `--simulate` and the engine's options to a cost profile and the limits that the scheduler works within."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cbench.engine.checkpoint import find_shape
+from pydantic import ValidationError
+
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, PreemptionCosts
 from cbench.engine.core.description import describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.data_sheets import CARDS, estimate_profile
-from cbench.engine.sim.profile import Profile, read_profile
+from cbench.engine.sim.cost_model import estimate_profile
+from cbench.engine.sim.deployment import WEIGHT_BYTES, Deployment, check_fit
+from cbench.engine.sim.files import read_simulated
+from cbench.engine.sim.hardware import GPU, GPUS
+from cbench.engine.sim.hf_config import find_architecture
+from cbench.engine.sim.profile import Profile, Source
+from cbench.engine.sim.runtimes import RUNTIMES, Constants, fitted_constants
 
 VOCAB = 32_000
 _AMPLE_TOKENS = 1 << 22  # the cache and the context of a profile that names neither
@@ -18,7 +25,7 @@ _AMPLE_TOKENS = 1 << 22  # the cache and the context of a profile that names nei
 
 @dataclass(frozen=True)
 class Machine:
-    options: EngineOptions
+    options: EngineOptions  # with the simulated server's defaults filled in
     profile: Profile
     limits: Limits
 
@@ -31,7 +38,84 @@ class Machine:
 
 
 def find_machine(name: str, options: EngineOptions) -> Machine:
-    profile = _find_profile(name, options)
+    """`name` is a built-in GPU, a GPU's file or a cost profile's file."""
+    path = Path(name).expanduser()
+    found = read_simulated(path) if path.is_file() else GPUS.get(name.lower())
+    if found is None:
+        raise OptionError(f"--simulate {name} is neither a cost profile's or GPU's file nor one of {', '.join(GPUS)}")
+    if isinstance(found, GPU):
+        return gpu_machine(found, options, fitted_constants())
+    return profile_machine(found, options, name)
+
+
+def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants) -> Machine:
+    options = with_defaults(options, RUNTIMES[options.runtime].settings(gpu))
+    deployment = find_deployment(gpu, options)
+    model = deployment.model
+    profile = estimate_profile(deployment, constants.kernels, constants.runtimes[RUNTIMES[options.runtime].costs])
+    source = Source(
+        kind="data sheet",
+        hardware=gpu.name,
+        model=options.model,
+        dtype="bfloat16" if options.dtype == "auto" else options.dtype,
+        max_context=model.max_context,
+        kv_tokens=options.kv_tokens or deployment.default_kv_tokens(),
+        kv_token_bytes=deployment.kv_layer_bytes * model.layers * deployment.tp,
+    )
+    if options.eager:  # without graphs and overlap, the host launches every kernel of every step
+        profile = profile.model_copy(update={"host_ms": profile.host_ms + profile.launch_ms, "launch_ms": 0})
+    options = options.model_copy(update={"quantization": deployment.quantization})
+    return _machine(profile.model_copy(update={"source": source}), options)
+
+
+def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:
+    """Refuses what would not fit or could not be honoured."""
+    model = find_architecture(options.model)
+    quantization = model.quantization if options.quantization == "auto" else options.quantization
+    if quantization not in WEIGHT_BYTES:
+        raise OptionError(
+            f"--model {options.model} is quantized with {quantization}, which the cost model does not cover; "
+            f"name the nearest format with --quantization: {', '.join(WEIGHT_BYTES)}"
+        )
+    if options.dtype == "float32":
+        raise OptionError("--dtype float32 is not modelled on a simulated GPU; use bfloat16, float16 or --quantization")
+    kv_bytes = 1 if options.kv_dtype == "fp8" else 2
+    token_budget, max_seqs = options.step_limits(gpu=True)
+    deployment = Deployment(gpu, model, options.runtime, options.tp, quantization, kv_bytes, token_budget, max_seqs)
+    check_fit(deployment, options.model, options.kv_tokens)
+    return deployment
+
+
+def profile_machine(profile: Profile, options: EngineOptions, name: str) -> Machine:
+    """A profile's terms are fixed, so the options that would change them must agree with it."""
+    source = profile.source
+    for option in options.deployment_options:
+        if getattr(options, option) != source.options.get(option):
+            raise OptionError(
+                f"--{option.replace('_', '-')} cannot change the costs in the profile {name}; "
+                "leave it out, or simulate a GPU, such as --simulate h100"
+            )
+    if options.dtype not in ("auto", source.dtype):
+        raise OptionError(f"--dtype cannot change the costs in the profile {name}; leave it out")
+    if "model" in options.model_fields_set and options.model != source.model:
+        if source.model:
+            raise OptionError(f"{name} describes {source.model}; leave out --model, or calibrate {options.model}")
+        model = find_architecture(options.model)
+        kv_token_bytes = 2 * model.layers * model.kv_values_per_layer(1)
+        named = {"model": options.model, "max_context": model.max_context, "kv_token_bytes": kv_token_bytes}
+        profile = profile.model_copy(update={"source": source.model_copy(update=named)})
+    try:
+        return _machine(profile, with_defaults(options, source.options))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise OptionError(f"{name}: source.options.{first['loc'][0]}: {first['msg']}") from error
+
+
+def with_defaults(options: EngineOptions, defaults: Mapping[str, bool | int | str]) -> EngineOptions:
+    return EngineOptions.model_validate({**defaults, **options.model_dump(exclude_unset=True, exclude_none=True)})
+
+
+def _machine(profile: Profile, options: EngineOptions) -> Machine:
     source = profile.source
     token_budget, max_seqs = options.step_limits(gpu=source.gpu)
     kv_blocks = (options.kv_tokens or source.kv_tokens or _AMPLE_TOKENS) // BLOCK_SIZE
@@ -51,19 +135,3 @@ def find_machine(name: str, options: EngineOptions) -> Machine:
         ),
     )
     return Machine(options, profile, limits)
-
-
-def _find_profile(name: str, options: EngineOptions) -> Profile:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        if card := CARDS.get(name.lower()):
-            return estimate_profile(card, options.model, find_shape(options.model))
-        raise OptionError(f"--simulate {name} is neither a cost profile's file nor one of {', '.join(CARDS)}")
-    profile = read_profile(path)
-    if "model" not in options.model_fields_set or options.model == profile.source.model:
-        return profile
-    if profile.source.model:
-        raise OptionError(f"{name} describes {profile.source.model}; leave out --model, or calibrate {options.model}")
-    shape = find_shape(options.model)
-    named = {"model": options.model, "max_context": shape.max_context, "kv_token_bytes": 2 * shape.kv_values_per_token}
-    return profile.model_copy(update={"source": profile.source.model_copy(update=named)})

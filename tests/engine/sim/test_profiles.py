@@ -4,15 +4,13 @@ import numpy as np
 import pytest
 
 from cbench.engine.core.outputs import Step
-from cbench.engine.core.shape import BUILT_IN_SHAPES
-from cbench.engine.sim.data_sheets import CARDS, estimate_profile
 from cbench.engine.sim.fit import fit_terms, prediction_error
-from cbench.engine.sim.profile import Profile, along
+from cbench.engine.sim.profile import Profile, interpolate
 from tests.support.commands import TINY
 
 
 def test_a_curve_runs_from_zero_through_its_points_and_on():
-    assert [along([(2, 4.0), (6, 6.0)], count) for count in (0, 1, 2, 4, 10)] == [0, 2, 4, 5, 8]
+    assert [interpolate([(2, 4.0), (6, 6.0)], count) for count in (0, 1, 2, 4, 10)] == [0, 2, 4, 5, 8]
 
 
 def test_the_fit_recovers_a_known_machine_from_noisy_steps():
@@ -29,13 +27,12 @@ def test_the_fit_recovers_a_known_machine_from_noisy_steps():
     assert prediction_error(fitted, steps[1000:])["median"] == pytest.approx(0.034, abs=0.01)
 
 
-@pytest.mark.parametrize("card", ["l4", "a100", "h100", "h200"])
-def test_an_estimate_never_beats_the_data_sheet(card):
-    shape = BUILT_IN_SHAPES["llama-3.1-8b"]
-    profile, sheet = estimate_profile(CARDS[card], "m", shape), CARDS[card]
-    decode, prefill = Step(sequences=1, samples=1, decode_tokens=1), Step(sequences=1, prefill_tokens=4096)
-    assert 1 < profile.device_s(decode) / (2 * shape.layer_parameters / sheet.memory_gb_per_s / 1e9) < 2
-    assert 1 < profile.device_s(prefill) / (2 * 4096 * shape.layer_parameters / sheet.dense_16_bit_tflops / 1e12) < 2
+@pytest.mark.parametrize("window", [0, 40])
+def test_a_run_of_decodes_costs_exactly_what_its_steps_do(window):
+    terms = {"context_token_ms": 0.0013, "window_tokens": window, "window_token_ms": 0.0007, "launch_ms": 50}
+    profile = Profile(step_ms=5, tokens_ms=[(16, 2), (256, 60)], samples_ms=[(64, 3)], sequence_ms=0.01, **terms)
+    steps = [Step(sequences=3, samples=3, decode_tokens=3, context_tokens=100 + 3 * index) for index in range(20)]
+    assert profile.decode_s(steps[0], 20) == [profile.device_s(step) for step in steps]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,153 @@
+"""Fits the cost model's constants to measured points, by robust least squares on the logarithms."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from benchmarks.gpu_fit.measurements import Point
+from benchmarks.gpu_fit.step_mix import StepMix, record_mix, step_times_ms
+from cbench.engine.core.outputs import Step
+from cbench.engine.sim.cost_model import estimate_profile
+from cbench.engine.sim.deployment import Deployment
+from cbench.engine.sim.profile import Profile
+from cbench.engine.sim.runtimes import Constants, KernelCosts, RuntimeCosts
+from cbench.harness.arrays import Floats
+
+RUNTIME_NAMES = ("vllm", "sglang", "trtllm")
+
+# Each constant's starting guess and physical bounds. The guess also pulls weakly, where the data say little.
+_KERNEL_PRIORS = {
+    "bandwidth_share": (0.88, 0.6, 0.97),
+    "flops_share": (0.7, 0.4, 0.9),
+    "b200_flops_factor": (0.9, 0.5, 1.2),
+    "fp4_flops_factor": (0.85, 0.4, 1.0),
+    "fp4_bandwidth_factor": (0.85, 0.4, 1.0),
+    "quantize_layer_us": (8, 0.5, 40),
+    "roofline_sharpness": (2.0, 1.0, 6.0),
+    "dequantize_rows": (30, 1, 200),
+    "activation_passes": (12, 2, 60),
+    "attention_flops_share": (0.55, 0.2, 0.8),
+    "decode_query_rows": (32, 1, 128),
+    "expert_flops_factor": (0.6, 0.2, 1.0),
+    "weight_only_expert_factor": (0.7, 0.3, 1.0),
+    "expert_read_width": (100, 5, 2000),
+    "routing_spread": (0.85, 0.4, 1.0),
+    "moe_layer_us": (20, 1, 100),
+    "moe_launch_factor": (1.5, 1.0, 4.0),
+    "nvlink_share": (0.7, 0.3, 1.0),
+    "pcie_share": (0.5, 0.1, 0.9),
+    "one_shot_share": (0.6, 0.1, 1.0),
+}
+_RUNTIME_PRIORS = {
+    "matmul_factor": (1.0, 0.7, 1.3),
+    "kv_bandwidth_share": (0.85, 0.4, 0.97),
+    "fp8_kv_factor": (0.8, 0.5, 1.0),
+    "layer_us": (35, 5, 150),
+    "all_reduce_us": (4, 0.5, 30),
+    "launch_layer_us": (500, 50, 2000),
+    "sequence_us": (8, 0.5, 100),
+    "host_sequence_us": (30, 1, 200),
+    "request_ms": (10, 1, 60),
+    "prompt_token_us": (2, 0.2, 20),
+}
+_GUESS, _LOW, _HIGH = np.log([*_KERNEL_PRIORS.values(), *list(_RUNTIME_PRIORS.values()) * len(RUNTIME_NAMES)]).T
+_PRIOR_WEIGHT = 0.15
+_GRADE_WEIGHTS = {"A": 1.0, "B": 0.25}
+_TTFT_WEIGHT = 0.5  # it is about twice as noisy as TPOT
+_SERIES_POINTS = 20  # a longer series counts as this many points
+_OUTLIER_SCALE = 0.08
+
+
+def as_constants(logs: Floats) -> Constants:
+    values = iter(float(f"{value:.10g}") for value in np.exp(logs))
+    kernels = KernelCosts(**{name: next(values) for name in _KERNEL_PRIORS})
+    runtimes = {runtime: RuntimeCosts(**{name: next(values) for name in _RUNTIME_PRIORS}) for runtime in RUNTIME_NAMES}
+    return Constants(kernels, runtimes)
+
+
+def _profile(deployment: Deployment, constants: Constants) -> Profile:
+    return estimate_profile(deployment, constants.kernels, constants.runtimes[deployment.runtime])
+
+
+def record_mixes(points: Sequence[Point], constants: Constants | None = None) -> list[StepMix]:
+    """An open loop's batch follows from its rate and TPOT, so each mix is recorded at the measured TPOT."""
+    constants = constants or as_constants(_GUESS)
+    return [_mix_at_measured_tpot(point, _profile(point.deployment, constants)) for point in points]
+
+
+def _mix_at_measured_tpot(point: Point, profile: Profile) -> StepMix:
+    scale = 1.0
+    if point.arrivals is not None and point.arrivals[-1]:
+        mix = record_mix(point, lambda _: point.tpot_ms / 1e3)
+        scale = point.tpot_ms / float(step_times_ms(profile, mix.steps) @ mix.weights[:, 0])
+
+    def step_s(step: Step) -> float:
+        return scale * max(profile.device_s(step), profile.host_s(step))
+
+    return record_mix(point, step_s)
+
+
+class Fit:
+    def __init__(self, points: Sequence[Point], mixes: Sequence[StepMix]) -> None:
+        self._points = points
+        members = defaultdict(list)
+        for index, point in enumerate(points):  # the scheduler's limits do not change a step's cost
+            members[replace(point.deployment, token_budget=1, max_seqs=1)].append(index)
+        self._blocks = [
+            (
+                deployment,
+                indices,
+                np.concatenate([mixes[index].steps for index in indices]),
+                np.concatenate([mixes[index].weights for index in indices]),
+                np.cumsum([0] + [len(mixes[index].steps) for index in indices[:-1]]),
+            )
+            for deployment, indices in members.items()
+        ]
+        self._prompts = np.array([point.prompts.mean() for point in points])
+        self.measured = np.array([[point.tpot_ms, point.ttft_ms or np.nan] for point in points])
+        sizes = Counter(point.series for point in points)
+        weights = [_GRADE_WEIGHTS[point.grade] * min(_SERIES_POINTS / sizes[point.series], 1) for point in points]
+        self._weights = np.outer(weights, [1, _TTFT_WEIGHT]) * np.isfinite(self.measured)
+
+    def predict(self, constants: Constants, runtime: str | None = None) -> Floats:
+        """Mean TPOT and TTFT of each point, or only of one runtime's."""
+        predicted = np.ones((len(self._points), 2))
+        for deployment, indices, steps, weights, starts in self._blocks:
+            if runtime in (None, deployment.runtime):
+                profile = _profile(deployment, constants)
+                predicted[indices] = np.add.reduceat(step_times_ms(profile, steps)[:, None] * weights, starts)
+                predicted[indices, 1] += profile.request_ms + profile.prompt_token_ms * self._prompts[indices]
+        return predicted
+
+    def solve(self, held_out: str | None = None, start: Floats = _GUESS, max_evaluations: int = 25) -> Floats:
+        """The logarithms of the constants that fit every series but `held_out`."""
+        kept = np.array([point.series != held_out for point in self._points])
+        weights = np.concatenate([(self._weights * kept[:, None]).ravel(), np.zeros(len(_GUESS))])
+        is_prior = np.arange(len(weights)) >= self._weights.size
+
+        def loss(squares: Floats) -> Floats:
+            """Cauchy loss and its derivatives, so that a stalled run cannot drag the fit. Priors are squared."""
+            spread = 1 + squares / _OUTLIER_SCALE**2
+            robust = weights * np.array([_OUTLIER_SCALE**2 * np.log(spread), 1 / spread, np.zeros_like(spread)])
+            return np.where(is_prior, [squares, np.ones_like(spread), np.zeros_like(spread)], robust)
+
+        bounds = (_LOW, _HIGH)
+        return least_squares(self._residuals, start, self._jacobian, bounds, loss=loss, max_nfev=max_evaluations).x
+
+    def _residuals(self, logs: Floats) -> Floats:
+        errors = np.nan_to_num(np.log(self.predict(as_constants(logs)) / self.measured))
+        return np.concatenate([errors.ravel(), _PRIOR_WEIGHT * (logs - _GUESS)])
+
+    def _jacobian(self, logs: Floats) -> Floats:
+        """By finite differences. A runtime's constant moves only that runtime's points."""
+        owners = [None] * len(_KERNEL_PRIORS) + [runtime for runtime in RUNTIME_NAMES for _ in _RUNTIME_PRIORS]
+        base = {owner: self.predict(as_constants(logs), owner) for owner in set(owners)}
+        step = 0.01
+        columns = [
+            np.log(self.predict(as_constants(logs + step * unit), owner) / base[owner]).ravel() / step
+            for owner, unit in zip(owners, np.eye(len(logs)), strict=True)
+        ]
+        return np.vstack([np.column_stack(columns), _PRIOR_WEIGHT * np.eye(len(logs))])

@@ -1,0 +1,106 @@
+"""One copy of a model on its GPUs, and the KV cache that fits beside it."""
+
+from dataclasses import dataclass, replace
+
+from cbench.engine.core.config import BLOCK_SIZE
+from cbench.engine.core.errors import OptionError
+from cbench.engine.sim.hardware import GPU
+from cbench.engine.sim.models import Architecture
+from cbench.engine.sim.runtimes import RUNTIMES
+
+GIB = 1 << 30
+MAX_KV_TOKENS = 1 << 26
+MIN_KV_TOKENS = 1024
+
+# Bytes for a weight, with its share of the scales.
+WEIGHT_BYTES = {"none": 2, "fp8": 1, "int8": 1, "fp4": 0.5 + 1 / 16, "mxfp4": 0.5 + 1 / 32, "int4": 0.5 + 2.5 / 128}
+
+_CONTEXT_BYTES = 0.45 * GIB  # the CUDA context and library workspaces
+_NCCL_BYTES = 1.0 * GIB
+
+
+@dataclass(frozen=True)
+class Deployment:
+    gpu: GPU
+    model: Architecture
+    runtime: str
+    tp: int
+    quantization: str
+    kv_bytes: int  # for each value
+    token_budget: int
+    max_seqs: int
+
+    @property
+    def dense_quantization(self) -> str:
+        """MXFP4 checkpoints of MoE models quantize only the experts."""
+        return "none" if self.quantization == "mxfp4" and self.model.experts else self.quantization
+
+    @property
+    def weight_bytes(self) -> float:
+        """On each GPU. Embeddings and the LM head stay in 16 bits."""
+        model = self.model
+        split = model.expert_parameters * WEIGHT_BYTES[self.quantization] + 2 * model.embedding_parameters
+        return model.dense_parameters(self.tp) * WEIGHT_BYTES[self.dense_quantization] + split / self.tp
+
+    @property
+    def kv_layer_bytes(self) -> int:
+        """For one token, in one layer, on each GPU."""
+        return self.model.kv_values_per_layer(self.tp) * self.kv_bytes
+
+    def default_kv_tokens(self) -> int:
+        """What the runtime gives the cache when it starts."""
+        runtime = RUNTIMES[self.runtime]
+        return self._kv_tokens_in(runtime.kv_share * self._free_bytes(runtime.memory_share))
+
+    def max_kv_tokens(self) -> int:
+        """With all of the GPU's memory."""
+        return self._kv_tokens_in(self._free_bytes(1.0))
+
+    def _free_bytes(self, memory_share: float) -> float:
+        """As in vLLM's profiling run: less the weights, and the peak of a full step or of sampling a full batch."""
+        model, runtime = self.model, RUNTIMES[self.runtime]
+        width = model.experts.per_token * model.experts.intermediate if model.experts else model.intermediate
+        activations = self.token_budget * max(2 * (3 * width / self.tp + 5 * model.hidden), runtime.budget_token_bytes)
+        sampler = runtime.logit_bytes * self.max_seqs * model.vocab
+        reserved = max(activations, sampler) + _CONTEXT_BYTES + (_NCCL_BYTES if self.tp > 1 else 0)
+        return memory_share * self.gpu.memory_mib * 2**20 - self.weight_bytes - reserved
+
+    def _kv_tokens_in(self, free_bytes: float) -> int:
+        """Sliding-window layers never hold more than a window for each running sequence."""
+        model, layer_tokens = self.model, max(free_bytes, 0) / self.kv_layer_bytes
+        tokens = layer_tokens / model.layers
+        windows = self.max_seqs * (model.window + BLOCK_SIZE) + self.token_budget
+        if model.window_layers and tokens > windows:
+            full_layers = model.layers - model.window_layers
+            left = layer_tokens - windows * model.window_layers
+            tokens = left / full_layers if full_layers else self.max_seqs * model.max_context
+        return int(min(tokens, MAX_KV_TOKENS)) // BLOCK_SIZE * BLOCK_SIZE
+
+
+def check_fit(deployment: Deployment, name: str, kv_tokens: int | None = None) -> None:
+    """Refuse a deployment that the real server could not start, and name the smallest --tp that it could."""
+    gpu, model, tp = deployment.gpu, deployment.model, deployment.tp
+    if tp > gpu.gpus_per_node:
+        raise OptionError(f"--tp {tp} spans nodes of {gpu.gpus_per_node} GPUs, and only one node is modelled")
+    sizes = [size for size in range(1, gpu.gpus_per_node + 1) if model.splits_over(size)]
+    if tp not in sizes:
+        raise OptionError(
+            f"--tp {tp} cannot split the {model.heads} attention heads and {model.kv_heads} KV heads of {name}; "
+            f"use one of {', '.join(map(str, sizes))}"
+        )
+    capacity = deployment.max_kv_tokens()
+    if kv_tokens and 0 < capacity < kv_tokens // BLOCK_SIZE * BLOCK_SIZE:
+        raise OptionError(
+            f"--kv-tokens {kv_tokens:,} does not fit on {tp} × {gpu.name} beside {name}; at most {capacity:,} do"
+        )
+    if (kv_tokens and capacity) or deployment.default_kv_tokens() >= MIN_KV_TOKENS:
+        return
+    fitting = [size for size in sizes if replace(deployment, tp=size).default_kv_tokens() >= MIN_KV_TOKENS]
+    if fitting:
+        remedy = f"the smallest that fits is --tp {fitting[0]}"
+    else:
+        remedy = f"it does not fit with --tp {sizes[-1]} either; try --quantization or a larger GPU"
+    raise OptionError(
+        f"--model {name} does not fit on {tp} × {gpu.name}: {deployment.weight_bytes / GIB:.0f} GiB of weights on "
+        f"each leave no room for a KV cache in {gpu.memory_mib / 1024:.0f} GiB; {remedy}"
+    )
