@@ -1,4 +1,4 @@
-"""The engines that benchmarks/engine.py times. Each is opened warm, and gives a function that times a case."""
+"""The engines that benchmarks/engine.py times. Each is a context manager that yields a function that times a case."""
 
 import gc
 import json
@@ -76,20 +76,20 @@ class Batch:
                 self.open -= 1
 
 
-class _Watched:
+class _TimedExecutor:
     """Counts the time in which the device works: a GPU while we wait, and the CPU within the launch."""
 
     def __init__(self, executor: ModelExecutor) -> None:
         self.limits, self.device_s, self._executor = executor.limits, 0.0, executor
 
     def launch(self, plan: Plan) -> Launched:
-        began, handle = time.perf_counter(), self._executor.launch(plan)
-        self.device_s += 0 if handle[1] else time.perf_counter() - began
+        start_s, handle = time.perf_counter(), self._executor.launch(plan)
+        self.device_s += 0 if handle[1] else time.perf_counter() - start_s
         return handle
 
     def collect(self, handle: Launched) -> list[int]:
-        began, tokens = time.perf_counter(), self._executor.collect(handle)
-        self.device_s += time.perf_counter() - began
+        start_s, tokens = time.perf_counter(), self._executor.collect(handle)
+        self.device_s += time.perf_counter() - start_s
         return tokens
 
 
@@ -105,11 +105,11 @@ def in_process(options: EngineOptions) -> Iterator[Timer]:
         raise RuntimeError(f"the fast path failed: {runtime.facts['fallback']}")
 
     def timer(case: Case) -> Timing:
-        prompts, executor = case.token_ids(runtime.model.shape.vocab), _Watched(runtime.executor)
+        prompts, executor = case.token_ids(runtime.model.shape.vocab), _TimedExecutor(runtime.executor)
         port = Batch([Submit(index, prompt, case.outputs[index]) for index, prompt in enumerate(prompts)])
-        scheduler, began = make_scheduler(options, executor), time.perf_counter()
+        scheduler, start_s = make_scheduler(options, executor), time.perf_counter()
         run_loop(scheduler, executor, port)
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - start_s
         return Timing(seconds, 1e3 * (seconds - executor.device_s) / len(port.steps))
 
     yield timer
@@ -153,21 +153,21 @@ def _reference_model(options: EngineOptions, device: torch.device) -> Any:
 
 @contextmanager
 def transformers_generate(options: EngineOptions, device: torch.device) -> Iterator[Timer]:
-    """One padded batch, which runs until its longest reply ends."""
+    """One padded batch, which runs until its longest response ends."""
     model = _reference_model(options, device)
     model.generation_config.eos_token_id = None
 
     def timer(case: Case) -> Timing:
         width = max(case.prompts)
         ids = torch.tensor(
-            [[0] * (width - len(own)) + own for own in case.token_ids(model.config.vocab_size)], device=device
+            [[0] * (width - len(prompt)) + prompt for prompt in case.token_ids(model.config.vocab_size)], device=device
         )
-        began = time.perf_counter()
-        made = model.generate(
+        start_s = time.perf_counter()
+        output = model.generate(
             ids, attention_mask=ids > 0, max_new_tokens=max(case.outputs), do_sample=False, pad_token_id=0
         ).cpu()
-        assert made.shape[1] == width + max(case.outputs)
-        return Timing(time.perf_counter() - began)
+        assert output.shape[1] == width + max(case.outputs)
+        return Timing(time.perf_counter() - start_s)
 
     yield timer
 
@@ -186,12 +186,12 @@ def transformers_generate_batch(options: EngineOptions, device: torch.device) ->
     ) as manager:
 
         def timer(case: Case) -> Timing:
-            prompts, began = case.token_ids(model.config.vocab_size), time.perf_counter()
+            prompts, start_s = case.token_ids(model.config.vocab_size), time.perf_counter()
             for prompt, tokens in zip(prompts, case.outputs, strict=True):
                 manager.add_request(prompt, max_new_tokens=tokens)
             results = [manager.get_result(timeout=3600) for _ in prompts]
             assert sum(len(result.generated_tokens) for result in results) == sum(case.outputs)
-            return Timing(time.perf_counter() - began)
+            return Timing(time.perf_counter() - start_s)
 
         yield timer
 
@@ -205,13 +205,13 @@ def llama_cpp(program: Path, weights: Path) -> Iterator[Timer]:
             return None
         requests, prompt, output = len(case.prompts), case.prompts[0], case.outputs[0]
         flags = {"-m": weights, "-t": torch.get_num_threads(), "-npp": prompt, "-ntg": output, "-npl": requests}
-        flags |= {"-c": requests * max(prompt + output, 256), "--output-format": "jsonl"}
-        done = subprocess.run(
+        flags |= {"-c": requests * -(-(prompt + output) // 256) * 256, "--output-format": "jsonl"}
+        process = subprocess.run(
             [program, *(str(word) for pair in flags.items() for word in pair)],
             capture_output=True,
             text=True,
             check=True,
         )
-        return Timing(next(json.loads(line)["t"] for line in done.stdout.splitlines() if line.startswith("{")))
+        return Timing(next(json.loads(line)["t"] for line in process.stdout.splitlines() if line.startswith("{")))
 
     yield timer

@@ -1,4 +1,4 @@
-"""The hardware's limit: a step takes at least its bytes at the memory's rate, and its operations at the matrix rate."""
+"""The roofline: a step takes at least its bytes / memory bandwidth, and at least its operations / peak FLOPS."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,22 +14,23 @@ from cbench.engine.core.shape import ModelShape
 class Roofline:
     bytes_per_s: float
     flops_per_s: float
-    kv_value_bytes: int  # weights count as 16 bits on any device, since checkpoints hold no more
+    kv_value_bytes: int  # weights count as 16 bits on any device, as checkpoints store them
 
     def step_s(self, shape: ModelShape, sequences: Sequence[tuple[int, int]]) -> float:
         """Each sequence is (start, count)."""
         start, count = np.array(sequences, float).T
-        read = 2 * (shape.layer_parameters + shape.head_parameters)
-        read += (start + count).sum() * shape.kv_values_per_token * self.kv_value_bytes
+        bytes_read = 2 * (shape.layer_parameters + shape.head_parameters)
+        bytes_read += (start + count).sum() * shape.kv_values_per_token * self.kv_value_bytes
         flops = 2 * (count.sum() * shape.layer_parameters + len(count) * shape.head_parameters)
         flops += (count * (start + (count + 1) / 2)).sum() * shape.attention_flops_per_pair
-        return float(max(read / self.bytes_per_s, flops / self.flops_per_s))
+        return float(max(bytes_read / self.bytes_per_s, flops / self.flops_per_s))
 
     def case_s(self, shape: ModelShape, prompts: Sequence[int], outputs: Sequence[int]) -> float:
         """All prompts in one step, and then all decodes together."""
         pairs = list(zip(prompts, outputs, strict=True))
         decodes = (
-            [(prompt + made - 1, 1) for prompt, output in pairs if made < output] for made in range(1, max(outputs))
+            [(prompt + position - 1, 1) for prompt, output in pairs if position < output]
+            for position in range(1, max(outputs))
         )
         return sum(self.step_s(shape, step) for step in ([(0, prompt) for prompt in prompts], *decodes))
 
@@ -37,11 +38,11 @@ class Roofline:
 def best_s(work: Callable[[], object], tries: int = 5) -> float:
     times = []
     for _ in range(tries + 1):
-        began = time.perf_counter()
+        start_s = time.perf_counter()
         work()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append(time.perf_counter() - start_s)
     return min(times)
 
 

@@ -4,7 +4,6 @@ import ctypes
 import gc
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 import torch
@@ -16,7 +15,7 @@ from cbench.engine.runtime import memory, trials
 from cbench.engine.runtime.cpu.build import BuildError, load_library, supported_isas
 from cbench.engine.runtime.cpu.fallback import can_pack, packed_linear
 from cbench.engine.runtime.cpu.process import default_threads, keep_freed_memory
-from cbench.engine.runtime.cpu.runner import CompiledRunner, PackedLinear
+from cbench.engine.runtime.cpu.runner import CompiledRunner, WeightPacker
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.model import Model
 from cbench.engine.runtime.state import DeviceState
@@ -55,7 +54,7 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
     elif not gpu and not options.eager and dtype == torch.float32:
         try:
             library = load_library(isa)
-            backend, pack = "compiled", partial(PackedLinear, library)
+            backend, pack = "compiled", WeightPacker(library)
         except BuildError as error:
             backend, pack, fallback = "packed", packed_linear if can_pack() else None, str(error)
             log.warning("WARNING: the engine runs in torch, which is slower than its C step: %s", fallback)

@@ -1,7 +1,7 @@
 """Ways to drive the real runtime from a test."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from cbench.engine.checkpoint import Checkpoint
 from cbench.engine.core.config import EngineOptions, Limits, PreemptionCosts
 from cbench.engine.core.engine_core import make_scheduler
 from cbench.engine.runtime.cpu.build import load_library, supported_isas
-from cbench.engine.runtime.cpu.runner import CompiledRunner, PackedLinear
+from cbench.engine.runtime.cpu.runner import CompiledRunner, WeightPacker
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.graphs import GraphRunner
 from cbench.engine.runtime.state import DeviceState
@@ -33,7 +33,7 @@ def cpu_library(isa=None):
 
 
 def compiled_model(checkpoint, isa=None):
-    return load_model(checkpoint, CPU, torch.float32, random=False, pack=partial(PackedLinear, cpu_library(isa)))
+    return load_model(checkpoint, CPU, torch.float32, random=False, pack=WeightPacker(cpu_library(isa)))
 
 
 def random_prompt(length, vocab, seed=0):

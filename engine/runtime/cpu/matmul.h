@@ -15,7 +15,7 @@ enum { LANES = 8, TILE_ROWS = 6 };
 #else
 enum { LANES = 4, TILE_ROWS = 4 };
 #endif
-enum { PANEL = 2 * LANES, BLOCK_ROWS = 96, PREFETCH_BYTES = 4096 };
+enum { PANEL = 2 * LANES, BLOCK_ROWS = 96, PREFETCH_BYTES = 16384 };
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))

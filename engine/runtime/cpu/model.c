@@ -105,6 +105,18 @@ static void rope_and_store(const void *arguments, long token) {
     }
 }
 
+// The keys at `position` of an attention task. Past the end of its context, the next task's keys follow.
+static const float *keys_to_prefetch(const Step *step, long index, long position) {
+    const Model *m = step->model;
+    for (; index < m->kv_heads * step->num_tiles; index++) {
+        QueryTile tile = step->batch->tiles[index % step->num_tiles];
+        long token = (tile.first + tile.rows - 1) / (m->heads / m->kv_heads), last = step->batch->positions[token];
+        if (position <= last) return keys_at(step, token, index / step->num_tiles, position);
+        position -= (last / BLOCK_SIZE + 1) * BLOCK_SIZE;
+    }
+    return m->kv_cache;
+}
+
 // Causal paged attention for one tile of queries, with the online softmax of FlashAttention.
 static void paged_attention(const void *arguments, long index) {
     const Step *step = arguments;
@@ -149,8 +161,7 @@ static void paged_attention(const void *arguments, long index) {
         // acc += scores @ values, while the next chunk's keys are prefetched.
         for (long j = 0; j < keys; j += BLOCK_SIZE) {
             const float *values = values_at(step, last_token, kv_head, start + j);
-            long next = start + j + KEY_CHUNK;
-            long ahead = next <= last_position ? keys_at(step, last_token, kv_head, next) - values : 0;
+            long ahead = keys_to_prefetch(step, index, start + j + KEY_CHUNK) - values;
             for (long i = 0; i < dim; i += PANEL) {
                 Panel panel = {values + i, values + i + LANES, dim * sizeof(float), ahead * (long)sizeof(float)};
                 Matrix out = {&acc[0][i], padded_dim}, weights = {&scores[0][j], KEY_CHUNK};

@@ -14,6 +14,7 @@ from cbench.engine.runtime.state import DeviceState
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _MAX_PANEL = 32
+_CACHE_LINE = 64
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -58,24 +59,39 @@ class _Samples(Structure):
     _fields_ = (("logits", _Matrix), ("vocab", c_long), *_fields(c_void_p, "params positions tokens"))
 
 
-class PackedLinear:
-    """A linear layer whose weight is laid out as matmul.h reads it, in the checkpoint's own precision."""
+class WeightPacker:
+    """Makes PackedLinear layers in large allocations, for which NumPy asks the system for huge pages."""
 
-    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None) -> None:
-        self.library, (self.outputs, inputs) = library, weight.shape
-        panel = library.panel_width()
-        padding = -self.outputs % panel
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library, self._free = library, torch.empty(0, dtype=torch.uint8)
+
+    def __call__(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
+        panel, (outputs, inputs) = self._library.panel_width(), weight.shape
+        padding = -outputs % panel
         if weight.dtype not in _FORMATS:
             weight = weight.float()
         if padding:
             weight = functional.pad(weight, (0, 0, 0, padding))
-        halves = weight.view(-1, 2, panel // 2, inputs)
         order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)  # bfloat16 interleaves the halves
-        self._weight = halves.permute(order).clone(memory_format=torch.contiguous_format)
-        self._bias = None if bias is None else functional.pad(bias.float(), (0, padding))
-        self.struct = _Linear(
-            _address(self._weight), _address(self._bias), inputs, self.outputs, _FORMATS[weight.dtype]
-        )
+        panels = weight.view(-1, 2, panel // 2, inputs).permute(order)
+        packed = self._allocate(weight.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
+        bias = None if bias is None else functional.pad(bias.float(), (0, padding))
+        return PackedLinear(self._library, packed, bias, outputs)
+
+    def _allocate(self, size: int) -> Tensor:
+        if len(self._free) < size + _CACHE_LINE:
+            self._free = torch.from_numpy(np.empty(max(size + _CACHE_LINE, 64 << 20), np.uint8))
+        start = -self._free.data_ptr() % _CACHE_LINE
+        memory, self._free = self._free[start : start + size], self._free[start + size :]
+        return memory
+
+
+class PackedLinear:
+    """A linear layer whose weight is laid out as matmul.h reads it, in the checkpoint's precision."""
+
+    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, outputs: int) -> None:
+        self.library, self.outputs, self._weight, self._bias = library, outputs, weight, bias
+        self.struct = _Linear(_address(weight), _address(bias), weight.shape[1], outputs, _FORMATS[weight.dtype])
 
     def __call__(self, x: Tensor) -> Tensor:
         x, output = x.contiguous(), _activations(len(x), self.outputs)
@@ -133,7 +149,7 @@ def sample(library: ctypes.CDLL, logits: Tensor, params: np.ndarray, positions: 
 
 def _activations(rows: int, width: int) -> Tensor:
     """Rows have room for whole panels, and one more cache line so that they do not all map to the same cache sets."""
-    return torch.empty(rows, width + -width % _MAX_PANEL + 16)[:, :width]
+    return torch.empty(rows, width + -width % _MAX_PANEL + _CACHE_LINE // 4)[:, :width]
 
 
 def _layer_struct(layer: Layer) -> _Layer:

@@ -49,8 +49,8 @@ def test_a_linear_layer_is_exact_in_each_weight_format(isa, dtype):
     torch.manual_seed(0)
     weight, bias = torch.randn(71, 19).to(dtype), torch.randn(71).to(dtype)
     weight[:8] *= 1e-6  # subnormal in float16
-    linear = runner.PackedLinear(cpu_library(isa), weight, bias)
-    assert torch.equal(runner.PackedLinear(cpu_library(isa), weight, None)(torch.eye(19)), weight.float().T)
+    linear = runner.WeightPacker(cpu_library(isa))(weight, bias)
+    assert torch.equal(runner.WeightPacker(cpu_library(isa))(weight, None)(torch.eye(19)), weight.float().T)
     for rows in [*range(1, 14), 97, 200]:
         x = torch.randn(rows, 19)
         torch.testing.assert_close(linear(x), functional.linear(x, weight.float(), bias.float()))
@@ -83,7 +83,7 @@ def test_the_sampler_draws_the_tokens_of_torch(isa, temperature, top_k, top_p):
 
 
 def test_idle_threads_sleep(isa):
-    runner.PackedLinear(cpu_library(isa), torch.ones(500, 8), None)(torch.ones(3, 8))
+    runner.WeightPacker(cpu_library(isa))(torch.ones(500, 8), None)(torch.ones(3, 8))
     time.sleep(0.05)
     before = time.process_time()
     time.sleep(0.2)
