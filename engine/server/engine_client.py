@@ -27,6 +27,9 @@ class OutputHandler(Protocol):
 
     def on_output(self, tokens: list[int], finished: Finished | None) -> None: ...
 
+    def flush(self) -> None:
+        """Follows the outputs that came in one read: one step's, or several if this process has fallen behind."""
+
     def on_failure(self, error: EngineError) -> None: ...
 
 
@@ -37,6 +40,7 @@ class EngineClient:
         self.failure: asyncio.Future[EngineError] = asyncio.Future()
         self._writer = writer
         self._handlers: dict[int, OutputHandler] = {}
+        self._unflushed: set[int] = set()
         self._stopped: set[int] = set()
         self._cancelled: dict[int, str] = {}
 
@@ -85,7 +89,10 @@ class EngineClient:
                         self.ready.set_result(message)
                     else:
                         return message.as_error()
-                await asyncio.sleep(0)  # `read` does not yield while it has data, and the events must go out
+                for request_id in self._handlers.keys() & self._unflushed:
+                    self._handlers[request_id].flush()
+                self._unflushed.clear()
+                await asyncio.sleep(0)  # `read` does not yield while it has data
         return None
 
     def _deliver(self, update: Update) -> None:
@@ -98,6 +105,7 @@ class EngineClient:
                     last_tokens[output.id] += output.tokens
                 else:
                     self._handlers[output.id].on_output(output.tokens, None)
+                    self._unflushed.add(output.id)
         for request_id, output in finished.items():
             self._finish(output, last_tokens[request_id])
         if update.step:

@@ -31,7 +31,9 @@ from cbench.engine.server.tokenizer import Tokenizer, is_far_too_long
 
 _REFUSAL_STATUS = {"too_long": 400, "cache_too_small": 400, "queue_full": 429, "cache_full": 503, "deadline": 503}
 _MAX_INLINE_BODY_BYTES = 4096  # tokenizing more than this on the event loop would hold up the other streams
-_MAX_BUFFERED_BYTES = 1 << 16  # past this, a slow reader's tokens are merged into a later event
+# Past these two, a slow reader's tokens are merged into a later event, which bounds its memory.
+_MAX_BUFFERED_BYTES = 1 << 16
+_MAX_HELD_EVENTS = 256
 _MIN_TEMPERATURE = 1e-4  # below it, sampling is greedy
 _DEFAULT_MAX_TOKENS = 16  # of /v1/completions, as at OpenAI
 
@@ -52,7 +54,10 @@ class Generation:
         self._finished: Finished | None = None
         self._error: ApiError | None = None
         self._started, self._ended = asyncio.Event(), asyncio.Event()
-        self._on_tokens: Callable[[], None] = self._started.set
+        self._stream = bool(body.stream)
+        self._events: list[bytes] = []  # not yet written
+        self._transport: asyncio.Transport | None = None  # set once the headers are out
+        self._chunked = True
 
     def on_output(self, tokens: list[int], finished: Finished | None) -> None:
         detokenizer = self._detokenizer
@@ -64,10 +69,22 @@ class Generation:
                 self._error = ApiError(status, finished.detail, finished.reason, finished.stats)
             self._finished = finished
             self._end()
-        elif not detokenizer.stopped:
-            self._on_tokens()
-        elif not was_stopped:
-            self._stop_in_engine()
+        elif detokenizer.stopped:
+            if not was_stopped:
+                self._stop_in_engine()
+        elif self._stream and len(self._events) < _MAX_HELD_EVENTS:
+            self._events.append(self._event(self._choice(detokenizer.take_text())))
+
+    def flush(self) -> None:
+        """Writes to the transport itself, since waking the handler's task would cost more than making the event."""
+        transport = self._transport
+        if not self._events:
+            return
+        if transport is None:
+            self._started.set()
+        elif not transport.is_closing() and transport.get_write_buffer_size() < _MAX_BUFFERED_BYTES:
+            data = self._take_events()
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def on_failure(self, error: EngineError) -> None:
         self._error = engine_failed(error)
@@ -82,28 +99,22 @@ class Generation:
     async def stream(self, request: web.Request) -> web.StreamResponse:
         """The headers wait for the first token, so that a refusal can still have its own status."""
         await self._started.wait()
-        if self._error:
+        if self._error and not self._events:
             raise self._error
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
         with suppress(ConnectionError):
             await response.prepare(request)
-            if not self._ended.is_set() and not self._detokenizer.stopped:
-                await response.write(self._next_event())
-            if request.transport:
-                self._on_tokens = partial(self._write_event, request.transport, request.version >= HttpVersion11)
+            while self._events:
+                await response.write(self._take_events())
+            self._transport, self._chunked = request.transport, request.version >= HttpVersion11
             await self._ended.wait()
-            await response.write_eof(self._last_events() + DONE_EVENT)
+            await response.write_eof(self._take_events() + self._last_events() + DONE_EVENT)
         return response
 
-    def _write_event(self, transport: asyncio.Transport, chunked: bool) -> None:
-        """Runs for every token, so it writes to the transport itself: waking the handler's task costs more than
-        all the rest. uvloop joins a connection's writes, so a server that falls behind needs fewer system calls."""
-        if not transport.is_closing() and transport.get_write_buffer_size() < _MAX_BUFFERED_BYTES:
-            event = self._next_event()
-            transport.write(b"%x\r\n%b\r\n" % (len(event), event) if chunked else event)
-
-    def _next_event(self) -> bytes:
-        return self._event(self._choice(self._detokenizer.take_text()))
+    def _take_events(self) -> bytes:
+        data = b"".join(self._events)
+        self._events.clear()
+        return data
 
     def _last_events(self) -> bytes:
         if self._error:

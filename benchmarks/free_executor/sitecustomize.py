@@ -1,0 +1,41 @@
+"""With this folder on PYTHONPATH, the engine's process runs an executor that costs nothing, and needs no torch.
+
+The token at position p is p modulo the vocabulary's size. FREE_EXECUTOR_STEP_S makes each step take that long.
+"""
+
+import os
+import sys
+import time
+from functools import partial
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+
+class FreeExecutor:
+    def __init__(self, limits: Any, vocab_size: int) -> None:
+        self.limits, self._vocab_size = limits, vocab_size
+        self._step_s = float(os.environ.get("FREE_EXECUTOR_STEP_S", "0"))
+
+    def launch(self, plan: Any) -> list[int]:
+        scheduled = plan.scheduled if hasattr(plan, "scheduled") else plan.entries
+        return [(request.start + request.count) % self._vocab_size for request in scheduled if request.samples]
+
+    def collect(self, tokens: list[int]) -> list[int]:
+        if self._step_s:
+            time.sleep(self._step_s)
+        return tokens
+
+
+def start(config_module: str, options: Any, checkpoint: Any) -> SimpleNamespace:
+    config, shape = import_module(config_module), checkpoint.shape
+    kv_blocks = config.blocks_for(options.kv_tokens or 1 << 20)
+    limits = config.Limits(*options.step_limits(gpu=True), shape.max_context, kv_blocks)
+    facts = {"device": "none", "gpu": None, "gpu_uuid": None, "dtype": "none", "fallback": None}
+    return SimpleNamespace(executor=FreeExecutor(limits, shape.vocab), facts=facts)
+
+
+# The second layout, like `plan.entries` above, is that of release 0.1.0, the benchmark's baseline.
+for package, config_name in (("cbench.engine", "config"), ("engine", "options")):
+    startup = sys.modules[f"{package}.runtime.startup"] = ModuleType("startup")
+    vars(startup)["start"] = partial(start, f"{package}.core.{config_name}")
