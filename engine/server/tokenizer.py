@@ -23,6 +23,7 @@ Message = Mapping[str, object]
 
 _CONTEXT_TOKENS = 4  # of the prompt: some tokenizers decode a token differently at the start of a text
 _MAX_USUAL_BYTES_PER_TOKEN = 6
+_NO_EFFECT = "so it would have no effect; remove it from the request or its chat_template_kwargs"
 _PIECE_CHARS = 1 << 14
 _MAX_TOKENS_PER_CUT = 16  # what cutting a text in two may add to its count
 
@@ -82,7 +83,7 @@ class ByteTokenizer:
         self, messages: Sequence[Message], variables: Mapping[str, object], *, add_generation_prompt: bool = True
     ) -> str:
         if variables:
-            raise ValueError(f"the model has no chat template to take {', '.join(variables)}")
+            raise ValueError(f"the model has no chat template to use {', '.join(variables)}, {_NO_EFFECT}")
         return "\n".join(str(message["content"]) for message in messages)
 
 
@@ -140,7 +141,7 @@ class CheckpointTokenizer:
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the chat template failed on these messages: {error}") from error
         if unused:
-            raise ValueError(f"the model's chat template does not use {', '.join(unused)}; leave it out")
+            raise ValueError(f"the chat template does not use {', '.join(unused)}, {_NO_EFFECT}")
         return text
 
 

@@ -140,8 +140,8 @@ class Served:
 
 
 @contextmanager
-def serving(*flags):
-    with started(*CBENCH, "serve", "--port", "0", *flags) as process:
+def serving(*flags, **settings):
+    with started(*CBENCH, "serve", "--port", "0", *flags, **settings) as process:
         line = process.stdout.readline()
         assert line, process.stderr.read()
         yield Served(re.search(r"http://[\d.:]+", line)[0], process)

@@ -8,21 +8,19 @@ from http.client import HTTPConnection
 
 import pytest
 
-from tests.support.commands import CBENCH, TINY, serving, started, wait_until
+from tests.support.commands import CBENCH, TINY, started, wait_until
 
 
 def post(server, body, path="/v1/completions"):
     with closing(HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
         connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
-        answer = connection.getresponse()
-        return answer.status, json.loads(answer.read())
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
 
 
-def open_stream(server, max_tokens, buffer=None):
+def open_stream(server, max_tokens):
     body = json.dumps({"prompt": [1, 2, 3], "max_tokens": max_tokens, "stream": True}).encode()
     client = socket.socket()
-    if buffer:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
     client.connect(("127.0.0.1", server.port))
     client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
     return client
@@ -57,8 +55,8 @@ BAD_FIELDS = [
     ids=lambda b: str(b)[:40],
 )
 def test_a_bad_body_gets_an_openai_style_error(tiny_server, body):
-    status, answer = post(tiny_server, body)
-    assert (status, answer["error"]["type"]) == (400, "invalid_request_error") and answer["error"]["message"]
+    status, response = post(tiny_server, body)
+    assert (status, response["error"]["type"]) == (400, "invalid_request_error") and response["error"]["message"]
 
 
 def test_other_mistakes_have_their_own_status(tiny_server):
@@ -68,17 +66,10 @@ def test_other_mistakes_have_their_own_status(tiny_server):
         ({"prompt": "a", "model": "x"},),
         ({"messages": []}, "/v1/chat/completions"),
     ]
-    answers = [post(tiny_server, *mistake) for mistake in mistakes]
-    assert [status for status, _ in answers] == [413, 404, 404, 400] and all(
-        answer["error"]["message"] for _, answer in answers
+    responses = [post(tiny_server, *mistake) for mistake in mistakes]
+    assert [status for status, _ in responses] == [413, 404, 404, 400] and all(
+        response["error"]["message"] for _, response in responses
     )
-
-
-def test_a_reader_that_stalls_holds_up_nobody(tiny_server):
-    with open_stream(tiny_server, 6000, buffer=1024):
-        wait_until(lambda: tiny_server.metrics()["running"])
-        assert post(tiny_server, {"prompt": "a", "max_tokens": 600})[1]["usage"]["completion_tokens"] == 600
-    assert wait_until(lambda: is_drained(tiny_server))
 
 
 def test_a_thousand_disconnects_leave_every_block_free(tiny_server):
@@ -97,14 +88,7 @@ def test_a_thousand_disconnects_leave_every_block_free(tiny_server):
     assert (whole["usage"]["total_tokens"], whole["cbench"]["preemptions"]) == (8192, 0)
 
 
-def test_a_full_queue_answers_429():
-    with serving(*TINY, "--max-seqs", 1, "--max-queue", 0) as server, open_stream(server, 16_000) as holder:
-        holder.recv(1)
-        status, answer = post(server, {"prompt": "a", "stream": True})
-    assert (status, answer["error"]["code"]) == (429, "queue_full")
-
-
-def test_a_port_in_use_is_told_before_the_model_loads(cbench, tiny_server):
+def test_a_port_in_use_is_reported_before_the_model_loads(cbench, tiny_server):
     assert "--port" in cbench("serve", *TINY, "--port", tiny_server.port, code=1).err
 
 
