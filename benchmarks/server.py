@@ -64,7 +64,7 @@ def free_server(checkout: Path, model: str, streams: int, step_s: float = 0.0) -
 
 
 def read_streams(server: Server, streams: int, output_tokens: int) -> Streamed:
-    """Sends the fields that cbench's client sends. The reader only counts, so that it leaves the cores to the server."""
+    """Sends the fields that cbench's client sends. It only counts, to leave the cores to the server."""
     options = {"include_usage": True, "continuous_usage_stats": True}
     fields = {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
     body = json.dumps({"prompt": [100] * PROMPT_TOKENS, "stream_options": options, **fields}).encode()
