@@ -131,6 +131,7 @@ class Dispatcher:
             time = now + float(stream.think_s[request.row + 1])
             # A session from the warm-up goes on into the measured part, as background load.
             if time < stream.until_s or stream.is_warmup or self._num_started <= self._min_requests:
+                history = history if stream.adds_history else None
                 position = (request.session, request.turn + 1, request.turns, request.index + 1)
                 self._push(time, WorkloadRequest(stream, *position, time, time, request.measured, history))
         elif stream.concurrency:

@@ -30,6 +30,7 @@ class RequestStream:
     arrivals: Floats | None = None  # for each session
     session_starts: Ints | None = None  # each session's first row, then the number of rows; None if each has one row
     think_s: Floats | None = None  # the pause before each later turn
+    adds_history: bool = True  # a later turn carries the earlier prompts and responses
     concurrency: int = 0
     user_think_s: float = 0.0  # a closed loop's pause between sessions
     start_s: float = 0.0  # below 0 for a warm-up
@@ -40,7 +41,7 @@ class RequestStream:
     prefix_groups: Ints | None = None  # for each session
     prefix_name: str | None = None  # streams with one name share their prefixes; None keeps them to this class
     blocks: HashIds | None = None
-    texts: list[str] | None = None  # real prompts; for a conversation, the text of all its messages
+    texts: list[str] | None = None  # real prompts, with a conversation's messages joined; empty for a synthetic one
     messages: list[Conversation | None] | None = None  # for rows of `texts` that are more than one user message
     distinct_texts: int = 1  # the texts repeat after this many rows
     verbatim: bool = False  # send the texts with no cache buster before them
@@ -61,7 +62,7 @@ class RequestStream:
 
     def total_prompt_tokens(self) -> Ints:
         """Each row's prompt with its prefix and earlier turns, if every response has its full length."""
-        if self.session_starts is None:
+        if self.session_starts is None or not self.adds_history:
             return self.prompt_tokens + self.prefix_tokens
         before = np.cumsum(self.prompt_tokens + self.output_tokens) - self.prompt_tokens - self.output_tokens
         history = before - np.repeat(before[self.session_starts[:-1]], np.diff(self.session_starts))

@@ -45,7 +45,7 @@ def schedule_stats(schedule: Schedule) -> ScheduleStats:
         *_arrival_stats(schedule.arrivals()),
         prompt_tokens=length_stats(prompts),
         output_tokens=length_stats(outputs),
-        prefix_reuse=sum(map(_reused_tokens, schedule.measured)) / int(prompts.sum()),
+        prefix_reuse=(sum(map(_reused_tokens, schedule.measured)) - _prefix_tokens(schedule)) / int(prompts.sum()),
         classes={stream.name: _class_stats(stream) for stream in schedule.measured},
         notes=list(schedule.notes),
     )
@@ -56,7 +56,7 @@ def preview(workload: Workload) -> tuple[Schedule, ScheduleStats]:
     unknown: dict[str, None] = {}
     notes = []
     if workload.trace and not (workload.classes or workload.arrival or workload.trace.rate):
-        rows = load_rows(workload.all_classes()[0])
+        rows = load_rows(workload, workload.all_classes()[0])
         if rows and rows.times is None:
             workload, unknown = with_rate(workload, "inf"), {"span_s": None}
             notes.append("it has no times; run it with --rate")
@@ -96,11 +96,20 @@ def _arrival_stats(times: Floats) -> tuple[float | None, float | None, float | N
     return span, len(gaps) / span, round(float(gaps.std() / gaps.mean()), 6)
 
 
+def _prefix_tokens(schedule: Schedule) -> int:
+    """Tokens of the shared prefixes, each of which misses the cache once."""
+    longest: dict[tuple[str | None, str | None, int], int] = {}
+    for stream in schedule.measured:
+        if stream.prefix_groups is not None:
+            for group in np.unique(stream.prefix_groups).tolist():
+                key = (stream.prefix_name, None if stream.prefix_name else stream.name, group)
+                longest[key] = max(longest.get(key, 0), stream.prefix_tokens)
+    return sum(longest.values())
+
+
 def _reused_tokens(stream: RequestStream) -> int:
-    """Prompt tokens that an unlimited prefix cache would already hold."""
+    """Prompt tokens in a shared prefix, in an earlier turn, or in a block that an earlier row had."""
     reused = int((stream.total_prompt_tokens() - stream.prompt_tokens).sum())
-    if stream.prefix_groups is not None:
-        reused -= stream.prefix_tokens * len(np.unique(stream.prefix_groups))
     blocks = stream.blocks
     if blocks:
         before = blocks.counts.cumsum() - blocks.counts

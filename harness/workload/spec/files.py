@@ -11,13 +11,15 @@ from cbench.harness.formatting import suggestion
 from cbench.harness.workload.spec.overrides import Overrides, class_sections
 from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import FORMAT_VERSION, Workload
-from cbench.harness.workload.spec.yaml_text import MAX_CHARACTERS, dump_yaml, parse_yaml
+from cbench.harness.workload.spec.yaml_text import MAX_VALUES, dump_yaml, parse_yaml
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
 
 DEFAULT_WORKLOAD = "chat"
+MAX_CHARACTERS = 100_000
+_STORED_FACTOR = 100  # a stored workload has its aliases, shorthands and defaults written out
 _FILE_KEYS = ("trace", "lengths", "prompts")
 _FIRST_KEYS = ("format_version", "name", "seed", "duration", "requests", "min_requests", "exact_rate", "warmup")
-_A_KEY = re.compile(rf"""(^|[{{,])\s*["']?({"|".join(Workload.model_fields)})["']?\s*:""", re.MULTILINE)
+_WORKLOAD_KEY = re.compile(rf"""(^|[{{,])\s*["']?({"|".join(Workload.model_fields)})["']?\s*:""", re.MULTILINE)
 
 
 def shipped_workloads() -> dict[str, Path]:
@@ -67,8 +69,9 @@ def dump_workload(workload: Workload) -> str:
     if workload.exact_rate is not None:
         content["exact_rate"] = workload.exact_rate
     content |= workload.model_dump(exclude_unset=True, exclude_none=True)
-    for own, dumped in zip(workload.classes or (), content.get("classes", ()), strict=True):
-        dumped |= {key: None for key in own.model_fields_set if getattr(own, key) is None}  # it opts out of a default
+    for traffic, section in zip(workload.classes or (), class_sections(content), strict=True):
+        # A class's null opts out of a default.
+        section |= {key: None for key in sorted(traffic.model_fields_set) if getattr(traffic, key) is None}
     return dump_yaml({key: content[key] for key in _FIRST_KEYS if key in content} | content)
 
 
@@ -81,12 +84,18 @@ def _is_workload(path: Path) -> bool:
     with open_text(path) as text:
         head = text.read(4096)
     is_rows = head.lstrip().startswith("[") or re.search(r"\}\s*\n\s*\{", head)
-    return not is_rows and len({match[2] for match in _A_KEY.finditer(head)}) >= 2
+    return not is_rows and len({match[2] for match in _WORKLOAD_KEY.finditer(head)}) >= 2
 
 
 def _read(path: Path) -> dict[str, object]:
-    with open_text(path) as text:
-        content = parse_yaml(text.read(MAX_CHARACTERS + 1), str(path))
+    factor = _STORED_FACTOR if path.with_name("run.json").is_file() else 1
+    with open_text(path) as file:
+        text = file.read(factor * MAX_CHARACTERS + 1)
+    if len(text) > factor * MAX_CHARACTERS:
+        raise BadInput(
+            f"{path} is longer than {factor * MAX_CHARACTERS:,} characters; put long lists of lengths in a trace"
+        )
+    content = parse_yaml(text, str(path), factor * MAX_VALUES)
     if not isinstance(content, dict):
         raise BadInput(f"{path} holds no workload; it needs keys such as duration, arrival and prompt_tokens")
     return content

@@ -28,7 +28,7 @@ Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=
 
 
 class Cancel(SpecModel):
-    share: Share = Field(1.0, description="The share of requests whose user gives up.")
+    share: Share = Field(1.0, description="The fraction of requests whose user gives up.")
     after: Span | None = Field(None, description="From the send.")
     after_tokens: TokenCount | None = None
 
@@ -47,7 +47,7 @@ class Prefix(SpecModel):
 
 class Turns(SpecModel):
     count: Length
-    think: Seconds = Field(0.0, description="The mean pause between a reply and the next turn.")
+    think: Seconds = Field(0.0, description="The mean pause between a response and the next turn.")
     think_cv: float = Field(0.0, ge=0, le=30, description="0 is a fixed pause, and 1 an exponential one.")
 
 
@@ -62,7 +62,7 @@ class TraceConfig(SpecModel):
     path: str = Field(min_length=1, description="Relative to the workload file.")
     time_unit: Literal["ns", "us", "ms", "s", "m", "h"] | None = None
     day_first: bool | None = Field(None, description="Whether 03/04/2025 is the third of April.")
-    columns: Columns | None = Field(None, description="The file's own names for the columns.")
+    columns: Columns | None = Field(None, description="The file's names for the columns.")
     start: Seconds | None = Field(None, description="The window's start, from the first row.")
     end: Span | None = None
     speed: float | None = Field(None, ge=1e-6, le=1e6, description="2 replays twice as fast.")
@@ -73,6 +73,14 @@ class TraceConfig(SpecModel):
     max_prompt: TokenCount | None = None
     max_output: TokenCount | None = None
     block_tokens: TokenCount | None = Field(None, description="Tokens for each of hash_ids.")
+    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark, where 128.000 is ambiguous.")
+    conversation: Literal["first", "whole"] | None = Field(
+        None, description="Send a conversation's first user message, or all of it. Default: first for ShareGPT only."
+    )
+    shuffle: bool = Field(True, description="For prompts: false sends them in the file's order.")
+    vllm_dataset: Literal["sharegpt", "custom"] | None = Field(
+        None, description="For prompts: choose rows as vllm bench serve does, and send them with no cache buster."
+    )
     tokenizer: str | None = Field(
         None, description="Counts the tokens of real prompts: a hub name or a tokenizer.json."
     )
@@ -131,8 +139,9 @@ class Traffic(SpecModel):
         """The keys that change once the saturated rate is known."""
         if self.arrival and self.arrival.is_relative:
             return {"arrival": self.arrival.scaled(saturated)}
-        if self.trace and isinstance(share := self.trace.rate, Relative):
-            return {"trace": self.trace.model_copy(update={"rate": float(f"{share.factor * saturated:.6g}")})}
+        if self.trace and isinstance(self.trace.rate, Relative):
+            rate = float(f"{self.trace.rate.factor * saturated:.6g}")
+            return {"trace": self.trace.model_copy(update={"rate": rate})}
         return {}
 
     def problem(self) -> str | None:
@@ -143,15 +152,15 @@ class Traffic(SpecModel):
             return "arrival is missing; add one like `arrival: {process: poisson, rate: 4}`, or a trace"
         if self.prompts and self.prompt_tokens:
             return "prompt_tokens does not apply to real prompts; remove it"
-        for key in () if sources else ("prompt_tokens", "output_tokens"):
-            if not getattr(self, key):
+        for key in ("prompt_tokens", "output_tokens"):
+            if not sources and not getattr(self, key):
                 return f"{key} is missing; add a length like `{key}: 128`"
         return None
 
 
 class TrafficClass(Traffic):
     name: Name
-    requests: Count | None = Field(None, description="Most requests of this class.")
+    requests: Count | None = Field(None, description="At most this many requests of this class.")
 
 
 class Workload(Traffic):
@@ -175,12 +184,14 @@ class Workload(Traffic):
                 f"format_version is {self.format_version}, and this cbench reads {FORMAT_VERSION}; upgrade"
             )
         classes = self.all_classes()
+        names = [traffic.name for traffic in classes]
         for index, traffic in enumerate(classes):
             where = f"classes.{index}: " if self.classes else ""
-            if problem := traffic.problem():
+            problem = traffic.problem()
+            if problem:
                 raise ValueError(where + problem)
-            if traffic.name in [other.name for other in classes[:index]]:
-                raise ValueError(f"{where}the name {traffic.name} is used twice; give each class its own")
+            if names.index(traffic.name) < index:
+                raise ValueError(f"{where}the name {traffic.name} is used twice; give each class a different one")
             if self.requests or traffic.requests or traffic.trace:
                 continue
             if traffic.arrival and traffic.arrival.process == "offline":
@@ -191,10 +202,10 @@ class Workload(Traffic):
 
     def all_classes(self) -> list[TrafficClass]:
         """With the defaults from the top of the file filled in."""
-        shared = {key: value for key in Traffic.model_fields if (value := getattr(self, key)) is not None}
+        defaults = {key: value for key, value in self if key in Traffic.model_fields and value is not None}
         return [
-            own.model_copy(update={key: value for key, value in shared.items() if key not in own.model_fields_set})
-            for own in self.classes or [TrafficClass(name=DEFAULT_CLASS)]
+            traffic.model_copy(update={key: defaults[key] for key in defaults.keys() - traffic.model_fields_set})
+            for traffic in self.classes or [TrafficClass(name=DEFAULT_CLASS)]
         ]
 
     def with_classes(self, change: Callable[[TrafficClass], Mapping[str, object]]) -> "Workload":
@@ -202,7 +213,7 @@ class Workload(Traffic):
         changes = [change(traffic) for traffic in self.all_classes()]
         if not self.classes:
             return self.model_copy(update=changes[0])
-        classes = [own.model_copy(update=keys) for own, keys in zip(self.classes, changes, strict=True)]
+        classes = [traffic.model_copy(update=keys) for traffic, keys in zip(self.classes, changes, strict=True)]
         replaced = set.intersection(*map(set, changes))
         return self.model_copy(update=dict.fromkeys(replaced) | {"classes": classes})
 
@@ -230,11 +241,11 @@ class Workload(Traffic):
             return self.model_copy(update={"exact_rate": True}).at_rate(rate)
         classes = self.all_classes()
         if len(classes) == 1 and not (classes[0].arrival and classes[0].arrival.rates):
-            return self.with_classes(lambda traffic: _given_a_rate(traffic, rate))
+            return self.with_classes(lambda traffic: _with_rate(traffic, rate))
         rated = [traffic.arrival for traffic in classes if traffic.arrival and traffic.arrival.rates]
         if len({arrival.is_relative for arrival in rated}) != 1 or any(not traffic.arrival for traffic in classes):
             raise BadInput(
-                "one rate can be shared out only among classes whose arrivals have rates, all numbers or all shares; "
+                "one rate can be split only among classes whose arrivals have rates, all absolute or all relative; "
                 "set each like --set classes.0.arrival.rate=4"
             )
         relative = isinstance(rate, Relative)
@@ -257,7 +268,7 @@ class Workload(Traffic):
         return self.with_classes(closed_loop)
 
 
-def _given_a_rate(traffic: TrafficClass, rate: float | Relative) -> dict[str, object]:
+def _with_rate(traffic: TrafficClass, rate: float | Relative) -> dict[str, object]:
     if traffic.trace and not traffic.arrival:
         return {"trace": traffic.trace.model_copy(update={"rate": rate, "speed": None})}
     cap = traffic.arrival and traffic.arrival.max_concurrency

@@ -1,10 +1,8 @@
-"""Reads a trace's cells as lengths and times. A cell that holds neither becomes NaN."""
+"""Reads a trace's cells as numbers and times. A cell that holds neither becomes NaN."""
 
 import re
-from collections.abc import Callable
+import warnings
 from contextlib import suppress
-from datetime import datetime
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,56 +14,102 @@ from cbench.harness.workload.spec.units import UNIT_SECONDS, unit_named
 from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.tables import TraceTable
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_SPACES = "[\\s\u00a0\u202f'_]"
-_CLOCK = r"^(?:(?P<h>\d+):)?(?P<m>\d+):(?P<s>\d+(?:[.,]\d+)?)$"
-_DATE = (
-    r"^(?:(?P<day>.*?)[T\s:]+)??(?P<hours>\d\d?):(?P<minutes>\d\d)(?::(?P<seconds>\d\d(?:[.,]\d+)?))?"
-    r"[\s\pZ]*(?:(?P<half>[AaPp])[Mm])?\s*(?:Z|UTC|GMT)?(?P<zone>[-+]\d\d(?::?\d\d)?)?$"
-)
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_THOUSANDS = r"^[1-9]\d{0,2}(%s\d{3})+$"
+_SPACES = "[\\s\u00a0\u202f'\u2019_]"
 _EPOCH_SECONDS = (5e8, 5e9)  # from 1985 to 2128
-_SAMPLE = 200
+_MIN_MEAN_GAP_MS = 10  # fractional times closer together than this are taken for seconds
+_SAMPLE_ROWS = 200
 
 
-def read_lengths(cells: pa.ChunkedArray) -> Floats:
-    """Lengths are whole, so a mark before three digits groups thousands, and any other is a decimal mark."""
-    if not _is_text(cells):
+def is_text(cells: pa.ChunkedArray) -> bool:
+    return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+
+
+def read_lengths(table: TraceTable, role: str, trace: TraceConfig) -> Floats:
+    """Lengths are whole, so `1.200` among plain numbers is 1200 in any locale. `128.000` depends on the locale."""
+    cells = table.columns[role]
+    if not is_text(cells):
         return _floats(cells)
     with suppress(pa.ArrowInvalid):
         return _floats(cells.cast(pa.int64()))
-    cells = pc.replace_substring_regex(cells, _SPACES, "")
-    grouped = pc.match_substring_regex(cells, r"^[1-9]\d{0,2}([.,]\d{3})+$")
-    cells = pc.if_else(grouped, pc.replace_substring_regex(cells, "[.,]", ""), cells)
-    return _decimals(cells)
+    cells, decimal = pc.replace_substring_regex(cells, _SPACES, ""), _decimal_mark(table, trace)
+    for mark, other in (".,", ",."):
+        grouped = _matching(cells, _THOUSANDS % re.escape(mark))
+        if trace.decimal or not len(grouped) or len(grouped) < len(_matching(cells, re.escape(mark))):
+            continue
+        has_plain_numbers = bool(len(_matching(cells, r"^\d+$")))
+        only_zeros = len(_matching(grouped, r"^\d+.000$")) == len(grouped)
+        if only_zeros and not decimal and not has_plain_numbers:
+            raise BadInput(
+                f"{trace.path}: in lengths like {grouped[0]}, '{mark}' may be a decimal mark or group thousands; "
+                f"name the file's decimal mark with --set trace.decimal={mark!r} or --set trace.decimal={other!r}"
+            )
+        if decimal != mark or (has_plain_numbers and not only_zeros):
+            return _numbers(cells, other)
+    return _numbers(cells, decimal)
 
 
-def read_times(table: TraceTable, trace: TraceConfig) -> tuple[Floats, list[str]]:
-    """Seconds from any origin, and what had to be assumed."""
+def read_times(table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats:
+    """Seconds from any origin. What had to be assumed is added to `notes`."""
     cells = table.columns["timestamp"]
     if pa.types.is_timestamp(cells.type) or pa.types.is_duration(cells.type):
-        return _from_first(cells.cast(pa.int64())) * UNIT_SECONDS[cells.type.unit], []
-    if not _is_text(cells):
-        return _in_seconds(_floats(cells), table, trace)
-    cells = pc.utf8_trim_whitespace(cells)
-    samples = [text for text in cells.take(np.linspace(0, len(cells) - 1, _SAMPLE).astype(int)).to_pylist() if text]
+        return _from_first(cells.cast(pa.int64())) * UNIT_SECONDS[cells.type.unit]
+    if not is_text(cells):
+        return _in_seconds(_floats(cells), table, trace, notes)
+    cells, decimal = pc.utf8_trim_whitespace(cells), _decimal_mark(table, trace)
+    samples = _sample(cells)
 
     def mostly(pattern: str) -> bool:
         return 2 * sum(bool(re.fullmatch(pattern, text)) for text in samples) > len(samples)
 
-    if mostly(r"[-+]?[\d.,\s]+([eE][-+]?\d+)?"):
-        return _in_seconds(_decimals(cells), table, trace)
+    if not samples or mostly(r"[-+]?[\d.,'\u2019\s]+([eE][-+]?\d+)?"):
+        return _in_seconds(_numbers(cells, decimal), table, trace, notes)
     if mostly(r"[\d.,]+\s*[^\W\d]+"):
         parts = pc.extract_regex(cells, r"^(?P<amount>[\d.,]+)\s*(?P<unit>\pL+)$")
-        factors = _each(pc.struct_field(parts, "unit"), lambda name: UNIT_SECONDS.get(unit_named(name) or ""))
-        return _decimals(pc.struct_field(parts, "amount")) * factors, []
-    if mostly(_CLOCK):
-        hours, minutes, seconds = (_decimals(pc.struct_field(pc.extract_regex(cells, _CLOCK), part)) for part in "hms")
-        return np.nan_to_num(hours) * 3600 + minutes * 60 + seconds, []
-    return _read_dates(cells, samples, trace), []
+        units = pc.struct_field(parts, "unit").combine_chunks().dictionary_encode()
+        factors = pa.array([UNIT_SECONDS.get(unit_named(name) or "") for name in units.dictionary.to_pylist()], "f8")
+        return _numbers(pc.struct_field(parts, "amount"), decimal) * _floats(factors.take(units.indices))
+    if mostly(r"(\d+:)?\d+:\d+([.,]\d+)?"):
+        parts = pc.extract_regex(cells, r"^(?:(?P<h>\d+):)?(?P<m>\d+):(?P<s>\d+(?:[.,]\d+)?)$")
+        hours, minutes, seconds = (_numbers(pc.struct_field(parts, part), None) for part in "hms")
+        return np.nan_to_num(hours) * 3600 + minutes * 60 + seconds
+    return _read_dates(cells, samples[0], trace)
 
 
-def _is_text(cells: pa.ChunkedArray) -> bool:
-    return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+def read_delays(table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats:
+    unit = table.layout.units.get("delay") or trace.time_unit
+    if not unit:
+        notes.append("delay is read as milliseconds, as aiperf writes it; trace.time_unit sets another unit")
+    cells = table.columns["delay"]
+    amounts = _numbers(cells, _decimal_mark(table, trace)) if is_text(cells) else _floats(cells)
+    return amounts * UNIT_SECONDS[unit or "ms"]
+
+
+def _decimal_mark(table: TraceTable, trace: TraceConfig) -> str | None:
+    """A mark that cannot be grouping thousands shows the file's locale. So do commas between the cells."""
+    if trace.decimal:
+        return trace.decimal
+    numeric = [table.columns.get(role) for role in ("timestamp", "input_length", "output_length", "delay")]
+    for text in (text for cells in numeric if cells is not None and is_text(cells) for text in _sample(cells)):
+        match = re.fullmatch(r"[-+]?[\d.,\s]*([.,])\d+([eE][-+]?\d+)?", text.strip())
+        if match and not re.fullmatch(_THOUSANDS % re.escape(match[1]), text.strip()):
+            return match[1]
+    return "." if table.delimiter == "," else None
+
+
+def _numbers(cells: pa.ChunkedArray, decimal: str | None) -> Floats:
+    """Without a known decimal mark, either mark is one."""
+    if decimal != ",":
+        with suppress(pa.ArrowInvalid):
+            return _floats(cells)
+    cells = pc.replace_substring_regex(cells, _SPACES, "")
+    if decimal:
+        separator = re.escape("," if decimal == "." else ".")
+        is_grouped = pc.match_substring_regex(cells, rf"^[1-9]\d{{0,2}}({separator}\d{{3}})+([.,]\d+)?$")
+        cells = pc.if_else(is_grouped, pc.replace_substring_regex(cells, separator, ""), cells)
+    cells = pc.replace_substring(cells, ",", ".")
+    return _floats(pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None))
 
 
 def _floats(cells: pa.ChunkedArray) -> Floats:
@@ -74,16 +118,13 @@ def _floats(cells: pa.ChunkedArray) -> Floats:
     return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def _decimals(cells: pa.ChunkedArray) -> Floats:
-    with suppress(pa.ArrowInvalid):
-        return _floats(cells)
-    cells = pc.replace_substring_regex(cells, _SPACES, "")
-    for mark, pattern in ((",", r",\d{3}[.,]"), (".", r"\.\d{3}[.,]")):  # a mark that another follows groups thousands
-        if pc.any(pc.match_substring_regex(cells, pattern)).as_py():
-            cells = pc.replace_substring(cells, mark, "")
-            break
-    cells = pc.replace_substring(cells, ",", ".")
-    return _floats(pc.if_else(pc.match_substring_regex(cells, f"^{_NUMBER}$"), cells, None))
+def _matching(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return cells.filter(pc.match_substring_regex(cells, pattern))
+
+
+def _sample(cells: pa.ChunkedArray) -> list[str]:
+    rows = np.unique(np.linspace(0, len(cells) - 1, _SAMPLE_ROWS).astype(int))
+    return [text for text in (cells[row].as_py() for row in rows.tolist()) if text]
 
 
 def _from_first(ticks: pa.ChunkedArray) -> Floats:
@@ -91,70 +132,77 @@ def _from_first(ticks: pa.ChunkedArray) -> Floats:
     return _floats(pc.subtract(ticks, pc.min(ticks)))
 
 
-def _in_seconds(amounts: Floats, table: TraceTable, trace: TraceConfig) -> tuple[Floats, list[str]]:
-    valid, notes = amounts[np.isfinite(amounts)], []
+def _in_seconds(amounts: Floats, table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats:
+    valid = amounts[np.isfinite(amounts)]
     if not len(valid):
-        return amounts, []
+        return amounts
+    unit = trace.time_unit or table.layout.units.get("timestamp") or _epoch_unit(valid)
+    if not unit and np.ptp(valid):
+        unit = _assumed_unit(valid, table, trace, notes)
+    return (amounts - valid.min()) * UNIT_SECONDS[unit or "s"]
+
+
+def _epoch_unit(amounts: Floats) -> str | None:
     low, high = _EPOCH_SECONDS
-    epoch = (
-        u
-        for u in ("s", "ms", "us", "ns")
-        if low < valid.min() * UNIT_SECONDS[u] <= valid.max() * UNIT_SECONDS[u] < high
+    first, last = amounts.min(), amounts.max()
+    return next(
+        (u for u in ("s", "ms", "us", "ns") if low < first * UNIT_SECONDS[u] <= last * UNIT_SECONDS[u] < high), None
     )
-    unit = trace.time_unit or table.layout.header_unit or next(epoch, None) or table.layout.format.time_unit
-    if unit is None and np.ptp(valid) > 0:
-        if (valid == valid.round()).all():
-            raise BadInput(
-                f"{trace.path}: its times are whole numbers, from {valid.min():.0f} to {valid.max():.0f}, which may be "
-                "seconds or milliseconds; say which with --set trace.time_unit=s or --set trace.time_unit=ms"
-            )
-        notes.append("its times have no unit and are read as seconds; trace.time_unit sets another")
-    return (amounts - valid.min()) * UNIT_SECONDS[unit or "s"], notes
 
 
-def _read_dates(cells: pa.ChunkedArray, samples: list[str], trace: TraceConfig) -> Floats:
-    """Splits each cell into a day, a time of day and a zone. A trace has few days, so those are read one by one."""
-    for zone in (None, "UTC"):
+def _assumed_unit(amounts: Floats, table: TraceTable, trace: TraceConfig, notes: list[str]) -> str:
+    form, is_whole = table.layout.format, (amounts == amounts.round()).all()
+    if form.time_unit and form.is_unit_certain:
+        return form.time_unit
+    if form.time_unit and (is_whole or np.ptp(amounts) / (len(amounts) - 1) >= _MIN_MEAN_GAP_MS):
+        notes.append(
+            f"its times are read as milliseconds, as in {form.name}'s traces; trace.time_unit sets another unit"
+        )
+        return form.time_unit
+    if is_whole:
+        raise BadInput(
+            f"{trace.path}: its times are whole numbers, from {amounts.min():.0f} to {amounts.max():.0f}, which may be "
+            "seconds or milliseconds; say which with --set trace.time_unit=s or --set trace.time_unit=ms"
+        )
+    notes.append("its times have no unit and are read as seconds; trace.time_unit sets another")
+    return "s"
+
+
+def _read_dates(cells: pa.ChunkedArray, example: str, trace: TraceConfig) -> Floats:
+    for zone in (None, "UTC"):  # Arrow reads ISO 8601 a hundred times faster than pandas reads other spellings
         with suppress(pa.ArrowInvalid):
             return _from_first(cells.cast(pa.timestamp("ns", zone)).cast(pa.int64())) * 1e-9
-    parts = pc.extract_regex(cells, _DATE)
-    day, hours, minutes, seconds, half, zone = (pc.struct_field(parts, index) for index in range(6))
-    clock = _decimals(hours)
-    if pc.any(pc.not_equal(half, "")).as_py():
-        clock = clock % 12 + _each(half, lambda letter: 12.0 * (letter.lower() == "p"))
-    clock = clock * 3600 + _decimals(minutes) * 60 + np.nan_to_num(_decimals(seconds)) - _each(zone, _zone_seconds)
-    orders = (True, False) if trace.day_first is None else (trace.day_first,)
-    readings = [_each(day, partial(_day_number, day_first=first)) for first in orders]
-    if not (most := max(np.isfinite(days).sum() for days in readings)):
+    cells = pc.replace_substring_regex(cells, r"(/\d{4}):", r"\1 ")  # a web server's log has 24/Mar/2025:23:59:58
+    readings = [_parse_dates(cells, day_first) for day_first in _day_orders(cells, trace)]
+    if not np.isfinite(readings[0]).any():
         raise BadInput(
-            f"{trace.path}: the time {next(iter(samples), '')[:40]!r} cannot be read; "
+            f"{trace.path}: the time {example[:40]!r} cannot be read; "
             "write times as numbers or like 2025-03-04 15:30:00.250"
         )
-    best, *rivals = [days - np.nanmin(days) for days in readings if np.isfinite(days).sum() == most]
-    if any(not np.array_equal(best, rival, equal_nan=True) for rival in rivals):
+    if not np.array_equal(readings[0], readings[-1], equal_nan=True):
         raise BadInput(
-            f"{trace.path}: dates like {samples[-1]!r} may have the day or the month first; "
+            f"{trace.path}: dates like {example!r} may have the day or the month first; "
             "say which with --set trace.day_first=true or --set trace.day_first=false"
         )
-    return np.asarray(best * 86_400 + clock)
+    return readings[0]
 
 
-def _each(cells: pa.ChunkedArray, read: Callable[[str], float | None]) -> Floats:
-    """For a column with few different texts."""
-    texts = pc.unique(cells.drop_null())
-    return _floats(pa.array(map(read, texts.to_pylist()), pa.float64()).take(pc.index_in(cells, texts)))
+def _day_orders(cells: pa.ChunkedArray, trace: TraceConfig) -> list[bool]:
+    """The values of `dayfirst` that the dates allow."""
+    parts = pc.extract_regex(cells, r"^(?P<first>\d\d?)[/.-](?P<second>\d\d?)[/.-]").drop_null()
+    if not len(parts):
+        return [False]
+    if trace.day_first is not None:
+        return [trace.day_first]
+    first, second = (_floats(pc.struct_field(parts, index)) for index in range(2))
+    if first.max() > 12 or second.max() > 12 or not (np.ptp(first) or np.ptp(second)):
+        return [bool(first.max() > 12)]
+    return [True, False]
 
 
-def _day_number(text: str, day_first: bool) -> int | None:
-    words = re.sub(r"[\W_]+", " ", text).strip()
-    order = "%d %m" if day_first else "%m %d"
-    spellings = ("%Y %m %d", "%Y%m%d", f"{order} %Y", f"{order} %y", "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y")
-    for spelling in (*spellings, "%B %d %Y", "%a %d %b %Y", "%a %b %d %Y"):
-        with suppress(ValueError):
-            return datetime.strptime(words, spelling).toordinal()
-    return None if words else 0
+def _parse_dates(cells: pa.ChunkedArray, day_first: bool) -> Floats:
+    import pandas as pd  # slow to import, and needed only here
 
-
-def _zone_seconds(text: str) -> float:
-    digits = text[1:].replace(":", "").ljust(4, "0")
-    return (int(digits[:2]) * 3600 + int(digits[2:]) * 60) * (-1 if text.startswith("-") else 1)
+    with warnings.catch_warnings(action="ignore"):  # about the names of time zones, which are the same in every row
+        dates = pd.to_datetime(cells.to_pandas(), format="mixed", dayfirst=day_first, errors="coerce", utc=True)
+    return np.asarray((dates - dates.min()).dt.total_seconds(), float)

@@ -1,4 +1,4 @@
-"""Opens a user's file as UTF-8, however it was saved."""
+"""Opens a user's file as bytes or as text."""
 
 import codecs
 import gzip
@@ -9,9 +9,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from charset_normalizer import from_bytes
+
 from cbench.harness.errors import BadInput
 
 _HEAD_BYTES = 1 << 16
+# No legacy code page is a candidate: one would fit a UTF-8 file that has a single bad byte, and garble all of it.
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("cbench.cp1252", _as_windows_1252)
 
 
 @contextmanager
@@ -28,24 +39,19 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Every kind of line ending becomes a line feed."""
+def open_text(path: Path, errors: str = "cbench.cp1252") -> Iterator[IO[str]]:
+    """Every kind of line ending becomes a line feed. Bytes that are not Unicode are read as Windows-1252."""
     with open_bytes(path) as file:
-        encoding = _encoding(file.read(_HEAD_BYTES))
+        match = from_bytes(file.read(_HEAD_BYTES), cp_isolation=_UNICODE).best()
         file.seek(0)
-        yield io.TextIOWrapper(file, encoding, errors="replace")
+        yield io.TextIOWrapper(file, match.encoding if match and match.encoding != "utf_8" else "utf_8_sig", errors)
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if high_bytes.count(0) > len(high_bytes) * 0.8:
-            return encoding
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+def first_undecodable_line(path: Path) -> int | None:
+    with open_text(path, errors="surrogateescape") as text:
+        for number, line in enumerate(text, 1):
+            try:
+                line.encode()
+            except UnicodeEncodeError:
+                return number
+    return None

@@ -31,7 +31,7 @@ class Fit:
 def fit_trace(source: Workload) -> Fit:
     if source.classes or not source.trace:
         raise BadInput(f"{source.name} is not a trace; give a trace file, or a workload that replays one")
-    rows = load_rows(source.all_classes()[0])
+    rows = load_rows(source, source.all_classes()[0])
     assert rows
     if rows.times is None and not (source.arrival or source.trace.rate):
         raise BadInput(f"{source.trace.path} has no times to fit; give a rate like --rate 4")

@@ -1,4 +1,8 @@
-"""From a trace file to the rows that a workload replays. Whatever is skipped, clipped or reordered is counted."""
+"""From a trace or a dataset to the rows that a workload replays.
+
+A request carries all that its row says, or a note says what was left out. Notes also count the rows that were skipped,
+clipped or reordered, and state every unit that was assumed.
+"""
 
 import re
 from dataclasses import replace
@@ -9,112 +13,203 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cbench.harness.arrays import Floats, Ints
+from cbench.harness.arrays import Floats, Ints, Mask
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize, seconds
+from cbench.harness.tokenizer import count_tokens, load_tokenizer
 from cbench.harness.workload.schedule.sampling import Seed
 from cbench.harness.workload.spec.units import MAX_TOKENS
 from cbench.harness.workload.spec.workload import TraceConfig
-from cbench.harness.workload.traces.cells import read_lengths, read_times
-from cbench.harness.workload.traces.rows import HashIds, TraceRows, coarse_tick
+from cbench.harness.workload.traces.cells import is_text, read_delays, read_lengths, read_times
+from cbench.harness.workload.traces.encoding import first_undecodable_line
+from cbench.harness.workload.traces.rows import HashIds, TraceRows
 from cbench.harness.workload.traces.tables import TraceTable, read_table
 
-_CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4
+ESTIMATE_NOTE = f"lengths are estimated at {CHARACTERS_PER_TOKEN} characters a token; --tokenizer counts them exactly"
+_MAX_LISTED_FIELDS = 12
 
 
-def read_trace(trace: TraceConfig) -> TraceRows:
-    """Times are from the first row kept, at the trace's own speed."""
+def read_trace(trace: TraceConfig, *, needs_outputs: bool = True) -> TraceRows:
+    """Times are from the first row kept, at the trace's recorded speed."""
+    return _read(trace.model_copy(update={"speed": None, "rate": None}), needs_outputs, file_version(trace))
+
+
+def file_version(trace: TraceConfig) -> tuple[int, int]:
+    """A cache key that changes with the file."""
     path = Path(trace.path)
     if not path.is_file():
         raise BadInput(f"the trace {path} does not exist; its path is relative to the workload file")
-    return _read(trace.model_copy(update={"speed": None, "rate": None}), path.stat().st_mtime_ns)
+    return path.stat().st_mtime_ns, path.stat().st_size
 
 
 @lru_cache(maxsize=2)  # a study replays one trace many times
-def _read(trace: TraceConfig, _modified: int) -> TraceRows:
+def _read(trace: TraceConfig, needs_outputs: bool, _version: object) -> TraceRows:
     notes: list[str] = []
-    rows = _usable_rows(read_table(trace), trace, notes)
+    rows = _usable_rows(read_table(trace), trace, needs_outputs, notes)
     pa.default_memory_pool().release_unused()
     if rows.times is not None:
         rows = _in_order(rows, rows.times, trace, notes)
     elif trace.start or trace.end:
         raise BadInput(f"{trace.path} has no times, so trace.start and trace.end cannot choose a window; use requests")
+    if rows.texts and (trace.scale_prompt or trace.max_prompt):
+        notes.append("real prompts are sent whole; scale_prompt and max_prompt change only a simulation")
     rows = replace(
-        rows,
-        prompt_tokens=_resized(rows.prompt_tokens, trace.scale_prompt, trace.max_prompt, "prompt", notes),
-        blocks=rows.blocks
-        and replace(rows.blocks, tokens=max(round(rows.blocks.tokens * (trace.scale_prompt or 1)), 1)),
+        rows, prompt_tokens=_resized(rows.prompt_tokens, trace.scale_prompt, trace.max_prompt, "prompt", notes)
     )
+    if rows.blocks and trace.scale_prompt:
+        rows = replace(rows, blocks=replace(rows.blocks, tokens=max(round(rows.blocks.tokens * trace.scale_prompt), 1)))
     if rows.output_tokens is not None:
         outputs = _resized(rows.output_tokens, trace.scale_output, trace.max_output, "output", notes)
         rows = replace(rows, output_tokens=outputs)
     return replace(rows, notes=tuple(f"{Path(trace.path).name}: {note}" for note in notes))
 
 
-def _usable_rows(table: TraceTable, trace: TraceConfig, notes: list[str]) -> TraceRows:
+def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, notes: list[str]) -> TraceRows:
     columns = table.columns
-    if not (total := len(next(iter(columns.values())))):
+    if not len(next(iter(columns.values()))):
         raise BadInput(f"{trace.path} has no rows that can be read")
-    has_text = "prompt" in columns and _holds_text(columns["prompt"])
-    prompts, outputs = _lengths(table, "input_length", "prompt"), _lengths(table, "output_length", "reply")
-    if prompts is None:
-        raise BadInput(f"{trace.path}: the column {table.layout.columns['prompt']} holds no text")
-    if "input_length" not in columns:
-        notes.append(f"lengths are estimated at {_CHARACTERS_PER_TOKEN} characters a token until a server counts them")
-    times, assumed = read_times(table, trace) if "timestamp" in columns else (None, [])
-    notes += assumed
+    texts = columns["prompt"] if "prompt" in columns and is_text(columns["prompt"]) else None
+    prompts = _lengths(table, "input_length", "prompt", trace, notes)
+    if prompts is None or (texts is not None and pc.all(pc.match_substring_regex(texts, r"^[\d.,\s]+$")).as_py()):
+        name = table.layout.columns["prompt"]
+        raise BadInput(
+            f"{trace.path}: the column {name} holds no text; if it holds lengths, "
+            f"say so with --set trace.columns.input_length={name}"
+        )
+    outputs = _lengths(table, "output_length", "response" if needs_outputs else "", trace, notes)
+    times, sessions, think_s = _timing(table, trace, notes)
 
-    lengths = [values for values in (prompts, outputs) if values is not None]
-    missing = [~np.isfinite(values) for values in (*lengths, times) if values is not None]
-    if has_text:
-        missing.append(~np.asarray(pc.is_valid(columns["prompt"])))
-    keep = ~np.logical_and.reduce(missing) if len(missing) > 1 else np.ones(total, bool)  # empty rows are no fault
-    for values in lengths:
-        if (absurd := (values < 0) | (values > MAX_TOKENS)).any():
-            row = int(absurd.argmax())
-            raise BadInput(
-                f"{trace.path}: row {row + 1} has a length of {values[row]:,.0f}; "
-                f"a length lies between 0 and {MAX_TOKENS:,}, so correct or remove the row"
-            )
-    faults = {
-        "with a missing or unreadable value": np.logical_or.reduce(missing),
-        "with a length of 0, as failed requests have": np.logical_or.reduce([values < 0.5 for values in lengths]),
-    }
-    if table.broken_rows:
-        notes.append(f"skipped {pluralize(table.broken_rows, 'malformed row')}")
-    for reason, found in faults.items():
-        if count := int((found & keep).sum()):
-            notes.append(f"skipped {pluralize(count, 'row')} {reason}; the first is row {(found & keep).argmax() + 1}")
-        keep &= ~found
-    if not keep.any():
-        raise BadInput(f"{trace.path} has no usable rows: {'; '.join(notes) or 'all are empty'}")
+    missing = ~np.isfinite(prompts)
+    for values in (times, outputs if needs_outputs else None):
+        missing |= False if values is None else ~np.isfinite(values)
+    keep = _without_faults(table, missing, [prompts] if outputs is None else [prompts, outputs], trace, notes)
+    notes += _omission_notes(table, trace)
     rows = TraceRows(
         prompt_tokens=_whole(prompts),
-        output_tokens=None if outputs is None else _whole(outputs),
+        output_tokens=_whole(outputs) if outputs is not None and np.isfinite(outputs[keep]).all() else None,
         times=times,
-        texts=columns["prompt"].to_pylist() if has_text else None,
-        blocks=_blocks(table, trace) if "hash_ids" in columns else None,
+        texts=None if texts is None else texts.fill_null("").to_pylist(),
+        messages=table.messages or None,
+        blocks=_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
+        think_s=think_s,
     )
-    return rows if keep.all() else rows.take(np.flatnonzero(keep))
+    if sessions is None:
+        return rows if keep.all() else rows.take(np.flatnonzero(keep))
+    order = np.flatnonzero(keep)[np.argsort(sessions[keep], kind="stable")]
+    return replace(rows.take(order), is_first_turn=np.diff(sessions[order], prepend=-1) != 0)
 
 
-def _holds_text(cells: pa.ChunkedArray) -> bool:
-    return cells.type in (pa.string(), pa.large_string()) and cells.null_count < len(cells)
+def _lengths(table: TraceTable, count_role: str, text_role: str, trace: TraceConfig, notes: list[str]) -> Floats | None:
+    """A row's stated count or, where it has none, the length of its text."""
+    counts = read_lengths(table, count_role, trace) if count_role in table.columns else None
+    texts = table.columns.get(text_role)
+    if texts is None or not is_text(texts):
+        return counts
+    lengths = np.full(len(texts), np.nan) if counts is None else counts.copy()
+    uncounted = np.isnan(lengths) & np.asarray(pc.is_valid(texts))
+    if trace.tokenizer and uncounted.any():
+        tokenizer = load_tokenizer(trace.tokenizer, download=True)
+        lengths[uncounted] = count_tokens(tokenizer, texts.filter(uncounted).to_pylist())
+    elif uncounted.any():
+        lengths[uncounted] = np.ceil(np.asarray(pc.utf8_length(texts.filter(uncounted))) / CHARACTERS_PER_TOKEN)
+        notes += [] if ESTIMATE_NOTE in notes else [ESTIMATE_NOTE]
+    return lengths
 
 
-def _lengths(table: TraceTable, counts: str, texts: str) -> Floats | None:
-    if counts in table.columns:
-        return read_lengths(table.columns[counts])
-    if texts in table.columns and _holds_text(table.columns[texts]):
-        return np.ceil(read_lengths(pc.utf8_length(table.columns[texts])) / _CHARACTERS_PER_TOKEN)
-    return None
+def _timing(
+    table: TraceTable, trace: TraceConfig, notes: list[str]
+) -> tuple[Floats | None, Ints | None, Floats | None]:
+    """Each row's arrival time and, for a file of sessions, its session's number and the pause before it."""
+    columns = table.columns
+    times = read_times(table, trace, notes) if "timestamp" in columns else None
+    if times is not None and np.isfinite(times).all():
+        table.omitted.fields |= {table.layout.columns[role]: None for role in ("session", "delay") if role in columns}
+        return times, None, None
+    delays = np.nan_to_num(read_delays(table, trace, notes), posinf=0).clip(0) if "delay" in columns else None
+    if "session" in columns and (delays is not None or "prompt" in columns):
+        names = [name or (row,) for row, name in enumerate(columns["session"].cast(pa.string()).to_pylist())]
+        first_rows: dict[object, int] = {}
+        sessions = np.array([first_rows.setdefault(name, row) for row, name in enumerate(names)])
+        if len(first_rows) < len(names):
+            notes.append(f"its rows are the turns of {pluralize(len(first_rows), 'session')}")
+            return (
+                None if times is None else times[sessions],
+                sessions,
+                np.zeros(len(names)) if delays is None else delays,
+            )
+    if "session" in columns:
+        table.omitted.fields[table.layout.columns["session"]] = None
+    if delays is None:
+        return times, None, None
+    notes.append("a row with no timestamp and no earlier turn arrives its delay after the row before it")
+    stated = np.full(len(delays), np.nan) if times is None else times
+    elapsed = np.where(np.isfinite(stated), 0, delays).cumsum()
+    last_stated = np.maximum.accumulate(np.where(np.isfinite(stated), np.arange(len(stated)), 0))
+    return np.nan_to_num(stated)[last_stated] + elapsed - elapsed[last_stated], None, None
+
+
+def _without_faults(
+    table: TraceTable, missing: Mask, lengths: list[Floats], trace: TraceConfig, notes: list[str]
+) -> Mask:
+    for values in lengths:
+        absurd = (values < 0) | (values > MAX_TOKENS)
+        if absurd.any():
+            row = int(absurd.argmax())
+            raise BadInput(
+                f"{trace.path}: {table.locate(row)} has a length of {values[row]:,.0f}; "
+                f"a length lies between 0 and {MAX_TOKENS:,}, so correct or remove the row"
+            )
+    keep = ~_blank_rows(table) if missing.any() else ~missing
+    faults = {
+        "with a missing or unreadable value": missing,
+        "with a length of 0, as failed requests have": np.logical_or.reduce([values < 0.5 for values in lengths]),
+    }
+    skipped = [table.malformed] if table.malformed else []
+    for reason, is_faulty in faults.items():
+        found = is_faulty & keep
+        if found.any():
+            first = table.locate(int(found.argmax()))
+            skipped.append(f"skipped {pluralize(int(found.sum()), 'row')} {reason}; the first is {first}")
+        keep &= ~is_faulty
+    if not keep.any():
+        raise BadInput(f"{trace.path} has no usable rows: {'; '.join(skipped) or 'all are empty'}")
+    notes += skipped
+    return keep
+
+
+def _blank_rows(table: TraceTable) -> Mask:
+    """A spreadsheet's empty rows, which are no fault."""
+    blank = [
+        np.asarray(pc.equal(pc.utf8_trim_whitespace(cells), "").fill_null(False)) if is_text(cells) else False
+        for cells in table.columns.values()
+    ]
+    size = len(next(iter(table.columns.values())))
+    return np.logical_and.reduce([np.broadcast_to(column, size) for column in blank])
+
+
+def _omission_notes(table: TraceTable, trace: TraceConfig) -> list[str]:
+    fields, counts, notes = list(table.omitted.fields), table.omitted.counts, []
+    if fields:
+        more = f" and {len(fields) - _MAX_LISTED_FIELDS:,} more" if len(fields) > _MAX_LISTED_FIELDS else ""
+        fix = "; --extra-body adds fields to every request" if "prompt" in table.columns else ""
+        notes.append(f"not used: {', '.join(name[:40] for name in fields[:_MAX_LISTED_FIELDS])}{more}{fix}")
+    if counts["messages"]:
+        fix = "" if trace.conversation == "whole" else "; `conversation: whole` beside its path sends them"
+        notes.append(f"left out {pluralize(counts['messages'], 'message')} beyond each row's prompt and response{fix}")
+    if counts["parts"]:
+        notes.append(f"left out {pluralize(counts['parts'], 'content part')} with no text, such as images")
+    line = first_undecodable_line(Path(trace.path)) if "prompt" in table.columns and table.is_text_file else None
+    if line:
+        notes.append(f"bytes that are not UTF-8 are read as Windows-1252; the first is on line {line}")
+    return notes
 
 
 def _whole(values: Floats) -> Ints:
     return np.rint(np.nan_to_num(values, posinf=0, neginf=0)).astype(np.int64)
 
 
-def _blocks(table: TraceTable, trace: TraceConfig) -> HashIds:
+def _hash_ids(table: TraceTable, prompts: Floats, trace: TraceConfig, notes: list[str]) -> HashIds:
     lists = table.columns["hash_ids"]
     if not pa.types.is_nested(lists.type):
         found = [[int(n) % 2**63 for n in re.findall(r"\d{1,30}", str(text or ""))] for text in lists.to_pylist()]
@@ -124,21 +219,45 @@ def _blocks(table: TraceTable, trace: TraceConfig) -> HashIds:
         ids = pc.list_flatten(lists).cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
     except pa.ArrowException as error:
         raise BadInput(f"{trace.path}: hash_ids must hold lists of whole numbers") from error
-    return HashIds(ids, counts.cumsum() - counts, counts, trace.block_tokens or table.layout.format.block_tokens)
+    usable = np.flatnonzero((counts > 0) & (prompts > 0))[:100_000]
+    size = trace.block_tokens or _block_size(prompts[usable], counts[usable], table.layout.format.block_tokens, notes)
+    return HashIds(ids, counts.cumsum() - counts, counts, size)
+
+
+def _block_size(prompts: Floats, counts: Ints, usual: int, notes: list[str]) -> int:
+    """The size at which the ids cover their prompts, with or without a last partial block."""
+    if not len(counts):
+        return usual
+    others = (
+        [*(2**power for power in range(15)), max(round(np.median(prompts / counts)), 1)] if counts.max() > 1 else []
+    )
+    fits = {size: np.mean(np.abs(counts - prompts / size) < 1) for size in (usual, *others)}
+    best = usual if fits[usual] >= 0.9 else max(fits, key=fits.__getitem__)
+    if fits[best] < 0.9:
+        notes.append(f"no block size fits its hash_ids, so {usual} tokens is assumed; trace.block_tokens sets another")
+        return usual
+    if best != usual:
+        notes.append(f"its hash_ids fit blocks of {best:,} tokens; trace.block_tokens sets another size")
+    return best
 
 
 def _in_order(rows: TraceRows, times: Floats, trace: TraceConfig, notes: list[str]) -> TraceRows:
-    if late := int((times < np.maximum.accumulate(times)).sum()):
+    late = int((times < np.maximum.accumulate(times)).sum())
+    if late:
         notes.append(f"sorted {pluralize(late, 'row')} that came after a later time")
     order = np.argsort(times, kind="stable")
     times = (times[order] - times[order[0]]).round(9)
     first, last = np.searchsorted(times, [trace.start or 0, trace.end or np.inf])
     if first == last:
         raise BadInput(f"{trace.path}: no rows lie between trace.start and trace.end; it spans {seconds(times[-1])}")
-    if left_out := len(times) - (last - first):
-        notes.append(f"left out {pluralize(int(left_out), 'row')} outside the window")
-    rows, times = rows.take(order[first:last]) if late or left_out else rows, times[first:last]
-    if (tick := coarse_tick(times)) and trace.spread:
+    left_out = int(len(times) - (last - first))
+    if left_out:
+        notes.append(f"left out {pluralize(left_out, 'row')} outside the window")
+    if late or left_out:
+        rows = rows.take(order[first:last])
+    times = times[first:last]
+    tick = _coarse_tick(times if rows.is_first_turn is None else times[rows.is_first_turn])
+    if tick and trace.spread:
         times = np.sort(times + Seed(("spread",)).generator().uniform(0, tick, len(times)))
         notes.append(f"spread arrivals over its clock's tick of {seconds(tick)}")
     elif tick:
@@ -146,10 +265,20 @@ def _in_order(rows: TraceRows, times: Floats, trace: TraceConfig, notes: list[st
     return replace(rows, times=times - times[0], tick_s=tick)
 
 
-def _resized(lengths: Ints, scale: float | None, most: int | None, what: str, notes: list[str]) -> Ints:
+def _coarse_tick(times: Floats) -> float | None:
+    """Many gaps of zero, and the others all multiples of one step, mean a coarse clock and not a burst."""
+    gaps = np.diff(times)
+    steps = gaps[gaps > 0]
+    if len(steps) < 3 or len(steps) > 0.9 * len(gaps):
+        return None
+    tick = float(np.median(steps[steps < 1.5 * np.percentile(steps, 5)]))
+    return tick if np.mean(np.abs(steps / tick - np.rint(steps / tick)) < 0.05) > 0.9 else None
+
+
+def _resized(lengths: Ints, scale: float | None, limit: int | None, noun: str, notes: list[str]) -> Ints:
     if scale:
         lengths = np.rint(lengths * scale).clip(1, MAX_TOKENS).astype(np.int64)
-    if most and (clipped := int((lengths > most).sum())):
-        notes.append(f"clipped {pluralize(clipped, what)} to {most:,} tokens")
-        lengths = lengths.clip(max=most)
+    if limit and (lengths > limit).any():
+        notes.append(f"clipped {pluralize(int((lengths > limit).sum()), noun)} to {limit:,} tokens")
+        lengths = lengths.clip(max=limit)
     return lengths

@@ -1,17 +1,18 @@
 """A trace's requests, as arrays."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from cbench.harness.arrays import Floats, Ints
+from cbench.harness.arrays import Floats, Ints, Mask
 
 Conversation = list[dict[str, object]]  # OpenAI chat messages. Each has a role, and content that is text
 
 
 @dataclass(frozen=True)
 class HashIds:
-    """`hash_ids`: rows that have the same id at some place have the same tokens up to there."""
+    """Rows that have the same id at some position have the same tokens up to the end of that block."""
 
     ids: Ints
     starts: Ints  # where each row's ids begin
@@ -27,24 +28,42 @@ class HashIds:
 
 @dataclass(frozen=True)
 class TraceRows:
+    """A row for each request. The turns of a session are consecutive rows, which all have the session's time."""
+
     prompt_tokens: Ints
     output_tokens: Ints | None
     times: Floats | None = None
     texts: list[str] | None = None
+    messages: list[Conversation | None] | None = None
     blocks: HashIds | None = None
+    is_first_turn: Mask | None = None  # None if every row is a session
+    think_s: Floats | None = None
     tick_s: float | None = None  # set when the clock is so coarse that many arrivals share a tick
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.prompt_tokens)
 
+    @cached_property
+    def _session_starts(self) -> Ints:
+        assert self.is_first_turn is not None
+        return np.append(np.flatnonzero(self.is_first_turn), len(self))
+
     @property
     def num_sessions(self) -> int:
-        return len(self)
+        return len(self) if self.is_first_turn is None else len(self._session_starts) - 1
 
     def session_times(self) -> Floats:
         assert self.times is not None
-        return self.times
+        return self.times if self.is_first_turn is None else self.times[self.is_first_turn]
+
+    def session_turns(self, sessions: Ints) -> Ints:
+        return np.diff(self._session_starts)[sessions]
+
+    def take_sessions(self, sessions: Ints, turns: Ints) -> "TraceRows":
+        """The first `turns` rows of each of these sessions."""
+        turn = np.arange(turns.sum()) - np.repeat(turns.cumsum() - turns, turns)
+        return self.take(np.repeat(self._session_starts[sessions], turns) + turn)
 
     def take(self, rows: Ints) -> "TraceRows":
         return replace(
@@ -53,15 +72,8 @@ class TraceRows:
             output_tokens=None if self.output_tokens is None else self.output_tokens[rows],
             times=None if self.times is None else self.times[rows],
             texts=self.texts and [self.texts[row] for row in rows.tolist()],
+            messages=self.messages and [self.messages[row] for row in rows.tolist()],
             blocks=self.blocks and self.blocks.take(rows),
+            is_first_turn=None if self.is_first_turn is None else self.is_first_turn[rows],
+            think_s=None if self.think_s is None else self.think_s[rows],
         )
-
-
-def coarse_tick(times: Floats) -> float | None:
-    """Many gaps of zero, and the others all multiples of one step, mean a coarse clock and not a burst."""
-    gaps = np.diff(times)
-    steps = gaps[gaps > 0]
-    if len(steps) < 3 or len(steps) > 0.9 * len(gaps):
-        return None
-    tick = float(np.median(steps[steps < 1.5 * np.percentile(steps, 5)]))
-    return tick if np.mean(np.abs(steps / tick - np.rint(steps / tick)) < 0.05) > 0.9 else None

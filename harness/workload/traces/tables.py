@@ -1,36 +1,45 @@
-"""Reads a trace's columns from CSV, JSON Lines, a JSON array or Parquet, told apart by content."""
+"""Reads a trace's columns from CSV, JSON Lines, a JSON array or Parquet, which are told apart by content."""
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.json
 import pyarrow.parquet
 
 from cbench.harness.errors import BadInput
+from cbench.harness.formatting import pluralize
 from cbench.harness.workload.spec.workload import TraceConfig
+from cbench.harness.workload.traces.conversations import NESTING_KEYS, Omissions, flatten, read_prompt
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
 from cbench.harness.workload.traces.formats import TraceLayout, recognise
+from cbench.harness.workload.traces.rows import Conversation
 
 MAX_ROWS = 50_000_000
+MAX_LINE_CHARACTERS = 1 << 25
 _MAX_TITLE_LINES = 50
-_MAX_LINE = 1 << 26
-_HEAD_ROWS, _CHUNK_ROWS = 1000, 50_000
+_CHUNK_ROWS = 10_000
+_TEXT_ROLES = ("prompt", "context", "system", "history", "response")
 
 
 @dataclass(frozen=True)
 class TraceTable:
     layout: TraceLayout
     columns: dict[str, pa.ChunkedArray]  # by role
-    broken_rows: int = 0
+    locate: Callable[[int], str]  # where a row is in the file, like "line 7"
+    omitted: Omissions
+    malformed: str | None = None  # a note on the rows that could not be parsed
+    messages: list[Conversation | None] = field(default_factory=list)
+    delimiter: str = ","
+    is_text_file: bool = True
 
 
 def read_table(trace: TraceConfig) -> TraceTable:
@@ -39,196 +48,276 @@ def read_table(trace: TraceConfig) -> TraceTable:
         with open_bytes(path) as file:
             magic = file.read(4)
             if magic == b"PAR1":
-                return _read_parquet(file, trace)
+                return replace(_read_parquet(file, trace), is_text_file=False)
         if magic == b"PK\x03\x04":
             raise BadInput(f"{path} is a zip archive or a spreadsheet; unpack it, or save it as CSV")
         with open_text(path) as text:
-            head = text.read(1 << 16)
+            head = text.read(1 << 20)
             text.seek(0)
-            if head.lstrip().startswith("[") and head.lstrip("[ \t\n").startswith("{"):
-                return _read_objects(msgspec.json.decode(text.read(), type=list), trace)
-            if any(line.lstrip().startswith("{") for line in head.splitlines()[:_MAX_TITLE_LINES]):
-                return _read_json_lines(text, trace)
-            return _read_csv(text, trace)
+            if re.match(r"\s*\[\s*[\[{]", head) and not re.match(r"\s*\[.*\]\s*\n\s*\[", head):
+                items = msgspec.json.decode(text.read(), type=list)
+                return _read_objects(enumerate(items, 1), trace, lambda number: f"item {number}")
+            header = _find_header(text, trace)
+            if header:
+                return _read_csv(text, header, trace)
+            text.seek(0)
+            return _read_objects(_json_lines(text, trace), trace, lambda number: f"line {number}")
     except (pa.ArrowException, msgspec.DecodeError, csv.Error, RecursionError) as error:
         raise BadInput(f"{path} cannot be read as a trace: {str(error)[:200]}") from error
 
 
-def _layout(names: list[str], trace: TraceConfig) -> TraceLayout:
-    if layout := recognise(names, trace.columns):
-        return layout
-    if not names:
-        raise BadInput(f"{trace.path} has no rows; a trace has the columns timestamp, input_length and output_length")
-    raise BadInput(
-        f"{trace.path}: its columns ({', '.join(names)[:200]}) match no trace format; name them timestamp, "
-        "input_length and output_length, or map each like --set trace.columns.input_length=NAME"
+def _unknown_columns(names: Iterable[str], trace: TraceConfig) -> BadInput:
+    listed = ", ".join(names)[:200]
+    if not listed:
+        return BadInput(f"{trace.path} has no rows; a trace has the columns timestamp, input_length and output_length")
+    return BadInput(
+        f"{trace.path}: its columns ({listed}) match no trace format; name them timestamp, input_length and "
+        "output_length, or prompt, or map each like --set trace.columns.input_length=NAME"
     )
 
 
-def _bounded(count: int, trace: TraceConfig) -> None:
+def _check_rows(count: int, trace: TraceConfig) -> None:
     if count > MAX_ROWS:
         raise BadInput(f"{trace.path} has more than {MAX_ROWS:,} rows; split it")
 
 
+def _from_arrow(table: pa.Table, layout: TraceLayout, locate: Callable[[int], str], trace: TraceConfig) -> TraceTable:
+    """`table` has the layout's columns under the file's names."""
+    omitted = Omissions(dict.fromkeys(layout.unused))
+    if "prompt" not in layout.columns:
+        return TraceTable(layout, {role: table[name] for role, name in layout.columns.items()}, locate, omitted)
+    rows = (row for batch in table.to_batches(_CHUNK_ROWS) for row in batch.to_pylist())
+    filled = ((number, row) for number, row in enumerate(rows) if any(row.values()))
+    return _read_objects(filled, trace, locate, omitted)
+
+
 def _read_parquet(file: IO[bytes], trace: TraceConfig) -> TraceTable:
     parquet = pyarrow.parquet.ParquetFile(file)
-    _bounded(parquet.metadata.num_rows, trace)
-    layout = _layout(parquet.schema_arrow.names, trace)
-    table = parquet.read(list(set(layout.columns.values())))
-    columns = {role: table[name] for role, name in layout.columns.items()}
-    if "prompt" in columns and pa.types.is_nested(columns["prompt"].type):
-        return _read_objects(table.to_pylist(), trace)
-    return TraceTable(layout, columns)
+    _check_rows(parquet.metadata.num_rows, trace)
+    names = parquet.schema_arrow.names
+    layout = recognise(names, trace.columns)
+    if layout and NESTING_KEYS.isdisjoint(names):
+        return _from_arrow(parquet.read(list(layout.columns.values())), layout, lambda row: f"row {row + 1}", trace)
+    rows = (row for batch in parquet.iter_batches(_CHUNK_ROWS) for row in batch.to_pylist())
+    return _read_objects(enumerate(rows, 1), trace, lambda number: f"row {number}")
 
 
-def _read_csv(text: IO[str], trace: TraceConfig) -> TraceTable:
-    names, delimiter = _find_header(text, trace)
-    layout, broken = _layout(names, trace), 0
-    positions = {role: names.index(name) for role, name in layout.columns.items()}
-    for name in layout.columns.values():
-        if [other.strip().lower() for other in names].count(name.strip().lower()) > 1:
-            raise BadInput(f"{trace.path}: the column {name} is repeated; keep one")
-    body = text.tell()
-    samples = [cells for cells in csv.reader(islice(iter(text.readline, ""), 100), delimiter=delimiter) if any(cells)]
+@dataclass(frozen=True)
+class _Header:
+    names: list[str]
+    layout: TraceLayout
+    delimiter: str
+    line: int
+
+
+def _find_header(text: IO[str], trace: TraceConfig) -> _Header | None:
+    """The first line that names a trace's columns, below any titles. None if a line of JSON comes first."""
+    widest: list[str] = []
+    for number in range(1, _MAX_TITLE_LINES + 1):
+        line = text.readline(1 << 16)
+        if re.match(r"\s*(\[\s*)?\{", line):
+            return None
+        delimiter = max(",;\t|", key=line.count)
+        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        layout = recognise(names, trace.columns)
+        if layout:
+            return _Header(names, layout, delimiter, number)
+        widest = max(widest, names, key=len)
+    raise _unknown_columns(widest, trace)
+
+
+def _csv_records(trace: TraceConfig, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Each record below the header, with the line on which it starts. Arrow's reader does not count lines."""
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    with open_text(Path(trace.path)) as text:
+        reader, lines_read = csv.reader(islice(text, header.line, None), delimiter=header.delimiter), 0
+        for cells in reader:
+            if cells:
+                yield header.line + lines_read + 1, cells
+            lines_read = reader.line_num
+
+
+def _csv_width(header: _Header, trace: TraceConfig) -> int:
+    """The number of cells in a row. A delimiter may end each row, or the header alone."""
+    names = header.names
+    samples = [cells for _, cells in islice(_csv_records(trace, header), 100) if any(map(str.strip, cells))]
     if not samples:
         raise BadInput(f"{trace.path} has a header and no rows")
-    width = max(len(names), min(map(len, samples)))  # a delimiter may end each row, or the header alone
+    width = max(len(names), min(map(len, samples)))
     if not any(len(cells) == width for cells in samples):
-        width = max(max(positions.values()) + 1, *map(len, samples))
+        width = max(*(names.index(name) + 1 for name in header.layout.columns.values()), *map(len, samples))
     if width > len(names) and any(any(cells[len(names) :]) for cells in samples):
         raise BadInput(
-            f"{trace.path}: its rows have more cells than its header; quote numbers that hold a comma, "
+            f"{trace.path}: its rows have more cells than its header; quote values that hold a comma, "
             "or save the file with semicolons"
         )
-    text.seek(body)
+    return width
+
+
+def _read_csv(text: IO[str], header: _Header, trace: TraceConfig) -> TraceTable:
+    wanted = list(header.layout.columns.values())
+    for name in wanted:
+        if [other.strip().lower() for other in header.names].count(name.strip().lower()) > 1:
+            raise BadInput(f"{trace.path}: the column {name} is repeated; keep one")
+    width, num_malformed = _csv_width(header, trace), 0
 
     def skip(row: Any) -> str:
-        nonlocal broken
-        broken += bool(row.text.strip(f" \t{delimiter}"))
+        nonlocal num_malformed
+        num_malformed += bool(row.text.strip(f' \t"{header.delimiter}'))
         return "skip"
 
-    wanted = {f"c{position}": pa.string() for position in positions.values()}
+    def locate(row: int) -> str:
+        lines = (line for line, cells in _csv_records(trace, header) if len(cells) == width)
+        return next((f"line {line}" for line in islice(lines, row, None)), f"row {row + 1}")
+
+    types = {f"c{header.names.index(name)}": pa.string() for name in wanted}
     reader = pyarrow.csv.open_csv(
-        io.BufferedReader(_Utf8(text)),
-        pyarrow.csv.ReadOptions(column_names=[f"c{n}" for n in range(width)], block_size=1 << 22, use_threads=False),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values="prompt" in positions, invalid_row_handler=skip
-        ),
-        pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
+        _Utf8Reader(text),
+        pyarrow.csv.ReadOptions(column_names=[f"c{n}" for n in range(width)], block_size=1 << 24, use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=skip),
+        pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
     )
-    table = _gather(reader, trace)
-    return TraceTable(layout, {role: table[f"c{position}"] for role, position in positions.items()}, broken)
-
-
-def _gather(reader: pa.RecordBatchReader, trace: TraceConfig) -> pa.Table:
-    batches, rows = [], 0
+    batches, num_rows = [], 0
     for batch in reader:
-        _bounded(rows := rows + len(batch), trace)
+        num_rows += len(batch)
+        _check_rows(num_rows, trace)
         batches.append(batch)
-    return pa.Table.from_batches(batches, reader.schema)
+    cells = pa.Table.from_batches(batches, reader.schema).rename_columns(wanted)
+    table = replace(_from_arrow(cells, header.layout, locate, trace), delimiter=header.delimiter)
+    if not num_malformed:
+        return table
+    records = _csv_records(trace, header)
+    first = next((line for line, cells in records if len(cells) != width and any(map(str.strip, cells))), "unknown")
+    return replace(table, malformed=_malformed_note(num_malformed, f"line {first}"))
 
 
-def _find_header(text: IO[str], trace: TraceConfig) -> tuple[list[str], str]:
-    """The first line that names a format's columns; failing that, the widest, for the message."""
-    widest: list[str] = []
-    for _ in range(_MAX_TITLE_LINES):
-        line = text.readline(1 << 16).strip("\n")
-        splits = {
-            delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in ",;\t|"
-        }
-        delimiter, names = max(splits.items(), key=lambda split: len(split[1]))
-        if recognise(names, trace.columns):
-            return names, delimiter
-        widest = max(widest, names, key=len)
-    return widest, ","
-
-
-class _Utf8(io.RawIOBase):
+class _Utf8Reader(io.RawIOBase):
     def __init__(self, text: IO[str]) -> None:
-        self._text, self._left = text, b""
+        self._text = text
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._left or self._text.read(len(buffer)).encode()
-        size = min(len(buffer), len(data))
-        buffer[:size], self._left = data[:size], data[size:]
-        return size
+    def read(self, size: int = -1) -> bytes:
+        return self._text.read(size // 4).encode()  # a character takes at most 4 bytes
 
 
-def _read_json_lines(text: IO[str], trace: TraceConfig) -> TraceTable:
-    """Arrow's reader is several times faster, and takes a file only if every row is as regular as the first ones."""
-    head = _read_objects(islice(_json_lines(text), _HEAD_ROWS), trace)
-    text.seek(0)
-    if "prompt" not in head.columns:
-        schema = pa.schema({name: head.columns[role].type for role, name in head.layout.columns.items()})
-        how = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
-        with suppress(pa.ArrowException):
-            blocks = pyarrow.json.ReadOptions(use_threads=False, block_size=1 << 22)
-            table = _gather(pyarrow.json.open_json(io.BufferedReader(_Utf8(text)), blocks, how), trace)
-            return TraceTable(head.layout, {role: table[name] for role, name in head.layout.columns.items()})
-    with open_text(Path(trace.path)) as again:  # Arrow may still be reading ahead in the first
-        return _read_objects(_json_lines(again), trace)
+def _malformed_note(count: int, first: str) -> str:
+    return f"skipped {pluralize(count, 'malformed row')}; the first is {first}"
 
 
-def _json_lines(text: IO[str]) -> Iterator[Any]:
+def _json_lines(text: IO[str], trace: TraceConfig) -> Iterator[tuple[int, object]]:
     decode = msgspec.json.Decoder().decode
-    for line in iter(lambda: text.readline(_MAX_LINE), ""):
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
         try:
-            yield decode(line)
+            yield number, decode(line)
         except msgspec.DecodeError:
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise BadInput(f"{trace.path}: line {number} has over {MAX_LINE_CHARACTERS:,} characters") from None
             if line.strip():
-                yield None
+                yield number, None
 
 
-def _read_objects(items: Iterable[Any], trace: TraceConfig) -> TraceTable:
-    items = iter(items)
-    head = list(islice(items, _HEAD_ROWS))
-    layout = _layout(list(dict.fromkeys(key for item in head if isinstance(item, dict) for key in item)), trace)
-    chunks: dict[str, list[pa.Array]] = {role: [] for role in layout.columns}
-    if "prompt" in chunks:
-        chunks["reply"] = []
-    items, rows, broken = chain(head, items), 0, 0
-    while chunk := list(islice(items, _CHUNK_ROWS)):
-        objects = [item for item in chunk if isinstance(item, dict)]
-        broken += len(chunk) - len(objects)
-        _bounded(rows := rows + len(objects), trace)
-        cells = {role: [item.get(name) for item in objects] for role, name in layout.columns.items()}
-        if "prompt" in cells:
-            exchanges = [_first_exchange(prompt) for prompt in cells["prompt"]]
-            cells["prompt"] = [prompt for prompt, _ in exchanges]
-            cells.setdefault("reply", [reply for _, reply in exchanges])
-        for role, values in cells.items():
-            chunks[role].append(_as_array(values))
-    return TraceTable(layout, {role: _joined(arrays) for role, arrays in chunks.items()}, broken)
+class _ColumnBuilder:
+    """Gathers rows, whose keys may differ, into one column for each role."""
+
+    def __init__(self, trace: TraceConfig, omitted: Omissions) -> None:
+        self._trace, self._omitted = trace, omitted
+        self._chunks: list[dict[str, pa.Array]] = []
+        self._sizes: list[int] = []
+        self.layouts: dict[tuple[str, ...], TraceLayout | None] = {}  # by a row's keys
+        self.numbers, self.malformed = array("q"), array("q")
+        self.messages: list[Conversation | None] = []
+
+    def add(self, rows: list[tuple[int, Any]]) -> None:
+        cells: dict[str, list[object]] = {}
+        size = 0
+        for keys, group in groupby(rows, lambda row: tuple(row[1]) if type(row[1]) is dict else ()):
+            numbers, objects = zip(*group, strict=True)
+            if keys not in self.layouts:
+                self.layouts[keys] = recognise(keys, self._trace.columns)
+            layout = self.layouts[keys]
+            if not layout:
+                self.malformed.extend(numbers)
+                continue
+            for role, values in self._cells(objects, layout).items():
+                column = cells.setdefault(role, [])
+                column += [None] * (size - len(column)) + values
+            self.numbers.extend(numbers)
+            size += len(objects)
+        _check_rows(len(self.numbers), self._trace)
+        self._chunks.append({role: _as_array(column + [None] * (size - len(column))) for role, column in cells.items()})
+        self._sizes.append(size)
+
+    def _cells(self, objects: tuple[Any, ...], layout: TraceLayout) -> dict[str, list[object]]:
+        plain = {role: name for role, name in layout.columns.items() if role not in _TEXT_ROLES}
+        cells: dict[str, list[object]] = {role: [row[name] for row in objects] for role, name in plain.items()}
+        self._omitted.fields |= dict.fromkeys(layout.unused)
+        if "prompt" in layout.columns:
+            whole = self._trace.conversation == "whole" if self._trace.conversation else not layout.is_sharegpt
+            prompts = [read_prompt(row, layout, whole, self._omitted) for row in objects]
+            self.messages += [None] * (len(self.numbers) - len(self.messages)) + [p.messages for p in prompts]
+            cells |= {"prompt": [p.text for p in prompts], "response": [p.response for p in prompts]}
+        return cells
+
+    def columns(self) -> dict[str, pa.ChunkedArray]:
+        roles = dict.fromkeys(role for chunk in self._chunks for role in chunk)
+        chunks = list(zip(self._chunks, self._sizes, strict=True))
+        return {role: _concatenate([chunk.get(role, pa.nulls(size)) for chunk, size in chunks]) for role in roles}
 
 
-def _first_exchange(prompt: Any) -> tuple[str | None, str | None]:
-    """Of a conversation, the user's first message and the answer to it."""
-    if not isinstance(prompt, list):
-        return prompt if isinstance(prompt, str) else None, None
-    turns = [
-        (t.get("from") or t.get("role"), t.get("value") or t.get("content")) for t in prompt if isinstance(t, dict)
-    ]
-    for (who, text), (_, answer) in zip(turns, [*turns[1:], (None, None)], strict=False):
-        if who in ("human", "user") and isinstance(text, str):
-            return text, answer if isinstance(answer, str) else None
-    return None, None
+def _flat_rows(items: Iterable[tuple[int, object]]) -> Iterator[tuple[int, object]]:
+    for number, item in items:
+        if type(item) is dict and NESTING_KEYS.isdisjoint(item):
+            yield number, item
+        else:
+            yield from ((number, row) for row in flatten(item, number))
 
 
-def _as_array(values: list[Any]) -> pa.Array:
+def _read_objects(
+    items: Iterable[tuple[int, object]],
+    trace: TraceConfig,
+    place: Callable[[int], str],
+    omitted: Omissions | None = None,
+) -> TraceTable:
+    """Each item comes with a number, which `place` turns into its place in the file."""
+    omitted = omitted or Omissions()
+    builder, rows = _ColumnBuilder(trace, omitted), _flat_rows(items)
+    for chunk in iter(lambda: list(islice(rows, _CHUNK_ROWS)), []):
+        builder.add(chunk)
+        if not builder.numbers:
+            break
+    layouts = [layout for layout in builder.layouts.values() if layout]
+    if not layouts:
+        raise _unknown_columns(dict.fromkeys(key for keys in builder.layouts for key in keys), trace)
+    numbers, malformed = builder.numbers, builder.malformed
+    merged = TraceLayout(
+        next((layout.format for layout in layouts if layout.format.time_unit), layouts[0].format),
+        {role: name for layout in layouts for role, name in layout.columns.items()},
+        {role: unit for layout in layouts for role, unit in layout.units.items()},
+        [],
+    )
+    has_messages = any(builder.messages)
+    return TraceTable(
+        merged,
+        builder.columns(),
+        lambda row: place(numbers[row]),
+        omitted,
+        _malformed_note(len(malformed), place(malformed[0])) if malformed else None,
+        builder.messages + [None] * (len(numbers) - len(builder.messages)) if has_messages else [],
+    )
+
+
+def _as_array(values: list[object]) -> pa.Array:
     try:
         return pa.array(values)
-    except (pa.ArrowException, OverflowError):  # mixed kinds are read from their text, like the cells of a CSV
+    except (pa.ArrowException, OverflowError):  # mixed types are read from their text, like the cells of a CSV
         return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
-def _joined(arrays: list[pa.Array]) -> pa.ChunkedArray:
+def _concatenate(arrays: list[pa.Array]) -> pa.ChunkedArray:
     try:
-        tables = [pa.table({"cells": array}) for array in arrays]
-        return pa.concat_tables(tables, promote_options="permissive")["cells"]
+        return pa.concat_tables([pa.table({"cells": part}) for part in arrays], promote_options="permissive")["cells"]
     except pa.ArrowException:
-        return pa.chunked_array(
-            [pa.array([v if v is None else str(v) for v in a.to_pylist()], pa.string()) for a in arrays]
-        )
+        texts = [[None if value is None else str(value) for value in part.to_pylist()] for part in arrays]
+        return pa.chunked_array(texts, pa.string())

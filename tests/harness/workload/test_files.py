@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.spec.files import load_workload, shipped_workloads
+from cbench.harness.workload.spec.files import dump_workload, load_workload, shipped_workloads
 from cbench.harness.workload.spec.overrides import Overrides
 
 GOOD = (
@@ -148,3 +148,14 @@ def test_lengths_and_concurrency_change_a_file_too():
         load_workload("multi-tenant", Overrides(concurrency=3))
     with pytest.raises(BadInput, match=r"^--input-len: must be at least 1"):
         load_workload(None, Overrides(input_len="0"))
+
+
+def test_a_run_folder_s_workload_opens_though_it_grew_past_the_limit_when_it_was_stored(tmp_path):
+    classes = "".join(f"- {{name: c{n}, tenant: *tenant}}\n" for n in range(500))
+    (tmp_path / "w.yaml").write_text(f"{GOOD}tenant: &tenant {'t' * 200}\nclasses:\n{classes}")
+    workload, stored = load_workload(str(tmp_path / "w.yaml")), tmp_path / "workload.yaml"
+    stored.write_text(dump_workload(workload))
+    with pytest.raises(BadInput, match="longer than 100,000 characters"):
+        load_workload(str(stored))
+    (tmp_path / "run.json").write_text("{}")
+    assert load_workload(str(stored)) == workload

@@ -176,6 +176,14 @@ def test_prompts_have_their_length_and_share_only_their_prefix():
     assert (len({text[:20] for text in texts}), len({text[:25] for text in texts})) == (3, 200)
 
 
+@pytest.mark.parametrize(("prefix", "distinct"), [(200, 2), ({"tokens": 200, "name": "system"}, 1)])
+def test_classes_share_a_prefix_only_when_it_is_named(prefix, distinct):
+    made = schedule(requests=10, prefix=prefix, classes=[{"name": "a"}, {"name": "b"}])
+    prompts = PromptGenerator([bytes([n]) for n in range(200)], "salt")
+    assert len({prompts.prefix(request) for request in played(made)}) == distinct
+    assert schedule_stats(made).prefix_reuse == (10 - distinct) * 200 / 3000
+
+
 def test_the_declared_share_of_users_cancel():
     assert schedule(cancel={"share": "30%", "after": "1s"}).streams[0].cancels.mean() == pytest.approx(0.3, abs=0.01)
 

@@ -73,6 +73,12 @@ SAME = {
     "decimal-commas": csv(
         time=lambda t: str(t).replace(".", ","), length=lambda n: f"{n:,}".replace(",", "."), sep=";"
     ),
+    "three-decimals": csv(length=lambda n: f"{n:.3f}"),
+    "three-decimal-commas": csv(time=lambda t: str(t).replace(".", ","), length=lambda n: f"{n},000", sep=";"),
+    "some-decimals": csv(length=lambda n: f"{n}.000" if n < 50 else str(n)),
+    "grouped-times": csv("time_ms,input_length,output_length", lambda t: f'"{t * 1000:,.0f}"'),
+    "no-break-spaces": csv(length=lambda n: f"{n:,}".replace(",", "\xa0"), sep=";").encode("cp1252"),
+    "utf-16-without-bom": csv().encode("utf-16-le"),
     "quoted-thousands": csv(length=lambda n: f'"{n:,}"'),
     "spaces": csv(" TimeStamp , Input Length , OUTPUT-LENGTH ", sep=" , "),
     "titles": "sep=,\nOur traffic, in March\n\n" + csv(),
@@ -124,8 +130,8 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, optio
     [
         ("", "no rows"),
         (HEADER, "no rows"),
-        (csv() + "5,-3,1\n", "row 5 has a length of -3"),
-        (csv() + "5,1e12,1\n", "row 5"),
+        (csv() + "5,-3,1\n", "line 6 has a length of -3"),
+        (csv() + "5,1e12,1\n", "line 6"),
         (csv(time=lambda _: "soon"), "cannot be read"),
         (csv(length=lambda _: "many"), "no usable rows"),
         (csv(time=lambda t: str(t).replace(".", ",")), "more cells"),
@@ -148,9 +154,16 @@ def test_whatever_is_skipped_clipped_or_reordered_is_counted(read):
     notes = " ".join(schedule.notes)
     assert schedule.num_requests == 5
     assert all(
-        told in notes
-        for told in ("1 malformed", "2 rows with a missing", "1 row with a length of 0", "sorted 1 row", "2 prompts")
+        part in notes
+        for part in ("1 malformed", "2 rows with a missing", "1 row with a length of 0", "sorted 1 row", "2 prompts")
     )
+
+
+def test_lengths_whose_mark_may_be_decimal_or_thousands_need_an_option(read):
+    content = "time_s;input_length;output_length\n0;128.000;5\n1;64.000;5\n"
+    with pytest.raises(BadInput, match=r"128\.000.*trace\.decimal"):
+        read(content)
+    assert [read(content, decimal=mark).lengths()[0][0] for mark in ".,"] == [128, 128_000]
 
 
 def test_a_window_a_speed_and_a_scale(read):
@@ -170,11 +183,43 @@ def test_lengths_are_drawn_in_pairs(tmp_path):
     assert set(zip(*schedule.lengths(), strict=True)) == {row[1:] for row in ROWS}
 
 
-def test_sharegpt_gives_the_first_exchange_of_each_conversation(read):
-    talks = [[("system", "s"), ("human", "four"), ("gpt", "x" * 40), ("human", "more")], [("gpt", "alone")], []]
-    content = json.dumps([{"conversations": [{"from": who, "value": text} for who, text in talk]} for talk in talks])
-    [stream] = read(content, rate=1).streams
-    assert (stream.texts, stream.output_tokens.tolist()) == (["four"], [10])
+@pytest.mark.parametrize(
+    ("content", "place"),
+    [
+        (
+            "Title\n\n"
+            + csv(HEADER + ",note").replace("\n", ",\n").replace("note,", "note")
+            + '5,1,1,"a\n{b"\n\n6,1\n',
+            "line 11",
+        ),
+        (csv() + "\n\ntotal,many,many\n", "line 8"),
+        (lines(lambda t, a, b: {"time": t, "input_length": a, "output_length": b}) + '\n{"time": 5,\n', "line 6"),
+        (lines(lambda t, a, b: {"time": t, "input_length": a, "output_length": b}) + '{"input_length": 5}', "line 5"),
+    ],
+    ids=["short-row", "total-row", "cut-json", "missing-keys"],
+)
+def test_a_skipped_row_is_located_by_its_line(read, content, place):
+    [note] = [note for note in read(content).notes if "skipped" in note]
+    assert "skipped 1 " in note and note.endswith(f"the first is {place}")
+
+
+@pytest.mark.parametrize(
+    ("count", "tokens", "time_step", "size", "gap_s", "notes"),
+    [
+        (10, 160, 1.5, 16, 1.5, ["blocks of 16 tokens", "read as seconds"]),
+        (3, 1100, 1500, 512, 1.5, ["read as milliseconds"]),
+        (3, 1100, 1500.5, 512, 1.5005, ["read as milliseconds"]),
+        (50, 5000, 20, 100, 0.02, ["blocks of 100 tokens"]),
+        (1, 5000, 20, 512, 0.02, ["512 tokens is assumed"]),
+    ],
+)
+def test_the_block_size_and_the_time_unit_of_hash_ids_are_found_and_stated(
+    read, count, tokens, time_step, size, gap_s, notes
+):
+    row = {"input_length": tokens, "output_length": 1, "hash_ids": list(range(count))}
+    schedule = read("\n".join(json.dumps(row | {"timestamp": n * time_step}) for n in range(3)))
+    assert (schedule.streams[0].blocks.tokens, schedule.arrivals()[1]) == (size, gap_s)
+    assert all(note in " ".join(schedule.notes) for note in notes)
 
 
 def test_hash_ids_become_shared_prefixes(cbench):

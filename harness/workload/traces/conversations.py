@@ -1,0 +1,138 @@
+"""Turns a row of a chat, instruction or batch dataset into the messages of one request."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from cbench.harness.workload.traces.formats import TraceLayout
+from cbench.harness.workload.traces.rows import Conversation
+
+Row = dict[str, object]
+
+_REQUEST_KEYS = ("body", "params", "modelInput", "request", "payload")  # OpenAI, Anthropic, Bedrock, Gemini, aiperf
+NESTING_KEYS = frozenset((*_REQUEST_KEYS, "turns"))
+_ROLES = {
+    "human": "user",
+    "observation": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
+}
+_ROLE_KEYS, _CONTENT_KEYS = ("role", "from"), ("content", "value", "parts", "text")
+_FORWARDED_KEYS = ("name", "tool_calls", "tool_call_id")
+
+
+class Prompt(NamedTuple):
+    text: str | None  # of all the messages
+    messages: Conversation | None  # None for a single user message
+    response: str | None
+
+
+@dataclass
+class Omissions:
+    """What the rows hold and the requests will not."""
+
+    fields: dict[str, None] = field(default_factory=dict)  # an ordered set
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+def flatten(item: object, line: int) -> Iterator[object]:
+    """The requests in one item of a file, each as a flat row."""
+    if isinstance(item, list):
+        yield {"messages": item}
+    elif not isinstance(item, dict):
+        yield item
+    elif isinstance(item.get("turns"), list):
+        yield from _session_rows(item, line)
+    else:
+        key = next((key for key in _REQUEST_KEYS if isinstance(item.get(key), dict)), None)
+        yield {name: value for name, value in item.items() if name != key} | item[key] if key else item
+
+
+def _session_rows(item: Row, line: int) -> Iterator[Row]:
+    """aiperf's and MT-Bench's `turns`: the user's side of a conversation, one request each."""
+    turns = item["turns"]
+    assert isinstance(turns, list)
+    first_only = {key: value for key, value in item.items() if key != "turns"}
+    for turn in turns:
+        row = dict(turn) if isinstance(turn, dict) else {"text": turn}
+        if row.pop("role", None) == "system":
+            first_only["system"] = row.get("text") or row.get("content")
+            continue
+        if "content" in row:
+            row["text"] = row.pop("content")
+        yield first_only | row | {"session_id": f"line {line}"}
+        first_only = {}
+
+
+def read_prompt(row: Row, layout: TraceLayout, whole: bool, omitted: Omissions) -> Prompt:
+    """A conversation is sent up to its last user or tool message or, unless `whole`, only its first user message.
+
+    The assistant's message that follows is the recorded response, which gives the output length.
+    """
+    prompt, context, system, history, response = (
+        row.get(layout.columns.get(role, "")) for role in ("prompt", "context", "system", "history", "response")
+    )
+    if isinstance(prompt, str) and layout.columns["prompt"].lower().startswith(("messages", "conversation")):
+        with suppress(msgspec.DecodeError):  # a CSV cell holds the list as JSON
+            prompt = msgspec.json.decode(prompt, type=list)
+    messages: Conversation = [{"role": "system", "content": _text(system, omitted)}] if system else []
+    for exchange in history if isinstance(history, list) else ():
+        if isinstance(exchange, list):
+            messages += [{"role": r, "content": text} for r, text in zip(("user", "assistant"), exchange, strict=False)]
+        elif isinstance(exchange, dict):
+            messages.append(_message(exchange, omitted))
+    if isinstance(prompt, list) and any(isinstance(part, dict) and _first(part, _ROLE_KEYS) for part in prompt):
+        messages += [_message(message, omitted) for message in prompt if isinstance(message, dict)]
+    else:
+        text = "\n\n".join(filter(None, (_text(prompt, omitted), _text(context, omitted))))
+        messages += [{"role": "user", "content": text}] if text else []
+
+    roles = [message["role"] for message in messages]
+    if "user" not in roles:
+        return Prompt(None, None, None)
+    if whole:
+        start, end = 0, 1 + max(index for index, role in enumerate(roles) if role != "assistant")
+    else:
+        start, end = roles.index("user"), roles.index("user") + 1
+    answers = [message for message in messages[end : end + 1] if message["role"] == "assistant"]
+    omitted.counts["messages"] += len(messages) - (end - start) - len(answers)
+    sent = messages[start:end]
+    return Prompt(
+        "\n\n".join(filter(None, map(_message_text, sent))),
+        sent if len(sent) > 1 else None,
+        _text(response, omitted) or (_message_text(answers[0]) if answers else None),
+    )
+
+
+def _message(given: Row, omitted: Omissions) -> Row:
+    role = str(_first(given, _ROLE_KEYS) or "user").lower()
+    message: Row = {"role": _ROLES.get(role, role), "content": _text(_first(given, _CONTENT_KEYS), omitted)}
+    for key, value in given.items():
+        if value and key in _FORWARDED_KEYS:
+            message[key] = value
+        elif value and key not in _ROLE_KEYS + _CONTENT_KEYS:
+            omitted.fields[f"a message's {key}"] = None
+    return message
+
+
+def _message_text(message: Row) -> str:
+    calls = msgspec.json.encode(message["tool_calls"]).decode() if "tool_calls" in message else ""
+    return f"{message['content']}{calls}"
+
+
+def _text(content: object, omitted: Omissions) -> str:
+    """The text of a string or of a list of content parts."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, (_text(part, omitted) for part in content)))
+    if isinstance(content, dict):
+        text = _first(content, ("text", "content", "contents"))
+        omitted.counts["parts"] += text is None
+        return _text(text, omitted)
+    return content if isinstance(content, str) else ""
+
+
+def _first(row: Row, keys: tuple[str, ...]) -> object:
+    return next((row[key] for key in keys if row.get(key) is not None), None)
