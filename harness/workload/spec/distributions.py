@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field, WrapSerializer, model_validator
 from cbench.harness.workload.spec.units import (
     MAX_TOKENS,
     Count,
+    Duration,
+    Fraction,
     Positive,
     Rate,
     Relative,
     Seconds,
-    Share,
-    Span,
     SpecModel,
     TokenCount,
     check_keys,
@@ -33,16 +33,16 @@ RATE_KEYS = ("rate", "start_rate", "end_rate")
 
 class Arrival(SpecModel):
     process: Literal["poisson", "gamma", "constant", "onoff", "ramp", "closed", "offline"] = "poisson"
-    rate: Rate | None = Field(None, description="Mean arrivals a second, or a share of saturation such as 60%.")
+    rate: Rate | None = Field(None, description="Mean arrivals a second, or a percentage of saturation such as 60%.")
     cv: float | None = Field(None, ge=0.01, le=30, description="The gaps' coefficient of variation; Poisson has 1.")
-    burstiness: float | None = Field(None, ge=0.001, le=10_000, description="vLLM's spelling: 1 / cv².")
-    on: Span | None = Field(None, description="How long each burst lasts.")
+    burstiness: float | None = Field(None, ge=0.001, le=10_000, description="As in vLLM: 1 / cv².")
+    on: Duration | None = Field(None, description="How long each burst lasts.")
     off: Seconds | None = Field(None, description="How long each silence lasts.")
     start_rate: Rate | None = None
     end_rate: Rate | None = None
     concurrency: Count | None = Field(None, description="Users, who each send a request when their last one ends.")
     think: Seconds | None = Field(None, description="A user's pause between requests.")
-    max_concurrency: Count | None = Field(None, description="Most requests in flight; the rest wait in the client.")
+    max_concurrency: Count | None = Field(None, description="A cap on requests in flight; the rest wait in the client.")
 
     @model_validator(mode="before")
     @classmethod
@@ -58,7 +58,7 @@ class Arrival(SpecModel):
         needed, allowed = PROCESS_KEYS[self.process]
         check_keys(self, self.process, needed, f"{allowed} process")
         if isinstance(self.start_rate, Relative) != isinstance(self.end_rate, Relative):
-            raise ValueError("start_rate and end_rate must both be numbers or both be shares")
+            raise ValueError("start_rate and end_rate must both be numbers or both be percentages")
         return self
 
     @property
@@ -71,7 +71,7 @@ class Arrival(SpecModel):
 
     @property
     def mean_rate(self) -> float:
-        """A share, where the rates are relative; 0 where there is none."""
+        """A fraction, where the rates are relative; 0 where there is none."""
         rates = [rate.factor if isinstance(rate, Relative) else rate for rate in self.rates.values()]
         return sum(rates) / len(rates) if rates else 0.0
 
@@ -86,11 +86,11 @@ class Arrival(SpecModel):
 
     def describe(self) -> str:
         given = self.model_dump(exclude_none=True, exclude={"process"})
-        spelt = [f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}" for key, value in given.items()]
-        return f"{self.process} ({', '.join(spelt)})" if spelt else self.process
+        parts = [f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}" for key, value in given.items()]
+        return f"{self.process} ({', '.join(parts)})" if parts else self.process
 
 
-_KEYS = {  # needed, and allowed beside min and max
+_DISTRIBUTION_KEYS = {  # needed, and allowed beside min and max
     "fixed": ("value", ""),
     "lognormal": ("median|mean sigma", ""),
     "normal": ("mean std", ""),
@@ -114,7 +114,7 @@ class Distribution(SpecModel):
     alpha: float | None = Field(None, gt=0, le=20, description="The k-th length from min has the weight k^-alpha.")
     values: list[TokenCount] | None = Field(None, min_length=1)
     weights: list[Positive] | None = None
-    quantiles: dict[Share, TokenCount] | None = Field(
+    quantiles: dict[Fraction, TokenCount] | None = Field(
         None, description="From 0 to 1; lengths between are interpolated."
     )
     parts: list["Distribution"] | None = Field(None, min_length=1)
@@ -124,7 +124,7 @@ class Distribution(SpecModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needed, allowed = _KEYS[self.dist]
+        needed, allowed = _DISTRIBUTION_KEYS[self.dist]
         check_keys(self, self.dist, needed, f"{allowed} dist min max weight")
         if self.min and self.max and self.min > self.max:
             raise ValueError(f"min ({self.min}) is above max ({self.max}); swap them")
@@ -140,8 +140,8 @@ class Distribution(SpecModel):
         if self.value:
             return str(self.value)
         given = {name: value for name, value in self if value is not None and name != "dist"}
-        spelt = (f"{len(v)} {name}" if isinstance(v, list | dict) else f"{name} {v:g}" for name, v in given.items())
-        return f"{self.dist} ({', '.join(spelt)})"
+        parts = (f"{len(v)} {name}" if isinstance(v, list | dict) else f"{name} {v:g}" for name, v in given.items())
+        return f"{self.dist} ({', '.join(parts)})"
 
 
 def _expand(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from cbench.harness.formatting import suggestion
-from cbench.harness.workload.spec.units import Limit, Relative, Share, SpecModel
+from cbench.harness.workload.spec.units import Fraction, Limit, Relative, SpecModel
 
 LIMITS = ("ttft", "tpot", "max_itl", "e2e")
 PERCENTILE_METRICS = (*LIMITS, "itl")
@@ -40,7 +40,7 @@ class Slo(SpecModel):
     model_config = ConfigDict(extra="allow", json_schema_extra=_describe_keys)
     __pydantic_extra__: dict[str, Limit | None] = Field(init=False)
 
-    attainment: Share = Field(0.9, description="The fraction of requests that must meet every per-request limit.")
+    attainment: Fraction = Field(0.9, description="The fraction of requests that must meet every per-request limit.")
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Times, rates and limits as a workload file spells them."""
+"""Times, rates and limits as a workload file writes them."""
 
 import math
 import re
@@ -38,7 +38,7 @@ class SpecModel(BaseModel):
 
 @dataclass(frozen=True)
 class Relative:
-    """A share of the saturated rate, or a multiple of an idle latency. A probe makes it absolute."""
+    """A fraction of the saturated rate, or a multiple of an idle latency. A probe makes it absolute."""
 
     factor: float
     text: str
@@ -71,15 +71,17 @@ def format_duration(value: float | Relative) -> str:
 
 
 def parse_duration(value: object) -> float:
-    if not (seconds := parse_seconds(value)):
+    seconds = parse_seconds(value)
+    if not seconds:
         raise ValueError("must be longer than 0s")
     return seconds
 
 
 def parse_rate(value: object) -> float | Relative:
     text = _as_text(value)
-    if not (match := re.fullmatch(rf"({_NUMBER})\s*(%|/s|rps|req/s|)", text)):
-        raise ValueError(f"{text!r} is not a rate; write requests a second, like 4 or 0.5, or a share, like 60%")
+    match = re.fullmatch(rf"({_NUMBER})\s*(%|/s|rps|req/s|)", text)
+    if not match:
+        raise ValueError(f"{text!r} is not a rate; write requests/s like 4, or a part of saturation like 60%")
     amount = float(match[1])
     if not MIN_RATE <= amount <= (1000 if match[2] == "%" else MAX_RATE):
         raise ValueError(f"{text} is out of range; a rate is above 0, and at most {MAX_RATE:,.0f} a second or 1000%")
@@ -87,25 +89,29 @@ def parse_rate(value: object) -> float | Relative:
 
 
 def _parse_limit(value: object) -> float | Relative:
-    if match := re.fullmatch(rf"({_NUMBER})\s*[x×]", _as_text(value)):
-        if not 0 < (factor := float(match[1])) <= 1e6:
-            raise ValueError("a multiple must be above 0, like 10x")
-        return Relative(factor, f"{factor:g}x")
-    return parse_duration(value)
+    match = re.fullmatch(rf"({_NUMBER})\s*[x×]", _as_text(value))
+    if not match:
+        return parse_duration(value)
+    factor = float(match[1])
+    if not 0 < factor <= 1e6:
+        raise ValueError("a multiple must be above 0, like 10x")
+    return Relative(factor, f"{factor:g}x")
 
 
 def parse_fraction(value: object) -> float:
-    match = re.fullmatch(rf"({_NUMBER})\s*(%?)", text := _as_text(value))
-    share = float(match[1]) / (100 if match[2] else 1) if match else math.nan
-    if not 0 <= share <= 1:
-        raise ValueError(f"{text} is not a share; write it like 0.9 or 90%")
-    return share
+    text = _as_text(value)
+    match = re.fullmatch(rf"({_NUMBER})\s*(%?)", text)
+    fraction = float(match[1]) / (100 if match[2] else 1) if match else math.nan
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"{text} is not a fraction; write it like 0.9 or 90%")
+    return fraction
 
 
 def _whole(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a whole number")
-    if isinstance(value, str) and re.fullmatch(_NUMBER, text := _as_text(value)):
+    text = _as_text(value)
+    if isinstance(value, str) and re.fullmatch(_NUMBER, text):
         return int(text) if text.isdigit() else float(text)
     return value
 
@@ -114,7 +120,7 @@ def _as_text(value: object) -> str:
     return str(value).strip().lower()[:100]
 
 
-def _spell_rate(rate: float | Relative) -> float | str:
+def _format_rate(rate: float | Relative) -> float | str:
     return rate.text if isinstance(rate, Relative) else rate
 
 
@@ -124,12 +130,12 @@ def _schema(pattern: str, *, numbers: bool = False) -> WithJsonSchema:
 
 _TIME_SCHEMA = _schema(r"^[0-9.].*[a-zA-Z]$")
 Seconds = Annotated[float, PlainValidator(parse_seconds), PlainSerializer(format_duration), _TIME_SCHEMA]
-Span = Annotated[float, PlainValidator(parse_duration), PlainSerializer(format_duration), _TIME_SCHEMA]
+Duration = Annotated[float, PlainValidator(parse_duration), PlainSerializer(format_duration), _TIME_SCHEMA]
 Limit = Annotated[float | Relative, PlainValidator(_parse_limit), PlainSerializer(format_duration), _TIME_SCHEMA]
 Rate = Annotated[
-    float | Relative, PlainValidator(parse_rate), PlainSerializer(_spell_rate), _schema("^[0-9.]", numbers=True)
+    float | Relative, PlainValidator(parse_rate), PlainSerializer(_format_rate), _schema("^[0-9.]", numbers=True)
 ]
-Share = Annotated[float, PlainValidator(parse_fraction), _schema("%$", numbers=True)]
+Fraction = Annotated[float, PlainValidator(parse_fraction), _schema("%$", numbers=True)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS), BeforeValidator(_whole)]
 TokenCount = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(_whole)]
@@ -140,9 +146,11 @@ def check_keys(section: BaseModel, kind: str, needed: str, allowed: str) -> None
     """For a section whose keys depend on its kind. In `needed`, `a|b` means one of the two."""
     given = {name for name, value in section if value is not None}
     known = set(re.split(r"[ |]", f"{needed} {allowed}"))
-    if stray := sorted(given - known):
+    stray = sorted(given - known)
+    if stray:
         raise ValueError(f"{stray[0]} does not apply to {kind}, which takes {', '.join(sorted(known - {''}))}")
     for choice in needed.split():
-        if len(found := given & set(choice.split("|"))) != 1:
+        found = given & set(choice.split("|"))
+        if len(found) != 1:
             either = choice.replace("|", " or ")
             raise ValueError(f"{kind} takes {either}, not both" if found else f"{kind} needs {either}")

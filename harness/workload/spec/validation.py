@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into one message with the file, the field and the fix."""
+"""Turns pydantic's errors into one message with the file, the field and the fix."""
 
 from typing import Any, TypeVar, get_args
 
@@ -12,51 +12,51 @@ from cbench.harness.workload.spec.slo import LIMITS, Slo, UnknownSloKey, limit_m
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def validate(kind: type[Model], content: Any, source: str, field_name: str | None = None) -> Model:
+def validate(model: type[Model], content: Any, source: str, field_name: str | None = None) -> Model:
     try:
-        return kind.model_validate(content)
+        return model.model_validate(content)
     except ValidationError as error:
-        field, problem = explain(kind, error)
+        field, problem = explain(model, error)
         raise BadInput(": ".join(filter(None, [source, field_name or field, problem]))) from error
 
 
-def explain(kind: type[BaseModel], error: ValidationError) -> tuple[str, str]:
+def explain(model: type[BaseModel], error: ValidationError) -> tuple[str, str]:
     """The field and its problem. A misspelt key comes first, since it also makes the right one go missing."""
-    first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
     path = [str(part) for part in first["loc"] if part != "[key]"]
     if path[-1:] == ["value"] and first["type"] != "extra_forbidden":  # the long form of a plain number
         path.pop()
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, UnknownSloKey):
         path.append(cause.key)
-    return ".".join(path), _problem(kind, first)
+    return ".".join(path), _problem(model, first)
 
 
-def _problem(kind: type[BaseModel], found: ErrorDetails) -> str:
-    given, context = repr(found["input"])[:60], found.get("ctx", {})
-    match found["type"]:
+def _problem(model: type[BaseModel], details: ErrorDetails) -> str:
+    given, context = repr(details["input"])[:60], details.get("ctx", {})
+    match details["type"]:
         case "extra_forbidden":
-            return _unknown_key(kind, found["loc"])
+            return _unknown_key(model, details["loc"])
         case "value_error":
             return str(context["error"])
         case "missing":
             return "is missing; add it"
         case "literal_error":
             choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-            return f"{given} is not known; {suggestion(str(found['input']), choices)}"
+            return f"{given} is not known; {suggestion(str(details['input']), choices)}"
         case "model_type" | "dict_type":
-            section = _section_at(kind, found["loc"])
+            section = _section_at(model, details["loc"])
             example = LIMITS[0] if section is Slo else next(iter(section.model_fields))
             return f"must be keys with values, like {{{example}: ...}}, not {given}"
         case "less_than_equal":
             return f"must be at most {context['le']:,.10g}, not {given}"
         case "greater_than_equal":
             return f"must be at least {context['ge']:,.10g}, not {given}"
-    return f"{found['msg'].replace('Input should', 'must').split(', unable')[0]}, not {given}"
+    return f"{details['msg'].replace('Input should', 'must').split(', unable')[0]}, not {given}"
 
 
-def _unknown_key(kind: type[BaseModel], path: tuple[int | str, ...]) -> str:
-    section, key = _section_at(kind, path[:-1]), str(path[-1])
+def _unknown_key(model: type[BaseModel], path: tuple[int | str, ...]) -> str:
+    section, key = _section_at(model, path[:-1]), str(path[-1])
     for name in section.model_fields:
         inner = _section_in(section.model_fields[name].annotation)
         if inner and (key in inner.model_fields or (inner is Slo and limit_metric(key) in LIMITS)):
@@ -64,11 +64,11 @@ def _unknown_key(kind: type[BaseModel], path: tuple[int | str, ...]) -> str:
     return f"unknown key; {suggestion(key, section.model_fields)}"
 
 
-def _section_at(kind: type[BaseModel], path: tuple[int | str, ...]) -> type[BaseModel]:
+def _section_at(model: type[BaseModel], path: tuple[int | str, ...]) -> type[BaseModel]:
     for part in path:
-        if part in kind.model_fields:
-            kind = _section_in(kind.model_fields[str(part)].annotation) or kind
-    return kind
+        if part in model.model_fields:
+            model = _section_in(model.model_fields[str(part)].annotation) or model
+    return model
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:

@@ -10,12 +10,12 @@ from cbench.harness.workload.spec.distributions import Arrival, Length
 from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import (
     Count,
+    Duration,
+    Fraction,
     Positive,
     Rate,
     Relative,
     Seconds,
-    Share,
-    Span,
     SpecModel,
     TokenCount,
     Whole,
@@ -28,8 +28,8 @@ Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=
 
 
 class Cancel(SpecModel):
-    share: Share = Field(1.0, description="The fraction of requests whose user gives up.")
-    after: Span | None = Field(None, description="From the send.")
+    share: Fraction = Field(1.0, description="The fraction of requests whose user gives up.")
+    after: Duration | None = Field(None, description="From the send.")
     after_tokens: TokenCount | None = None
 
     @model_validator(mode="after")
@@ -64,7 +64,7 @@ class TraceConfig(SpecModel):
     day_first: bool | None = Field(None, description="Whether 03/04/2025 is the third of April.")
     columns: Columns | None = Field(None, description="The file's names for the columns.")
     start: Seconds | None = Field(None, description="The window's start, from the first row.")
-    end: Span | None = None
+    end: Duration | None = None
     speed: float | None = Field(None, ge=1e-6, le=1e6, description="2 replays twice as fast.")
     rate: Rate | None = Field(None, description="Sets the speed so that this is the mean rate.")
     spread: bool = Field(False, description="Spread arrivals that share a coarse tick over that tick.")
@@ -116,7 +116,7 @@ class Traffic(SpecModel):
     slo: Slo | None = None
     tenant: Name | None = None
     priority: Annotated[Whole, Field(ge=-1_000_000, le=1_000_000)] | None = Field(None, description="Lower goes first.")
-    deadline: Span | None = Field(None, description="When the last token is due, from the arrival.")
+    deadline: Duration | None = Field(None, description="When the last token is due, from the arrival.")
     cancel: Cancel | None = None
     prefix: Annotated[Prefix, _shorthand("tokens", int, Prefix)] | None = None
     turns: Annotated[Turns, _shorthand("count", int, Turns)] | None = None
@@ -167,7 +167,7 @@ class Workload(Traffic):
     format_version: Whole = FORMAT_VERSION
     name: Name = "workload"
     seed: Annotated[Whole, Field(ge=0)] = 0
-    duration: Span | None = Field(None, description="Arrivals end here, or at requests if that comes first.")
+    duration: Duration | None = Field(None, description="Arrivals end here, or at requests if that comes first.")
     requests: Count | None = None
     min_requests: Count | None = Field(None, description="Extends the duration until this many have arrived.")
     # None marks a stored workload from before this key. It repeats its schedule until it is given another rate.

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
@@ -36,7 +37,7 @@ _Representer.add_representer(str, _Representer.represent_str)
 
 def parse_yaml(text: str, source: str, max_values: int = MAX_VALUES) -> Any:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
+    yaml.Constructor, yaml.max_depth = _Constructor, MAX_DEPTH
     try:
         root = yaml.compose(text.replace("\xa0", " "))  # text pasted from a web page has no-break spaces
         if root is None:
@@ -46,8 +47,6 @@ def parse_yaml(text: str, source: str, max_values: int = MAX_VALUES) -> Any:
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadInput(f"{source}{line}: not valid YAML: {_problem(error)}") from error
-    except RecursionError as error:
-        raise BadInput(f"{source}: not valid YAML: it nests deeper than {MAX_DEPTH} levels") from error
     except (YAMLError, ValueError, TypeError, KeyError) as error:
         raise BadInput(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from error
 
@@ -61,6 +60,8 @@ def dump_yaml(content: object) -> str:
 
 def _problem(error: MarkedYAMLError) -> str:
     problem = str(error.problem)
+    if isinstance(error, MaxDepthExceededError):
+        return f"it nests deeper than {MAX_DEPTH} levels"
     if isinstance(error, DuplicateKeyError):
         key = problem.split('"')[1]
         return f"the key {key} is repeated; keep one"

@@ -16,7 +16,6 @@ from cbench.harness.workload.traces.tables import TraceTable
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _THOUSANDS = r"^[1-9]\d{0,2}(%s\d{3})+$"
-_SPACES = "[\\s\u00a0\u202f'\u2019_]"
 _EPOCH_SECONDS = (5e8, 5e9)  # from 1985 to 2128
 _MIN_MEAN_GAP_MS = 10  # fractional times closer together than this are taken for seconds
 _SAMPLE_ROWS = 200
@@ -33,7 +32,7 @@ def read_lengths(table: TraceTable, role: str, trace: TraceConfig) -> Floats:
         return _floats(cells)
     with suppress(pa.ArrowInvalid):
         return _floats(cells.cast(pa.int64()))
-    cells, decimal = pc.replace_substring_regex(cells, _SPACES, ""), _decimal_mark(table, trace)
+    cells, decimal = _without_spaces(cells), _decimal_mark(table, trace)
     for mark, other in (".,", ",."):
         grouped = _matching(cells, _THOUSANDS % re.escape(mark))
         if trace.decimal or not len(grouped) or len(grouped) < len(_matching(cells, re.escape(mark))):
@@ -103,13 +102,18 @@ def _numbers(cells: pa.ChunkedArray, decimal: str | None) -> Floats:
     if decimal != ",":
         with suppress(pa.ArrowInvalid):
             return _floats(cells)
-    cells = pc.replace_substring_regex(cells, _SPACES, "")
+    cells = _without_spaces(cells)
     if decimal:
         separator = re.escape("," if decimal == "." else ".")
         is_grouped = pc.match_substring_regex(cells, rf"^[1-9]\d{{0,2}}({separator}\d{{3}})+([.,]\d+)?$")
         cells = pc.if_else(is_grouped, pc.replace_substring_regex(cells, separator, ""), cells)
     cells = pc.replace_substring(cells, ",", ".")
     return _floats(pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None))
+
+
+def _without_spaces(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """NFKC also makes full-width digits and no-break spaces plain."""
+    return pc.replace_substring_regex(pc.utf8_normalize(cells, "NFKC"), "[\\s'\u2019_]", "")
 
 
 def _floats(cells: pa.ChunkedArray) -> Floats:

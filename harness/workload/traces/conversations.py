@@ -108,7 +108,7 @@ def read_prompt(row: Row, layout: TraceLayout, whole: bool, omitted: Omissions) 
 
 
 def _message(given: Row, omitted: Omissions) -> Row:
-    role = str(_first(given, _ROLE_KEYS) or "user").lower()
+    role = str(_first(given, _ROLE_KEYS) or "user").strip().lower()
     message: Row = {"role": _ROLES.get(role, role), "content": _text(_first(given, _CONTENT_KEYS), omitted)}
     for key, value in given.items():
         if value and key in _FORWARDED_KEYS:

@@ -71,10 +71,13 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         raise BadInput(f"{trace.path} has no rows that can be read")
     texts = columns["prompt"] if "prompt" in columns and is_text(columns["prompt"]) else None
     prompts = _lengths(table, "input_length", "prompt", trace, notes)
-    if prompts is None or (texts is not None and pc.all(pc.match_substring_regex(texts, r"^[\d.,\s]+$")).as_py()):
+    if prompts is None:
+        also = f" ({table.malformed})" if table.malformed else ""
+        raise BadInput(f"{trace.path}: no row has the text of a prompt or of a user's message{also}")
+    if "input_length" not in columns and pc.all(pc.match_substring_regex(texts, r"^[\d.,\s]+$")).as_py():
         name = table.layout.columns["prompt"]
         raise BadInput(
-            f"{trace.path}: the column {name} holds no text; if it holds lengths, "
+            f"{trace.path}: the column {name} holds only numbers; if they are lengths, "
             f"say so with --set trace.columns.input_length={name}"
         )
     outputs = _lengths(table, "output_length", "response" if needs_outputs else "", trace, notes)
