@@ -1,9 +1,11 @@
 """Finds a model's files. It needs no torch, so a wrong name is refused before anything heavy loads."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
@@ -11,6 +13,15 @@ from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_con
 
 _TOKENIZER_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+# Files beside config.json which mean that the tensors are not the model's weights as they stand.
+_UNQUANTIZED = "which the engine cannot run; use the model's unquantized checkpoint"
+_UNSUPPORTED_FILES = {
+    "hf_quant_config.json": f"weights quantized with ModelOpt, {_UNQUANTIZED}",
+    "quantize_config.json": f"weights quantized with GPTQ, {_UNQUANTIZED}",
+    "quant_config.json": f"weights quantized with AWQ, {_UNQUANTIZED}",
+    "quantization_config.json": f"quantized weights, {_UNQUANTIZED}",
+    "adapter_config.json": "a LoRA adapter, which the engine cannot apply; merge it into the weights first",
+}
 _NO_DOWNLOAD = f"To run without a download, add --random-weights with a built-in --model: {', '.join(BUILT_IN_SHAPES)}"
 
 
@@ -35,14 +46,18 @@ def find_checkpoint(options: EngineOptions) -> Checkpoint:
         raise OptionError(f"{flag} has no effect on the bundled engine; it goes with a simulated GPU: --simulate h100")
     model = options.model
     if options.random_weights and (model in BUILT_IN_SHAPES or model == DEFAULT_MODEL):
-        return Checkpoint(find_shape(model))
+        return Checkpoint(_limit_context(find_shape(model), options))
     if model in BUILT_IN_SHAPES and not Path(model).is_dir():
         raise OptionError(f"--model {model} is a built-in shape, which has no weights; add --random-weights")
-    shape = _read_shape(folder := config_folder(model))
-    patterns = _TOKENIZER_FILES + ([] if options.random_weights else _WEIGHT_FILES)
-    folder = _folder_with(model, patterns, show_progress=not options.random_weights and not weight_files(folder))
-    if not options.random_weights and not weight_files(folder):
-        raise OptionError(f"--model {model} has no model*.safetensors file; convert it, or add --random-weights")
+    folder = config_folder(model)
+    shape = _limit_context(_read_shape(folder), options)
+    if options.random_weights:
+        folder = _folder_with(model, _TOKENIZER_FILES)
+    else:
+        _refuse_modified_weights(folder)
+        folder = _folder_with(model, _TOKENIZER_FILES + _WEIGHT_FILES, show_progress=not weight_files(folder))
+        if not weight_files(folder):
+            raise OptionError(f"--model {model} has no model*.safetensors file; convert it, or add --random-weights")
     stop_ids: set[int] = set()
     for name in ("config.json", "generation_config.json"):
         ids = read_json(folder / name).get("eos_token_id")
@@ -51,7 +66,12 @@ def find_checkpoint(options: EngineOptions) -> Checkpoint:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors"))
+    """As transformers chooses them, so that other variants and stale shards in the folder are not mixed in."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    weight_map = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    files = sorted(folder.glob("model*.safetensors"))
+    return [file for file in files if file.name in weight_map.values()] if isinstance(weight_map, dict) else files
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -66,8 +86,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def config_folder(model: str) -> Path:
-    """The folder that holds the model's config.json, which is all that is downloaded."""
-    folder = _folder_with(model, ["config.json"])
+    """The folder that holds the model's config.json. Only configuration files are downloaded."""
+    folder = _folder_with(model, ["config.json", *_UNSUPPORTED_FILES])
     if not (folder / "config.json").exists():
         raise OptionError(f"--model: {folder} has no config.json; give the folder of a Hugging Face checkpoint")
     return folder
@@ -76,9 +96,25 @@ def config_folder(model: str) -> Path:
 def _read_shape(folder: Path) -> ModelShape:
     path = folder / "config.json"
     try:
-        return shape_from_config(read_json(path))
+        shape = msgspec.convert(asdict(shape_from_config(read_json(path))), ModelShape)
     except KeyError as error:
         raise OptionError(f"{path} lacks the field {error}") from error
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError, msgspec.ValidationError) as error:
+        raise OptionError(f"{path} has a field with an invalid value: {error}") from error
+    sizes = (shape.vocab, shape.hidden, shape.intermediate, shape.layers, shape.heads, shape.kv_heads, shape.head_dim)
+    if min(*sizes, shape.max_context) < 1 or shape.heads % shape.kv_heads or shape.head_dim % 2:
+        raise OptionError(f"{path}: sizes must be positive, head_dim even, and the heads a multiple of the KV heads")
+    return shape
+
+
+def _limit_context(shape: ModelShape, options: EngineOptions) -> ModelShape:
+    return replace(shape, max_context=options.context_limit(shape.max_context))
+
+
+def _refuse_modified_weights(folder: Path) -> None:
+    for name, meaning in _UNSUPPORTED_FILES.items():
+        if (folder / name).exists():
+            raise OptionError(f"{folder / name} marks {meaning}")
 
 
 def _folder_with(model: str, patterns: list[str], *, show_progress: bool = False) -> Path:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from cbench.engine.core.errors import OptionError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 16
 
@@ -26,7 +28,7 @@ class EngineOptions(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is bfloat16 on CUDA and float32 on the CPU."
     )
-    eager: bool = Field(False, description="Plain torch only: no kernels, graphs, overlap or packed weights.")
+    eager: bool = Field(False, description="Plain torch only: no kernels, C step, graphs, overlap or packed weights.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads for the model. Default: from the cores.")
     batching: Literal["continuous", "static", "dynamic", "padded"] = Field(
         "continuous", description="Admit at every step, or run one group at a time as a baseline."
@@ -37,6 +39,9 @@ class EngineOptions(BaseModel):
     )
     max_seqs: int | None = Field(
         None, ge=1, le=1 << 14, description="Most sequences in one step. Default: 64 on the CPU, 256 on a GPU."
+    )
+    max_context: int | None = Field(
+        None, ge=2, description="Most prompt + output tokens in one request. Default: the model's context."
     )
     prefill: Literal["chunked", "whole", "first"] = Field(
         "chunked", description="Prompts fill what decodes leave, are never split, or run alone ahead of decodes."
@@ -83,6 +88,11 @@ class EngineOptions(BaseModel):
     def may_overlap(self) -> bool:
         """Drafts are made from a request's latest token, so speculation cannot plan a step ahead."""
         return not self.eager and not self.speculate
+
+    def context_limit(self, model_context: int) -> int:
+        if self.max_context and self.max_context > model_context:
+            raise OptionError(f"--max-context {self.max_context} exceeds the model's context of {model_context} tokens")
+        return self.max_context or model_context
 
     def step_limits(self, *, gpu: bool) -> tuple[int, int]:
         """The token budget and the most sequences, with the device's defaults filled in."""

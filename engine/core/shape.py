@@ -87,12 +87,15 @@ def shape_from_config(config: dict[str, Any]) -> ModelShape:
     architecture = (config.get("architectures") or [config.get("model_type", "unknown")])[0]
     if architecture not in ARCHITECTURES:
         raise OptionError(f"the architecture {architecture} is not supported; use one of {', '.join(ARCHITECTURES)}")
-    if config.get("quantization_config"):
-        raise OptionError("quantized weights are not supported; use the model's unquantized checkpoint")
+    for key in ("quantization_config", "compression_config", "quantization"):  # the last is MLX's
+        if config.get(key):
+            raise OptionError(f"quantized weights ({key}) are not supported; use the model's unquantized checkpoint")
     if config.get("hidden_act", "silu") != "silu":
         raise OptionError(f"the activation {config['hidden_act']} is not supported, only silu")
 
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+        raise OptionError("a partial_rotary_factor other than 1 is not supported")
     heads = config["num_attention_heads"]
     context = config["max_position_embeddings"]
     # Within its window, sliding-window attention is full attention, so the window becomes the context.

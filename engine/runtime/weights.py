@@ -15,13 +15,17 @@ from cbench.engine.runtime.model import Layer, Linear, Model, build_cos_sin_cach
 WeightSource = Callable[[str, tuple[int, ...]], Tensor]  # a tensor by its name in the checkpoint and its size
 LinearFactory = Callable[[Tensor, Tensor | None], Linear]  # from a weight and a bias in the checkpoint's dtype
 
+_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+_DERIVED_TENSORS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")  # in older checkpoints
+
 
 def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, random: bool, pack: LinearFactory | None = None
 ) -> Model:
     """`pack` makes linear layers that keep their weights in a layout of their own."""
     shape = checkpoint.shape
-    source = _random_weights(device) if random or checkpoint.folder is None else _safetensors(Path(checkpoint.folder))
+    files = None if random or checkpoint.folder is None else _Safetensors(Path(checkpoint.folder))
+    source = files.read if files else _random_weights(device)
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
 
     def read(name: str, *size: int) -> Tensor:
@@ -56,18 +60,22 @@ def load_model(
 
     embedding = source("model.embed_tokens.weight", (shape.vocab, hidden))
     embed_tokens = embedding.to(device, dtype, copy=True)
-    if not shape.tied_embeddings:
-        lm_head = make_linear(source("lm_head.weight", (shape.vocab, hidden)), None)
-    else:
-        lm_head = make_linear(embedding if pack else embed_tokens, None)
-    return Model(
+    head_weight = embedding if pack else embed_tokens
+    if not shape.tied_embeddings or (files and "lm_head.weight" in files.unread):
+        # As in transformers, a stored head that differs from the embedding overrides tie_word_embeddings.
+        stored = source("lm_head.weight", (shape.vocab, hidden))
+        head_weight = head_weight if shape.tied_embeddings and torch.equal(stored, embedding) else stored
+    model = Model(
         shape=shape,
         embed_tokens=embed_tokens,
         layers=[layer(f"model.layers.{index}.") for index in range(shape.layers)],
         norm=read("model.norm.weight", hidden),
-        lm_head=lm_head,
+        lm_head=make_linear(head_weight, None),
         cos_sin_cache=build_cos_sin_cache(shape).to(device),
     )
+    if files:
+        files.check_all_read()
+    return model
 
 
 def _random_weights(device: torch.device) -> WeightSource:
@@ -82,21 +90,41 @@ def _random_weights(device: torch.device) -> WeightSource:
     return source
 
 
-def _safetensors(folder: Path) -> WeightSource:
-    files = {}
-    for path in weight_files(folder):
-        try:
-            file = safe_open(path, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise OptionError(f"{path} cannot be read ({error}); download it again") from error
-        files.update(dict.fromkeys(file.keys(), file))
+class _Safetensors:
+    """A checkpoint's tensors. One that a layer leaves unread means that the engine would run another model."""
 
-    def source(name: str, size: tuple[int, ...]) -> Tensor:
-        if name not in files:
-            raise OptionError(f"the weights in {folder} lack {name}; is a file of the checkpoint missing?")
-        tensor: Tensor = files[name].get_tensor(name)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.unread: dict[str, safe_open] = {}
+        for path in weight_files(folder):
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise OptionError(f"{path} cannot be read ({error}); download it again") from error
+            for name in file.keys():  # noqa: SIM118, not a dict
+                dtype = file.get_slice(name).get_dtype()
+                if dtype not in _FLOAT_DTYPES:
+                    raise OptionError(
+                        f"{name} in {path} is quantized ({dtype}); use the model's unquantized checkpoint"
+                    )
+                if name in self.unread:
+                    raise OptionError(f"{name} is in two files of {folder}; remove the files of the other checkpoint")
+                if not name.endswith(_DERIVED_TENSORS):
+                    self.unread[name] = file
+
+    def read(self, name: str, size: tuple[int, ...]) -> Tensor:
+        if name not in self.unread:
+            raise OptionError(f"the weights in {self._folder} lack {name}; is a file of the checkpoint missing?")
+        tensor: Tensor = self.unread.pop(name).get_tensor(name)
         if tensor.shape != size:
-            raise OptionError(f"{name} in {folder} has the size {tuple(tensor.shape)}, but config.json implies {size}")
+            raise OptionError(
+                f"{name} in {self._folder} has the size {tuple(tensor.shape)}, but config.json implies {size}"
+            )
         return tensor
 
-    return source
+    def check_all_read(self) -> None:
+        if unused := sorted(name for name in self.unread if name.startswith(("model.layers.", "lm_head."))):
+            raise OptionError(
+                f"{self._folder} holds {unused[0]}, which the architecture in its config.json does not use; "
+                "the weights may be quantized, or belong to another config.json"
+            )

@@ -124,7 +124,7 @@ def _machine(profile: Profile, options: EngineOptions) -> Machine:
     limits = Limits(
         token_budget,
         max_seqs,
-        source.max_context or _AMPLE_TOKENS,
+        options.context_limit(source.max_context or _AMPLE_TOKENS),
         kv_blocks,
         swap_blocks=swap_tokens // BLOCK_SIZE if options.may_swap else 0,
         block_bytes=source.kv_token_bytes * BLOCK_SIZE,

@@ -76,7 +76,8 @@ INLINE void microkernel(int rows, Format format, Matrix out, Matrix addend, Matr
     const char *left = panel.left, *right = panel.right;
     for (long k = 0; k < depth; k++, left += panel.stride, right += panel.stride) {
         Floats w0, w1;
-        __builtin_prefetch(left + panel.prefetch_distance, 0, 2);
+        // Beside arithmetic on several rows, the hardware prefetcher falls behind. With fewer, it is faster alone.
+        if (rows > 2 || format == FLOAT32) __builtin_prefetch(left + panel.prefetch_distance, 0, 2);
         if (format == BFLOAT16) {  // a word holds one column of each half: a shift and a mask widen them
             w0 = (Floats)(*(const Bits *)left << 16);
             w1 = (Floats)(*(const Bits *)left & 0xFFFF0000);

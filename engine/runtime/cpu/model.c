@@ -10,14 +10,17 @@ typedef struct {
     Linear qkv_proj, o_proj, gate_up_proj, down_proj;
 } Layer;
 
+// The weights, and the arrays of DeviceState.
 typedef struct {
-    long num_layers, hidden, intermediate, heads, kv_heads, head_dim;
+    long num_layers, vocab, hidden, intermediate, heads, kv_heads, head_dim, max_blocks;
     float norm_eps;
     const Layer *layers;
-    const float *norm, *cos_sin_cache;
+    Linear lm_head;
+    const float *embed_tokens, *norm, *cos_sin_cache;
     float *kv_cache;
-    const int32_t *block_tables;
-    long max_blocks;  // in a row of block_tables
+    const int32_t *block_tables;  // [slot][max_blocks]
+    const SamplingParams *sampling_params;
+    int32_t *last_tokens;
 } Model;
 
 // Up to TILE_ROWS queries of one sequence that share a KV head. Query i is head i % group of token i / group.
@@ -25,11 +28,13 @@ typedef struct {
     long first, rows;
 } QueryTile;
 
+// The arrays of ForwardBatch, and room for its activations.
 typedef struct {
-    long num_tokens;
-    const int64_t *positions, *slots;
-    Matrix residual, hidden_states, qkv, attention_output, gate_up;
-    QueryTile *tiles;  // room for one for each query
+    long num_tokens, num_samples;
+    const int64_t *tokens, *positions, *slots, *logits_indices, *output_slots;
+    Matrix residual, hidden_states, qkv, attention_output, gate_up, logits;
+    QueryTile *tiles;
+    int32_t *sampled;
 } Batch;
 
 typedef struct {
@@ -60,6 +65,16 @@ static void rms_norm(float *out, const float *x, const float *weight, long width
     float scale = 1 / sqrtf(squares / width + eps);
 #pragma omp simd
     for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
+// A negative token stands for its sequence's last sample.
+static void embed(const void *arguments, long token) {
+    const Step *step = arguments;
+    const Model *m = step->model;
+    const Batch *batch = step->batch;
+    long id = batch->tokens[token] < 0 ? m->last_tokens[batch->slots[token]] : batch->tokens[token];
+    memcpy(row_of(batch->residual, token), m->embed_tokens + id * m->hidden, m->hidden * sizeof(float));
+    memset(row_of(batch->hidden_states, token), 0, m->hidden * sizeof(float));
 }
 
 static void add_rms_norm(const void *arguments, long token) {
@@ -189,12 +204,12 @@ static long split_into_tiles(const Batch *batch, long group) {
     return count;
 }
 
-// Takes the embeddings in batch->residual, and leaves the final hidden states in batch->hidden_states.
+// Leaves the final hidden states in batch->hidden_states.
 void forward(const Model *model, const Batch *batch) {
     long tokens = batch->num_tokens;
     Matrix hidden_states = batch->hidden_states;
     Step step = {model, batch, .num_tiles = split_into_tiles(batch, model->heads / model->kv_heads)};
-    memset(hidden_states.data, 0, tokens * hidden_states.stride * sizeof(float));
+    parallel_for(embed, &step, tokens);
     for (step.layer = 0; step.layer < model->num_layers; step.layer++) {
         const Layer *layer = &model->layers[step.layer];
         step.norm_weight = layer->input_layernorm;
@@ -212,4 +227,25 @@ void forward(const Model *model, const Batch *batch) {
     }
     step.norm_weight = model->norm;
     parallel_for(add_rms_norm, &step, tokens);
+}
+
+static void sample_task(const void *arguments, long row) {
+    const Step *step = arguments;
+    const Model *m = step->model;
+    const Batch *batch = step->batch;
+    long token = batch->logits_indices[row];
+    const SamplingParams *params = &m->sampling_params[batch->slots[token]];
+    batch->sampled[row] = sample_token(row_of(batch->logits, row), m->vocab, params, batch->positions[token]);
+}
+
+// Follows forward(), and leaves a token for each of logits_indices in batch->sampled.
+void sample(const Model *model, const Batch *batch) {
+    Matrix selected = batch->residual;  // free once forward() has ended
+    for (long row = 0; row < batch->num_samples; row++)
+        memcpy(row_of(selected, row), row_of(batch->hidden_states, batch->logits_indices[row]),
+               model->hidden * sizeof(float));
+    linear(&model->lm_head, batch->logits, selected, batch->num_samples);
+    parallel_for(sample_task, &(Step){.model = model, .batch = batch}, batch->num_samples);
+    for (long row = 0; row < batch->num_samples; row++)
+        model->last_tokens[batch->output_slots[row]] = batch->sampled[row];
 }

@@ -15,6 +15,7 @@ from cbench.engine.runtime.state import DeviceState
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _MAX_PANEL = 32
 _CACHE_LINE = 64
+_BATCH_ARRAYS = ("tokens", "positions", "slots", "logits_indices", "output_slots")
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -38,25 +39,21 @@ class _Layer(Structure):
 
 class _Model(Structure):
     _fields_ = (
-        *_fields(c_long, "num_layers hidden intermediate heads kv_heads head_dim"),
+        *_fields(c_long, "num_layers vocab hidden intermediate heads kv_heads head_dim max_blocks"),
         ("norm_eps", c_float),
         ("layers", ctypes.POINTER(_Layer)),
-        *_fields(c_void_p, "norm cos_sin_cache kv_cache block_tables"),
-        ("max_blocks", c_long),
+        ("lm_head", _Linear),
+        *_fields(c_void_p, "embed_tokens norm cos_sin_cache kv_cache block_tables sampling_params last_tokens"),
     )
 
 
 class _Batch(Structure):
     _fields_ = (
-        ("num_tokens", c_long),
-        *_fields(c_void_p, "positions slots"),
-        *_fields(_Matrix, "residual hidden_states qkv attention_output gate_up"),
-        ("tiles", c_void_p),
+        *_fields(c_long, "num_tokens num_samples"),
+        *_fields(c_void_p, " ".join(_BATCH_ARRAYS)),
+        *_fields(_Matrix, "residual hidden_states qkv attention_output gate_up logits"),
+        *_fields(c_void_p, "tiles sampled"),
     )
-
-
-class _Samples(Structure):
-    _fields_ = (("logits", _Matrix), ("vocab", c_long), *_fields(c_void_p, "params positions tokens"))
 
 
 class WeightPacker:
@@ -94,60 +91,65 @@ class PackedLinear:
         self.struct = _Linear(_address(weight), _address(bias), weight.shape[1], outputs, _FORMATS[weight.dtype])
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, output = x.contiguous(), _activations(len(x), self.outputs)
+        x, output = x.contiguous(), _empty_matrix(len(x), self.outputs)
         self.library.linear(byref(self.struct), _matrix(output), _matrix(x), c_long(len(x)))
         return output
 
 
 class CompiledRunner:
-    """The model's linear layers must be PackedLinear. Within a KV block, the C step uses a layout of its own."""
+    """The model's linear layers must be PackedLinear. Within a KV block, the C step uses a layout of its own.
+
+    A step evicts Python from the CPU's caches, which makes each call to torch slow. So buffers are kept between steps.
+    """
 
     def __init__(self, model: Model, state: DeviceState) -> None:
-        self._model, self._state, self._library = model, state, _packed(model.lm_head).library
-        self._last_tokens = state.last_tokens.numpy()
-        shape = model.shape
-        self._struct = _Model(
-            *(shape.layers, shape.hidden, shape.intermediate, shape.heads, shape.kv_heads, shape.head_dim),
+        shape, lm_head = model.shape, _packed(model.lm_head)
+        self._model, self._state, self._library = model, state, lm_head.library
+        self._model_struct = _Model(
+            *(shape.layers, shape.vocab, shape.hidden, shape.intermediate, shape.heads, shape.kv_heads, shape.head_dim),
+            state.block_tables.stride(0),
             shape.norm_eps,
             (_Layer * shape.layers)(*map(_layer_struct, model.layers)),
-            *map(_address, (model.norm, model.cos_sin_cache, state.kv_cache, state.block_tables)),
-            state.block_tables.stride(0),
+            lm_head.struct,
+            *map(_address, (model.embed_tokens, model.norm, model.cos_sin_cache)),
+            *map(_address, (state.kv_cache, state.block_tables, state.sampling_params, state.last_tokens)),
         )
+        self._allocate(1, 1)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        shape, count = self._model.shape, len(batch.tokens)
-        tokens = np.where(batch.tokens < 0, self._last_tokens[batch.slots], batch.tokens)
-        residual = self._model.embed_tokens.index_select(0, torch.from_numpy(tokens)).float()
-        hidden_states = _activations(count, shape.hidden)
-        qkv = _activations(count, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        attention_output = _activations(count, shape.heads * shape.head_dim)
-        gate_up = _activations(count, 2 * shape.intermediate)
-        tiles = np.empty((count * shape.group, 2), np.int64)
-        positions, slots = (np.ascontiguousarray(array, np.int64) for array in (batch.positions, batch.slots))
-        matrices = map(_matrix, (residual, hidden_states, qkv, attention_output, gate_up))
-        struct = _Batch(count, positions.ctypes.data, slots.ctypes.data, *matrices, tiles.ctypes.data)
-        self._library.forward(byref(self._struct), byref(struct))
-        return hidden_states
+        num_tokens, num_samples = len(batch.tokens), len(batch.logits_indices)
+        if num_tokens > self._max_tokens or num_samples > self._max_samples:
+            self._allocate(max(num_tokens, self._max_tokens), max(num_samples, self._max_samples))
+        if batch.tokens.max() >= self._model.shape.vocab or batch.positions.max() >= self._model.shape.max_context:
+            raise IndexError("a token or a position is out of the model's range")
+        self._batch_struct.num_tokens, self._batch_struct.num_samples = num_tokens, num_samples
+        self._inputs = [np.ascontiguousarray(getattr(batch, name), np.int64) for name in _BATCH_ARRAYS]
+        for name, array in zip(_BATCH_ARRAYS, self._inputs, strict=True):
+            setattr(self._batch_struct, name, array.ctypes.data)
+        self._library.forward(byref(self._model_struct), byref(self._batch_struct))
+        return self._activations["hidden_states"][:num_tokens]
 
     def sample(self, batch: ForwardBatch, hidden_states: Tensor) -> Tensor:
-        rows = batch.logits_indices
-        logits = self._model.lm_head(hidden_states.index_select(0, torch.from_numpy(rows)))
-        params = self._state.host_sampling_params[batch.slots[rows]]
-        tokens = sample(self._library, logits, params, batch.positions[rows])
-        self._last_tokens[batch.output_slots] = tokens.numpy()
-        return tokens
+        self._library.sample(byref(self._model_struct), byref(self._batch_struct))
+        return self._sampled[: len(batch.logits_indices)]
+
+    def _allocate(self, max_tokens: int, max_samples: int) -> None:
+        shape, self._max_tokens, self._max_samples = self._model.shape, max_tokens, max_samples
+        self._activations = {
+            "residual": _empty_matrix(max_tokens, shape.hidden),
+            "hidden_states": _empty_matrix(max_tokens, shape.hidden),
+            "qkv": _empty_matrix(max_tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim),
+            "attention_output": _empty_matrix(max_tokens, shape.heads * shape.head_dim),
+            "gate_up": _empty_matrix(max_tokens, 2 * shape.intermediate),
+            "logits": _empty_matrix(max_samples, shape.vocab),
+        }
+        self._tiles = torch.empty((max_tokens * shape.group, 2), dtype=torch.int64)
+        self._sampled = torch.empty(max_samples, dtype=torch.int32)
+        matrices = {name: _matrix(tensor) for name, tensor in self._activations.items()}
+        self._batch_struct = _Batch(**matrices, tiles=_address(self._tiles), sampled=_address(self._sampled))
 
 
-def sample(library: ctypes.CDLL, logits: Tensor, params: np.ndarray, positions: np.ndarray) -> Tensor:
-    """As sampler.sample, but it overwrites the logits."""
-    params, positions = np.ascontiguousarray(params, np.float64), np.ascontiguousarray(positions, np.int64)
-    tokens = torch.empty(len(logits), dtype=torch.int32)
-    struct = _Samples(_matrix(logits), logits.shape[1], params.ctypes.data, positions.ctypes.data, _address(tokens))
-    library.sample(byref(struct), c_long(len(logits)))
-    return tokens
-
-
-def _activations(rows: int, width: int) -> Tensor:
+def _empty_matrix(rows: int, width: int) -> Tensor:
     """Rows have room for whole panels, and one more cache line so that they do not all map to the same cache sets."""
     return torch.empty(rows, width + -width % _MAX_PANEL + _CACHE_LINE // 4)[:, :width]
 

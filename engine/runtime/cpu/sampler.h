@@ -8,14 +8,6 @@ typedef struct {
     double temperature, top_k, top_p, seed;
 } SamplingParams;
 
-typedef struct {
-    Matrix logits;  // overwritten
-    long vocab;
-    const SamplingParams *params;
-    const int64_t *positions;
-    int32_t *tokens;
-} Samples;
-
 // MurmurHash3's 32-bit finalizer.
 INLINE uint32_t mix(uint32_t x) {
     x = (x ^ x >> 16) * 0x85EBCA6B;
@@ -41,22 +33,23 @@ INLINE float find_cutoff(const float *weights, long vocab, float target, int by_
     return cutoff.value;
 }
 
-static int32_t sample_row(float *logits, long vocab, SamplingParams params, int64_t position) {
+// Overwrites the logits.
+int32_t sample_token(float *logits, long vocab, const SamplingParams *params, long position) {
     float max = max_of(logits, vocab);
     int32_t token = 0;
-    if (params.temperature == 0) {
+    if (params->temperature == 0) {
         while (token < vocab - 1 && logits[token] != max) token++;
         return token;
     }
     float *weights = logits, cutoff = 0, best = 0;
-    exp_and_sum(weights, vocab, max, MIN(1 / params.temperature, FLT_MAX));
-    if (params.top_k > 0) cutoff = find_cutoff(weights, vocab, params.top_k, 1);
-    if (params.top_p < 1) {
-        float nucleus = find_cutoff(weights, vocab, params.top_p * total_above(weights, vocab, cutoff, 0), 0);
+    exp_and_sum(weights, vocab, max, MIN(1 / params->temperature, FLT_MAX));
+    if (params->top_k > 0) cutoff = find_cutoff(weights, vocab, params->top_k, 1);
+    if (params->top_p < 1) {
+        float nucleus = find_cutoff(weights, vocab, params->top_p * total_above(weights, vocab, cutoff, 0), 0);
         cutoff = MAX(cutoff, nucleus);
     }
     // The Gumbel-max trick, exponentiated: the largest weight / -log(u) wins. As -log(u) >= 1 - u, few need the log.
-    uint32_t key = mix(mix((uint32_t)params.seed) + (uint32_t)position);
+    uint32_t key = mix(mix((uint32_t)params->seed) + (uint32_t)position);
     for (int32_t i = 0; i < vocab; i++) {
         if (weights[i] < cutoff) continue;
         float uniform = ((mix(key ^ mix(i)) >> 9) + 0.5f) * 0x1p-23f;
@@ -67,10 +60,3 @@ static int32_t sample_row(float *logits, long vocab, SamplingParams params, int6
     }
     return token;
 }
-
-static void sample_task(const void *arguments, long row) {
-    const Samples *s = arguments;
-    s->tokens[row] = sample_row(row_of(s->logits, row), s->vocab, s->params[row], s->positions[row]);
-}
-
-void sample(const Samples *samples, long rows) { parallel_for(sample_task, samples, rows); }

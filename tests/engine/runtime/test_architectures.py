@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.config import EngineOptions
@@ -40,6 +41,10 @@ CONFIGS = {
     "qwen2": transformers.Qwen2Config(**TINY),
     "qwen3": transformers.Qwen3Config(**TINY, head_dim=32, tie_word_embeddings=True),
 }
+
+
+def load(folder):
+    return load_model(find_checkpoint(EngineOptions(model=str(folder))), CPU, torch.float32, random=False)
 
 
 def save_random(config, folder):
@@ -80,6 +85,12 @@ def test_logits_match_transformers(name, path, tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"intermediate_size": 81}, "config.json implies"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1.*does not use"),
+        ({"quantization": {"bits": 4}}, "quantized"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_key_value_heads": 4}, "multiple of the KV heads"),
+        ({"hidden_size": "48"}, "invalid value"),
+        ({"rope_parameters": "llama3"}, "invalid value"),
     ],
 )
 def test_a_checkpoint_that_would_run_wrongly_is_refused(change, message, tmp_path):
@@ -87,4 +98,48 @@ def test_a_checkpoint_that_would_run_wrongly_is_refused(change, message, tmp_pat
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(OptionError, match=message):
-        load_model(find_checkpoint(EngineOptions(model=str(tmp_path))), CPU, torch.float32, random=False)
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["hf_quant_config.json", "quantize_config.json", "quant_config.json", "adapter_config.json"]
+)
+def test_a_file_that_changes_what_the_weights_mean_is_refused_by_name(name, tmp_path):
+    save_random(CONFIGS["llama"], tmp_path)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(OptionError, match=name):
+        find_checkpoint(EngineOptions(model=str(tmp_path)))
+
+
+def save_with(tensors, folder, config="llama"):
+    state = save_random(CONFIGS[config], folder).state_dict()
+    save_file({name: tensor.clone() for name, tensor in state.items()} | tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("weight", torch.ones(80, 48).to(torch.float8_e4m3fn), "quantized .F8_E4M3"),
+        ("weight", torch.ones(80, 48, dtype=torch.int8), "quantized .I8"),
+        ("weight_scale", torch.ones(1), "up_proj.weight_scale, which"),
+        ("bias", torch.ones(80), "up_proj.bias, which"),
+    ],
+)
+def test_tensors_that_the_config_does_not_declare_are_refused(name, tensor, message, tmp_path):
+    save_with({f"model.layers.0.mlp.up_proj.{name}": tensor}, tmp_path)
+    with pytest.raises(OptionError, match=message):
+        load(tmp_path)
+
+
+def test_a_stored_head_overrides_tying_and_old_rope_buffers_are_ignored(tmp_path):
+    head = torch.randn(120, 48)
+    save_with(
+        {"lm_head.weight": head, "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}, tmp_path, "qwen3"
+    )
+    torch.testing.assert_close(load(tmp_path).lm_head(torch.eye(48)), head.T)
+
+
+def test_files_that_the_index_does_not_list_are_not_read(tmp_path):
+    reference = save_random(CONFIGS["llama"], tmp_path)
+    save_file({"model.norm.weight": torch.zeros(48)}, tmp_path / "model.old.safetensors")
+    assert torch.equal(load(tmp_path).norm, reference.model.norm.weight)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from cbench.engine.checkpoint import Checkpoint
 from cbench.engine.core.config import blocks_for
 from cbench.engine.core.outputs import BlockTableWrite, Plan, ScheduledRequest
+from cbench.engine.core.request import SamplingParams
 from cbench.engine.core.shape import ModelShape
 from cbench.engine.runtime import sampler
 from cbench.engine.runtime.batch import build_batch
@@ -72,14 +73,29 @@ def test_a_token_does_not_depend_on_its_batch(isa):
     assert torch.equal(mixed[-1], alone[-1])
 
 
-@pytest.mark.parametrize("temperature", [0, 1e-30, 0.3, 1, 50])
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (1, 1), (7, 1), (5000, 1), (0, 0.8), (0, 0), (20, 0.5)])
-def test_the_sampler_draws_the_tokens_of_torch(isa, temperature, top_k, top_p):
-    logits = 3 * torch.randn(40, 1003, generator=torch.Generator().manual_seed(0))
-    params = np.array([(temperature, top_k, top_p, 2**32 - 1 - row % 7) for row in range(40)], np.float64)
-    positions = np.arange(40) * 3
-    expected = sampler.sample(logits, torch.from_numpy(params), torch.from_numpy(positions))
-    assert runner.sample(cpu_library(isa), logits, params, positions).tolist() == expected.tolist()
+def test_the_sampler_draws_the_tokens_of_torch(isa):
+    model = compiled_model(Checkpoint(ModelShape(1003, 16, 16, 1, 1, 1, 16, 64)), isa)
+    executor = make_executor(model, "compiled")
+    truncations = [(0, 1), (1, 1), (7, 1), (5000, 1), (0, 0.8), (0, 0), (20, 0.5)]
+    writes = [BlockTableWrite(slot, 0, [2 * slot, 2 * slot + 1]) for slot in range(7)]
+    scheduled = [ScheduledRequest(slot, slot, 0, 30, random_prompt(30, 1003, slot), 20) for slot in range(7)]
+    batch = build_batch(scheduled, executor.state.padding_slot)
+    rows = batch.logits_indices
+    for temperature in (0, 1e-30, 0.1, 0.4, 1, 50):
+        requests = [(slot, SamplingParams(temperature, *truncations[slot], seed=-slot)) for slot in range(7)]
+        executor.state.apply(Plan(new_requests=requests, table_writes=writes))
+        hidden_states = executor.runner.forward(batch)
+        params = executor.state.sampling_params[batch.slots[rows]]
+        expected = sampler.sample(model.lm_head(hidden_states[rows]), params, torch.from_numpy(batch.positions[rows]))
+        assert executor.runner.sample(batch, hidden_states).tolist() == expected.tolist()
+        assert executor.state.last_tokens[:7].tolist() == expected[19::20].tolist()
+
+
+@pytest.mark.parametrize(("start", "token"), [(0, 101), (320, 0)])
+def test_inputs_outside_the_model_are_refused(isa, start, token):
+    executor = make_executor(compiled_model(Checkpoint(SHAPES["group-7"]), isa), "compiled")
+    with pytest.raises(IndexError):
+        executor.launch(Plan(scheduled=[ScheduledRequest(0, 0, start, 1, [token], 1)]))
 
 
 def test_idle_threads_sleep(isa):
