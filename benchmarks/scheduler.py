@@ -1,4 +1,4 @@
-"""The time of plan + commit with 256 requests running, with an empty queue and with a long one."""
+"""The time of the scheduler's step with 256 requests running, with an empty queue and with a long one."""
 
 import statistics
 import time
@@ -27,22 +27,22 @@ def step_times(scheduler: Scheduler) -> list[float]:
     times = []
     for _ in range(STEPS):
         began = time.perf_counter()
-        plan = scheduler.plan(began)
+        plan = scheduler.schedule(began)
         assert plan
-        scheduler.commit(plan, [1] * plan.step.samples, began)
+        scheduler.update_from_output(plan, [1] * plan.step.samples, began)
         scheduler.take_outputs()
         times.append(time.perf_counter() - began)
     return times
 
 
 def main() -> None:
-    """All take turns, so that a slow spell of the machine does not fall on one policy."""
+    """All take turns, so that a slow period of the machine does not fall on one policy."""
     schedulers = {(policy, waiting): filled(policy, waiting) for policy in POLICIES for waiting in QUEUES}
-    rounds = [{key: 1e3 * statistics.mean(step_times(own)) for key, own in schedulers.items()} for _ in range(ROUNDS)]
+    rounds = [{key: 1e3 * statistics.mean(step_times(s)) for key, s in schedulers.items()} for _ in range(ROUNDS)]
     rows = []
     for policy in POLICIES:
-        times = [own[policy, 0] for own in rounds]
-        ratio = statistics.median(own[policy, QUEUES[1]] / own[policy, 0] for own in rounds)
+        times = [times_ms[policy, 0] for times_ms in rounds]
+        ratio = statistics.median(times_ms[policy, QUEUES[1]] / times_ms[policy, 0] for times_ms in rounds)
         spread = f"{min(times):.2f} to {max(times):.2f}"
         rows.append([policy, f"{statistics.median(times):.2f}", spread, f"{ratio:.2f}×"])
     print_machine()

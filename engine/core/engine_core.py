@@ -1,8 +1,8 @@
-"""The engine's one loop: synchronous, overlapped or in virtual time."""
+"""The engine's step, and the loop around it: synchronous, with overlap scheduling, or in virtual time."""
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from cbench.engine.core.baselines import SCHEDULERS
 from cbench.engine.core.config import EngineOptions, Limits
@@ -14,25 +14,61 @@ Handle = TypeVar("Handle")
 
 
 class Executor(Protocol[Handle]):
-    """Runs plans strictly in the order of their launch, which lets a freed block be reused at once."""
+    """Runs plans strictly in the order of their launch, so a freed block can be reused at once."""
 
     limits: Limits
 
     def launch(self, plan: Plan) -> Handle: ...
 
     def collect(self, handle: Handle) -> list[int]:
-        """Wait for the step. Gives one token for each sampled position, in the order of the entries."""
+        """Wait for the step. Returns one token for each sampled position, in the order of `plan.scheduled`."""
 
 
-class Port(Protocol):
-    """The loop's only contact with the world."""
+class OutputPort(Protocol):
+    """An engine's clock, and where its outputs go."""
 
     def now(self) -> float: ...
 
-    def receive(self, until: float) -> Iterable[Command] | None:
-        """The commands that have come, waiting for one no later than `until`. None ends the loop."""
-
     def send(self, outputs: list[Output], step: Step | None) -> None: ...
+
+
+class Port(OutputPort, Protocol):
+    """The loop's only contact with the world."""
+
+    def receive(self, until: float) -> Iterable[Command] | None:
+        """The commands that have arrived, waiting for one no later than `until`. None ends the loop."""
+
+
+class EngineCore(Generic[Handle]):
+    def __init__(self, scheduler: Scheduler, executor: Executor[Handle], port: OutputPort) -> None:
+        self.scheduler, self.executor, self.port = scheduler, executor, port
+        self.in_flight: deque[tuple[Plan, Handle]] = deque()
+
+    def step(self, commands: Iterable[Command] = ()) -> float:
+        """Apply the commands, launch a step and finish one. Returns when to call again if no command arrives.
+
+        With overlap scheduling, the step that finishes is the one that the previous call launched.
+        """
+        scheduler, executor, port, in_flight = self.scheduler, self.executor, self.port, self.in_flight
+        now = port.now()
+        for command in commands:
+            if isinstance(command, Submit):
+                scheduler.submit(command)
+            else:
+                scheduler.cancel(command, now)
+        plan = scheduler.schedule(now)
+        if scheduler.outputs:  # rejections and cancellations need not wait for the step
+            port.send(scheduler.take_outputs(), None)
+        if plan is not None:
+            in_flight.append((plan, executor.launch(plan)))
+        if not in_flight:
+            return scheduler.next_wakeup()
+        if plan is None or len(in_flight) == executor.limits.depth:
+            plan, handle = in_flight.popleft()
+            sampled = executor.collect(handle)
+            step = scheduler.update_from_output(plan, sampled, port.now())
+            port.send(scheduler.take_outputs(), step)
+        return now if in_flight or scheduler.requests else scheduler.next_wakeup()
 
 
 def make_scheduler(options: EngineOptions, executor: Executor[Handle]) -> Scheduler:
@@ -40,23 +76,6 @@ def make_scheduler(options: EngineOptions, executor: Executor[Handle]) -> Schedu
 
 
 def run_loop(scheduler: Scheduler, executor: Executor[Handle], port: Port) -> None:
-    in_flight: deque[tuple[Plan, Handle]] = deque()
-    depth = executor.limits.depth
-    wakeup = scheduler.next_wakeup()
+    core, wakeup = EngineCore(scheduler, executor, port), scheduler.next_wakeup()
     while (commands := port.receive(wakeup)) is not None:
-        now = port.now()
-        for command in commands:
-            if isinstance(command, Submit):
-                scheduler.submit(command)
-            else:
-                scheduler.cancel(command, now)
-        plan = scheduler.plan(now)
-        if refused := scheduler.take_outputs():  # these need not wait for the step
-            port.send(refused, None)
-        if plan:
-            in_flight.append((plan, executor.launch(plan)))
-        wakeup = now if in_flight else scheduler.next_wakeup()
-        if in_flight and (not plan or len(in_flight) == depth):
-            plan, handle = in_flight.popleft()
-            step = scheduler.commit(plan, executor.collect(handle), port.now())
-            port.send(scheduler.take_outputs(), step)
+        wakeup = core.step(commands)

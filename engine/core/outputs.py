@@ -8,22 +8,24 @@ from msgspec.structs import astuple
 
 from cbench.engine.core.request import Reason, RequestStats, SamplingParams
 
-# Why the first waiting request was left waiting.
+# Why the head of the queue was not admitted: --max-seqs, --token-budget, the KV cache, or a baseline's running batch.
 Blocker = Literal["", "slot", "budget", "kv", "group"]
 
 
 class Step(Struct, array_like=True, gc=False):
+    """One row of the step log: a forward pass."""
+
     start_s: float = 0.0
     duration_s: float = 0.0
     sequences: int = 0  # unfinished requests with work in this step
     prefill_tokens: int = 0
     decode_tokens: int = 0
     draft_tokens: int = 0
-    accepted_tokens: int = 0  # drafts that the model agreed with
+    accepted_tokens: int = 0  # draft tokens that the model agreed with
     padding_tokens: int = 0
     samples: int = 0  # rows of logits
     context_tokens: int = 0  # KV read: the summed lengths of the step's sequences
-    attention_pairs: int = 0  # query-key pairs of the entries that have several tokens
+    attention_pairs: int = 0  # query-key pairs of the sequences that have several tokens in this step
     running: int = 0
     waiting: int = 0
     swapped: int = 0
@@ -73,11 +75,11 @@ class Plan(Struct):
     """One step. An executor applies the lists in the order of these fields, and each list in its own order."""
 
     copies: list[BlockCopy] = []
-    new_requests: list[tuple[int, SamplingParams]] = []  # slots that have a new request
+    new_requests: list[tuple[int, SamplingParams]] = []  # slots that have a newly admitted or resumed request
     table_writes: list[BlockTableWrite] = []
     scheduled: list[ScheduledRequest] = []
-    # The scheduler's notes to itself, for the commit.
-    first_steps: list[int] = []
+    # These are for the scheduler itself.
+    first_scheduled: list[int] = []  # requests that have never run before
     step: Step = field(default_factory=Step)
 
 

@@ -1,160 +1,181 @@
-"""Who is served first, and who gives way."""
+"""Scheduling policies, and the waiting queue that they order."""
 
 import heapq
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+
+from msgspec import Struct
 
 from cbench.engine.core.config import EngineOptions
-from cbench.engine.core.request import Request, Submit
+from cbench.engine.core.request import Request
 
-OVERDUE = -math.inf  # the urgency of a request that has waited past --max-wait
+OVERDUE = -math.inf  # the priority of a request that has waited past --max-wait
+
+
+class RequestView(Struct, frozen=True, gc=False):
+    """What a policy may know of a request when it arrives. Times are seconds on the engine's clock."""
+
+    prompt_tokens: int
+    max_tokens: int
+    arrival: float
+    tenant: str
+    priority: int  # as the client sent it; lower goes first
+    deadline: float | None  # when the last token is due
 
 
 class Policy:
-    """First come, first served. Other policies override what they need."""
+    """First come, first served. Most other policies override only `priority`."""
 
-    displaces = False  # whether a more urgent arrival preempts running work
+    preemptive = False  # whether an arrival preempts running requests of a worse priority
+    drops_late_requests = False
+    has_fixed_order = True  # whether two requests keep their order as they run
 
     def __init__(self, options: EngineOptions) -> None:
-        self._options = options
-        # The order of service. Victims are taken from its other end.
-        self.key: Callable[[Request], Any] = attrgetter("rank")
+        self.options = options
+        # The order of service. Preemption takes its victims from the other end.
+        self.sort_key: Callable[[Request], tuple[float, ...]] = attrgetter("rank")
 
-    def urgency(self, submit: Submit) -> float:
+    def priority(self, request: RequestView) -> float:
+        """Lower goes first, and arrival order breaks ties. It is asked once, when the request arrives."""
         return 0
 
-    def lane(self, request: Request) -> str:
-        """Within a lane the order is that of `rank` and never changes. Between lanes `key` decides."""
+    def queue_name(self, request: Request) -> str:
+        """Each queue is ordered by `rank`. `sort_key` chooses between the heads of the queues."""
         return ""
 
-    def arrive(self, request: Request) -> None:
+    def on_arrival(self, request: Request) -> None:
         pass
 
-    def leave(self, request: Request) -> None:
+    def on_finish(self, request: Request) -> None:
         pass
 
-    def charge(self, requests: Iterable[Request], tokens_each: int) -> None:
+    def on_scheduled(self, requests: Iterable[Request], tokens_each: int, steps: int = 1) -> None:
         pass
 
-    def observe_step(self, duration_s: float) -> None:
+    def on_steps(self, durations_s: Iterable[float]) -> None:
         pass
 
-    def hopeless(self, requests: Iterable[Request], now: float) -> list[Request]:
+    def past_deadline(self, requests: Sequence[Request], now: float) -> list[Request]:
+        """The requests to drop. It is asked only if `drops_late_requests`."""
         return []
 
 
 class Priority(Policy):
-    displaces = True
+    preemptive = True
 
-    def urgency(self, submit: Submit) -> float:
-        return submit.priority
+    def priority(self, request: RequestView) -> float:
+        return request.priority
 
 
-class EarliestDeadline(Policy):
+class EarliestDeadlineFirst(Policy):
+    drops_late_requests = True
+
     def __init__(self, options: EngineOptions) -> None:
         super().__init__(options)
         self._recent_steps_s: deque[float] = deque(maxlen=16)
         self._fastest_step_s = 0.0
 
-    def urgency(self, submit: Submit) -> float:
-        return math.inf if submit.deadline is None else submit.deadline
+    def priority(self, request: RequestView) -> float:
+        return math.inf if request.deadline is None else request.deadline
 
-    def observe_step(self, duration_s: float) -> None:
-        self._recent_steps_s.append(duration_s)
+    def on_steps(self, durations_s: Iterable[float]) -> None:
+        self._recent_steps_s += durations_s
         self._fastest_step_s = min(self._recent_steps_s)
 
-    def hopeless(self, requests: Iterable[Request], now: float) -> list[Request]:
+    def past_deadline(self, requests: Sequence[Request], now: float) -> list[Request]:
         """Late even at the fastest recent step, with every draft accepted and a stop at the first chance."""
-        step_s, step_tokens, now = self._fastest_step_s, 1 + self._options.speculate, now - 1e-9
+        step_s, step_tokens, now = self._fastest_step_s, 1 + self.options.speculate, now - 1e-9
         return [
-            request
-            for request in requests
-            if now + step_s * (1 if request.stop_ids else -((len(request.tokens) - request.final_len) // step_tokens))
-            > request.deadline
+            r
+            for r in requests
+            if now + step_s * (1 if r.stop_ids else -((len(r.tokens) - r.max_total_tokens) // step_tokens)) > r.deadline
         ]
 
 
-class FairShare(Policy):
-    """The tenant that has been served the fewest tokens for its weight goes first."""
+class VirtualTokenCounter(Policy):
+    """The tenant that has been served the fewest tokens for its weight goes first (Sheng et al., OSDI 2024)."""
+
+    has_fixed_order = False
 
     def __init__(self, options: EngineOptions) -> None:
         super().__init__(options)
-        self._served: dict[str, float] = {}
-        self._present: Counter[str] = Counter()
-        self.key = lambda request: (request.rank[0], self._served[request.tenant], request.rank[1])
+        self._counters: dict[str, float] = {}
+        self._num_requests: Counter[str] = Counter()
+        self.sort_key = lambda request: (request.rank[0], self._counters[request.tenant], request.rank[1])
 
-    def lane(self, request: Request) -> str:
+    def queue_name(self, request: Request) -> str:
         return request.tenant
 
-    def arrive(self, request: Request) -> None:
-        # A newcomer starts level with the least served, so that time away earns no credit.
-        if request.tenant not in self._served:
-            self._served[request.tenant] = min(self._served.values(), default=0.0)
-        self._present[request.tenant] += 1
+    def on_arrival(self, request: Request) -> None:
+        if request.tenant not in self._counters:
+            self._counters[request.tenant] = min(self._counters.values(), default=0.0)
+        self._num_requests[request.tenant] += 1
 
-    def leave(self, request: Request) -> None:
-        self._present[request.tenant] -= 1
-        if not self._present[request.tenant]:
-            del self._present[request.tenant], self._served[request.tenant]
+    def on_finish(self, request: Request) -> None:
+        self._num_requests[request.tenant] -= 1
+        if not self._num_requests[request.tenant]:
+            del self._num_requests[request.tenant], self._counters[request.tenant]
 
-    def charge(self, requests: Iterable[Request], tokens_each: int) -> None:
-        weights = self._options.tenant_weights
+    def on_scheduled(self, requests: Iterable[Request], tokens_each: int, steps: int = 1) -> None:
+        weights, counters = self.options.tenant_weights, self._counters
         for tenant, count in Counter(map(attrgetter("tenant"), requests)).items():
-            self._served[tenant] += count * tokens_each / weights.get(tenant, 1.0)
+            cost = count * tokens_each / weights.get(tenant, 1.0)
+            for _ in range(steps):  # a product would round differently, and break ties differently
+                counters[tenant] += cost
 
 
 POLICIES: dict[str, type[Policy]] = {
     "fcfs": Policy,
     "priority": Priority,
-    "deadline": EarliestDeadline,
-    "fair": FairShare,
+    "deadline": EarliestDeadlineFirst,
+    "fair": VirtualTokenCounter,
 }
 
 
 class WaitingQueue:
-    """No operation scans the queue, so a long one does not slow a step."""
+    """New, preempted and swapped requests. No operation scans the queue, so a long one does not slow a step."""
 
     def __init__(self, policy: Policy, max_wait_s: float | None) -> None:
+        self.since: OrderedDict[Request, float] = OrderedDict()  # when each began to wait, oldest first
         self._policy = policy
         self._max_wait_s = max_wait_s
-        self._by_age: OrderedDict[Request, float] = OrderedDict()  # when each began to wait
-        # A heap for each lane. A request that leaves from the middle is skipped once it reaches the top.
-        self._lanes: dict[str, list[tuple[tuple[float, int], int, Request]]] = {}
-        self._pushes = 0  # settles the tie between a request and its own stale heap item
+        # A request that leaves from the middle of its heap is skipped once it reaches the top.
+        self._heaps: dict[str, list[tuple[tuple[float, int], int, Request]]] = {}
+        self._num_pushes = 0  # breaks the tie between a request and its own stale heap item
 
     def __len__(self) -> int:
-        return len(self._by_age)
-
-    def __contains__(self, request: Request) -> bool:
-        return request in self._by_age
+        return len(self.since)
 
     def push(self, request: Request, since: float) -> None:
-        self._by_age[request] = since
-        self._pushes += 1
-        lane = self._lanes.setdefault(self._policy.lane(request), [])
-        heapq.heappush(lane, (request.rank, self._pushes, request))
+        self.since[request] = since
+        self._num_pushes += 1
+        heap = self._heaps.setdefault(self._policy.queue_name(request), [])
+        heapq.heappush(heap, (request.rank, self._num_pushes, request))
 
     def remove(self, request: Request) -> None:
-        del self._by_age[request]
-        name = self._policy.lane(request)
-        lane = self._lanes[name]
-        while lane and lane[0][2] not in self._by_age:
-            heapq.heappop(lane)
-        if not lane:
-            del self._lanes[name]
+        del self.since[request]
+        name = self._policy.queue_name(request)
+        heap = self._heaps[name]
+        while heap and heap[0][2] not in self.since:
+            heapq.heappop(heap)
+        if not heap:
+            del self._heaps[name]
 
-    def oldest_since(self) -> float | None:
-        return next(iter(self._by_age.values()), None)
+    def oldest_since(self) -> float:
+        """Infinity if the queue is empty."""
+        return next(iter(self.since.values()), math.inf)
 
-    def first(self, now: float) -> Request | None:
-        if not self._by_age:
+    def peek(self, now: float) -> Request | None:
+        if not self.since:
             return None
-        oldest, since = next(iter(self._by_age.items()))
-        if self._max_wait_s is not None and now - since >= self._max_wait_s:
-            # For good: at its old rank it would be the next victim.
+        if self._max_wait_s is not None and now - self.oldest_since() >= self._max_wait_s:
+            oldest = next(iter(self.since))
+            # The promotion is permanent: at its old rank the request would be the next to be preempted.
             oldest.rank = (OVERDUE, oldest.rank[1])
             return oldest
-        return min((lane[0][2] for lane in self._lanes.values()), key=self._policy.key)
+        if len(self._heaps) == 1:
+            (heap,) = self._heaps.values()
+            return heap[0][2]
+        return min((heap[0][2] for heap in self._heaps.values()), key=self._policy.sort_key)

@@ -1,4 +1,7 @@
-"""A request: the commands that start and cancel it, and its state inside the scheduler."""
+"""A request: the commands that submit and cancel it, and its state inside the scheduler.
+
+Times are seconds on the caller's clock.
+"""
 
 import math
 from array import array
@@ -9,8 +12,9 @@ from msgspec import Struct
 
 from cbench.engine.core.config import EngineOptions, Limits
 
-# After the first three, the engine turned the request away.
+# All but the first three mean that the engine rejected the request.
 Reason = Literal["stop", "length", "cancelled", "too_long", "cache_too_small", "cache_full", "queue_full", "deadline"]
+NO_SLOT = -1
 
 
 class SamplingParams(Struct, frozen=True, array_like=True):
@@ -30,6 +34,8 @@ class Submit(Struct, tag=True, array_like=True):
     tenant: str = ""
     priority: int = 0  # lower goes first
     deadline: float | None = None  # when the last token is due
+    # A promise that no other request has a longer prefix in common. Prefix caching hashes no block beyond it.
+    max_shared_tokens: int | None = None
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -37,23 +43,24 @@ class Cancel(Struct, tag=True, array_like=True):
     time: float
 
 
+Command = Submit | Cancel
+
+
 class RequestStats(Struct, gc=False):
     queue_s: float | None = None  # None until its first step
     preemptions: int = 0
     preempted_s: float = 0.0
-    longest_wait_s: float = 0.0  # the longest single spell queued or preempted
+    longest_wait_s: float = 0.0  # the longest single period queued or preempted
     recomputed_tokens: int = 0
     cached_tokens: int = 0
     cancel_to_release_s: float | None = None
-
-
-Command = Submit | Cancel
-
-NO_SLOT = -1
+    # Seconds after arrival, one for each preemption. A request that never resumed has fewer resumes.
+    preempted_at_s: tuple[float, ...] = ()
+    resumed_at_s: tuple[float, ...] = ()
 
 
 class Request:
-    """All work is `planned` catching up with `tokens`: prefill, recompute, decode and drafts alike."""
+    """Prefill, decode, recompute and speculation are all `num_computed_tokens` catching up with `tokens`."""
 
     def __init__(self, submit: Submit, rank: tuple[float, int]) -> None:
         self.id = submit.id
@@ -61,62 +68,74 @@ class Request:
         self.stop_ids = submit.stop_ids
         self.tenant = submit.tenant
         self.deadline = math.inf if submit.deadline is None else submit.deadline
-        self.rank = rank  # the policy's urgency, then the order of arrival; lower goes first
+        self.rank = rank  # the policy's priority, then the order of arrival; lower goes first
 
-        self.tokens = array("i", submit.prompt)  # every known token: the prompt, then the reply so far
-        self.prompt_len = len(self.tokens)
-        self.final_len = self.prompt_len + submit.max_tokens
-        self.planned = 0  # positions that are computed or in flight
-        self.prefill_end = self.prompt_len  # the tokens known at its latest admission
-        self.writable = 0  # positions that have a block and will be needed
+        self.tokens = array("i", submit.prompt)  # the prompt, then the output so far
+        self.num_prompt_tokens = len(self.tokens)
+        self.max_total_tokens = self.num_prompt_tokens + submit.max_tokens
+        self.num_computed_tokens = 0  # includes the steps in flight
+        self.num_prefill_tokens = self.num_prompt_tokens  # after a preemption, the output so far is prefilled too
+        self.num_allocated_tokens = 0  # positions that have a KV block and will be needed
 
-        self.slot = NO_SLOT
+        self.slot = NO_SLOT  # its row in the executor's block table, while it is running
         self.blocks: list[int] = []
-        self.block_keys: list[bytes] = []
-        self.sealed = 0  # positions in blocks that have been offered to the prefix cache
+        self.block_hashes: list[bytes] = []
+        self.num_hashed_tokens = 0  # positions in full blocks that the prefix cache has been given
+        self.max_shared_tokens = self.max_total_tokens if submit.max_shared_tokens is None else submit.max_shared_tokens
 
         self.arrival = submit.arrival
         self.has_started = False
         self.cancelled_at: float | None = None
         self._waiting_since: float | None = submit.arrival  # None while it makes progress
-        self._furthest = 0  # the most positions it had when preempted
+        self._max_computed_tokens = 0  # at any preemption; positions below it are recomputed
         self.stats = RequestStats()
 
     @property
     def needs_block(self) -> bool:
-        """The reply's last token is never fed back, so it needs no room."""
-        return self.writable <= self.planned < self.final_len - 1
+        # The last output token is never fed back, so it needs no KV slot.
+        return self.num_allocated_tokens <= self.num_computed_tokens < self.max_total_tokens - 1
 
-    def record_chunk(self, start: int, end: int, now: float) -> None:
+    def record_prefill(self, start: int, end: int, now: float) -> None:
+        stats = self.stats
         self.end_wait(now)
         if not self.has_started:
-            self.has_started, self.stats.cached_tokens = True, start
-        self.stats.recomputed_tokens += max(min(end, self._furthest) - start, 0)
-        self.planned = end
+            self.has_started, stats.cached_tokens = True, start
+        if stats.preemptions:
+            stats.recomputed_tokens += max(min(end, self._max_computed_tokens) - start, 0)
+            stats.resumed_at_s += (now - self.arrival,) * (stats.preemptions - len(stats.resumed_at_s))
+        self.num_computed_tokens = end
 
     def record_preemption(self, now: float) -> None:
         self.stats.preemptions += 1
+        self.stats.preempted_at_s += (now - self.arrival,)
         if self._waiting_since is None:
-            self._waiting_since, self._furthest = now, max(self._furthest, self.planned)
+            self._waiting_since = now
+            self._max_computed_tokens = max(self._max_computed_tokens, self.num_computed_tokens)
 
     def end_wait(self, now: float) -> None:
         if self._waiting_since is None:
             return
-        waited_s, self._waiting_since = max(now - self._waiting_since, 0.0), None
-        self.stats.longest_wait_s = max(self.stats.longest_wait_s, waited_s)
-        if self.has_started:
+        waited_s, self._waiting_since = now - self._waiting_since, None
+        if waited_s > self.stats.longest_wait_s:
+            self.stats.longest_wait_s = waited_s
+        if self.has_started and waited_s > 0:
             self.stats.preempted_s += waited_s
 
 
-def refusal(request: Request, options: EngineOptions, limits: Limits) -> tuple[Reason, str] | None:
-    size = f"{request.prompt_len} prompt + {request.final_len - request.prompt_len} output tokens"
-    if request.final_len > limits.max_context:
-        return "too_long", f"{size} exceed the model's context of {limits.max_context}; shorten one of them"
-    if request.final_len > limits.kv_tokens:
-        return "cache_too_small", f"{size} exceed the KV cache of {limits.kv_tokens}; raise --kv-tokens"
-    if options.prefill == "whole" and request.prompt_len > limits.token_budget:
+def rejection(request: Request, options: EngineOptions, limits: Limits) -> tuple[Reason, str] | None:
+    """Why the request could never finish, even alone."""
+    prompt, total = request.num_prompt_tokens, request.max_total_tokens
+    if total > limits.max_context:
+        return "too_long", f"{_size(request)} exceed the model's context of {limits.max_context}; shorten one of them"
+    if total > limits.kv_tokens:
+        return "cache_too_small", f"{_size(request)} exceed the KV cache of {limits.kv_tokens}; raise --kv-tokens"
+    if prompt > limits.token_budget and options.prefill == "whole":
         return "too_long", (
-            f"a prompt of {request.prompt_len} tokens exceeds the token budget of {limits.token_budget}, "
+            f"a prompt of {prompt} tokens exceeds the token budget of {limits.token_budget}, "
             "and --prefill whole never splits one; raise --token-budget"
         )
     return None
+
+
+def _size(request: Request) -> str:
+    return f"{request.num_prompt_tokens} prompt + {request.max_total_tokens - request.num_prompt_tokens} output tokens"

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
 from cbench.engine.core.engine_core import make_scheduler, run_loop
@@ -43,8 +43,8 @@ class CheckingExecutor:
         self.seeds, self.last_sample = {}, {}
 
     def launch(self, plan):
-        assert sum(entry.count for entry in plan.scheduled) <= self.limits.token_budget
-        assert all(entry.count > 0 and 0 <= entry.slot < self.limits.max_seqs for entry in plan.scheduled)
+        assert sum(scheduled.count for scheduled in plan.scheduled) <= self.limits.token_budget
+        assert all(scheduled.count > 0 and 0 <= scheduled.slot < self.limits.max_seqs for scheduled in plan.scheduled)
         for copy in plan.copies:
             for on_device, on_host in zip(copy.device_blocks, copy.host_blocks, strict=True):
                 if copy.to_host:
@@ -57,46 +57,46 @@ class CheckingExecutor:
         for write in plan.table_writes:
             assert write.index <= len(self.tables[write.slot])
             self.tables[write.slot][write.index :] = write.blocks
-        return [token for entry in plan.scheduled for token in self._run(entry)]
+        return [token for scheduled in plan.scheduled for token in self._run(scheduled)]
 
     def collect(self, handle):
         return handle
 
-    def _cell(self, slot, position):
+    def _kv_slot(self, slot, position):
         assert position < self.limits.max_context
         return self.device[self.tables[slot][position // BLOCK_SIZE]], position % BLOCK_SIZE
 
-    def _run(self, entry):
-        if entry.request_id == PADDING:
-            for position in range(entry.start, entry.start + entry.count):
-                block, offset = self._cell(entry.slot, position)
+    def _run(self, scheduled):
+        if scheduled.request_id == PADDING:
+            for position in range(scheduled.start, scheduled.start + scheduled.count):
+                block, offset = self._kv_slot(scheduled.slot, position)
                 block[offset] = None
-            return [0] * entry.samples
+            return [0] * scheduled.samples
         digest = 1
-        for position in range(entry.start):
-            block, offset = self._cell(entry.slot, position)
+        for position in range(scheduled.start):
+            block, offset = self._kv_slot(scheduled.slot, position)
             assert block[offset] is not None, "read a KV slot that holds nothing"
             digest = chain(digest, block[offset][0])
             assert block[offset][1] == digest, "read a KV slot of another sequence"
-        tokens = list(entry.tokens) or [self.last_sample[entry.slot]]
-        assert len(tokens) == entry.count
+        tokens = list(scheduled.tokens) or [self.last_sample[scheduled.slot]]
+        assert len(tokens) == scheduled.count
         sampled = []
-        for position, token in enumerate(tokens, entry.start):
+        for position, token in enumerate(tokens, scheduled.start):
             digest = chain(digest, token)
-            block, offset = self._cell(entry.slot, position)
+            block, offset = self._kv_slot(scheduled.slot, position)
             block[offset] = (token, digest)
-            sampled.append(next_token(digest, self.seeds[entry.slot]))
-        if entry.samples:
-            self.last_sample[entry.slot] = sampled[-1]
-        return sampled[len(sampled) - entry.samples :]
+            sampled.append(next_token(digest, self.seeds[scheduled.slot]))
+        if scheduled.samples:
+            self.last_sample[scheduled.slot] = sampled[-1]
+        return sampled[len(sampled) - scheduled.samples :]
 
 
 class Script:
-    """A port on a virtual clock where a step takes 10 ms. It keeps all that the loop sends."""
+    """A port on a virtual clock where a step takes 10 ms. It records all that the loop sends."""
 
-    def __init__(self, commands, most_steps=20_000):
+    def __init__(self, commands, max_steps=20_000):
         self._due = deque(sorted(commands, key=self._time_of))
-        self._most_steps = most_steps
+        self._max_steps = max_steps
         self.time = 0.0
         self.replies, self.token_times = defaultdict(list), defaultdict(list)
         self.finished, self.finish_times, self.steps = {}, {}, []
@@ -128,7 +128,7 @@ class Script:
                 self.token_times[output.id].append(self.time)
         if step:
             self.steps.append(step)
-            assert len(self.steps) < self._most_steps, "the scheduler makes no progress"
+            assert len(self.steps) < self._max_steps, "the scheduler makes no progress"
 
     def play(self, scheduler, executor):
         collect = executor.collect
@@ -145,63 +145,66 @@ class Script:
         return self
 
 
-def check_books(scheduler):
-    """Reference counts equal the holders, on the device and on the host."""
-    holders = list(scheduler.running) + list(getattr(scheduler, "_endings", ()))
+def check_blocks(scheduler):
+    """Every block is either free or held, and a shared block's reference count equals its holders."""
+    holders = list(scheduler.running) + list(getattr(scheduler, "_finished", ()))
     for pool, tables in (
         (scheduler.cache.device, [request.blocks for request in holders]),
         (scheduler.cache.host, scheduler.cache.swapped.values()),
     ):
-        counts = [0] * pool.size
-        for table in tables:
-            for block in table:
-                counts[block] += 1
-        assert pool._references == counts, "reference counts do not match the holders"
-        assert set(pool._free) == {block for block, count in enumerate(counts) if count == 0}
+        held = Counter(block for table in tables for block in table)
+        expected = {block: pool._ref_counts.get(block, 1) for block in held.keys() | pool._ref_counts.keys()}
+        assert held == Counter(expected), "reference counts do not match the holders"
+        free = [*pool._empty, *range(pool._num_touched, pool.size)]
+        free += [block for first, private in pool._evictable.items() for block in private or [first]]
+        assert sorted([*free, *held]) == list(range(pool.size)), "reference counts do not match the free blocks"
+        assert pool.num_free == len(free)
 
 
 def check_plan(scheduler, plan):
     pool = scheduler.cache.device
-    assert not {entry.request_id for entry in plan.scheduled} & {request.id for request in scheduler._preempted}
-    for entry in plan.scheduled:
-        if request := scheduler.requests.get(entry.request_id):
-            assert len(request.blocks) * BLOCK_SIZE >= min(len(request.tokens), request.prefill_end)
-            written = request.blocks[entry.start // BLOCK_SIZE : (entry.start + entry.count - 1) // BLOCK_SIZE + 1]
-            assert all(pool._references[b] == 1 and b not in pool._key_of for b in written), "wrote a shared block"
+    assert not {scheduled.request_id for scheduled in plan.scheduled} & {request.id for request in scheduler._preempted}
+    for scheduled in plan.scheduled:
+        if request := scheduler.requests.get(scheduled.request_id):
+            assert len(request.blocks) * BLOCK_SIZE >= min(len(request.tokens), request.num_prefill_tokens)
+            written = request.blocks[
+                scheduled.start // BLOCK_SIZE : (scheduled.start + scheduled.count - 1) // BLOCK_SIZE + 1
+            ]
+            assert not any(block in pool._hash_by_block for block in written), "wrote a shared block"
     step = plan.step
     counted = step.prefill_tokens + step.decode_tokens + step.draft_tokens + step.padding_tokens
-    assert counted == sum(entry.count for entry in plan.scheduled)
+    assert counted == sum(scheduled.count for scheduled in plan.scheduled)
 
 
 def check_drained(scheduler):
-    check_books(scheduler)
-    assert scheduler.cache.device.free == scheduler.limits.kv_blocks
-    assert scheduler.cache.host.free == scheduler.limits.swap_blocks
-    assert sorted(scheduler._free_slots) == list(range(scheduler.limits.max_seqs))
-    tables = (scheduler.requests, scheduler.running, scheduler.waiting, scheduler.waiting._lanes)
-    assert not any(tables) and not scheduler.cache.swapped and not getattr(scheduler.policy, "_served", None)
+    check_blocks(scheduler)
+    assert scheduler.cache.device.num_free == scheduler.limits.kv_blocks
+    assert scheduler.cache.host.num_free == scheduler.limits.swap_blocks
+    assert sorted(scheduler.free_slots) == list(range(scheduler.limits.max_seqs))
+    tables = (scheduler.requests, scheduler.running, scheduler.waiting, scheduler.waiting._heaps)
+    assert not any(tables) and not scheduler.cache.swapped and not getattr(scheduler.policy, "_num_requests", None)
 
 
 def run_checked(commands, *, token_budget=64, max_seqs=4, kv_blocks=256, swap_blocks=0, depth=1, costs=None, **options):
-    """Play the commands through the real loop, holding every invariant on the way."""
+    """Play the commands through the real loop, checking every invariant on the way."""
     limits = Limits(token_budget, max_seqs, 2048, kv_blocks, swap_blocks, 100, depth, *filter(None, [costs]))
     executor = CheckingExecutor(limits)
     scheduler = make_scheduler(EngineOptions(**options), executor)
-    make_plan = scheduler.plan
+    schedule = scheduler.schedule
 
-    def checked_plan(now):
-        plan = make_plan(now)
-        check_books(scheduler)
+    def checked_schedule(now):
+        plan = schedule(now)
+        check_blocks(scheduler)
         if plan:
             check_plan(scheduler, plan)
         return plan
 
-    scheduler.plan = checked_plan
+    scheduler.schedule = checked_schedule
     script = Script(commands).play(scheduler, executor)
     check_drained(scheduler)
     for submit in (command for command in commands if isinstance(command, Submit)):
         reply, expected = script.replies[submit.id], reply_alone(submit)
         if script.finished[submit.id].reason not in ("stop", "length"):
             expected = expected[: len(reply)]
-        assert reply == expected, "a request got other tokens in the crowd than alone"
+        assert reply == expected, "a request got other tokens in a batch than alone"
     return script

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cbench.engine.core import kv_cache
 from cbench.engine.core.config import PreemptionCosts
-from cbench.engine.core.kv_cache import BlockPool, KVCache
+from cbench.engine.core.kv_cache import KVCacheManager
 from cbench.engine.core.policies import POLICIES
 from cbench.engine.core.request import Cancel, SamplingParams, Submit
 from tests.support.checking import VOCAB, run_checked
@@ -18,17 +19,20 @@ CHOICES = {
     "on_full": ["recompute", "swap", "auto", "wait", "reject"],
     "prefix_cache": [True, False],
 }
-PACING = [{"depth": 1}, {"depth": 2}, {"speculate": 3}]
+STEP_MODES = [{"depth": 1}, {"depth": 2}, {"speculate": 3}]
 
 
-def crowd(rng, size):
+def random_requests(rng, size):
     """Requests that share prefixes, stop early, carry deadlines and are cancelled at any moment."""
-    stems = [[rng.randrange(VOCAB) for _ in range(48)] for _ in range(2)]
+    prefixes = [[rng.randrange(VOCAB) for _ in range(48)] for _ in range(2)]
     commands = []
     for number in range(size):
         arrival = rng.choice([0.0, rng.uniform(0, 0.5)])
-        prompt = rng.choice(stems)[: rng.choice([1, 15, 16, 32, 33, 48])]
+        prompt = rng.choice(prefixes)[: rng.choice([1, 15, 16, 32, 33, 48])]
         prompt += [rng.randrange(VOCAB) for _ in range(rng.choice([0, 0, 5, 20]))]
+        is_private = rng.random() < 0.2
+        if is_private:
+            prompt = [*prompt[:20], VOCAB + number, *prompt[20:]]
         commands.append(
             Submit(
                 number,
@@ -40,6 +44,7 @@ def crowd(rng, size):
                 tenant=rng.choice("abc"),
                 priority=rng.randrange(3),
                 deadline=arrival + rng.uniform(0, 1.5) if rng.random() < 0.4 else None,
+                max_shared_tokens=20 if is_private else None,
             )
         )
         if rng.random() < 0.25:
@@ -67,11 +72,11 @@ def tight_limits(rng):
 def test_invariants_hold_under_every_combination_of_options(batching):
     others = {name: values for name, values in CHOICES.items() if name != "batching"}
     steps = []
-    for seed, (pacing, *values) in enumerate(itertools.product(PACING, *others.values())):
+    for seed, (step_mode, *values) in enumerate(itertools.product(STEP_MODES, *others.values())):
         rng = random.Random(seed)
-        options = {"batching": batching, **dict(zip(others, values, strict=True)), **pacing, **tight_limits(rng)}
-        steps += run_checked(crowd(rng, 10), **options).steps
-    if batching == "continuous":  # the crowds do reach the hard paths
+        options = {"batching": batching, **dict(zip(others, values, strict=True)), **step_mode, **tight_limits(rng)}
+        steps += run_checked(random_requests(rng, 10), **options).steps
+    if batching == "continuous":  # the requests do reach the hard paths
         for counter in ("preemptions", "forced_preemptions", "swaps", "evictions", "accepted_tokens"):
             assert sum(getattr(step, counter) for step in steps) > 0, counter
 
@@ -80,41 +85,33 @@ def test_invariants_hold_under_every_combination_of_options(batching):
 @given(
     rng=st.randoms(use_true_random=False),
     size=st.integers(1, 14),
-    pacing=st.sampled_from(PACING),
+    step_mode=st.sampled_from(STEP_MODES),
     options=st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()}),
 )
-def test_invariants_hold_for_any_crowd(rng, size, pacing, options):
-    script = run_checked(crowd(rng, size), **options, **pacing, **tight_limits(rng))
+def test_invariants_hold_for_any_requests(rng, size, step_mode, options):
+    script = run_checked(random_requests(rng, size), **options, **step_mode, **tight_limits(rng))
     assert len(script.finished) == size
 
 
-def run_crowds():
+def run_request_mixes():
     for seed in range(20):
-        run_checked(crowd(random.Random(seed), 12), kv_blocks=9)
+        run_checked(random_requests(random.Random(seed), 12), kv_blocks=9)
 
 
 def test_checker_catches_a_planted_double_free(monkeypatch):
-    release = KVCache.release
+    free = KVCacheManager.free
 
-    def release_twice(cache, request, **flags):
-        cache.device.release(request.blocks[:1])
-        release(cache, request, **flags)
+    def free_twice(cache, request):
+        cache.device.free(request.blocks[:1])
+        free(cache, request)
 
-    run_crowds()
-    monkeypatch.setattr(KVCache, "release", release_twice)
+    run_request_mixes()
+    monkeypatch.setattr(KVCacheManager, "free", free_twice)
     with pytest.raises(AssertionError, match="reference counts"):
-        run_crowds()
+        run_request_mixes()
 
 
-def test_checker_catches_a_planted_stale_block(monkeypatch):
-    allocate = BlockPool.allocate
-
-    def allocate_but_stay_findable(pool, count):
-        findable = dict(pool._block_of)
-        blocks = allocate(pool, count)
-        pool._block_of.update(findable)
-        return blocks
-
-    monkeypatch.setattr(BlockPool, "allocate", allocate_but_stay_findable)
+def test_checker_catches_a_planted_hash_collision(monkeypatch):
+    monkeypatch.setattr(kv_cache, "_block_hash", lambda request, index: bytes([index]))
     with pytest.raises(AssertionError, match=r"another sequence|other tokens|shared block"):
-        run_crowds()
+        run_request_mixes()

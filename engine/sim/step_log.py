@@ -1,0 +1,50 @@
+"""A simulation's step log. Plain decode steps come in bulk, and never become one object each."""
+
+from typing import Any
+
+import numpy as np
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from cbench.engine.core.multi_step import DecodeSteps
+from cbench.engine.core.outputs import Step
+
+_DTYPES = {name: type(value) for name, value in zip(Step.__struct_fields__, astuple(Step()), strict=True)}
+_VARYING = DecodeSteps.__struct_fields__[1:]
+
+
+class StepLog:
+    def __init__(self) -> None:
+        self.num_steps = 0
+        self._rows: list[Step] = []
+        self._bulk: dict[int, DecodeSteps] = {}  # by the index of the row that stands for them
+
+    def append(self, step: Step) -> None:
+        self._rows.append(step)
+        self.num_steps += 1
+
+    def extend(self, steps: DecodeSteps) -> None:
+        self._bulk[len(self._rows)] = steps
+        self._rows.append(steps.first)
+        self.num_steps += len(steps.start_s)
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        if not self.num_steps:
+            return {}
+        columns = {
+            name: np.array(values, dtype)
+            for (name, dtype), values in zip(_DTYPES.items(), zip(*map(astuple, self._rows), strict=True), strict=True)
+        }
+        if not self._bulk:
+            return columns
+        repeats, is_bulk = np.ones(len(self._rows), int), np.zeros(len(self._rows), bool)
+        repeats[list(self._bulk)] = [len(steps.start_s) for steps in self._bulk.values()]
+        is_bulk[list(self._bulk)] = True
+        is_bulk = is_bulk.repeat(repeats)
+        columns = {name: column.repeat(repeats) for name, column in columns.items()}
+        for name in _VARYING:
+            values: list[float] = []
+            for steps in self._bulk.values():
+                values += getattr(steps, name)
+            columns[name][is_bulk] = values
+        return columns

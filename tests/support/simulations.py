@@ -1,0 +1,69 @@
+"""Small random simulations that reach every option of the scheduler."""
+
+from threading import Event
+
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.sim.machine import find_machine
+from cbench.harness.results.records import RecordBatch
+from cbench.harness.targets.simulated import simulate
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.spec.workload import Workload
+
+
+def sometimes(rng, chance, **keys):
+    return keys if rng.random() < chance else {}
+
+
+def random_class(rng, name):
+    closed = {"concurrency": rng.randint(1, 4)}
+    return {
+        "name": name,
+        "arrival": rng.choice([closed, {"rate": 2}, {"rate": 15}, {"process": "constant", "rate": 5}]),
+        "prompt_tokens": rng.choice([3, 32, {"dist": "uniform", "min": 8, "max": 120}]),
+        "output_tokens": rng.choice([33, 90, {"dist": "uniform", "min": 1, "max": 120}]),
+        "priority": rng.randrange(2),
+        **sometimes(rng, 0.4, prefix={"tokens": rng.choice([16, 40]), "groups": 2}),
+        **sometimes(rng, 0.3, turns={"count": 2, "think": rng.choice(["0s", "300ms"])}),
+        **sometimes(rng, 0.2, deadline="1500ms"),
+        **sometimes(rng, 0.3, cancel={"share": 0.5} | rng.choice([{"after": "333ms"}, {"after_tokens": 20}])),
+    }
+
+
+def random_case(rng):
+    """A workload, engine options and a cost profile, each as a dictionary."""
+    classes = [random_class(rng, name) for name in "abc"[: rng.randint(1, 3)]]
+    workload = {"requests": 24, "seed": rng.randrange(99), "classes": classes, **sometimes(rng, 0.2, max_concurrency=4)}
+    options = {
+        "batching": rng.choice(["continuous"] * 9 + ["static", "dynamic", "padded"]),
+        "prefill": rng.choice(["chunked", "chunked", "whole", "first"]),
+        "policy": rng.choice(["fcfs", "priority", "deadline", "fair"]),
+        "on_full": rng.choice(["recompute", "recompute", "swap", "auto", "wait", "reject"]),
+        "max_seqs": rng.choice([1, 3, 16]),
+        "token_budget": rng.choice([16, 64, 512]),
+        "kv_tokens": rng.choice([256, 512, 1024, 8192]),
+        "tenant_weights": {"a": 3},
+        **sometimes(rng, 0.2, max_wait=0.4),
+        **sometimes(rng, 0.2, max_preemptions=1),
+        **sometimes(rng, 0.1, max_queue=3),
+        **sometimes(rng, 0.2, prefix_cache=False),
+        **sometimes(rng, 0.05, speculate=2),
+    }
+    profile = {
+        "step_ms": 10,
+        "overlap": rng.random() < 0.5,
+        **sometimes(rng, 0.7, context_token_ms=0.0013, tokens_ms=[[64, 3.1]], request_ms=rng.choice([1.7, 25])),
+        **sometimes(rng, 0.7, host_ms=rng.choice([0.3, 10.2, 14]), host_sequence_ms=0.07),
+    }
+    return workload, options, profile
+
+
+def run_in_memory(workload, options, profile_path, **how):
+    """The records, and the step log by column."""
+    batches: list[RecordBatch] = []
+    machine = find_machine(str(profile_path), EngineOptions(**options))
+    simulate(build_schedule(Workload.model_validate(workload)), machine, batches.append, Event(), **how)
+    steps = {}
+    for batch in batches:
+        for name, column in batch.steps.items():
+            steps.setdefault(name, []).extend(column)
+    return [record for batch in batches for record in batch.records], steps
