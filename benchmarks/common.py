@@ -47,4 +47,4 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 def print_machine(gpu: str | None = None) -> None:
     facts = hardware(gpu)
-    print(f"{gpu + ', ' if gpu else ''}{facts['cores']} cores of {facts['cpu']}\n", flush=True)
+    print(f"{gpu + ', ' if gpu else ''}{facts.cores} cores of {facts.cpu}\n", flush=True)

@@ -1,17 +1,14 @@
 """How often `compare` calls a difference between simulated runs that differ only in seed, and finds a real one."""
 
 import argparse
-from threading import Event
 
 from benchmarks.common import print_table
 from cbench.engine.core.config import EngineOptions, Limits
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.profile import Profile
-from cbench.harness.analysis.comparison import compare
-from cbench.harness.analysis.judged import RequestMetrics, judge
-from cbench.harness.results.records import RecordBatch
-from cbench.harness.results.run import run_from_batches
-from cbench.harness.studies.contract import RunOptions, run_info
+from cbench.harness.analysis.comparison import compare_metrics
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.studies.measure import RunSpec, simulate
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.files import workload_from
@@ -20,7 +17,7 @@ SLOTS, STEP_MS, SEQUENCE_MS, MEAN_OUTPUT = 4, 8.0, 0.5, 20
 SATURATED = SLOTS / (MEAN_OUTPUT * (STEP_MS + SLOTS * SEQUENCE_MS) / 1e3)
 
 
-def simulate(seed: int, load: float, requests: int, slowdown: float = 1.0) -> RequestMetrics:
+def run_once(seed: int, load: float, requests: int, slowdown: float = 1.0) -> RequestMetrics:
     lengths = {"prompt_tokens": 32, "output_tokens": {"dist": "lognormal", "mean": MEAN_OUTPUT, "sigma": 0.6}}
     keys = {"seed": seed, "requests": requests, "arrival": {"rate": load * SATURATED}, "slo": {"ttft": "200ms"}}
     workload = workload_from(keys | lengths, "the benchmark")
@@ -29,14 +26,11 @@ def simulate(seed: int, load: float, requests: int, slowdown: float = 1.0) -> Re
         Simulated(Machine(EngineOptions(), profile, Limits(512, SLOTS, 8192, 4096))),
         build_schedule(workload),
     )
-    info, batches = run_info(workload, schedule, target, RunOptions()), list[RecordBatch]()
-    target.run(schedule, "", batches.append, Event())
-    info.status = "complete"
-    return judge(run_from_batches(info, batches))
+    return simulate(target, RunSpec(workload, schedule))
 
 
 def called(a: RequestMetrics, b: RequestMetrics) -> set[str]:
-    return {own["verdict"] for own in compare([a], [b])["metrics"].values()} - {"unclear"}
+    return {str(change.verdict) for change in compare_metrics([a], [b]).values()} - {"unclear"}
 
 
 def main() -> None:
@@ -48,9 +42,9 @@ def main() -> None:
             false = same_seed = other_seed = 0
             for pair in range(pairs):
                 a, b, slow = (
-                    simulate(2 * pair, load, requests),
-                    simulate(2 * pair + 1, load, requests),
-                    simulate(2 * pair, load, requests, 1.1),
+                    run_once(2 * pair, load, requests),
+                    run_once(2 * pair + 1, load, requests),
+                    run_once(2 * pair, load, requests, 1.1),
                 )
                 false += bool(called(a, b))
                 same_seed += "worse" in called(a, slow)

@@ -5,7 +5,7 @@ from cbench._checkout import CHECKOUT
 if CHECKOUT:
     __path__.append(str(CHECKOUT))
 
-from cbench.harness.api import Result, load, run
+from cbench.harness.api import Result, StudyResult, capacity, compare, load, run, sweep
 from cbench.harness.errors import BadInput, CbenchError
 
-__all__ = ["BadInput", "CbenchError", "Result", "load", "run"]
+__all__ = ["BadInput", "CbenchError", "Result", "StudyResult", "capacity", "compare", "load", "run", "sweep"]

@@ -1,16 +1,22 @@
-"""The Python API, which the package `cbench` gives its public names."""
+"""The Python API, which the package `cbench` gives its public names. Heavy imports wait for the first call."""
 
-import copy
+import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+from cbench.harness.errors import BadInput, CbenchError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_LATENCIES = ["ttft_s", "ttft_from_send_s", "tpot_s", "max_itl_s", "e2e_s"]
+    from cbench.harness.options.study import StudyOptions
+
+StrPath = str | os.PathLike[str]
+WorkloadSource = StrPath | Mapping[str, object] | None
+_KEYWORD_ALIASES = {"set": "settings", "headers": "header"}
 
 
 @dataclass(frozen=True)
@@ -18,72 +24,197 @@ class Result:
     """A run folder in memory."""
 
     folder: Path
-    summary: dict[str, Any] = field(repr=False)
+    summary: dict[str, Any] = field(repr=False)  # as in summary.json
     requests: "pd.DataFrame" = field(repr=False)  # a row for each request, with its latencies
     events: "pd.DataFrame" = field(repr=False)  # a row for each token-bearing event: id, time_s, tokens
     steps: "pd.DataFrame | None" = field(repr=False)
     server_metrics: "pd.DataFrame | None" = field(repr=False)
 
 
-def load(folder: str | os.PathLike[str]) -> Result:
-    """Read a run folder. Nothing in it is changed."""
-    import numpy as np
-    import pandas as pd
+@dataclass(frozen=True)
+class StudyResult:
+    """A study's folder in memory. The keys of its JSON file are attributes too: `best`, `rate_per_s`, `interval`."""
 
-    from cbench.harness.analysis.judged import judge
-    from cbench.harness.analysis.summary import summarize
-    from cbench.harness.results.run import read_run
+    folder: Path
+    kind: str  # sweep, capacity, tune or compare
+    summary: dict[str, Any] = field(repr=False)  # as in sweep.json and the like
 
-    judged = judge(stored := read_run(Path(folder)))
-    good = judged["good"] if judged.has_slo else None
-    requests = stored.requests.assign(good=good, **{name: judged[name] for name in _LATENCIES})
-    ids = np.repeat(requests["id"].to_numpy(), stored.events.counts)
-    events = pd.DataFrame({"id": ids, "time_s": stored.events.times, "tokens": stored.events.tokens})
-    return Result(Path(folder), summarize(judged), requests, events, stored.steps, stored.samples)
+    @property
+    def points(self) -> "pd.DataFrame":
+        """A row for each point, probe or candidate. Nested keys are joined by dots, as in `latency_ms.ttft.p95`."""
+        import pandas as pd
+
+        rows = next(
+            self.summary[key] for key in ("points", "probes", "candidates", "comparisons") if key in self.summary
+        )
+        return pd.json_normalize(rows)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["summary"][name]
+        except KeyError:
+            raise AttributeError(name) from None
 
 
-def run(
-    workload: str | os.PathLike[str] | dict[str, Any] = "chat",
-    *,
-    url: str | Sequence[str] = (),
-    simulate: str | os.PathLike[str] | None = None,
-    out: str | os.PathLike[str] | None = None,
-    rate: float | str | None = None,
-    requests: int | None = None,
-    duration: str | None = None,
-    seed: int | None = None,
-    slo: str | None = None,
-    same_prompts: bool = False,
-    **engine: Any,
-) -> Result:
-    """Do what `cbench run` does. Further keywords are engine options, such as `token_budget=256`."""
-    from cbench.harness.client.options import ClientOptions
-    from cbench.harness.errors import CbenchError
-    from cbench.harness.studies import run as running
-    from cbench.harness.studies.contract import RunOptions
+def load(folder: StrPath) -> Any:
+    """Read a run's folder as a Result, or a study's as a StudyResult. Nothing in it is changed."""
+    from cbench.harness.results.studies import study_kind
+
+    kind = study_kind(Path(folder))
+    return _load_study(Path(folder), kind) if kind else _load_run(Path(folder))
+
+
+def run(workload: WorkloadSource = None, **options: Any) -> Result:
+    """Do what `cbench run` does. Keywords are its options, such as `url=`, `rate=4` or `token_budget=256`."""
     from cbench.harness.studies.progress import Progress
-    from cbench.harness.targets.choice import TargetChoice
-    from cbench.harness.workload.spec.files import load_workload, workload_from
-    from cbench.harness.workload.spec.overrides import Overrides
+    from cbench.harness.studies.run import run as run_study
 
-    rate_text, count, seed_text = (None if value is None else str(value) for value in (rate, requests, seed))
-    overrides = Overrides(rate_text, count, duration, seed_text, slo)
-    if isinstance(workload, dict):
-        loaded = workload_from(copy.deepcopy(workload), "the workload", overrides)
-    else:
-        loaded = load_workload(os.fspath(workload), overrides)
-    urls = [url] if isinstance(url, str) else list(url)
-    client = (
-        ClientOptions(model=engine.pop("model", None), api_key=os.environ.get("OPENAI_API_KEY"))
-        if urls
-        else ClientOptions()
-    )
-    choice = TargetChoice(urls, os.fspath(simulate) if simulate else None, None, engine, client)
-    [result] = running.run(
-        loaded, choice, Path(out) if out else None, RunOptions(same_prompts), Progress(), probe=rate is not None
-    )
+    [result] = run_study(_study_options(workload, options), Progress())
     if result.was_interrupted:
         raise KeyboardInterrupt
     if result.failure:
         raise CbenchError(f"{result.failure}; the records so far are in {result.folder}")
-    return load(result.folder)
+    return _load_run(result.folder)
+
+
+def sweep(
+    workload: WorkloadSource = None,
+    *,
+    vary: Mapping[str, Sequence[object]] | Sequence[str] = (),
+    by: Literal["goodput", "capacity"] = "goodput",
+    capacity_time: str | None = None,
+    repeats: int = 1,
+    shortlist: int | None = None,
+    resume: bool = False,
+    **options: Any,
+) -> StudyResult:
+    """Do what `cbench sweep` does. Options take lists, like `max_seqs=[64, 256]` or `vary={"arrival.cv": [1, 3]}`."""
+    from cbench.harness.options.workload import parsed
+    from cbench.harness.studies.progress import Progress
+    from cbench.harness.studies.sweep import SweepOptions
+    from cbench.harness.studies.sweep import sweep as sweep_study
+    from cbench.harness.workload.spec.units import parse_seconds
+
+    capacity_time_s = parsed("capacity_time", capacity_time, parse_seconds) if capacity_time else None
+    how = SweepOptions(_as_assignments(vary), by, capacity_time_s, repeats, shortlist, resume)
+    return _load_study(sweep_study(_study_options(workload, options), how, Progress())[0], "sweep")
+
+
+def capacity(
+    workload: WorkloadSource = None,
+    *,
+    search: Literal["rate", "concurrency"] = "rate",
+    precision: float | str = 0.03,
+    max_rate: float = float("inf"),
+    **options: Any,
+) -> StudyResult:
+    """Do what `cbench capacity` does."""
+    from cbench.harness.studies.capacity import CapacityOptions
+    from cbench.harness.studies.capacity import capacity as capacity_study
+    from cbench.harness.studies.progress import Progress
+
+    how = CapacityOptions(search, _as_fraction("precision", precision), max_rate)
+    return _load_study(capacity_study(_study_options(workload, options), how, Progress())[0], "capacity")
+
+
+def compare(
+    *runs: Result | StudyResult | StrPath,
+    out: StrPath | None = None,
+    metric: Sequence[str] = (),
+    min_effect: float | str = 0.05,
+) -> StudyResult:
+    """Do what `cbench compare` does, on results or their folders."""
+    from cbench.harness.studies.compare import compare as compare_study
+
+    names = [os.fspath(side.folder if isinstance(side, Result | StudyResult) else side) for side in runs]
+    metrics = metric.split(",") if isinstance(metric, str) else metric
+    folder, _ = compare_study(names, Path(out) if out else None, metrics, _as_fraction("min_effect", min_effect))
+    return _load_study(folder, "compare")
+
+
+def _load_run(folder: Path) -> Result:
+    import numpy as np
+    import pandas as pd
+
+    from cbench.harness.analysis.request_metrics import request_metrics
+    from cbench.harness.analysis.summary import summarize
+    from cbench.harness.metrics import REQUEST_LATENCIES
+    from cbench.harness.results.run import read_run
+
+    stored = read_run(folder)
+    metrics = request_metrics(stored)
+    # first_answer_s stays the time that the record holds.
+    latencies = {f"{name}_s": metrics[f"{name}_s"] for name in REQUEST_LATENCIES if f"{name}_s" not in stored.requests}
+    good = metrics.verdicts.good if metrics.verdicts.has_slo.all() else metrics.good
+    ids = np.repeat(stored.requests["id"].to_numpy(), stored.events.counts)
+    events = pd.DataFrame({"id": ids, "time_s": stored.events.times, "tokens": stored.events.tokens})
+    requests = stored.requests.assign(good=good, **latencies)
+    return Result(folder, _as_json(summarize(metrics)), requests, events, stored.steps, stored.samples)
+
+
+def _load_study(folder: Path, kind: str) -> StudyResult:
+    from cbench.harness.results.studies import read_study
+
+    return StudyResult(folder, kind, _as_json(read_study(folder, kind)))
+
+
+def _as_json(result: object) -> Any:
+    import msgspec
+
+    return msgspec.json.decode(msgspec.json.encode(result, enc_hook=lambda value: value.tolist()))
+
+
+def _study_options(workload: WorkloadSource, keywords: Mapping[str, object]) -> "StudyOptions":
+    """Each keyword goes to the group of options that has it, and the rest to the engine."""
+    from cbench.harness.options.study import StudyOptions
+    from cbench.harness.options.target import TargetFlags
+    from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides
+
+    given = {_KEYWORD_ALIASES.get(name, name): value for name, value in keywords.items() if value not in (None, (), [])}
+    inline = dict(workload) if isinstance(workload, Mapping) else None
+    if workload is not None and inline is None:
+        given["workload"] = workload
+    out, serve_cmd = given.pop("out", None), given.pop("serve_cmd", None)
+
+    def take(group: Any) -> Any:
+        names = [option for option in fields(group) if option.name in given]
+        return group(**{option.name: _as_option(given.pop(option.name), option.type) for option in names})
+
+    source, overrides, target = take(WorkloadFlags), take(WorkloadOverrides), take(TargetFlags)
+    settings: dict[str, Any] = {
+        name: _as_text(value) if isinstance(value, list | tuple | range | os.PathLike) else value
+        for name, value in given.items()
+    }
+    folder = Path(str(out)) if out else None
+    return StudyOptions(source, overrides, target, settings, folder, inline, str(serve_cmd) if serve_cmd else None)
+
+
+def _as_option(value: object, annotation: Any) -> object:
+    """A Python value, as the command line would have given it for an option of that type."""
+    kind = annotation.__origin__
+    if kind == list[str] | None:
+        return _as_assignments(value)
+    if kind == Path | None:
+        return Path(str(value.folder if isinstance(value, Result) else value))
+    return _as_text(value) if kind in (str, str | None) else value
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list | tuple | range):
+        return ",".join(map(_as_text, value))
+    return json.dumps(value) if isinstance(value, bool | Mapping) else str(value)
+
+
+def _as_assignments(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{key}={_as_text(inner)}" for key, inner in value.items()]
+    return list(map(str, value)) if isinstance(value, list | tuple) else [str(value)]
+
+
+def _as_fraction(name: str, value: float | str) -> float:
+    from cbench.harness.workload.spec.units import parse_fraction
+
+    try:
+        return parse_fraction(value)
+    except ValueError as error:
+        raise BadInput(f"{name}: {error}") from error

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 UNKNOWN = "–"
@@ -45,6 +45,22 @@ def pluralize(count: int, noun: str) -> str:
 
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def option_words(settings: Mapping[str, object]) -> list[str]:
+    """Settings as the words of a command line."""
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            text = f"{value:g}" if isinstance(value, float) else str(value)
+            words += ["--set", f"{name}={text}"] if "." in name else [flag(name), text]
+    return words
+
+
+def as_flags(settings: Mapping[str, object]) -> str:
+    return " ".join(option_words(settings))
 
 
 def plain(text: str) -> str:

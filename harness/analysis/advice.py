@@ -1,121 +1,98 @@
-"""What to try against each cause of misses, and what can be said of a server that keeps no step log."""
+"""A rule of thumb against each cause of SLO misses, and what can be said of a server that keeps no step log."""
 
-from typing import Any
+import pandas as pd
 
-from cbench.harness.analysis.judged import RequestMetrics
+from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import milliseconds, percent, pluralize
-
-CAUSES = {
-    "slot": "waiting for a slot",
-    "budget": "waiting for the token budget",
-    "kv": "waiting for KV space",
-    "group": "waiting for the running group to end",
-    "own_prefill": "their own prefill",
-    "others_prefill": "slowed by others' prefill",
-    "large_batch": "slowed by a large batch",
-    "own_decoding": "their own decoding",
-    "preempted": "preempted",
-    "client": "held in the client",
-    "queue_full": "turned away by a full queue",
-    "failed": "failed",
-}
+from cbench.harness.results.summary import Summary
 
 
-def advise(cause: str, judged: RequestMetrics) -> dict[str, str | None]:
-    """`try` holds options for the next run, and `advice` the reason."""
-    engine, steps = judged.run.info.contract["engine_options"], judged.run.steps
-    assert steps is not None
-    budget, slots = engine["token_budget"], engine["max_seqs"]
-    more_cache = f"--kv-tokens {2 * engine['kv_tokens']}"
-    options: str | None
+def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]:
+    """Options for the next run, if any would help, and the reason."""
+    engine, steps = metrics.run.info.config.target.engine, metrics.run.steps
+    assert engine and steps is not None
+    budget, max_seqs = engine.token_budget, engine.max_seqs
+    more_cache = f"--kv-tokens {2 * engine.kv_tokens}"
+    cache_had_room = steps["kv_used_tokens"].max() < 0.9 * engine.kv_tokens
+    options: str | None = None
     match cause:
         case "slot":
-            options = f"--max-seqs {2 * slots}" + (f" --token-budget {4 * slots}" if budget < 4 * slots else "")
-            reason = f"All {slots} slots were taken."
+            options = f"--max-seqs {2 * max_seqs}"
+            if budget < 4 * max_seqs:
+                options += f" --token-budget {4 * max_seqs}"
+            reason = f"The batch was at its limit of {max_seqs} running sequences."
         case "budget":
             options, reason = f"--token-budget {2 * budget}", f"Steps of {budget} tokens were full."
         case "kv":
             options, reason = more_cache, "The KV cache had no room for them."
-        case "preempted" if engine["policy"] in ("priority", "deadline") and _kv_peak(steps, engine) < 0.9:
-            options, reason = f"--max-seqs {2 * slots}", "More urgent requests took their slots."
+        case "preempted" if engine.policy in ("priority", "deadline") and cache_had_room:
+            options, reason = f"--max-seqs {2 * max_seqs}", "Requests of higher priority preempted them."
         case "preempted":
             options, reason = more_cache, "The KV cache filled up. With no memory to spare, try --on-full swap or wait."
         case "group":
-            options, reason = "--batching continuous", "A baseline admits nobody until its whole group has ended."
+            options, reason = "--batching continuous", "Static batching admits no request until the batch has ended."
         case "others_prefill":
-            smaller = _budget_within_limits(judged)
-            options = f"{'' if engine['prefill'] == 'chunked' else '--prefill chunked '}--token-budget {smaller}"
-            reason = "Steps that held other requests' prompts were long. Smaller steps cost some TTFT."
-        case "own_prefill" if engine["batching"] == "padded":
-            options, reason = "--batching continuous", "Padded batching holds every reply until its group has ended."
-        case "own_prefill" if judged.table["prompt_tokens"][judged["broke_ttft"]].median() > budget:
-            options, reason = f"--token-budget {2 * budget}", "Their prompts took several steps."
+            options = f"--token-budget {_budget_within_limits(metrics, steps)}"
+            if engine.prefill != "chunked":
+                options = f"--prefill chunked {options}"
+            reason = "Steps with other requests' prefills were long. Smaller steps cost some TTFT."
+        case "own_prefill" if engine.batching == "padded":
+            options, reason = "--batching continuous", "Padded batching holds each response until its batch has ended."
+        case "own_prefill" if metrics.table["prompt_tokens"][metrics.verdicts.exceeded["ttft"]].median() > budget:
+            options, reason = f"--token-budget {2 * budget}", "Their prefills took several steps."
         case "large_batch":
-            options = f"--max-seqs {_batch_within_limits(judged)}"
-            reason = "Steps slow down as they fill. Fewer slots move that wait into the queue."
+            options = f"--max-seqs {_batch_within_limits(metrics, steps)}"
+            reason = "Decode steps slow down as the batch grows. A smaller batch moves that wait into the queue."
         case "own_prefill" | "own_decoding":
-            options, reason = (
-                None,
-                "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit.",
-            )
+            reason = "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit."
         case "client":
-            options, reason = None, "Raise max_concurrency if the workload sets it, and otherwise --workers."
+            reason = "Raise max_concurrency if the workload sets it, and otherwise --workers."
         case "queue_full":
-            options, reason = (
-                f"--max-queue {2 * (engine['max_queue'] or 4)}",
-                "A longer queue turns refusals into waits.",
-            )
+            options = f"--max-queue {2 * (engine.max_queue or 4)}"
+            reason = "A longer queue turns rejections into waits."
         case _:
-            options, reason = None, "See their errors."
-    if cause in ("slot", "budget", "kv") and engine["policy"] == "fcfs" and len(judged.run.info.classes) > 1:
-        reason += " All classes share one queue; --policy fair or priority can shield one from another."
-    return {"try": options, "advice": reason}
+            reason = "See their errors."
+    if cause in ("slot", "budget", "kv") and engine.policy == "fcfs" and len(metrics.run.info.classes) > 1:
+        reason += " All classes share one queue; --policy fair or priority can isolate one from another."
+    return options, reason
 
 
-def _kv_peak(steps: Any, engine: dict[str, Any]) -> float:
-    return float(steps["kv_used_tokens"].max() / engine["kv_tokens"])
-
-
-def _budget_within_limits(judged: RequestMetrics) -> int:
-    """The largest power of two below today's steps whose steps should keep the limits on gaps."""
-    steps = judged.run.steps
-    assert steps is not None
-    tokens = steps["prefill_tokens"] + steps["decode_tokens"]
+def _budget_within_limits(metrics: RequestMetrics, steps: pd.DataFrame) -> int:
+    """The largest power of two below this run's steps whose steps should meet the limits on TPOT and max ITL."""
+    limits_s, tokens = metrics.verdicts.limits_s, steps["prefill_tokens"] + steps["decode_tokens"]
     largest = steps[tokens >= tokens.max() / 2]
     token_s = (largest["duration_s"] / tokens[largest.index]).median()
-    fitting = min(judged["max_itl_limit_s"].min(), 2 * judged["tpot_limit_s"].min()) * 0.7 / token_s
+    fitting = min(limits_s["max_itl"].min(), 2 * limits_s["tpot"].min()) * 0.7 / token_s
     return 1 << max(int(min(fitting, tokens.max() / 2)).bit_length() - 1, 4)
 
 
-def _batch_within_limits(judged: RequestMetrics) -> int:
-    """A batch smaller than today's, whose decode steps should keep the limits on gaps."""
-    steps = judged.run.steps
-    assert steps is not None
-    usual = steps.groupby("sequences")["duration_s"].median()
-    fitting = usual.index[usual.cummax() <= 0.9 * min(judged["max_itl_limit_s"].min(), judged["tpot_limit_s"].min())]
+def _batch_within_limits(metrics: RequestMetrics, steps: pd.DataFrame) -> int:
+    """A batch smaller than this run's, whose decode steps should meet the limits on TPOT and max ITL."""
+    limits_s, step_s = metrics.verdicts.limits_s, steps.groupby("sequences")["duration_s"].median()
+    fitting = step_s.index[step_s.cummax() <= 0.9 * min(limits_s["max_itl"].min(), limits_s["tpot"].min())]
     return max(min(int(steps["sequences"].quantile(0.9)) // 2, max(fitting, default=1)), 1)
 
 
-def evidence(judged: RequestMetrics, summary: dict[str, Any]) -> list[str]:
+def evidence(metrics: RequestMetrics, summary: Summary) -> list[str]:
     """Facts about the misses at a server that gives no step log. They do not add up to a cause."""
-    misses = judged.table[judged["counted"] & ~judged["attained"]]
-    if not judged.has_slo or not len(misses):
+    missed = metrics.verdicts.missed
+    if not missed.any():
         return []
-    engine, queue, late = summary["engine"], summary["latency_ms"]["queue"], misses[misses["broke_ttft"]]
+    engine, latency_ms = summary.engine, summary.latency_ms
+    late = metrics.table[missed & metrics.verdicts.exceeded["ttft"]]
+    in_client = (late["ttft_s"] - late["ttft_from_send_s"]).sum() / (late["ttft_s"].sum() or 1)
     facts = []
-    if failed := int(misses["outcome"].isin(["error", "timeout", "rejected"]).sum()):
-        facts.append(f"{failed:,} of the {len(misses):,} that missed failed or were refused.")
-    if (late_s := late["ttft_s"].sum()) and (held := (late["ttft_s"] - late["ttft_from_send_s"]).sum() / late_s) > 0.05:
-        facts.append(f"Late first tokens spent {percent(held)} of their wait in the client, before the send.")
-    if len(late) and queue["mean"] is not None:
-        mean_ttft = milliseconds(summary["latency_ms"]["ttft"]["mean"])
-        facts.append(
-            f"The server reports a mean queue time of {milliseconds(queue['mean'])}, of a mean TTFT of {mean_ttft}."
-        )
-    if engine["peak_waiting"] is not None:
-        facts.append(f"When its metrics were read, at most {pluralize(int(engine['peak_waiting']), 'request')} waited.")
-    if engine["peak_kv_usage"] is not None:
-        facts.append(f"Its KV cache was at most {percent(engine['peak_kv_usage'])} full.")
-    if engine["preemptions"] is not None:
-        facts.append(f"It counted {pluralize(engine['preemptions'], 'preemption')}.")
+    if failed := int((missed & metrics.outcomes.failed).sum()):
+        facts.append(f"{failed:,} of the {missed.sum():,} that missed failed or were rejected.")
+    if in_client > 0.05:
+        facts.append(f"Late first tokens spent {percent(in_client)} of their wait in the client, before the send.")
+    if len(late) and latency_ms["queue"].mean is not None:
+        queue, ttft = milliseconds(latency_ms["queue"].mean), milliseconds(latency_ms["ttft"].mean)
+        facts.append(f"The server reports a mean queue time of {queue}, of a mean TTFT of {ttft}.")
+    if engine.peak_waiting is not None:
+        facts.append(f"When its metrics were read, at most {pluralize(int(engine.peak_waiting), 'request')} waited.")
+    if engine.peak_kv_usage is not None:
+        facts.append(f"Its KV cache was at most {percent(engine.peak_kv_usage)} full.")
+    if engine.preemptions is not None:
+        facts.append(f"It counted {pluralize(engine.preemptions, 'preemption')}.")
     return [*facts, "This server gives no step log, so the time of a miss cannot be split into causes."]

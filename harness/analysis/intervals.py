@@ -1,137 +1,178 @@
-"""Confidence intervals that allow for the correlation between neighbouring requests.
+"""Confidence intervals for the long-run value of a run's metrics, and the warning for a run that cannot bound them."""
 
-A run is cut into ten stretches. Neighbours share a queue, but stretches are close to independent, so the spread of a
-figure over the stretches gives its standard error.
-"""
-
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import ndtri
 
-from cbench.harness.analysis.figures import PERCENTILES, attainment, goodput
-from cbench.harness.analysis.judged import Mask, RequestMetrics
-from cbench.harness.analysis.live import SLACK_S
-from cbench.harness.arrays import Floats
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.analysis.statistics import Series, binomial_interval, half_width
+from cbench.harness.analysis.steady_state import Window
+from cbench.harness.arrays import Floats, Mask
+from cbench.harness.formatting import number, pluralize, seconds
+from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, METRICS, PERCENTILES, percentile_name
+from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.summary import Interval
 
-STRETCHES = 10
-_REACH = 3.0  # in standard errors
-COMPARED_LATENCIES = ("queue", "ttft", "itl", "tpot", "e2e")
+NUM_BATCHES = 10
+_MIN_BATCHES = 5
+MIN_EFFECTIVE_SAMPLES = 10.0
+# A latency that varies little is bounded by fewer samples, since a queue that could run away would show as spread.
+_NARROW_SPREAD, _MIN_NARROW_SAMPLES = 2.0, 1.5
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """In the metric's unit. An end that the run cannot bound is infinite."""
+
     value: float
-    stretches: Floats  # NaN where a stretch has nothing to go on
-    least_variance: float = 0.0
-
-    def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value - other.value, self.stretches - other.stretches)
-
-    @property
-    def degrees(self) -> int:
-        return int(np.isfinite(self.stretches).sum()) - 1
-
-    @property
-    def variance(self) -> float:
-        """Around the whole run's value, since a tail percentile of a short stretch is biased. NaN if unknown."""
-        if self.degrees < 4:
-            return np.nan
-        squares = float(np.nansum((self.stretches - self.value) ** 2))
-        return max(squares / (self.degrees * (self.degrees + 1)), self.least_variance)
+    low: float
+    high: float
+    length_factor: float = 1.0  # how many times longer the run must be to bound it
 
 
-def half_width(variance: float, degrees: float, confidence: float = 0.95) -> float:
-    return float(stdtrit(max(degrees, 1), (1 + confidence) / 2) * np.sqrt(variance))
+def batch_means_variance(value: float, batch_values: Floats) -> tuple[float, int]:
+    """The variance of `value` and its degrees of freedom, from its value in each batch. Infinite with too few."""
+    count = int(np.isfinite(batch_values).sum())
+    if count < _MIN_BATCHES:
+        return math.inf, 1
+    return float(np.nansum((batch_values - value) ** 2)) / (count * (count - 1)), count - 1
 
 
-def estimates(judged: RequestMetrics, rank: Floats | None = None) -> dict[str, Estimate]:
-    """`rank` places each request between 0 and 1; by default in order of arrival."""
-    count = len(judged.table)
-    stretch = np.floor((np.arange(count) / max(count, 1) if rank is None else rank) * STRETCHES)
-    parts = [stretch == index for index in range(STRETCHES)]
-    found: dict[str, Estimate] = {}
-    for name in COMPARED_LATENCIES:
-        found |= {f"{name}_{label}_ms": own for label, own in _percentiles(judged, name, parts).items()}
-    if judged.busy_s:
-        found["requests_per_s"] = _rate(judged, judged["ok"])
-        found["output_tokens_per_s"] = _rate(judged, judged["ok"] * judged["output_tokens"])
-    if judged.has_slo:
-        shares = np.array([attainment(judged, rows) for rows in (judged.everyone, *parts)], float)
-        found["attainment"] = Estimate(float(shares[0]), shares[1:])
-        found["goodput_per_s"] = _goodput(judged)
-    return {name: estimate for name, estimate in found.items() if np.isfinite(estimate.value)}
+class RunEstimates:
+    """For the requests in `rows`."""
+
+    def __init__(self, metrics: RequestMetrics, rows: Mask, *, is_overloaded: bool, confidence: float = 0.95) -> None:
+        self.metrics, self._rows, self.is_overloaded, self._confidence = metrics, rows, is_overloaded, confidence
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        found: dict[str, Estimate] = {}
+        for name in HEADLINE_LATENCIES:
+            if len(latencies := self.metrics.latencies(name, self._rows)):
+                series = Series(latencies)
+                for label, percentile in PERCENTILES.items():
+                    found[percentile_name(name, label)] = self._percentile(name, series, percentile / 100)
+        for name, (value, batch_values) in self.rate_batches.items():
+            half = half_width(*batch_means_variance(value, batch_values), self._confidence)
+            found[name] = Estimate(value, max(value - half, 0.0) if math.isfinite(half) else -half, value + half)
+        if attainment := self._attainment():
+            found["attainment"] = attainment
+        return found
+
+    def intervals(self) -> dict[str, Interval]:
+        return {
+            name: Interval(*(end if math.isfinite(end) else None for end in (estimate.low, estimate.high)))
+            for name, estimate in self.estimates.items()
+        }
+
+    def _percentile(self, name: str, series: Series, fraction: float) -> Estimate:
+        value, (low, high) = series.quantile(fraction), series.quantile_interval(fraction, self._confidence)
+        is_narrow = series.quantile(0.95) <= _NARROW_SPREAD * series.quantile(0.05)
+        length_factor = max(
+            (_MIN_NARROW_SAMPLES if is_narrow else MIN_EFFECTIVE_SAMPLES) / series.effective_samples(),
+            round(1 / (1 - fraction)) / len(series.values),  # at least one sample lies beyond it
+        )
+        if LATENCIES[name].includes_queue:
+            high = max(high, series.quantile(0.5) + self._unseen_queue_s(fraction))
+        if length_factor > 1 or (self.is_overloaded and LATENCIES[name].includes_queue):
+            high = math.inf
+        value_ms, low_ms, high_ms = (round(1e3 * max(end, 0.0), 6) for end in (value, low, high))
+        return Estimate(value_ms, low_ms, high_ms, length_factor)
+
+    def _unseen_queue_s(self, fraction: float) -> float:
+        """A lucky run never fills the batch. The normal tail of its occupancy says how long the queue could get."""
+        engine, occupancy = self.metrics.run.info.config.target.engine, self._occupancy
+        if not engine or not occupancy or occupancy.quantile(0.8) >= engine.max_seqs:
+            return 0.0
+        z, margin = ndtri(fraction), ndtri((1 + self._confidence) / 2)
+        error = math.sqrt((1 + z**2 / 2) / occupancy.effective_samples())
+        waiting = occupancy.values.mean() + (z + margin * error) * occupancy.values.std() - engine.max_seqs
+        return float(max(waiting, 0) * (self.metrics.goodput_span_s or 0) / len(occupancy.values))
+
+    @cached_property
+    def _occupancy(self) -> Series | None:
+        """The requests in flight that each arrival found, in an open loop."""
+        if self.metrics.run.info.offered_s is None or not len(self.metrics.table):
+            return None
+        timings = self.metrics.timings
+        ended = np.searchsorted(np.sort(timings.ended_s), timings.scheduled_s, side="right")
+        return Series((np.arange(len(ended)) - ended).astype(float))
+
+    def _attainment(self) -> Estimate | None:
+        verdicts, counted = self.metrics.verdicts, self._rows & self.metrics.verdicts.counted
+        if not counted.any():
+            return None
+        series, value = Series(verdicts.slo_scale[counted]), float(verdicts.attained[counted].mean())
+        low, high = binomial_interval(value, series.effective_samples(verdicts.missed[counted]), self._confidence)
+        return Estimate(value, -math.inf if self.is_overloaded else low, high)
+
+    @cached_property
+    def rate_batches(self) -> dict[str, tuple[float, Floats]]:
+        """Each rate, and its value in each of ten equal spans of time."""
+        metrics = self.metrics
+        if not metrics.busy_s:
+            return {}
+        ok, good = self._rows & metrics.outcomes.ok, self._rows & metrics.verdicts.good
+        amounts = {"requests_per_s": ok.astype(float), "output_tokens_per_s": ok * metrics.timings.output_tokens}
+        rates = {name: self._throughput_batches(amount, metrics.busy_s) for name, amount in amounts.items()}
+        if (self._rows & metrics.verdicts.has_slo).any() and (span_s := metrics.goodput_span_s):
+            if metrics.run.info.offered_s is None:
+                rates["goodput_per_s"] = self._throughput_batches(good.astype(float), span_s)
+            else:
+                counts = np.histogram(metrics["scheduled_s"][good], NUM_BATCHES, (0, span_s))[0]
+                rates["goodput_per_s"] = counts * NUM_BATCHES / span_s
+        has_batches = self._rows.sum() >= NUM_BATCHES
+        return {name: (float(v.mean()), v if has_batches else np.full_like(v, np.nan)) for name, v in rates.items()}
+
+    def _throughput_batches(self, amounts: Floats, span_s: float) -> Floats:
+        """A request's amount is spread evenly from its first token to its last."""
+        timings, rows = self.metrics.timings, amounts > 0
+        first, last = timings.first_token_s[rows], timings.last_token_s[rows]
+        edges = timings.scheduled_s.min() + np.linspace(0, span_s, NUM_BATCHES + 1)[1:-1]
+        done = [(amounts[rows] * ((edge - first) / np.maximum(last - first, 1e-9)).clip(0, 1)).sum() for edge in edges]
+        return np.diff([0, *done, amounts.sum()]) * NUM_BATCHES / span_s
 
 
-def intervals(judged: RequestMetrics) -> dict[str, list[float] | None]:
-    """95% intervals for the summary."""
-    found: dict[str, list[float] | None] = {}
-    for name, estimate in estimates(judged).items():
-        half = half_width(estimate.variance, estimate.degrees)
-        found[name] = [max(estimate.value - half, 0.0), estimate.value + half] if np.isfinite(half) else None
-        if name == "attainment":  # stretches with no miss have no spread, yet prove only so much
-            low, high = wilson(estimate.value, int(judged["counted"].sum()))
-            wide = found[name] or [low, high]
-            found[name] = [min(wide[0], low), min(max(wide[1], high), 1.0)]
-    return found
+def convergence_warnings(groups: list[RunEstimates], window: Window | None) -> list[RunWarning]:
+    """`groups` are the whole run and then its classes. An offline batch has no long run to converge to."""
+    metrics = groups[0].metrics
+    info = metrics.run.info
+    if not window or all(traffic.process == "offline" for traffic in info.classes.values()):
+        return []
+    if groups[0].is_overloaded:
+        message = "Not converged: the queue was still growing, so no longer run at this load would bound its latencies."
+        return [RunWarning("not_converged", message)]
+    factors: dict[str, float] = {}
+    for group in groups:
+        for name, estimate in group.estimates.items():
+            if estimate.length_factor > 1 and not name.startswith("queue"):  # queue time is part of TTFT
+                factors[name] = max(factors.get(name, 0), estimate.length_factor)
+    problems, factor = [], max(factors.values(), default=1.0)
+    if factors:
+        problems.append(f"it is too short, or too near saturation, to bound {_name_metrics(list(factors))}")
+    time_scale_s = max(2 * window.ramp_up_s, 2 * (info.period_s or 0))
+    if info.offered_s and time_scale_s > 1.01 * window.end_s:
+        what = "its bursts come round" if info.period_s and info.period_s > window.ramp_up_s else "its load builds up"
+        problems.append(f"{what} over {seconds(time_scale_s / 2)}")
+        factor = max(factor, time_scale_s / window.end_s)
+    if not problems:
+        return []
+    factor = math.ceil(1.5 * factor)  # the estimate is low in a short run
+    needed = f"{pluralize(factor * len(metrics.table), 'request')}, or {seconds(factor * window.end_s)}"
+    message = f"Not converged: {'; '.join(problems)}. It needs at least {number(factor)}× the length: {needed}."
+    return [RunWarning("not_converged", message)]
 
 
-def wilson(share: float, count: int, confidence: float = 0.95) -> tuple[float, float]:
-    z2 = ndtri((1 + confidence) / 2) ** 2 / count
-    centre, half = share + z2 / 2, np.sqrt(z2 * (share * (1 - share) + z2 / 4))
-    return max(float((centre - half) / (1 + z2)), 0.0), min(float((centre + half) / (1 + z2)), 1.0)
-
-
-def _percentiles(judged: RequestMetrics, name: str, parts: list[Mask]) -> dict[str, Estimate]:
-    """Where latencies come in steps or have a long tail, a percentile moves further than its stretches show.
-
-    So its error is at least Woodruff's: how far it would move if its rank were off by that rank's own error.
-    """
-    whole, ranks = judged.latencies(name, judged.everyone), np.array(list(PERCENTILES.values())) / 100
-    if not len(whole):
-        return {}
-    whole.sort()
-    values = _at_ranks(whole, ranks)
-    stretches, excess = np.full((STRETCHES, len(ranks)), np.nan), np.zeros((STRETCHES, len(ranks)))
-    for index, rows in enumerate(parts):
-        if len(own := np.sort(judged.latencies(name, rows))):
-            stretches[index] = _at_ranks(own, ranks)
-            excess[index] = _count_below(own, values) - len(own) * _count_below(whole, values) / len(whole)
-    rank_error = np.sqrt(np.maximum((excess**2).sum(axis=0), len(whole) * ranks * (1 - ranks))) / len(whole)
-    moves = np.abs([_at_ranks(whole, ranks + side * _REACH * rank_error) - values for side in (-1, 1)]).max(axis=0)
-    return {
-        label: Estimate(round(1e3 * float(value), 6), (1e3 * own).round(6), float(1e3 * move / _REACH) ** 2)
-        for label, value, own, move in zip(PERCENTILES, values, stretches.T, moves, strict=True)
-    }
-
-
-def _at_ranks(ordered: Floats, ranks: Floats) -> Floats:
-    """As NumPy's percentiles, without sorting again."""
-    places = ranks.clip(0, 1) * (len(ordered) - 1)
-    below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
-    return below + (above - below) * (places % 1)
-
-
-def _count_below(ordered: Floats, values: Floats) -> Floats:
-    """A tie counts as half."""
-    return (np.searchsorted(ordered, values - SLACK_S) + np.searchsorted(ordered, values + SLACK_S)) / 2
-
-
-def _rate(judged: RequestMetrics, amounts: Floats | Mask) -> Estimate:
-    """The stretches are of time, and a request's amount is spread evenly from its first token to its last."""
-    span, rows = judged.busy_s or np.nan, amounts > 0
-    first, last = judged["first_token_s"][rows], judged["last_token_s"][rows]
-    edges = judged["scheduled_s"].min() + np.linspace(0, span, STRETCHES + 1)[1:-1]
-    done = [(amounts[rows] * ((edge - first) / np.maximum(last - first, 1e-9)).clip(0, 1)).sum() for edge in edges]
-    stretches = np.diff([0, *done, amounts.sum()]) * STRETCHES / span
-    return Estimate(float(amounts.sum() / span), stretches if len(amounts) >= STRETCHES else stretches * np.nan)
-
-
-def _goodput(judged: RequestMetrics) -> Estimate:
-    span = judged.goodput_span_s
-    if not span or judged.run.info.offered_s is None:
-        return _rate(judged, judged["good"]) if span else Estimate(0.0, np.full(STRETCHES, np.nan))
-    counts = np.histogram(judged["scheduled_s"][judged["good"]], STRETCHES, (0, span))[0] * STRETCHES / span
-    return Estimate(
-        goodput(judged, judged.everyone) or 0.0, counts if len(judged.table) >= STRETCHES else counts * np.nan
+def _name_metrics(names: list[str]) -> str:
+    """Percentiles of one latency are named together: TTFT p95 and p99, TPOT p99."""
+    by_latency: dict[str, list[str]] = {}
+    for name in names:
+        latency, _, percentile = METRICS[name].label.rpartition(" ")
+        by_latency.setdefault(latency, []).append(percentile)
+    return ", ".join(
+        latency if len(percentiles) == len(PERCENTILES) else f"{latency} {' and '.join(percentiles)}"
+        for latency, percentiles in by_latency.items()
     )

@@ -1,18 +1,21 @@
-"""Running totals while a run goes on."""
+"""Running totals while a run goes on. Nothing here imports pandas, which would delay the first request."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from cbench.harness.analysis.slo import Outcomes, check_requests
+from cbench.harness.arrays import Floats
+from cbench.harness.metrics import LATENCIES, Timings
 from cbench.harness.results.folder import ClassInfo
-from cbench.harness.results.histograms import new_histogram
-from cbench.harness.results.records import Record, RecordBatch
+from cbench.harness.results.histograms import add_seconds, new_histogram
+from cbench.harness.results.records import CLIENT_FAULT, Record, RecordBatch
 
-SLACK_S = 1e-9  # a latency that equals its limit keeps it, whatever the rounding
+_MAX_PENDING, _MAX_PENDING_S = 2000, 0.5  # records are checked in groups, which keeps NumPy's overhead off the client
 
 
-class Live:
+class LiveMetrics:
     def __init__(self, classes: dict[str, ClassInfo], planned: int | None, span_s: float | None) -> None:
         self.classes, self.planned, self.span_s = classes, planned, span_s
         self.outcomes: Counter[str] = Counter()
@@ -20,36 +23,57 @@ class Live:
         self.tokens = self.in_flight = 0
         self.now_s = self.heard_s = 0.0
         self.on_change: Callable[[], None] = lambda: None
+        self._class_ids = {name: index for index, name in enumerate(classes)}
         self._ttft = new_histogram()
+        self._pending: list[Record] = []
+        self._checked_s = 0.0
 
     def add(self, batch: RecordBatch) -> None:
         self.now_s = max(self.now_s, batch.now_s)
         self.heard_s = max(self.heard_s, batch.heard_s or 0)
-        self.in_flight = self.in_flight if batch.in_flight is None else batch.in_flight
+        if batch.in_flight is not None:
+            self.in_flight = batch.in_flight
         for record in batch.records:
             self.outcomes[record.outcome] += 1
             self.tokens += record.output_tokens
-            if record.outcome == "ok":
-                latencies = record_latencies(record)
-                self._ttft.record_value(max(round(latencies["ttft"] * 1e6), 0))
-                limits = self.classes[record.traffic_class].limits_s
-                self.misses[record.traffic_class] += any(latencies[n] > limit + SLACK_S for n, limit in limits.items())
-            elif record.outcome not in ("cancelled", "unfinished"):
-                self.misses[record.traffic_class] += 1
+        self._pending += batch.records
+        if len(self._pending) >= _MAX_PENDING or (self._pending and self.now_s - self._checked_s >= _MAX_PENDING_S):
+            self._check_pending()
         self.on_change()
 
     def ttft_ms(self, percentile: float) -> float | None:
-        return self._ttft.get_value_at_percentile(percentile) / 1e3 if self.outcomes["ok"] else None
+        return self._ttft.get_value_at_percentile(percentile) / 1e3 if self._ttft.get_total_count() else None
+
+    def _check_pending(self) -> None:
+        records, self._pending, self._checked_s = self._pending, [], self.now_s
+        timings, outcome = record_timings(records), np.array([record.outcome for record in records])
+        client_fault = np.array([record.code == CLIENT_FAULT for record in records])
+        outcomes = Outcomes(outcome == "ok", outcome == "cancelled", outcome == "unfinished", client_fault)
+        class_ids = np.array([self._class_ids[record.traffic_class] for record in records])
+        verdicts = check_requests(timings, outcomes, list(self.classes.values()), class_ids)
+        self.misses.update(records[row].traffic_class for row in np.flatnonzero(verdicts.missed))
+        ttft = LATENCIES["ttft"].formula(timings)
+        add_seconds(self._ttft, ttft[outcomes.ok & ~np.isnan(ttft)])
 
 
-def record_latencies(record: Record) -> dict[str, float]:
-    """For a record that has events. What is undefined is NaN."""
-    times = np.frombuffer(record.event_times)
-    first, last = float(times[0]), float(times[-1])
-    later_tokens = record.output_tokens - int(np.frombuffer(record.event_tokens, np.int32)[0])
-    return {
-        "ttft": first - record.scheduled_s,
-        "tpot": (last - first) / later_tokens if len(times) > 1 and later_tokens > 0 else np.nan,
-        "max_itl": float((times[1:] - times[:-1]).max()) if len(times) > 1 else np.nan,
-        "e2e": last - record.scheduled_s,
-    }
+def record_timings(records: Sequence[Record]) -> Timings:
+    def column(name: str) -> Floats:
+        return np.array([getattr(record, name) for record in records], float)
+
+    def server_column(name: str) -> Floats:
+        return np.array([record.figures and getattr(record.figures, name) for record in records], float)
+
+    return Timings(
+        scheduled_s=column("scheduled_s"),
+        sent_s=column("sent_s"),
+        first_answer_s=column("first_answer_s"),
+        ended_s=column("ended_s"),
+        output_tokens=column("output_tokens"),
+        queue_s=server_column("queue_s"),
+        preemptions=server_column("preemptions"),
+        preempted_s=server_column("preempted_s"),
+        cancel_to_release_s=server_column("cancel_to_release_s"),
+        event_times=np.frombuffer(b"".join(record.event_times for record in records)),
+        event_tokens=np.frombuffer(b"".join(record.event_tokens for record in records), np.int32),
+        event_starts=np.cumsum([0, *(len(record.event_times) // 8 for record in records)]),
+    )

@@ -1,80 +1,203 @@
-"""summary.json."""
+"""Computes a run's summary from its requests."""
 
-from typing import Any
+import math
 
-import msgspec
+import numpy as np
+import pandas as pd
+from msgspec.structs import asdict
 
 from cbench.harness.analysis.advice import evidence
 from cbench.harness.analysis.causes import rank_causes
-from cbench.harness.analysis.cautions import cautions
-from cbench.harness.analysis.engine_figures import engine_figures, scraped_queue_ms
+from cbench.harness.analysis.engine_stats import engine_stats, scraped_queue_time
 from cbench.harness.analysis.fairness import fairness
-from cbench.harness.analysis.figures import by_prompt_length, group_figures, peak_concurrency, spread_ms
-from cbench.harness.analysis.growth import queue_growth
-from cbench.harness.analysis.intervals import intervals
-from cbench.harness.analysis.judged import RequestMetrics
-from cbench.harness.results.folder import FORMAT_VERSION, ClassInfo
+from cbench.harness.analysis.intervals import RunEstimates, convergence_warnings
+from cbench.harness.analysis.objectives import Objective, objectives, worst
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.analysis.steady_state import (
+    latency_growth,
+    queue_growth,
+    steady_state,
+    steady_window,
+    tokens_per_s_per_user,
+)
+from cbench.harness.analysis.warnings import run_warnings
+from cbench.harness.arrays import Floats, Mask
+from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES
+from cbench.harness.results.folder import ClassInfo
+from cbench.harness.results.records import OUTCOMES
+from cbench.harness.results.summary import (
+    ClassSlo,
+    ClassSummary,
+    ClientStats,
+    ErrorGroup,
+    GroupSummary,
+    LatencyStats,
+    PercentileResult,
+    PromptLengthBucket,
+    ReplicaSummary,
+    RequestCounts,
+    RunSlo,
+    SloResult,
+    Summary,
+    Throughput,
+)
 
 _MAX_ERROR_GROUPS = 20
+_MAX_CLASSES_WITH_INTERVALS = 50
 
 
-def summarize(judged: RequestMetrics) -> dict[str, Any]:
-    info, table = judged.run.info, judged.table
-    whole = group_figures(judged, judged.everyone, has_slo=judged.has_slo)
-    if not whole["latency_ms"]["queue"]["count"]:
-        whole["latency_ms"]["queue"] |= scraped_queue_ms(judged.run.samples) or {}
-    classes = {name: _class_figures(judged, name, own, whole) for name, own in info.classes.items()}
-    verdicts = [own["slo"]["met"] for own in classes.values() if own["slo"]["met"] is not None]
-    urls = info.contract.get("urls") or []
-    summary = {
-        "format_version": FORMAT_VERSION,
-        "name": info.name,
-        "started": info.started,
-        "status": info.status,
-        "contract": info.contract,
-        **whole,
-        "slo": whole["slo"] | {"met": all(verdicts) if verdicts else None, "queue_growth": queue_growth(judged)},
-        "engine": engine_figures(judged),
-        "client": {
-            "achieved_rate_per_s": _achieved_rate(table["sent_s"].dropna()),
-            "send_lag_ms": spread_ms(table["send_lag_s"].dropna().to_numpy(copy=True)),
-            "loop_lag_ms": info.loop_lag_ms,
-            "peak_concurrency": peak_concurrency(judged),
-            "tokens_counted_by": table["counted_by"][judged["ok"]].value_counts().to_dict(),
-        },
-        "classes": classes,
-        "replicas": [
-            {"url": url, **group_figures(judged, judged.where("replica", index), has_slo=judged.has_slo)}
-            for index, url in enumerate(urls if len(urls) > 1 else ())
-        ],
-        "fairness": fairness(judged),
-        "by_prompt_length": by_prompt_length(judged),
-        "intervals": intervals(judged),
-        "errors": _errors(judged),
-        "causes": rank_causes(judged),
-    }
-    summary["evidence"] = evidence(judged, summary) if summary["causes"] is None else []
-    return summary | {"warnings": msgspec.to_builtins(cautions(judged, summary))}
-
-
-def _class_figures(judged: RequestMetrics, name: str, own: ClassInfo, whole: dict[str, Any]) -> dict[str, Any]:
-    is_alone = len(judged.run.info.classes) == 1
-    figures = whole if is_alone else group_figures(judged, judged.where("class", name), has_slo=bool(own.limits_s))
-    attained = figures["slo"]["attainment"]
-    met = None if attained is None or own.attainment is None else attained >= own.attainment - 1e-12
-    limits_ms = {limit: round(seconds * 1e3, 6) for limit, seconds in own.limits_s.items()}
-    return figures | {"slo": figures["slo"] | {"met": met, "target": own.attainment, "limits_ms": limits_ms}}
-
-
-def _achieved_rate(sent: Any) -> float | None:
-    return float((len(sent) - 1) / (sent.max() - sent.min())) if len(sent) > 1 and sent.max() > sent.min() else None
-
-
-def _errors(judged: RequestMetrics) -> list[dict[str, Any]]:
-    """Messages that differ only in their numbers, past the HTTP status, form one group."""
-    failed = judged.table[judged.table["error"].notna()]
-    kind = failed["error"].str[:9] + failed["error"].str[9:].str.replace(r"[0-9a-f-]*\d[0-9a-f-]*", "#", regex=True)
-    groups = (
-        failed.groupby([failed["outcome"], kind])["error"].agg(["first", "size"]).nlargest(_MAX_ERROR_GROUPS, "size")
+def summarize(metrics: RequestMetrics) -> Summary:
+    info, window = metrics.run.info, steady_window(metrics)
+    growth = queue_growth(latency_growth(metrics, window)) if window else None
+    overall = group_summary(metrics, metrics.all_rows)
+    if not overall.latency_ms["queue"].count:
+        overall.latency_ms["queue"] = scraped_queue_time(metrics.run.samples)
+    all_objectives = objectives(metrics, metrics.all_rows)
+    estimates = RunEstimates(metrics, metrics.all_rows, is_overloaded=bool(growth))
+    classes, class_estimates = {}, {}
+    for name, traffic in info.classes.items():
+        rows, is_alone = metrics.where("class", name), len(info.classes) == 1
+        slo = _class_slo(metrics, rows, traffic, [o for o in all_objectives if o.traffic_class == name])
+        classes[name] = ClassSummary(**asdict(overall if is_alone else group_summary(metrics, rows)), slo=slo)
+        if len(info.classes) <= _MAX_CLASSES_WITH_INTERVALS:
+            class_estimates[name] = estimates if is_alone else RunEstimates(metrics, rows, is_overloaded=False)
+            classes[name].intervals = class_estimates[name].intervals()
+    summary = Summary(
+        **asdict(overall),
+        name=info.name,
+        started=info.started,
+        status=info.status,
+        config=info.config,
+        contract=info.contract,
+        slo=_run_slo(metrics, all_objectives, classes, growth),
+        steady_state=steady_state(metrics, window) if window else None,
+        engine=engine_stats(metrics),
+        client=_client_stats(metrics),
+        classes=classes,
+        replicas=_replicas(metrics),
+        fairness=fairness(metrics),
+        by_prompt_length=_by_prompt_length(metrics),
+        intervals=estimates.intervals(),
+        errors=_errors(metrics),
+        causes=rank_causes(metrics),
     )
-    return [{"outcome": key[0], "message": row["first"], "count": int(row["size"])} for key, row in groups.iterrows()]
+    if summary.causes is None:
+        summary.evidence = evidence(metrics, summary)
+    with_slo = [found for name, found in class_estimates.items() if info.classes[name].has_slo]
+    summary.warnings = run_warnings(metrics, summary) + convergence_warnings([estimates, *with_slo], window)
+    return summary
+
+
+def latency_stats(seconds: Floats) -> LatencyStats:
+    """It may reorder `seconds`."""
+    if not len(seconds):
+        return LatencyStats()
+    mean = seconds.mean()
+    percentiles = np.percentile(seconds, [*PERCENTILES.values(), 100], overwrite_input=True)
+    return LatencyStats(len(seconds), *(np.array([mean, *percentiles]) * 1e3).round(6).tolist())
+
+
+def group_summary(metrics: RequestMetrics, rows: Mask) -> GroupSummary:
+    ok, outcomes = rows & metrics.outcomes.ok, metrics.table["outcome"][rows].value_counts()
+
+    def rate(total: float) -> float | None:
+        return float(total / metrics.busy_s) if metrics.busy_s and not math.isnan(total) else None
+
+    return GroupSummary(
+        requests=RequestCounts(int(rows.sum()), **{name: int(outcomes.get(name, 0)) for name in OUTCOMES}),
+        throughput=Throughput(
+            requests_per_s=rate(ok.sum()),
+            output_tokens_per_s=rate(metrics["output_tokens"][ok].sum()),
+            prompt_tokens_per_s=rate(metrics["prompt_tokens"][ok].sum()),
+            output_tokens_per_s_per_user=tokens_per_s_per_user(metrics, rows),
+        ),
+        latency_ms={name: latency_stats(metrics.latencies(name, rows)) for name in LATENCIES},
+    )
+
+
+def _group_slo(metrics: RequestMetrics, rows: Mask) -> SloResult:
+    broken = {name: int((rows & exceeded).sum()) for name, exceeded in metrics.verdicts.exceeded.items()}
+    return SloResult(attainment=metrics.attainment(rows), goodput_per_s=metrics.goodput(rows), broken=broken)
+
+
+def _class_slo(metrics: RequestMetrics, rows: Mask, traffic: ClassInfo, its_objectives: list[Objective]) -> ClassSlo:
+    if not traffic.has_slo:
+        return ClassSlo()
+    slo = ClassSlo(**asdict(_group_slo(metrics, rows)), target=traffic.attainment)
+    slo.limits_ms = {name: round(seconds * 1e3, 6) for name, seconds in traffic.limits_s.items()}
+    slo.met = None if slo.attainment is None else all(objective.met for objective in its_objectives)
+    by_limit = {objective.percentile_limit: objective for objective in its_objectives}
+    for limit in traffic.percentile_limits:
+        objective = by_limit.get(limit)
+        value_ms = objective.slo_scale * limit.limit_s * 1e3 if objective else math.inf
+        slo.percentiles[limit.name] = PercentileResult(
+            latency=limit.latency,
+            percentile=limit.percentile,
+            limit_ms=round(limit.limit_s * 1e3, 6),
+            value_ms=round(value_ms, 6) if math.isfinite(value_ms) else None,
+            met=objective.met if objective else True,
+        )
+    return slo
+
+
+def _run_slo(
+    metrics: RequestMetrics, all_objectives: list[Objective], classes: dict[str, ClassSummary], growth: float | None
+) -> RunSlo:
+    if not metrics.has_slo:
+        return RunSlo(queue_growth=growth)
+    slo = RunSlo(**asdict(_group_slo(metrics, metrics.all_rows)), queue_growth=growth)
+    verdicts = {name: group.slo.met for name, group in classes.items() if group.slo.met is not None}
+    slo.met, slo.worst_class = all(verdicts.values()) if verdicts else None, next(iter(verdicts), None)
+    if objective := worst(all_objectives):
+        slo_scale = max(objective.slo_scale for objective in all_objectives)
+        slo.worst_class, slo.limiting = objective.traffic_class, objective.limiting
+        slo.slo_scale = slo_scale if math.isfinite(slo_scale) else None
+    return slo
+
+
+def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:
+    urls, replicas = metrics.run.info.config.target.urls or [], []
+    for index, url in enumerate(urls if len(urls) > 1 else []):
+        rows = metrics.where("replica", index)
+        slo = _group_slo(metrics, rows) if metrics.has_slo else SloResult()
+        replicas.append(ReplicaSummary(**asdict(group_summary(metrics, rows)), url=url, slo=slo))
+    return replicas
+
+
+def _client_stats(metrics: RequestMetrics) -> ClientStats:
+    was_sent = ~np.isnan(metrics.timings.sent_s)
+    sent = np.sort(metrics.timings.sent_s[was_sent])
+    ended = np.sort(np.nan_to_num(metrics.timings.ended_s[was_sent], nan=np.inf))
+    # A request that ends at the instant when another is sent does not overlap it.
+    in_flight = np.arange(1, len(sent) + 1) - np.searchsorted(ended, sent, side="right")
+    return ClientStats(
+        achieved_rate_per_s=float((len(sent) - 1) / np.ptp(sent)) if len(sent) and np.ptp(sent) else None,
+        send_lag_ms=latency_stats(metrics.table["send_lag_s"].dropna().to_numpy(copy=True)),
+        loop_lag_ms=metrics.run.info.loop_lag_ms,
+        peak_concurrency=int(in_flight.max(initial=0)),
+        tokens_counted_by=metrics.table["counted_by"][metrics.outcomes.ok].value_counts().to_dict(),
+    )
+
+
+def _by_prompt_length(metrics: RequestMetrics) -> list[PromptLengthBucket]:
+    """In buckets that double. A run whose prompts all lie in one bucket has none."""
+    lengths: pd.Series = metrics.table["prompt_tokens"].fillna(metrics.table["asked_prompt_tokens"])
+    exponents = np.floor(np.log2(np.maximum(lengths.to_numpy(), 1)))
+    present = np.unique(exponents[~np.isnan(exponents)]).astype(int).tolist()
+    names = [name for name in HEADLINE_LATENCIES if not LATENCIES[name].per_event]
+    buckets = []
+    for exponent in present if len(present) > 1 else []:
+        rows = exponents == exponent
+        latency_ms = {name: latency_stats(metrics.latencies(name, rows)) for name in names}
+        bounds = 2**exponent, 2 ** (exponent + 1) - 1
+        buckets.append(PromptLengthBucket(*bounds, int(rows.sum()), metrics.attainment(rows), latency_ms))
+    return buckets
+
+
+def _errors(metrics: RequestMetrics) -> list[ErrorGroup]:
+    """Messages that differ only in their numbers, past the HTTP status, form one group."""
+    failed = metrics.table[metrics.table["error"].notna()]
+    kind = failed["error"].str[:9] + failed["error"].str[9:].str.replace(r"[0-9a-f-]*\d[0-9a-f-]*", "#", regex=True)
+    groups = failed.groupby([failed["outcome"], kind])["error"].agg(["first", "size"])
+    largest = groups.nlargest(_MAX_ERROR_GROUPS, "size")
+    return [ErrorGroup(key[0], row["first"], int(row["size"])) for key, row in largest.iterrows()]

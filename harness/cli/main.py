@@ -16,8 +16,8 @@ from cbench.harness.formatting import plain
 # Each is a function of that name in that module, which is imported only when it is the one that was typed.
 _COMMANDS = {
     "run": ("measuring", "Measure one target on one workload."),
-    "sweep": ("measuring", "Find the settings with the highest goodput."),
-    "capacity": ("measuring", "Find the highest rate that keeps the SLO."),
+    "sweep": ("measuring", "Find the settings that serve the most within the SLO."),
+    "capacity": ("measuring", "Find the highest load that meets the SLO."),
     "compare": ("results", "Say which run is better, and whether it is noise."),
     "report": ("results", "Rebuild a folder's summary and report."),
     "export": ("results", "Write CSV, Markdown or a Perfetto trace."),
@@ -62,7 +62,7 @@ def _unused() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from cbench.harness.studies.contract import cbench_version
+        from cbench.harness.studies.run_config import cbench_version
 
         print(f"cbench {cbench_version()}")
         raise typer.Exit

@@ -1,23 +1,21 @@
 """The commands that put load on a target."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
+import msgspec
 import typer
 
-from cbench.harness.cli.engine_flags import EngineFlags, given_settings
-from cbench.harness.cli.target_flags import TargetFlags
 from cbench.harness.cli.terminal import TerminalProgress, show
-from cbench.harness.cli.workload_flags import Changes, WorkloadFlags, parsed
-from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import flag
+from cbench.harness.errors import CbenchError
+from cbench.harness.options.engine import EngineFlags, given_settings
+from cbench.harness.options.study import StudyOptions
+from cbench.harness.options.target import TargetFlags
+from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides, parsed
 from cbench.harness.report.run_tables import overview
 from cbench.harness.report.study_tables import capacity_overview, sweep_overview
 from cbench.harness.results.folder import REPORT
-from cbench.harness.studies import run as running
-from cbench.harness.studies.contract import RunOptions
-from cbench.harness.workload.spec.units import MAX_RATE, parse_duration, parse_fraction
+from cbench.harness.workload.spec.units import MAX_RATE, parse_fraction, parse_seconds
 
 Out = Annotated[
     Path | None,
@@ -31,7 +29,7 @@ SLO_MISSED = 3
 
 def run(
     source: WorkloadFlags,
-    changes: Changes,
+    overrides: WorkloadOverrides,
     target: TargetFlags,
     engine: EngineFlags,
     out: Out = None,
@@ -39,28 +37,37 @@ def run(
     repeats: Repeats = 1,
 ) -> None:
     """Measure one target on one workload, and write a report."""
-    workload, choice = changes.load(source.source()), target.choice(given_settings(engine))
-    if check:
-        running.need_slo(workload, "--check")
-    consent = source.probe or changes.rate is not None
-    results = running.run(workload, choice, out, _terms(source), TerminalProgress(), probe=consent, repeats=repeats)
+    from cbench.harness.studies.run import run as run_study
+
+    options = StudyOptions(source, overrides, target, given_settings(engine), out)
+    results = run_study(options, TerminalProgress(), repeats=repeats, check=check)
     for result in results:
-        show(overview(result.summary), result.folder / REPORT)
+        show(overview(msgspec.to_builtins(result.summary)), result.folder / REPORT)
     if results[-1].was_interrupted:
         raise KeyboardInterrupt
     if results[-1].failure:
         raise CbenchError(results[-1].failure)
-    if check and not all(result.summary["slo"]["met"] for result in results):
+    if check and not all(result.summary.slo.met for result in results):
         raise typer.Exit(SLO_MISSED)
 
 
 def sweep(
     source: WorkloadFlags,
-    changes: Changes,
+    overrides: WorkloadOverrides,
     target: TargetFlags,
     engine: EngineFlags,
     out: Out = None,
-    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if no point keeps the SLO.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if no point meets the SLO.")] = False,
+    by: Annotated[
+        Literal["goodput", "capacity"],
+        typer.Option(help="What ranks the points. Capacity also settles a tie in goodput."),
+    ] = "goodput",
+    capacity_time: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="How long to measure capacities on a real server. 0s leaves ties as they are."
+        ),
+    ] = None,
     repeats: Repeats = 1,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the sweep in --out.")] = False,
     shortlist: Annotated[
@@ -72,81 +79,50 @@ def sweep(
     ] = None,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=A,B", help="Values for {NAME} in --serve-cmd, or for an engine option."),
+        typer.Option(metavar="KEY=A,B", help="Values for a workload key, an engine option or {KEY} in --serve-cmd."),
     ] = None,
 ) -> None:
-    """Run one schedule at every combination of settings, and name the best by goodput.
+    """Run one schedule at every combination of settings, and name the best.
 
-    Engine options and --rate take lists, like --token-budget 128,512. Alone, --token-budget sweeps a ladder.
+    Engine options, --rate, --concurrency, --input-len and --output-len take lists, like --token-budget 128,512.
+    Alone, --token-budget sweeps four budgets that suit the workload.
     """
-    from cbench.harness.studies.sweep import Sweep, SweepOptions
+    from cbench.harness.studies.sweep import SweepOptions
+    from cbench.harness.studies.sweep import sweep as sweep_study
 
-    settings, axes = _split_lists(given_settings(engine) | {"rate": changes.rate}, vary or [])
-    rate = settings.pop("rate", None)
-    if not axes:  # a list of one is still a sweep
-        axes = {
-            name: [settings.pop(name)]
-            for name in list(settings)
-            if name not in ("model", "random_weights", "device", "tenant_weights")
-        }
-        axes, rate = axes or ({"rate": [rate]} if rate else {}), rate if axes else None
-    workload = replace(changes, rate=rate).load(source.source())
-    if check:
-        running.need_slo(workload, "--check")
-    options = SweepOptions(axes, repeats, shortlist, resume, source.probe or changes.rate is not None, rate is not None)
-    study = Sweep(workload, target.choice(settings, serve_cmd), options, _terms(source), TerminalProgress())
-    content = study.run(out)
-    show(sweep_overview(content), study.folder / REPORT)
-    if all(point["status"] == "failed" for point in content["points"]):
+    options = StudyOptions(source, overrides, target, given_settings(engine), out, serve_cmd=serve_cmd)
+    capacity_time_s = parsed("--capacity-time", capacity_time, parse_seconds) if capacity_time else None
+    how = SweepOptions(vary or (), by, capacity_time_s, repeats, shortlist, resume, check)
+    folder, result = sweep_study(options, how, TerminalProgress())
+    show(sweep_overview(msgspec.to_builtins(result)), folder / REPORT)
+    if all(point.status == "failed" for point in result.points):
         raise CbenchError("every point failed")
-    if check and not content["best"]:
+    if check and not result.best:
         raise typer.Exit(SLO_MISSED)
 
 
 def capacity(
     source: WorkloadFlags,
-    changes: Changes,
+    overrides: WorkloadOverrides,
     target: TargetFlags,
     engine: EngineFlags,
     out: Out = None,
-    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if no rate keeps the SLO.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if no load meets the SLO.")] = False,
+    search: Annotated[
+        Literal["rate", "concurrency"], typer.Option(help="Find the highest rate, or the most users in a closed loop.")
+    ] = "rate",
     precision: Annotated[str, typer.Option(metavar="SHARE", help="How narrow the bracket must be.")] = "3%",
     max_rate: Annotated[
         float, typer.Option(min=1e-6, metavar="RATE", help="Never offer more.", show_default=False)
     ] = MAX_RATE,
 ) -> None:
-    """Find the highest rate that keeps the SLO without a growing queue. --rate is where the search starts."""
-    from cbench.harness.studies.capacity import CapacityOptions, find_capacity
+    """Find the highest load that meets the SLO with a stable queue. --rate or --concurrency is where it starts."""
+    from cbench.harness.studies.capacity import CapacityOptions
+    from cbench.harness.studies.capacity import capacity as capacity_study
 
-    workload, choice = changes.load(source.source()), target.choice(given_settings(engine))
-    has_rate = changes.rate is not None
-    options = CapacityOptions(
-        max(parsed("--precision", precision, parse_fraction), 0.002),
-        min(max_rate, MAX_RATE),
-        source.probe or has_rate,
-        has_rate,
-    )
-    folder, content = find_capacity(workload, choice, out, options, _terms(source), TerminalProgress())
-    show(capacity_overview(content), folder / REPORT)
-    if check and not content["rate_per_s"]:
+    options = StudyOptions(source, overrides, target, given_settings(engine), out)
+    how = CapacityOptions(search, parsed("--precision", precision, parse_fraction), max_rate)
+    folder, result = capacity_study(options, how, TerminalProgress())
+    show(capacity_overview(msgspec.to_builtins(result)), folder / REPORT)
+    if check and not result.low:
         raise typer.Exit(SLO_MISSED)
-
-
-def _terms(source: WorkloadFlags) -> RunOptions:
-    return RunOptions(
-        source.same_prompts,
-        parsed("--starved-after", source.starved_after, parse_duration) if source.starved_after else None,
-    )
-
-
-def _split_lists(given: dict[str, Any], varied: list[str]) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """The settings that stay fixed, and the lists to sweep."""
-    lists = {name: text for name, text in given.items() if isinstance(text, str) and ("," in text or text == "ladder")}
-    for name, equals, text in (entry.partition("=") for entry in varied):
-        if not (equals and name.strip("- ")):
-            raise BadInput("--vary: write NAME=A,B, like --vary prefix_cache=true,false")
-        lists[name.strip("- ").replace("-", "_")] = text
-    axes = {name: list(dict.fromkeys(value.strip() for value in text.split(","))) for name, text in lists.items()}
-    for name in (name for name, values in axes.items() if "" in values):
-        raise BadInput(f"{flag(name)} has an empty entry in its list; remove the spare comma")
-    return {name: value for name, value in given.items() if name not in axes and value is not None}, axes

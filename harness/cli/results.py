@@ -4,20 +4,23 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec import to_builtins
 
-from cbench.harness.analysis.judged import judge
+from cbench.harness.analysis.request_metrics import request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.cli.terminal import show, tell
-from cbench.harness.cli.workload_flags import parsed
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
+from cbench.harness.options.workload import parsed
 from cbench.harness.report import exports
 from cbench.harness.report.run_tables import cause_table, contract_table, overview
 from cbench.harness.report.study_tables import OVERVIEWS, compare_overview
-from cbench.harness.results.folder import REPORT, read_json
+from cbench.harness.results.folder import REPORT
 from cbench.harness.results.run import read_run
-from cbench.harness.studies.compare import GATED, compare_runs
-from cbench.harness.studies.results import rebuild_run, rebuild_study, study_kind
+from cbench.harness.results.studies import read_study, study_kind
+from cbench.harness.studies.compare import GATED
+from cbench.harness.studies.compare import compare as compare_study
+from cbench.harness.studies.output import rebuild_run, write_study_report
 from cbench.harness.workload.spec.units import parse_fraction
 
 Folder = Annotated[
@@ -44,16 +47,20 @@ def compare(
 ) -> None:
     """Compare each run with the first, and say which differences are beyond noise."""
     metrics = [name.strip() for text in metric or () for name in text.split(",")]
-    folder, content = compare_runs(runs, out, metrics, parsed("--min-effect", min_effect, parse_fraction))
-    show(compare_overview(content), folder / REPORT)
-    if check and any(comparison["regressions"] for comparison in content["comparisons"]):
+    folder, result = compare_study(runs, out, metrics, parsed("--min-effect", min_effect, parse_fraction))
+    show(compare_overview(to_builtins(result)), folder / REPORT)
+    if check and any(comparison.regressions for comparison in result.comparisons):
         raise typer.Exit(_REGRESSION)
 
 
 def report(folder: Folder) -> None:
     """Rebuild the summary and the report from the raw records. This also recovers a run that was killed."""
-    kind = study_kind(folder)
-    show(OVERVIEWS[kind](rebuild_study(folder, kind)) if kind else overview(rebuild_run(folder)), folder / REPORT)
+    if kind := study_kind(folder):
+        study = read_study(folder, kind)
+        write_study_report(folder, study)
+        show(OVERVIEWS[kind](to_builtins(study)), folder / REPORT)
+    else:
+        show(overview(to_builtins(rebuild_run(folder))), folder / REPORT)
 
 
 def export(
@@ -71,15 +78,17 @@ def export(
     if kind and names != ["markdown"]:
         raise BadInput(f"{folder} holds a {kind}, which exports only as markdown; name one of the runs inside it")
     if kind:
-        exports.write_markdown(OVERVIEWS[kind](read_json(folder / f"{kind}.json")), [], folder / _EXPORTS["markdown"])
+        exports.write_markdown(
+            OVERVIEWS[kind](to_builtins(read_study(folder, kind))), [], folder / _EXPORTS["markdown"]
+        )
     else:
-        judged = judge(read_run(folder))
+        judged = request_metrics(read_run(folder))
         if "csv" in names:
             exports.write_csv(judged, folder / _EXPORTS["csv"])
         if "perfetto" in names:
             exports.write_perfetto(judged, folder / _EXPORTS["perfetto"])
         if "markdown" in names:
-            summary = summarize(judged)
+            summary = to_builtins(summarize(judged))
             more = filter(None, [cause_table(summary), contract_table(summary["contract"])])
             exports.write_markdown(overview(summary), list(more), folder / _EXPORTS["markdown"])
     for name in names:

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from cbench.harness.cli.engine_flags import EngineFlags, given_settings
 from cbench.harness.cli.terminal import TerminalProgress, err, tell
-from cbench.harness.cli.workload_flags import parsed
 from cbench.harness.client.address import is_loopback
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import percent
+from cbench.harness.options.engine import EngineFlags, given_settings
+from cbench.harness.options.workload import parsed
 from cbench.harness.results.folder import write_json
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.engine_options import engine_options

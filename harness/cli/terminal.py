@@ -13,7 +13,7 @@ from rich.console import Console, Group
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from cbench.harness.analysis.live import Live
+from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.formatting import milliseconds, plain, seconds
 from cbench.harness.report.content import Overview, Table
 from cbench.harness.studies.progress import Progress
@@ -34,7 +34,7 @@ class TerminalProgress(Progress):
         tell(text, "dim", err)
 
     @contextmanager
-    def watching(self, label: str, live: Live) -> Iterator[None]:
+    def watching(self, label: str, live: LiveMetrics) -> Iterator[None]:
         if err.is_terminal:
             with rich.live.Live(
                 console=err, transient=True, refresh_per_second=2, get_renderable=lambda: _status(label, live)
@@ -53,7 +53,7 @@ class TerminalProgress(Progress):
         yield
 
 
-def _counts(live: Live) -> str:
+def _counts(live: LiveMetrics) -> str:
     ended = live.outcomes.total()
     parts = [
         "warming up" if live.now_s <= 0 else seconds(round(live.now_s)).replace("0 ms", "0 s"),
@@ -66,7 +66,7 @@ def _counts(live: Live) -> str:
     return " · ".join(parts + ([f"no byte for {seconds(round(live.now_s - live.heard_s))}"] if is_silent else []))
 
 
-def _status(label: str, live: Live) -> Group:
+def _status(label: str, live: LiveMetrics) -> Group:
     done = live.outcomes.total() / live.planned if live.planned else live.now_s / (live.span_s or 1)
     row = rich.table.Table.grid(padding=(0, 1))
     row.add_row(Text(plain(label), "bold"), ProgressBar(1, min(done, 1), width=30))

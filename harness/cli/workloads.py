@@ -12,9 +12,9 @@ import typer
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.cli.groups import flatten_groups
 from cbench.harness.cli.terminal import out, show_table, tell
-from cbench.harness.cli.workload_flags import Changes
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import number, percent, pluralize, seconds
+from cbench.harness.options.workload import WorkloadOverrides
 from cbench.harness.report.content import Cell, Table
 from cbench.harness.results.folder import write_text
 from cbench.harness.workload.schedule.stats import ClassStats, ScheduleStats, preview
@@ -41,7 +41,7 @@ def list_shipped() -> None:
 @flatten_groups
 def show(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A workload file, a trace or a shipped workload.")],
-    changes: Changes,
+    changes: WorkloadOverrides,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Show what a workload or a trace contains."""
@@ -70,7 +70,7 @@ def show(
 def fit(
     trace: Annotated[str, typer.Argument(metavar="TRACE", help="A trace, or a workload that replays one.")],
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="The workload file to write.")],
-    changes: Changes,
+    changes: WorkloadOverrides,
 ) -> None:
     """Write a small workload file that resembles a trace."""
     if file.exists():

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from cbench.harness.analysis.judged import RequestMetrics
+from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import plain
 from cbench.harness.report.content import Overview, Table
 from cbench.harness.report.run_charts import phases
@@ -26,9 +26,7 @@ def write_csv(judged: RequestMetrics, path: Path) -> None:
     for column in ("class", "error"):  # a spreadsheet would read these as formulas, numbers or dates
         table[column] = table[column].str.replace(r"^(?=[\s=+\-@.\d])", "'", regex=True)
     with replacing(path) as partial:
-        table.assign(good=table["good"] if judged.has_slo else None).to_csv(
-            partial, index=False, encoding="utf-8-sig", float_format="%.6f"
-        )
+        table.assign(good=judged.good).to_csv(partial, index=False, encoding="utf-8-sig", float_format="%.6f")
 
 
 def write_markdown(overview: Overview, more: list[Table], path: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbench.harness.analysis.judged import RequestMetrics
+from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Floats
 from cbench.harness.report.charts import BAD, COLOURS, Chart, Trace, series
 from cbench.harness.report.run_tables import LABELS
@@ -78,8 +78,8 @@ def _ttft_dots(judged: RequestMetrics, summary: dict[str, Any]) -> Chart:
     traces = [
         series(index, name, own["scheduled_s"], own["ttft_s"] * 1e3, "markers", marker={"size": 5, "symbol": symbol})
         for index, name, symbol, own in (
-            (0, "good" if judged.has_slo else "ok", "circle", shown[shown["good"]]),
-            (3, "missed", "x", shown[~shown["good"]]),
+            (0, "good" if judged.has_slo else "ok", "circle", shown[~shown["missed"]]),
+            (3, "missed", "x", shown[shown["missed"]]),
         )
         if len(own)
     ]
@@ -149,7 +149,7 @@ _PHASE_STYLES = {
 def timeline(judged: RequestMetrics) -> Chart | None:
     """Of a long run, the stretch in which most went wrong."""
     count = len(judged.table)
-    trouble = (judged["counted"] & ~judged["attained"]) + 0.5 * (judged["preemptions"] > 0)
+    trouble = (judged["missed"]) + 0.5 * (judged["preemptions"] > 0)
     trouble = trouble + 1e-3 * judged.table["ttft_s"].rank(pct=True).fillna(0).to_numpy()
     first = int(np.convolve(trouble, np.ones(_TIMELINE_ROWS), "valid").argmax()) if count > _TIMELINE_ROWS else 0
     rows = range(first, min(first + _TIMELINE_ROWS, count))
@@ -175,7 +175,7 @@ def timeline(judged: RequestMetrics) -> Chart | None:
                     "hovertemplate": hover,
                 }
             )
-    if missed := [row for row in rows if judged.has_slo and judged["counted"][row] and not judged["attained"][row]]:
+    if missed := [row for row in rows if judged.has_slo and judged["missed"][row]]:
         traces.append(
             series(
                 3,

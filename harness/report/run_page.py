@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cbench.harness.analysis.judged import RequestMetrics
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.metrics import REQUEST_LIMITS
 from cbench.harness.report import run_charts, run_tables
 from cbench.harness.report.page import Section, render
-from cbench.harness.workload.spec.slo import LIMITS
 
 _MAX_EMBEDDED = 100_000
 
@@ -30,23 +30,23 @@ def run_page(judged: RequestMetrics, summary: dict[str, Any]) -> str:
 
 def _what_if(judged: RequestMetrics, summary: dict[str, Any]) -> dict[str, Any]:
     """Each request's latencies, for the page to judge again. A failure is infinitely late."""
-    table = judged.table[judged["counted"]]
+    table = judged.table.assign(attained=judged.verdicts.attained)[judged.verdicts.counted | ~judged.verdicts.has_slo]
     shown = table.iloc[:: -(-len(table) // _MAX_EMBEDDED)]
     classes = []
     for name, own in shown.groupby("class", sort=False):
         is_ok, limits = own["ok"].to_numpy(), summary["classes"][name]["slo"]["limits_ms"]
-        latencies = np.nan_to_num(own[[f"{limit}_s" for limit in LIMITS]].to_numpy()[is_ok] * 1e3).astype("<f4")
+        latencies = np.nan_to_num(own[[f"{limit}_s" for limit in REQUEST_LIMITS]].to_numpy()[is_ok] * 1e3).astype("<f4")
         classes.append(
             {
                 "name": name,
-                "limits": [limits.get(limit) for limit in LIMITS],
+                "limits": [limits.get(limit) for limit in REQUEST_LIMITS],
                 "counted": len(own),
                 "cancelledInTime": int((own["attained"] & ~own["ok"]).sum()),
                 "latencies": b64encode(latencies.tobytes()).decode(),
             }
         )
     span_s = (judged.goodput_span_s or 1) * len(shown) / len(table)
-    labels = [run_tables.LABELS[limit] for limit in LIMITS]
+    labels = [run_tables.LABELS[limit] for limit in REQUEST_LIMITS]
     return {
         "classes": classes,
         "spanS": span_s,

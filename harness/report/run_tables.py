@@ -57,7 +57,7 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
             f"{requests['ok']:,} of {pluralize(requests['scheduled'], 'request')} succeeded. No SLO was declared."
         ), "plain"
     judged = {name: own["slo"] for name, own in summary["classes"].items() if own["slo"]["met"] is not None}
-    name = min(judged, key=lambda name: judged[name]["attainment"] - judged[name]["target"])
+    name = slo["worst_class"]
     whose = "" if len(summary["classes"]) == 1 else f"{name} "
     kept = f"{percent(judged[name]['attainment'])} of {whose}requests kept every limit"
     needed = f"{percent(judged[name]['target'])} must"
@@ -120,7 +120,11 @@ def latency_table(summary: Summary) -> Table:
 
 def _latency_cell(value: float | None, limit: float | None, interval: list[float] | None = None) -> Cell:
     is_over = value is not None and limit is not None and value > limit
-    detail = f"±{milliseconds(interval[1] - value)}".replace(" ", "\xa0") if interval and value is not None else ""
+    detail = (
+        f"±{milliseconds(interval[1] - value)}".replace(" ", "\xa0")
+        if interval and interval[1] and value is not None
+        else ""
+    )
     return Cell("▲ " * is_over + milliseconds(value), "bad" if is_over else "plain", detail)
 
 

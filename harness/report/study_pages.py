@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any
 
-from cbench.harness.formatting import number
+from cbench.harness.formatting import as_flags, number
 from cbench.harness.report import study_tables as tables
 from cbench.harness.report.charts import Chart, Trace, series, values
 from cbench.harness.report.page import Section, render
 from cbench.harness.report.run_tables import LABELS, contract_table, spelt
-from cbench.harness.report.study_tables import Point, Study, as_flags, metric_label
+from cbench.harness.report.study_tables import Point, Study, metric_label
 
 Curves = dict[str, list[tuple[Any, Point]]]  # for each line, its points and where they lie along x
 
@@ -135,7 +135,9 @@ def _heat_map(study: Study, points: list[Point]) -> Iterator[Chart]:
 
 def _changes(comparison: dict[str, Any]) -> Chart:
     known = {
-        name: own for name, own in comparison["metrics"].items() if own["change"] is not None and own["low"] is not None
+        name: own
+        for name, own in comparison["metrics"].items()
+        if own["change"] is not None and None not in (own["low"], own["high"])
     }
     traces = []
     for index, verdict in ((2, "better"), (3, "worse"), (6, "unclear")):

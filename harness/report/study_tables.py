@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cbench.harness.formatting import UNKNOWN, flag, milliseconds, number, percent, pluralize
+from cbench.harness.formatting import UNKNOWN, as_flags, milliseconds, number, percent, pluralize
 from cbench.harness.report.content import Cell, Overview, Table, Tone
 from cbench.harness.report.run_tables import LABELS, describe_target, spelt
 
@@ -20,15 +20,6 @@ _CAUTIONS = {
     "few_samples": "samples were too few for p99",
     "uncalibrated": "costs are estimated from a data sheet, uncalibrated",
 }
-
-
-def as_flags(settings: dict[str, Any]) -> str:
-    def one(name: str, value: Any) -> str:
-        if isinstance(value, bool):
-            return flag(name if value else f"no_{name}")
-        return f"{flag(name)} {number(value) if isinstance(value, float) else value}"
-
-    return " ".join(one(name, value) for name, value in settings.items())
 
 
 def _warnings(study: Study, points: list[Point], noun: str) -> list[str]:
@@ -49,7 +40,7 @@ def _subtitle(study: Study) -> str:
 
 def _limits(study: Study) -> str:
     each = {
-        name: ", ".join(f"{LABELS[k]} {milliseconds(v)}" for k, v in own.items())
+        name: ", ".join(f"{LABELS.get(k, k)} {milliseconds(v)}" for k, v in own.items())
         for name, own in study["limits_ms"].items()
         if own
     }
@@ -58,7 +49,7 @@ def _limits(study: Study) -> str:
 
 
 def _figures(point: Point) -> list[Cell | str]:
-    if "latency_ms" not in point:
+    if not point["latency_ms"]:
         return [UNKNOWN] * 6
     latencies = [
         milliseconds(point["latency_ms"][name][p]) for name, p in (("ttft", "p95"), ("tpot", "p95"), ("itl", "p99"))
@@ -148,14 +139,14 @@ def sweep_overview(study: Study) -> Overview:
 
 def capacity_overview(study: Study) -> Overview:
     low, high, probes = study["low"], study["high"], study["probes"]
-    failure = next((probe for probe in reversed(probes) if probe["rate_per_s"] == high), None)
+    failure = next((probe for probe in reversed(probes) if (probe["concurrency"] or probe["rate_per_s"]) == high), None)
     explanation, tiles = "", []
     if failure:
         cause = f" The main cause of misses there: {failure['top_cause']}." if failure["top_cause"] else ""
         explanation = f"At {number(high)} requests/s it fails ({failure['reason']}).{cause}"
     if low:
         verdict = f"Capacity is {'' if high else 'at least '}{number(low)} requests/s."
-        at = next(probe for probe in reversed(probes) if probe["rate_per_s"] == low)
+        at = next(probe for probe in reversed(probes) if (probe["concurrency"] or probe["rate_per_s"]) == low)
         tiles = [
             ("Bracket", Cell(f"{number(low)} to {number(high)}/s", detail="highest pass, lowest failure")),
             ("Attainment there", Cell(percent(at["attainment"]), detail=f"goodput {number(at['goodput_per_s'])}/s")),
@@ -203,7 +194,7 @@ def _comparison_table(comparison: dict[str, Any], confidence: float) -> Table:
     for name, own in comparison["metrics"].items():
         show = milliseconds if name.endswith("_ms") else percent if name == "attainment" else number
         change = UNKNOWN if own["change"] is None else f"{own['change']:+.1%}"
-        verdict = Cell(own["verdict"], tones[own["verdict"]], own.get("reason", ""))
+        verdict = Cell(own["verdict"], tones[own["verdict"]], own["reason"] or "")
         span = UNKNOWN if own["low"] is None else f"{show(own['low'])} to {show(own['high'])}"
         rows.append([metric_label(name), show(own["a"]), show(own["b"]), change, span, verdict])
     how = "paired request by request" if comparison["paired"] else "not paired, since their schedules differ"
@@ -242,9 +233,9 @@ def compare_overview(study: Study) -> Overview:
             warnings.append(
                 f"{replies['compared'] - replies['identical']:,} of {replies['compared']:,} replies differ in {name}."
             )
-        if any("reason" in own for own in metrics.values()):
+        if any(own["reason"] for own in metrics.values()):
             warnings.append(f"The rates or limits of {name} differ, so goodput and attainment get no verdict.")
-    regressed = dict.fromkeys(metric_label(name) for comparison in comparisons for name in comparison["regressions"])
+    regressed = dict.fromkeys(r["message"] for comparison in comparisons for r in comparison["regression_details"])
     explanation = f"Worse by more than {percent(study['min_effect'])}: {', '.join(regressed)}." if regressed else ""
     tables = [t for c in comparisons for t in (_comparison_table(c, study["confidence"]), difference_table(c))]
     subtitle = f"against {comparisons[0]['a']}"

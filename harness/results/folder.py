@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.metrics import REQUEST_LIMITS
+from cbench.harness.results.config import Contract, RunConfig, config_from_contract
 
 FORMAT_VERSION = 1
 
@@ -27,11 +29,46 @@ class RunWarning(Struct, frozen=True):
     message: str
 
 
+class PercentileLimit(Struct, frozen=True):
+    latency: str
+    percentile: float
+    limit_s: float
+
+    @property
+    def name(self) -> str:
+        return f"p{self.percentile:g}_{self.latency}"
+
+
 class ClassInfo(Struct):
-    limits_s: dict[str, float] = {}
-    attainment: float | None = None
+    limits_s: dict[str, float] = {}  # on each request
+    attainment: float | None = None  # the fraction of requests that must meet them
     tenant: str | None = None
     declared_rate_per_s: float | None = None
+    percentile_limits: list[PercentileLimit] = []
+    process: str | None = None  # of its arrivals
+    period_s: float | None = None  # of an on/off process
+    session_think_s: float = 0.0  # the think time within a long session
+
+    @property
+    def has_slo(self) -> bool:
+        return bool(self.limits_s or self.percentile_limits)
+
+    @property
+    def goodput_limits_s(self) -> dict[str, float]:
+        """What a good request meets. An SLO on percentiles alone lends it each latency's loosest limit."""
+        by_limit = sorted(self.percentile_limits, key=lambda limit: limit.limit_s)
+        return self.limits_s or {limit.latency: limit.limit_s for limit in by_limit if limit.latency in REQUEST_LIMITS}
+
+    @property
+    def error_budget(self) -> float:
+        """The largest fraction of requests that can fail to be good while the SLO is met."""
+        if self.attainment is not None:
+            return 1 - self.attainment
+        return min(sum(1 - limit.percentile / 100 for limit in self.percentile_limits), 1.0)
+
+    def same_slo(self, other: "ClassInfo") -> bool:
+        same_limits = self.limits_s == other.limits_s and set(self.percentile_limits) == set(other.percentile_limits)
+        return same_limits and self.attainment == other.attainment
 
 
 class RunInfo(Struct, kw_only=True):
@@ -40,14 +77,20 @@ class RunInfo(Struct, kw_only=True):
     started: str  # ISO 8601
     status: Status = "running"
     failure: str | None = None
-    contract: dict[str, Any]
+    config: RunConfig = field(default_factory=RunConfig)
+    contract: Contract = {}
     classes: dict[str, ClassInfo]
     planned_requests: int | None = None
     offered_s: float | None = None  # None for closed loops and offline
+    concurrency: int | None = None  # the users of a closed loop
     ended_s: float | None = None
     starved_after_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None
-    notices: list[RunWarning] = []
+    warnings: list[RunWarning] = field(default_factory=list, name="notices")
+
+    @property
+    def period_s(self) -> float | None:
+        return max(filter(None, (traffic.period_s for traffic in self.classes.values())), default=None)
 
 
 def check_unused(out: Path | None) -> None:
@@ -134,7 +177,11 @@ def read_info(folder: Path) -> RunInfo:
             f"{folder} is not a run folder: {f'it has no {INFO}' if folder.exists() else 'it does not exist'}"
         )
     try:
-        return msgspec.convert(read_json(folder / INFO), RunInfo)
+        content = read_json(folder / INFO)
+        info = msgspec.convert(content, RunInfo)
+        if "config" not in content:
+            info.config = config_from_contract(info.contract)
+        return info
     except msgspec.ValidationError as error:
         raise BadInput(f"{folder / INFO} is damaged: {error}") from error
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cbench.harness.arrays import Floats, Ints, Mask
+from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
 from cbench.harness.results import folder as files
@@ -210,7 +210,7 @@ def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:
     return Events(np.frombuffer(times), np.frombuffer(tokens, np.int32), starts)
 
 
-def write_records(folder: Path, run: Run, good: Mask | None) -> None:
+def write_records(folder: Path, run: Run, good: pd.Series) -> None:
     """Replaces the journal with Parquet files."""
     frame, events = run.requests.assign(good=good), run.events
     names = [*_FIRST_COLUMNS, *(name for name in frame if name not in _FIRST_COLUMNS)]

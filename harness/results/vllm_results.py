@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from cbench.harness.errors import BadInput
+from cbench.harness.results.config import Contract, RunConfig, TargetConfig
 from cbench.harness.results.folder import ClassInfo, RunInfo
 from cbench.harness.results.records import Record, RecordBatch
 from cbench.harness.results.run import Run, run_from_batches
@@ -52,7 +53,7 @@ def read_vllm_results(path: Path) -> Run:
         starts = np.array(found.start_times) - min(found.start_times)
     else:  # older files have none; these keep the order and the duration
         starts = np.minimum(np.linspace(0, found.duration - latencies[-1], len(latencies)), found.duration - latencies)
-    contract = {
+    contract: Contract = {
         "target": "vllm bench serve",
         "simulated": False,
         "model": found.model_id,
@@ -62,7 +63,12 @@ def read_vllm_results(path: Path) -> Run:
         "timed_from": "the send",
     }
     info = RunInfo(
-        name=path.stem, started="", status="complete", contract=contract, classes={DEFAULT_CLASS: ClassInfo()}
+        name=path.stem,
+        started="",
+        status="complete",
+        config=RunConfig(target=TargetConfig(kind="vllm bench serve", model=found.model_id)),
+        contract=contract,
+        classes={DEFAULT_CLASS: ClassInfo()},
     )
     records = [_record(found, index, max(start, 0.0)) for index, start in enumerate(starts.tolist())]
     return run_from_batches(info, [RecordBatch(found.duration, records)])

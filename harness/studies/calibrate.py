@@ -11,9 +11,11 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.fit import fit_host_terms, fit_terms, prediction_error
 from cbench.engine.sim.profile import Profile, Source
-from cbench.harness.analysis.live import record_latencies
+from cbench.harness.analysis.live import record_timings
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import CbenchError
+from cbench.harness.metrics import LATENCIES
+from cbench.harness.results.config import Hardware
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.bursts import BurstResult, burst, run_burst
 from cbench.harness.targets.choice import engine_errors
@@ -33,12 +35,12 @@ def calibrate(options: EngineOptions, budget_s: float, log: Log) -> dict[str, An
         assert engine
         idle = run_burst(server, burst([32] * 4, [8] * 4, users=1), 120)
         schedules = _schedules(engine, _steps(idle))
-        steps, contract = _steps(idle)[8:], server.contract()
+        steps = _steps(idle)[8:]
         # Two rounds, so that a slow spell of the machine does not fall on one kind of step alone.
         for number, (name, schedule) in enumerate(schedules * _ROUNDS, 1):
             log(f"Timing steps {number}/{_ROUNDS * len(schedules)}: {name}")
             steps += _steps(run_burst(server, schedule, budget_s / _ROUNDS / len(schedules)))
-        source = _source(server, contract)
+        source = _source(server)
     if len(steps) < 50:
         raise CbenchError(f"only {len(steps)} steps ran, too few to fit; give a longer --duration")
     is_held_out = [index // _HELD_OUT_RUN % _HELD_OUT_EVERY == 2 for index in range(len(steps))]
@@ -82,7 +84,7 @@ def _steps(played: BurstResult) -> list[Step]:
 def _request_ms(idle: BurstResult) -> float:
     """On an idle engine, what a first token takes beyond its own step."""
     prefills = [step.duration_s for step in _steps(idle) if step.prefill_tokens]
-    ttfts = [record_latencies(record)["ttft"] for record in idle.succeeded("the calibration")]
+    ttfts = LATENCIES["ttft"].formula(record_timings(idle.succeeded("the calibration")))
     return max(1e3 * float(np.median(ttfts) - np.median(prefills) * len(prefills) / len(ttfts)), 0.0)
 
 
@@ -91,16 +93,16 @@ def _swap_gb_ms(engine: dict[str, Any], source: Source) -> float:
     return float(engine["swap_token_s"] / 2 / source.kv_token_bytes * 1e12)
 
 
-def _source(server: StartedServer, contract: dict[str, Any]) -> Source:
-    engine, machine = server.server.engine, contract["hardware"]
-    assert engine
+def _source(server: StartedServer) -> Source:
+    engine, machine = server.server.engine, server.config().hardware
+    assert engine and isinstance(machine, Hardware)
     kv_tokens, runtime = engine["options"]["kv_tokens"], engine["runtime"]
     return Source(
         kind="calibrated",
-        hardware=machine["gpu"] or f"{machine['cpu']}, {runtime['threads']} threads",
+        hardware=machine.gpu or f"{machine.cpu}, {runtime['threads']} threads",
         model=engine["options"]["model"],
         dtype=runtime["dtype"],
-        gpu=bool(machine["gpu"]),
+        gpu=bool(machine.gpu),
         max_context=engine["max_context"],
         kv_tokens=kv_tokens,
         kv_token_bytes=engine["kv_bytes"] // kv_tokens,

@@ -1,17 +1,36 @@
-"""`cbench compare`."""
+"""`cbench compare`: what changed between runs, and whether it is a regression."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from cbench.harness.analysis.comparison import CONFIDENCE, METRICS, compare
-from cbench.harness.analysis.judged import RequestMetrics, judge
+from cbench.harness.analysis.comparison import (
+    CONFIDENCE,
+    Runs,
+    are_paired,
+    compare_metrics,
+    contract_differences,
+    identical_responses,
+    same_slo_and_load,
+)
+from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
+from cbench.harness.analysis.summary import summarize
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import suggestion
+from cbench.harness.formatting import milliseconds, number, percent, suggestion
+from cbench.harness.metrics import METRICS
 from cbench.harness.results.folder import INFO, check_unused, new_folder
 from cbench.harness.results.run import Run, read_run
+from cbench.harness.results.studies import (
+    ComparedSide,
+    CompareResult,
+    Comparison,
+    MetricChange,
+    Regression,
+    study_kind,
+)
 from cbench.harness.results.vllm_results import read_vllm_results
-from cbench.harness.studies.results import study_kind, write_study
+from cbench.harness.studies.output import write_study
+from cbench.harness.studies.points import point_metrics
 
 GATED = (
     "ttft_p50_ms",
@@ -22,66 +41,145 @@ GATED = (
     "goodput_per_s",
     "attainment",
 )
+_FORMATS = {"ms": milliseconds, "per_s": number, "fraction": percent}
 
 
-def compare_runs(
-    names: Sequence[str], out: Path | None, metrics: Sequence[str], min_effect: float
-) -> tuple[Path, dict[str, Any]]:
+def compare(
+    names: Sequence[str], out: Path | None = None, metrics: Sequence[str] = (), min_effect: float = 0.05
+) -> tuple[Path, CompareResult]:
+    """Compares each later side with the first. `metrics` are those that may regress."""
     if len(names) < 2:
         raise BadInput("compare needs at least two runs, like: cbench compare results/before results/after")
-    for metric in set(metrics) - set(METRICS):
-        raise BadInput(f"--metric {metric} is not known; {suggestion(metric, METRICS)}")
+    if unknown := sorted(set(metrics) - set(METRICS)):
+        raise BadInput(f"--metric {unknown[0]} is not known; {suggestion(unknown[0], METRICS)}")
     check_unused(out)
-    baseline, *others = sides = [_read_side(name) for name in names]
-    comparisons = []
-    for name, other in zip(names[1:], others, strict=True):
-        found = compare(baseline, other)
-        for metric in set(metrics) - set(found["metrics"]):
-            raise BadInput(f"--metric {metric} is not known for both {names[0]} and {name}; choose another")
-        regressions = [
-            metric for metric in metrics or GATED if _has_regressed(found["metrics"].get(metric), min_effect)
-        ]
-        comparisons.append({"a": names[0], "b": name, **found, "regressions": regressions})
-    content = {
-        "comparisons": comparisons,
-        "confidence": CONFIDENCE,
-        "min_effect": min_effect,
-        "simulated": any(side[0].run.info.contract["simulated"] for side in sides),
-        "notes": _notes(names, sides),
-    }
+    sides = [_Side(name) for name in names]
+    result = CompareResult(
+        comparisons=[_compare_pair(sides[0], other, metrics, min_effect) for other in sides[1:]],
+        confidence=CONFIDENCE,
+        min_effect=min_effect,
+        simulated=any(side.config.target.simulated for side in sides),
+        notes=_notes(sides),
+    )
     folder = new_folder(out, "compare")
-    return folder, write_study(folder, "compare", content)
+    write_study(folder, result)
+    return folder, result
 
 
-def _read_side(name: str) -> list[RequestMetrics]:
+class _Side:
     """A run, a vLLM result, a folder of repeats, or several of these joined by commas."""
-    paths = [Path(name)] if Path(name).exists() else [Path(part) for part in name.split(",")]
-    runs: list[Run] = []
-    for path in paths:
+
+    def __init__(self, name: str) -> None:
+        self.name, self.paths = name, list(_run_paths(name))
+        runs: list[Run] = [read_vllm_results(path) if path.is_file() else read_run(path) for path in self.paths]
+        if any(run.requests.empty for run in runs):
+            raise BadInput(f"{name} has a run with no requests, so there is nothing to compare")
+        if any(run.info.classes.keys() != runs[0].info.classes.keys() for run in runs):
+            raise BadInput(f"the runs of {name} have different classes, so they are not repeats of one workload")
+        self.runs: Runs = [request_metrics(run) for run in runs]
+        self.config = runs[0].info.config
+        summaries = [summarize(run) for run in self.runs]
+        self.point = point_metrics(summaries)
+        warnings = {warning.code: warning for summary in summaries for warning in summary.warnings}
+        folders = [str(path.absolute()) for path in self.paths]
+        self.description = ComparedSide(folders, self.config, list(warnings.values()), self.point.met)
+
+
+def _run_paths(name: str) -> Iterator[Path]:
+    for path in [Path(name)] if Path(name).exists() else map(Path, name.split(",")):
         if path.is_dir() and (kind := study_kind(path)):
             raise BadInput(f"{path} holds a {kind}, not a run; name the folders of the runs inside it")
-        repeats = sorted(info.parent for info in path.glob(f"*/{INFO}") if ".partial-" not in info.parent.name)
-        runs += [read_vllm_results(path)] if path.is_file() else map(read_run, repeats or [path])
-    if any(run.requests.empty for run in runs):
-        raise BadInput(f"{name} has a run with no requests, so there is nothing to compare")
-    return list(map(judge, runs))
+        yield from sorted(info.parent for info in path.glob(f"*/{INFO}") if ".partial-" not in info.parent.name) or [
+            path
+        ]
 
 
-def _has_regressed(figures: dict[str, Any] | None, min_effect: float) -> bool:
-    return figures is not None and figures["verdict"] == "worse" and abs(figures["change"] or 1) > min_effect
+def _compare_pair(a: _Side, b: _Side, metrics: Sequence[str], min_effect: float) -> Comparison:
+    first_a, first_b = a.runs[0], b.runs[0]
+    overall, is_paired = compare_metrics(a.runs, b.runs, None, min_effect), are_paired(a.runs, b.runs)
+    if missing := sorted(set(metrics) - set(overall)):
+        raise BadInput(f"--metric {missing[0]} is not known for both {a.name} and {b.name}; choose another")
+    shared = [name for name in first_a.run.info.classes if name in first_b.run.info.classes]
+    has_classes = max(len(first_a.run.info.classes), len(first_b.run.info.classes)) > 1
+    by_class = {name: compare_metrics(a.runs, b.runs, name, min_effect) for name in shared if has_classes}
+    regressions = [
+        _slo_regression(a, b, name, has_classes=has_classes)
+        for name in shared
+        if (not metrics or {"attainment", "goodput_per_s"} & set(metrics)) and _lost_its_slo(a, b, name)
+    ]
+    too_little_data = []
+    for traffic_class, changes in ({None: overall} | by_class).items():
+        for metric in metrics or GATED:
+            change = changes.get(metric)
+            if change and change.verdict == "worse" and abs(change.change or 1) > min_effect:
+                regressions.append(_metric_regression(traffic_class, metric, change))
+            elif change and change.evidence == "too_little_data":
+                too_little_data.append(_qualified(traffic_class, metric))
+    regressions.sort(key=lambda regression: (regression.metric != "slo", -_size(regression)))
+    return Comparison(
+        a=a.name,
+        b=b.name,
+        sides=[a.description, b.description],
+        paired=is_paired,
+        repeats=[len(a.runs), len(b.runs)],
+        metrics=overall,
+        classes=by_class,
+        contract_differences=dict(contract_differences(first_a.run.info.contract, first_b.run.info.contract)),
+        responses=identical_responses(first_a, first_b) if is_paired else None,
+        regressions=[regression.name for regression in regressions],
+        regression_details=regressions,
+        too_little_data=too_little_data,
+    )
 
 
-def _notes(names: Sequence[str], sides: list[list[RequestMetrics]]) -> list[str]:
+def _qualified(traffic_class: str | None, metric: str) -> str:
+    return f"{traffic_class}.{metric}" if traffic_class else metric
+
+
+def _lost_its_slo(a: _Side, b: _Side, name: str) -> bool:
+    went_from_met_to_missed = a.point.classes[name].met and b.point.classes[name].met is False
+    return bool(went_from_met_to_missed) and same_slo_and_load(a.runs[0], b.runs[0], name)
+
+
+def _slo_regression(a: _Side, b: _Side, name: str, *, has_classes: bool) -> Regression:
+    before, after = a.point.classes[name].attainment, b.point.classes[name].attainment or 0
+    traffic_class = name if has_classes else None
+    message = (
+        f"The SLO{f' of {name}' if has_classes else ''} went from met to missed: "
+        f"attainment {percent(before)} to {percent(after)}"
+    )
+    return Regression(_qualified(traffic_class, "slo"), traffic_class, "slo", after / (before or 1) - 1, message)
+
+
+def _metric_regression(traffic_class: str | None, name: str, change: MetricChange) -> Regression:
+    metric = METRICS[name]
+    show, whose = _FORMATS[metric.unit], f" of {traffic_class}" if traffic_class else ""
+    message = f"{metric.label}{whose} went from {show(change.a)} to {show(change.b)}"
+    return Regression(_qualified(traffic_class, name), traffic_class, name, change.change, message)
+
+
+def _size(regression: Regression) -> float:
+    """As a ratio, so that halving a rate equals doubling a latency."""
+    if regression.change is None or regression.change <= -1:
+        return math.inf
+    return abs(math.log1p(regression.change))
+
+
+def _notes(sides: list[_Side]) -> list[str]:
     notes = []
-    for name, side in zip(names, sides, strict=True):
-        if any(run.run.info.status != "complete" for run in side):
-            notes.append(f"{name} is a partial run.")
-        if failed := sum(int((run["counted"] & ~run["ok"] & ~run.where("outcome", "cancelled")).sum()) for run in side):
-            notes.append(f"{name} has {failed:,} requests that did not succeed, which its latencies leave out.")
-        if side[0].run.info.contract.get("timed_from"):
-            notes.append(f"{name} is timed from the send, so its TTFT and E2E leave out any wait in its client.")
-    if any(len(side) == 1 and not side[0].run.info.contract["simulated"] for side in sides):
+    for side in sides:
+        if any(run.run.info.status != "complete" for run in side.runs):
+            notes.append(f"{side.name} is a partial run.")
+        if failed := sum(map(_count_failed, side.runs)):
+            notes.append(f"{side.name} has {failed:,} requests that did not succeed, which its latencies leave out.")
+        if side.config.target.kind == "vllm bench serve":
+            notes.append(f"{side.name} is timed from the send, so its TTFT and E2E leave out any wait in its client.")
+    if any(len(side.runs) == 1 and not side.config.target.simulated for side in sides):
         notes.append(
             "With one run a side, the intervals cannot see the machine drift between runs; use run --repeats 3."
         )
     return notes
+
+
+def _count_failed(run: RequestMetrics) -> int:
+    return int(run.outcomes.failed.sum())

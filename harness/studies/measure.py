@@ -1,25 +1,32 @@
-"""One run: a schedule is played against a target, and a run folder comes of it."""
+"""One run: a schedule goes to a target, and its records go to a run folder or stay in memory."""
 
 import secrets
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING
 
-from cbench.harness.analysis.live import Live
+from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.errors import CbenchError
 from cbench.harness.results import folder as files
 from cbench.harness.results.journal import Journal
 from cbench.harness.results.records import RecordBatch
-from cbench.harness.studies.contract import RunOptions, contract, run_info
-from cbench.harness.studies.interrupts import deferring_interrupts
+from cbench.harness.results.summary import Summary
 from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.run_config import RunOptions, describe_run, run_config, run_info
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.workload import Workload
+
+if TYPE_CHECKING:  # they import pandas, which loads only after the timed part
+    from cbench.harness.analysis.request_metrics import RequestMetrics
+
+StopRule = Callable[[LiveMetrics], bool]
+_NO_SUCCESS = "no request succeeded"
 
 
 @dataclass(frozen=True)
@@ -28,80 +35,140 @@ class RunSpec:
 
     workload: Workload  # with no relative number left
     schedule: Schedule
-    terms: RunOptions
-    out: Path | None
+    options: RunOptions = field(default_factory=RunOptions)
+    out: Path | None = None
     label: str = "Running"
 
 
 @dataclass(frozen=True)
 class RunResult:
     folder: Path
-    summary: dict[str, Any]
+    summary: Summary
     failure: str | None
     was_interrupted: bool = False
     target_failed: bool = False
 
 
-def measure(
-    target: Target, trial: RunSpec, progress: Progress, is_hopeless: Callable[[Live], bool] | None = None
-) -> RunResult:
-    workload, schedule = trial.workload, trial.schedule
-    target.prepare(schedule)
-    info = run_info(workload, schedule, target, trial.terms)
-    folder = files.new_folder(trial.out, workload.name)
-    files.write_text(folder / files.WORKLOAD, dump_workload(workload))
-    files.write_json(folder / files.INFO, info)
-    live, stop = Live(info.classes, schedule.num_requests, schedule.offered_s or workload.duration), Event()
-    salt = f"seed{workload.seed}" if trial.terms.same_prompts else secrets.token_hex(4)
-    target_failed, can_write = False, True
+class _Recorder:
+    """Runs a schedule, and keeps the run's status as its batches come in."""
 
-    def end_early(status: files.Status, reason: str) -> None:
-        if info.status == "running":
-            info.status, info.failure = status, reason
-        stop.set()
+    def __init__(self, target: Target, spec: RunSpec, should_stop: StopRule | None) -> None:
+        workload, schedule = spec.workload, spec.schedule
+        target.prepare(schedule)
+        self._target, self._spec, self._should_stop = target, spec, should_stop
+        self.info = run_info(workload, schedule, target, spec.options)
+        self.live = LiveMetrics(self.info.classes, schedule.num_requests, schedule.offered_s or workload.duration)
+        self.stop = threading.Event()
+        self.failed = False
 
-    def on_batch(batch: RecordBatch) -> None:
-        nonlocal can_write
-        live.add(batch)
-        if is_hopeless and is_hopeless(live):
-            end_early("interrupted", "it was stopped once it could no longer keep the SLO")
-        try:
-            if can_write:
-                journal.append(batch)
-        except OSError as error:
-            can_write = False
-            end_early("failed", f"its records could not be written: {error.strerror}")
-
-    with deferring_interrupts(stop) as interrupt:
-        with closing(Journal(folder / files.JOURNAL)) as journal, progress.watching(trial.label, live):
+    def run(self, store: Callable[[RecordBatch], None]) -> None:
+        def on_batch(batch: RecordBatch) -> None:
+            self.live.add(batch)
+            if self._should_stop and self._should_stop(self.live):
+                self.end_early("interrupted", "it was stopped once it could no longer meet the SLO")
             try:
-                target.run(schedule, salt, on_batch, stop)
-            except CbenchError as error:
-                target_failed = True
-                end_early("failed", str(error))
+                if not self.failed:
+                    store(batch)
+            except OSError as error:
+                self.end_early("failed", f"its records could not be written: {error.strerror}")
+
+        spec = self._spec
+        salt = f"seed{spec.workload.seed}" if spec.options.same_prompts else secrets.token_hex(4)
+        try:
+            self._target.run(spec.schedule, salt, on_batch, self.stop)
+        except CbenchError as error:
+            self.end_early("failed", str(error))
+
+    def end_early(self, status: files.Status, reason: str) -> None:
+        self.failed |= status == "failed"
+        if self.info.status == "running":
+            self.info.status, self.info.failure = status, reason
+        self.stop.set()
+
+    def finish(self) -> files.RunInfo:
+        info, spec = self.info, self._spec
+        if info.status == "running":
+            any_served = self.live.outcomes["ok"] or self.live.outcomes["cancelled"]
+            info.status, info.failure = ("complete", None) if any_served else ("failed", _NO_SUCCESS)
+        # A target knows some facts, such as its number of workers, only once it has run.
+        info.config = run_config(spec.workload, spec.schedule, self._target, spec.options)
+        info.contract = describe_run(info.config, spec.workload, spec.schedule, spec.options.probe)
+        info.warnings += self._target.take_warnings()
+        return info
+
+
+def measure(target: Target, spec: RunSpec, progress: Progress, should_stop: StopRule | None = None) -> RunResult:
+    """Records are journaled as they come, so that a crash loses none."""
+    recorder = _Recorder(target, spec, should_stop)
+    folder = _new_run_folder(spec, recorder.info)
+    with _deferring_interrupts(recorder.stop) as interrupt:
+        with closing(Journal(folder / files.JOURNAL)) as journal, progress.watching(spec.label, recorder.live):
+            recorder.run(journal.append)
         if interrupt.is_set():
-            end_early("interrupted", "it was interrupted")
-        if not live.outcomes["ok"] and not live.outcomes["cancelled"]:
-            end_early("failed", "no request succeeded")
-        info.status = "complete" if info.status == "running" else info.status
-        info.contract = contract(workload, schedule, target, trial.terms)
-        info.notices += target.take_warnings()
-        summary = _finish(folder, info, target.server_log())
+            recorder.end_early("interrupted", "it was interrupted")
+        info = recorder.finish()
+        summary = _finish_folder(folder, info, target.server_log())
     failure = info.failure
-    if failure == "no request succeeded" and summary["errors"]:
-        failure += f": {summary['errors'][0]['message']}"
-    return RunResult(folder, summary, failure, interrupt.is_set(), target_failed or not can_write)
+    if failure == _NO_SUCCESS and summary.errors:
+        failure += f": {summary.errors[0].message}"
+    return RunResult(folder, summary, failure, interrupt.is_set(), recorder.failed)
 
 
-def _finish(folder: Path, info: files.RunInfo, log: str) -> dict[str, Any]:
-    from cbench.harness.studies.results import rebuild_run  # pandas loads only now, after the timed part
+def simulate(target: Target, spec: RunSpec, should_stop: StopRule | None = None) -> "RequestMetrics":
+    """A run that writes nothing, for searches. A simulation can be repeated, so it needs no journal."""
+    from cbench.harness.analysis.request_metrics import request_metrics
+    from cbench.harness.results.run import run_from_batches
+
+    recorder, batches = _Recorder(target, spec, should_stop), list[RecordBatch]()
+    recorder.run(batches.append)
+    if recorder.failed:
+        raise CbenchError(recorder.info.failure)
+    return request_metrics(run_from_batches(recorder.finish(), batches))
+
+
+def save(spec: RunSpec, metrics: "RequestMetrics") -> Summary:
+    """Writes the run folder of a run that `simulate` made."""
+    from cbench.harness.studies.output import write_run
+
+    return write_run(_new_run_folder(spec, metrics.run.info), metrics, with_records=True)
+
+
+def _new_run_folder(spec: RunSpec, info: files.RunInfo) -> Path:
+    folder = files.new_folder(spec.out, spec.workload.name)
+    files.write_text(folder / files.WORKLOAD, dump_workload(spec.workload))
+    files.write_json(folder / files.INFO, info)
+    return folder
+
+
+def _finish_folder(folder: Path, info: files.RunInfo, server_log: str) -> Summary:
+    from cbench.harness.studies.output import rebuild_run
 
     try:
         files.write_json(folder / files.INFO, info)
-        if log:
-            files.write_text(folder / files.ENGINE_LOG, log)
+        if server_log:
+            files.write_text(folder / files.ENGINE_LOG, server_log)
         return rebuild_run(folder)
     except CbenchError as error:
         raise CbenchError(
             f"{error}. The records so far are kept; free some space, then run: cbench report {folder}"
         ) from error
+
+
+@contextmanager
+def _deferring_interrupts(stop: threading.Event) -> Iterator[threading.Event]:
+    """Ctrl-C or SIGTERM sets `stop` and the yielded event, so that the run ends in order. A second one raises."""
+    interrupted = threading.Event()
+
+    def on_signal(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+        stop.set()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

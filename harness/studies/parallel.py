@@ -1,16 +1,25 @@
-"""Simulated runs side by side, on this machine's cores or on a Ray cluster."""
+"""Simulations side by side, on this machine's cores or on a Ray cluster.
 
-import multiprocessing
+A local worker is this module run as a program. Unlike multiprocessing's, it does not import the caller's script, and
+when it is killed it takes only its own task with it.
+"""
+
 import os
-import signal
+import pickle
+import queue
+import subprocess
+import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from cbench._checkout import child_environment, module_command
+from cbench._processes import describe_exit
 from cbench.harness.client.ray_worker import connect_to_ray
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.folder import replacing
@@ -18,78 +27,128 @@ from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.progress import Progress
 from cbench.harness.targets.base import Target
 
-Task = tuple[Target, RunSpec]
-Outcome = RunResult | CbenchError
+Value = TypeVar("Value")
 
 
-def run_tasks(tasks: Sequence[Task], workers: int | None, ray: str | None) -> Iterator[tuple[int, Outcome]]:
-    """Each task's number and outcome, as they end."""
+def run_tasks(
+    tasks: Sequence[Callable[[], Value]], workers: int | None, ray: str | None = None
+) -> Iterator[tuple[int, Value | CbenchError]]:
+    """Each task's index and its value or error, as they end. Tasks must be picklable."""
+    workers = min(workers or os.cpu_count() or 1, len(tasks))
     if ray:
-        yield from _on_ray(tasks, ray)
-    elif (workers := min(workers or os.cpu_count() or 1, len(tasks))) <= 1:
-        yield from enumerate(map(_attempt, tasks))
-    else:
-        yield from _on_processes(tasks, workers)
+        return _on_ray(tasks, ray)
+    return enumerate(map(_attempt, tasks)) if workers <= 1 else _on_processes(tasks, workers)
 
 
-def _attempt(task: Task) -> Outcome:
+def measure_all(
+    runs: Sequence[tuple[Target, RunSpec]], workers: int | None, ray: str | None
+) -> Iterator[tuple[int, RunResult | CbenchError]]:
+    if not ray:
+        yield from run_tasks([partial(measure, *run, Progress()) for run in runs], workers)
+        return
+    for index, outcome in run_tasks([partial(_measure_remotely, *run) for run in runs], workers, ray):
+        if isinstance(outcome, CbenchError):
+            yield index, outcome
+            continue
+        (result, contents), folder = outcome, runs[index][1].out
+        assert folder
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in contents.items():
+            with replacing(folder / name) as path:
+                path.write_bytes(content)
+        yield index, replace(result, folder=folder)
+
+
+def _attempt(task: Callable[[], Value]) -> Value | CbenchError:
     try:
-        return measure(*task, Progress())
+        return task()
     except CbenchError as error:
         return error
 
 
-def _on_processes(tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Outcome]]:
-    others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:
-        try:
-            numbers = {pool.submit(_attempt, task): number for number, task in enumerate(tasks)}
-            for future in as_completed(numbers):
-                try:
-                    yield numbers[future], future.result()
-                except BrokenProcessPool:
-                    yield numbers[future], CbenchError("its process was killed; the system may have run out of memory")
-        except BaseException:
-            for child in set(multiprocessing.active_children()) - others:  # --resume runs their points again
-                child.kill()
-            raise
-
-
-def _follow_parent() -> None:
-    os.setpgid(0, 0)  # Ctrl-C is for the parent
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _attempt_elsewhere(task: Task) -> tuple[Outcome, dict[str, bytes]]:
-    """The nodes may share no disk, so the run folder travels back with the outcome."""
+def _measure_remotely(target: Target, spec: RunSpec) -> tuple[RunResult, dict[str, bytes]]:
+    """The nodes may share no disk, so the run folder travels back with the result."""
     with tempfile.TemporaryDirectory() as folder:
-        outcome = _attempt((task[0], replace(task[1], out=Path(folder))))
-        return outcome, {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        result = measure(target, replace(spec, out=Path(folder)), Progress())
+        return result, {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def _on_ray(tasks: Sequence[Task], address: str) -> Iterator[tuple[int, Outcome]]:
+def _on_ray(tasks: Sequence[Callable[[], Value]], address: str) -> Iterator[tuple[int, Value | CbenchError]]:
     ray = connect_to_ray(address)
-    remote = ray.remote(scheduling_strategy="SPREAD")(_attempt_elsewhere)
-    pending = {remote.remote(task): number for number, task in enumerate(tasks)}
+    remote = ray.remote(scheduling_strategy="SPREAD")(_attempt)
+    pending = {remote.remote(task): index for index, task in enumerate(tasks)}
     while pending:
         [done], _ = ray.wait(list(pending))
-        number = pending.pop(done)
         try:
-            outcome, contents = ray.get(done)
+            outcome = ray.get(done)
         except ray.exceptions.RayError as error:
-            yield number, CbenchError(f"its Ray worker was lost: {str(error).strip().splitlines()[-1]}")
-            continue
-        folder = tasks[number][1].out
-        assert folder
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in contents.items():
-            with replacing(folder / name) as partial:
-                partial.write_bytes(content)
-        yield number, replace(outcome, folder=folder) if isinstance(outcome, RunResult) else outcome
+            outcome = CbenchError(f"its Ray worker was lost: {str(error).strip().splitlines()[-1]}")
+        yield pending.pop(done), outcome
+
+
+def _on_processes(tasks: Sequence[Callable[[], Value]], workers: int) -> Iterator[tuple[int, Value | CbenchError]]:
+    todo, done = iter(list(enumerate(tasks))), queue.SimpleQueue[tuple[int, Value | CbenchError]]()
+    processes: list[subprocess.Popen[bytes]] = []
+    stopped = threading.Event()
+
+    def feed_one_worker() -> None:
+        process = None
+        for index, task in todo:
+            if stopped.is_set():
+                return
+            if process is None or process.poll() is not None:
+                process = _start_worker()
+                processes.append(process)
+            done.put((index, _call(process, task)))
+
+    for _ in range(workers):
+        threading.Thread(target=feed_one_worker, daemon=True).start()
+    try:
+        for _ in tasks:
+            yield done.get()
+    finally:
+        stopped.set()
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def _start_worker() -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        module_command(__name__),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,  # Ctrl-C is for the parent
+    )
+
+
+def _call(process: "subprocess.Popen[bytes]", task: Callable[[], Value]) -> Value | CbenchError:
+    assert process.stdin and process.stdout
+    try:
+        pickle.dump(task, process.stdin)
+        process.stdin.flush()
+        return pickle.load(process.stdout)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return CbenchError(describe_exit("its worker", process.wait()))
+
+
+def _serve() -> None:
+    """Runs tasks from standard input, and ends as soon as the parent closes it."""
+    results, tasks = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[Callable[[], object]]()
+    os.dup2(2, 1)  # a task's prints must not mix with the results
+
+    def read_tasks() -> None:
+        with suppress(Exception):
+            while True:
+                tasks.put(pickle.load(sys.stdin.buffer))
+        os._exit(1)
+
+    threading.Thread(target=read_tasks, daemon=True).start()
+    while True:
+        pickle.dump(_attempt(tasks.get()), results)
+        results.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,98 +1,99 @@
-"""A study's view of one setting: the figures of its runs, and which setting is best."""
+"""A study's view of one setting: the metrics of its runs, as means over the repeats."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from msgspec.structs import astuple
 
-from cbench.harness.analysis.intervals import half_width
-
-Point = dict[str, Any]
-_LATENCIES = ("queue", "ttft", "itl", "tpot", "e2e")
-_RANKS = ("p50", "p95", "p99", "max")
-_OWN_LIMIT = {"ttft": "ttft", "tpot": "tpot", "e2e": "e2e", "max_itl": "itl"}
-
-
-def point_figures(summaries: Sequence[dict[str, Any]]) -> Point:
-    """Means over the repeats."""
-
-    def mean(*path: str) -> float | None:
-        values = [value for summary in summaries if (value := _at(summary, path)) is not None]
-        return float(np.mean(values)) if values else None
-
-    targets = {
-        name: own["slo"]["target"] for name, own in summaries[0]["classes"].items() if own["slo"]["target"] is not None
-    }
-    attained = {name: mean("classes", name, "slo", "attainment") for name in targets}
-    causes = summaries[0]["causes"]
-    return {
-        "goodput_per_s": mean("slo", "goodput_per_s"),
-        "attainment": mean("slo", "attainment"),
-        "met": all(share is None or share >= targets[name] - 1e-12 for name, share in attained.items())
-        if targets
-        else None,
-        "starved": mean("engine", "starved"),
-        "preemptions": mean("engine", "preemptions"),
-        "slot_utilization": mean("engine", "slot_utilization"),
-        "requests_per_s": mean("throughput", "requests_per_s"),
-        "output_tokens_per_s": mean("throughput", "output_tokens_per_s"),
-        "offered_per_s": mean("client", "achieved_rate_per_s"),
-        "latency_ms": {name: {p: mean("latency_ms", name, p) for p in _RANKS} for name in _LATENCIES},
-        "worst_ratio": float(np.mean([_worst_ratio(summary) for summary in summaries])),
-        "noise": _noise(summaries),
-        "top_cause": causes[0]["label"] if causes else None,
-        "warnings": sorted({warning["code"] for summary in summaries for warning in summary["warnings"]}),
-    }
+from cbench.harness.analysis.statistics import half_width
+from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILES
+from cbench.harness.results.studies import PointClass, PointMetrics
+from cbench.harness.results.summary import ClassSlo, SteadyState, Summary
 
 
-def score(point: Point) -> float:
-    """Goodput, or throughput where no SLO was declared."""
-    return float(point["output_tokens_per_s" if point["met"] is None else "goodput_per_s"] or 0)
+def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
+    def mean(metric: Callable[[Summary], float | None]) -> float | None:
+        return _mean([metric(summary) for summary in summaries])
 
+    def latency_ms(name: str) -> dict[str, float | None]:
+        return {p: _mean([summary.latency_ms[name].at(p) for summary in summaries]) for p in (*PERCENTILES, "max")}
 
-def is_eligible(point: Point) -> bool:
-    return point["status"] == "complete" and point["met"] is not False and not (point["met"] and point["starved"])
-
-
-def ranked(points: Sequence[Point]) -> list[Point]:
-    done = [point for point in points if point["status"] == "complete"]
-    return sorted(done, key=lambda point: (not is_eligible(point), -round(score(point), 9), point["worst_ratio"]))
-
-
-def mark_best(points: Sequence[Point]) -> Point | None:
-    """Also marks the points that are within noise of the best as ties."""
-    eligible = [point for point in ranked(points) if is_eligible(point)]
-    for point in points:
-        point["tie"] = False
-    for point in eligible[1:]:
-        point["tie"] = score(eligible[0]) - score(point) <= math.hypot(eligible[0]["noise"], point["noise"]) + 1e-9
-    return eligible[0] if eligible else None
-
-
-def _at(content: Any, path: Sequence[str]) -> Any:
-    for key in path:
-        content = content[key]
-    return content
-
-
-def _worst_ratio(summary: dict[str, Any]) -> float:
-    ratios = [
-        (own["latency_ms"][_OWN_LIMIT[name]]["p95"] or 0) / limit
-        for own in summary["classes"].values()
-        for name, limit in own["slo"]["limits_ms"].items()
-    ]
-    return float(max(ratios, default=0))
-
-
-def _noise(summaries: Sequence[dict[str, Any]]) -> float:
-    """Half the 95% interval of the score. Points share their arrivals, so only attainment's share of it counts."""
     first = summaries[0]
-    has_slo = first["slo"]["attainment"] is not None
-    scores = [
-        (s["slo"]["goodput_per_s"] if has_slo else s["throughput"]["output_tokens_per_s"]) or 0 for s in summaries
+    classes = {name: _mean_slo([summary.classes[name].slo for summary in summaries]) for name in first.classes}
+    verdicts = [group.met for group in classes.values() if group.met is not None]
+    return PointMetrics(
+        goodput_per_s=mean(lambda summary: summary.slo.goodput_per_s),
+        attainment=mean(lambda summary: summary.slo.attainment),
+        met=all(verdicts) if verdicts else None,
+        classes=classes,
+        worst_class=first.slo.worst_class,
+        limiting=first.slo.limiting,
+        slo_scale=mean(lambda summary: summary.slo.slo_scale),
+        starved=mean(lambda summary: summary.engine.starved),
+        preemptions=mean(lambda summary: summary.engine.preemptions),
+        slot_utilization=mean(lambda summary: summary.engine.slot_utilization),
+        requests_per_s=mean(lambda summary: summary.throughput.requests_per_s),
+        output_tokens_per_s=mean(lambda summary: summary.throughput.output_tokens_per_s),
+        offered_per_s=mean(lambda summary: summary.client.achieved_rate_per_s),
+        steady_state=_mean_steady_state(summaries),
+        latency_ms={name: latency_ms(name) for name in HEADLINE_LATENCIES},
+        worst_ratio=mean(_worst_ratio) or 0.0,
+        noise=_noise(summaries),
+        top_cause=first.causes[0].label if first.causes else None,
+        warnings=sorted({warning.code for summary in summaries for warning in summary.warnings}),
+    )
+
+
+def limits_ms(summary: Summary) -> dict[str, dict[str, float]]:
+    return {
+        name: group.slo.limits_ms | {key: result.limit_ms for key, result in group.slo.percentiles.items()}
+        for name, group in summary.classes.items()
+    }
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+def _mean_slo(repeats: list[ClassSlo]) -> PointClass:
+    """Over repeats, the SLO is met when the means meet it."""
+    attainment, target = _mean([slo.attainment for slo in repeats]), repeats[0].target
+    if attainment is None:
+        return PointClass(None, None)
+    met = target is None or attainment >= target - 1e-12
+    for key, first in repeats[0].percentiles.items():
+        results = [slo.percentiles[key] for slo in repeats]
+        mean_ms = np.mean([math.inf if result.value_ms is None else result.value_ms for result in results])
+        met = met and bool(all(result.met for result in results) or mean_ms <= first.limit_ms)
+    return PointClass(attainment, met)
+
+
+def _mean_steady_state(summaries: Sequence[Summary]) -> SteadyState | None:
+    rows = [astuple(summary.steady_state) for summary in summaries if summary.steady_state]
+    return SteadyState(*map(_mean, zip(*rows, strict=True))) if rows else None  # type: ignore[arg-type]
+
+
+def _worst_ratio(summary: Summary) -> float:
+    ratios = [
+        (group.latency_ms[name].p95 or 0) / limit
+        for group in summary.classes.values()
+        for name, limit in group.slo.limits_ms.items()
     ]
-    low, high = first["intervals"].get("attainment" if has_slo else "output_tokens_per_s") or (0, 0)
-    within = (high - low) / 2 * (scores[0] / (first["slo"]["attainment"] or 1) if has_slo else 1)
+    return max(ratios, default=summary.slo.slo_scale or 0.0)
+
+
+def _noise(summaries: Sequence[Summary]) -> float:
+    """Half the 95% interval of goodput, or of throughput. Points share their arrivals, so only attainment is noisy."""
+    first = summaries[0]
+    if first.slo.attainment is None:
+        scores = [summary.throughput.output_tokens_per_s or 0 for summary in summaries]
+        low, high = first.intervals.get("output_tokens_per_s", (None, None))
+        within = 0.0 if low is None or high is None else (high - low) / 2
+    else:
+        scores = [summary.slo.goodput_per_s or 0 for summary in summaries]
+        low, high = first.intervals.get("attainment", (None, None))
+        within = ((high or 1) - (low or 0)) / 2 * scores[0] / (first.slo.attainment or 1)
     between = half_width(float(np.var(scores, ddof=1)) / len(scores), len(scores) - 1) if len(scores) > 1 else 0
     return float(max(within / math.sqrt(len(scores)), between))

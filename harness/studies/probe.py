@@ -1,146 +1,138 @@
 """A short, bounded probe that turns relative rates and limits into numbers."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from cbench.harness.analysis.live import record_latencies
+from cbench.harness.analysis.live import record_timings
 from cbench.harness.client.worker_pool import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, seconds
+from cbench.harness.metrics import LATENCIES, PERCENTILE_LIMITS
 from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.studies import ProbeResult
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.schedule.stats import schedule_stats
+from cbench.harness.workload.spec.slo import Slo, limit_metric
 from cbench.harness.workload.spec.units import Relative
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
-# Below these, a limit would judge the client's and the system's jitter.
-FLOORS_S = {"ttft": 0.02, "tpot": 0.002, "max_itl": 0.02, "e2e": 0.05}
 _IDLE_REQUESTS, _IDLE_OUTPUT_TOKENS = 5, 16
-_WAVES = (4, 16, 64, 256, 1024)
-_MAX_PROBE_S, _MAX_WAVE_S, _MAX_WAVE_TOKENS = 45.0, 90.0, 5_000_000
+_BURST_SIZES = (4, 16, 64, 256, 1024)
+_MAX_PROBE_S, _MAX_BURST_S, _MAX_BURST_TOKENS = 45.0, 90.0, 5_000_000
 _MIN_GAIN = 1.1
 
 
-@dataclass
-class Probe:
-    saturated_rate_per_s: float | None = None  # of arrivals, each of which may be a session
-    idle_s: dict[str, dict[str, float]] = field(default_factory=dict)  # by class
-    rates: list[str] = field(default_factory=list)  # what was relative, and what it became
-    limits: list[str] = field(default_factory=list)
-    bounds: list[str] = field(default_factory=list)
-
-    def notices(self) -> list[RunWarning]:
-        relative = (
-            f"Relative to this target, so a slower one would get easier terms: {'; '.join(self.rates + self.limits)}."
-        )
-        found = [RunWarning("relative", relative)] if self.rates or self.limits else []
-        return found + [RunWarning("probe_bounded", bound) for bound in self.bounds]
+def probe_warnings(probe: ProbeResult) -> list[RunWarning]:
+    warnings = [RunWarning("probe_bounded", bound) for bound in probe.bounds]
+    if resolved := "; ".join(probe.rates + probe.limits):
+        message = f"Relative to this target, so a slower one would get a lower rate and looser limits: {resolved}."
+        warnings.insert(0, RunWarning("relative", message))
+    return warnings
 
 
-def check_consent(workload: Workload, choice: TargetChoice, *, probe: bool) -> None:
-    if workload.has_relative_rate and choice.urls and not choice.serve_cmd and not probe:
+def check_consent(workload: Workload, choice: TargetChoice, *, may_saturate: bool) -> None:
+    if workload.has_relative_rate and choice.urls and not choice.serve_cmd and not may_saturate:
         raise BadInput(
             f"the rate of {workload.name} is a share of saturation, and finding that means saturating the server; "
             "give a rate like --rate 2, or allow it with --probe"
         )
 
 
-def run_probe(target: Target, workload: Workload, log: Log, *, saturate: bool = False) -> Probe:
-    probe, sample = Probe(), sample_schedule(workload)
+def run_probe(target: Target, workload: Workload, log: Log, *, saturate: bool = False) -> ProbeResult:
+    probe, sample = ProbeResult(), sample_schedule(workload)
     target.prepare(sample)
     streams = {stream.name: stream for stream in sample.measured if len(stream.prompt_tokens)}
     if workload.has_relative_limits:
         log("Probing latency on the idle target…")
-        for traffic in workload.all_classes():
-            if traffic.has_relative_limits:
-                probe.idle_s[traffic.name] = _idle_latencies(
-                    target, streams.get(traffic.name) or next(iter(streams.values()))
-                )
+    for traffic in workload.all_classes():
+        if traffic.has_relative_limits:
+            stream = streams.get(traffic.name) or next(iter(streams.values()))
+            probe.idle_s[traffic.name] = _idle_latencies(target, stream)
     if workload.has_relative_rate or saturate:
-        log(
-            "Probing the saturated rate with a few bursts"
-            + ("…" if target.simulated else ", for up to about a minute…")
-        )
+        log(f"Probing the saturated rate with a few bursts{'' if target.simulated else ', for up to about a minute'}…")
         probe.saturated_rate_per_s = _saturated_rate(target, sample, probe)
     return probe
 
 
-def resolve(workload: Workload, probe: Probe, *, simulated: bool) -> tuple[Workload, Probe]:
+def resolve(workload: Workload, probe: ProbeResult, *, simulated: bool) -> tuple[Workload, ProbeResult]:
     """The workload with numbers alone, and the probe with a record of what became of each relative one."""
-    used = Probe(probe.saturated_rate_per_s, probe.idle_s, bounds=list(probe.bounds))
+    used = ProbeResult(probe.saturated_rate_per_s, probe.idle_s, bounds=list(probe.bounds))
 
-    def change(traffic: TrafficClass) -> dict[str, Any]:
-        whose, keys = f"{traffic.name} " if workload.classes else "", {}
+    def absolute_limits(slo: Slo, idle_s: dict[str, float], whose: str) -> dict[str, float]:
+        limits = {}
+        for key, limit in slo.all_limits.items():
+            if not isinstance(limit, Relative):
+                continue
+            latency = LATENCIES[limit_metric(key)]
+            limits[key] = float(f"{limit.factor * idle_s[latency.name]:.3g}")
+            if not simulated and latency.min_limit_s and limits[key] < latency.min_limit_s:
+                limits[key] = latency.min_limit_s
+                used.bounds.append(f"The {whose}{key} limit was raised to its floor of {seconds(limits[key])}.")
+            used.limits.append(f"{whose}{key} {limit.text} idle = {seconds(limits[key])}")
+        return limits
+
+    def absolute_keys(traffic: TrafficClass) -> dict[str, object]:
+        whose, keys = f"{traffic.name} " if workload.classes else "", dict[str, object]()
         if traffic.has_relative_rate and (saturated := probe.saturated_rate_per_s):
-            keys = traffic.absolute_rates(saturated)
-            rate = keys["arrival"].mean_rate if "arrival" in keys else keys["trace"].rate
+            keys |= traffic.absolute_rates(saturated)
+            rate = workload.model_copy(update={"classes": [traffic.model_copy(update=keys)]}).total_rate
             used.rates.append(f"{whose}rate {rate / saturated:.0%} of saturation = {number(rate)}/s")
         if traffic.slo and traffic.has_relative_limits:
-            limits = {}
-            for name, limit in traffic.slo.limits.items():
-                if isinstance(limit, Relative):
-                    limits[name] = float(f"{limit.factor * probe.idle_s[traffic.name][name]:.3g}")
-                    if not simulated and limits[name] < FLOORS_S[name]:
-                        limits[name] = FLOORS_S[name]
-                        used.bounds.append(
-                            f"The {whose}{name} limit was raised to its floor of {seconds(limits[name])}."
-                        )
-                    used.limits.append(f"{whose}{name} {limit.text} idle = {seconds(limits[name])}")
-            keys["slo"] = traffic.slo.model_copy(update=limits)
+            keys["slo"] = traffic.slo.with_limits(absolute_limits(traffic.slo, probe.idle_s[traffic.name], whose))
         return keys
 
-    return workload.with_classes(change), used
+    return workload.with_classes(absolute_keys), used
 
 
 def _idle_latencies(target: Target, stream: RequestStream) -> dict[str, float]:
     prompt, output = int(np.median(stream.total_prompt_tokens())), int(np.median(stream.output_tokens))
     schedule = burst([prompt] * _IDLE_REQUESTS, [_IDLE_OUTPUT_TOKENS] * _IDLE_REQUESTS, users=1)
-    records = run_burst(target, schedule, math.inf if target.simulated else _MAX_WAVE_S).succeeded("the idle probe")
-    ttft = float(np.median([record_latencies(record)["ttft"] for record in records]))
-    tpots = [tpot for record in records if (tpot := record_latencies(record)["tpot"]) > 0]
-    gaps = np.concatenate([np.diff(np.frombuffer(record.event_times)) for record in records])
-    tpot, gap = (float(np.median(values)) if len(values) else ttft for values in (tpots, gaps))
-    return {"ttft": ttft, "tpot": tpot, "max_itl": gap or tpot, "e2e": ttft + tpot * (output - 1)}
+    records = run_burst(target, schedule, math.inf if target.simulated else _MAX_BURST_S).succeeded("the idle probe")
+    timings, medians = record_timings(records), {}
+    for name in PERCENTILE_LIMITS:
+        values = LATENCIES[name].formula(timings)
+        if (values > 0).any():
+            medians[name] = float(np.median(values[values > 0]))
+    idle_s = dict.fromkeys(PERCENTILE_LIMITS, medians["ttft"]) | medians  # a response in one event has only a TTFT
+    # The probe's responses are short, and the longest of their few gaps is mostly jitter.
+    return idle_s | {"max_itl": idle_s["itl"], "e2e": idle_s["ttft"] + idle_s["tpot"] * (output - 1)}
 
 
-def _saturated_rate(target: Target, sample: Schedule, probe: Probe) -> float:
-    """Waves of equal requests start and end together, so none of a wave's time goes on a thinning tail."""
-    facts = schedule_stats(sample)
-    prompt = max(round(facts.prompt_tokens.mean * (1 - facts.prefix_reuse)), 1)
-    output = round(facts.output_tokens.mean)
+def _saturated_rate(target: Target, sample: Schedule, probe: ProbeResult) -> float:
+    """The requests of a burst are equal, so they start and end together, and no time goes on a thinning tail."""
+    stats = schedule_stats(sample)
+    prompt = max(round(stats.prompt_tokens.mean * (1 - stats.prefix_reuse)), 1)
+    output = round(stats.output_tokens.mean)
     turns = sum(len(s.prompt_tokens) for s in sample.measured) / sum(s.sessions for s in sample.measured)
     best, spent_s = 0.0, 0.0
-    for size in _WAVES:
+    for size in _BURST_SIZES:
         if best and not target.simulated and spent_s + 0.8 * size / best > _MAX_PROBE_S:
-            if size == _WAVES[1]:
-                probe.bounds.append(f"The probe had time for a burst of only {_WAVES[0]}, so saturation may be higher.")
+            if size == _BURST_SIZES[1]:
+                only = _BURST_SIZES[0]
+                probe.bounds.append(f"The probe had time for a burst of only {only}, so saturation may be higher.")
             break
-        if best and size * (prompt + output) > _MAX_WAVE_TOKENS:
+        if best and size * (prompt + output) > _MAX_BURST_TOKENS:
             break
-        played = run_burst(
-            target, burst([prompt] * size, [output] * size), math.inf if target.simulated else _MAX_WAVE_S
-        )
+        schedule = burst([prompt] * size, [output] * size)
+        result = run_burst(target, schedule, math.inf if target.simulated else _MAX_BURST_S)
         try:
-            ok = played.succeeded("the probe for the saturated rate")
+            ok = result.succeeded("the probe for the saturated rate")
         except CbenchError as error:
             if best:
                 break
             raise CbenchError(f"{error}; give a rate like --rate 1") from error
         took_s = max(record.ended_s or 0 for record in ok)
-        earlier, best, spent_s = best, max(best, len(ok) / took_s), spent_s + took_s
-        if best < earlier * _MIN_GAIN:
+        previous, best, spent_s = best, max(best, len(ok) / took_s), spent_s + took_s
+        if best < previous * _MIN_GAIN:
             break
-    most = target.max_workers * min(WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S / output)
-    if not target.simulated and best > most:
-        probe.bounds.append(
-            f"The probed rate of {number(best)}/s was capped at {number(most)}/s, which this client can measure."
-        )
-        best = most
+    client_limit = target.max_workers * min(WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S / output)
+    if not target.simulated and best > client_limit:
+        capped = f"The probed rate of {number(best)}/s was capped at {number(client_limit)}/s"
+        probe.bounds.append(f"{capped}, which this client can measure.")
+        best = client_limit
     return best / turns

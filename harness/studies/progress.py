@@ -1,9 +1,9 @@
-"""How a study tells of itself as it goes. This one is silent; the command line's draws."""
+"""How a study reports its progress. This class is silent; the command line's subclass draws."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cbench.harness.analysis.live import Live
+from cbench.harness.analysis.live import LiveMetrics
 
 
 class Progress:
@@ -11,5 +11,5 @@ class Progress:
         pass
 
     @contextmanager
-    def watching(self, label: str, live: Live) -> Iterator[None]:
+    def watching(self, label: str, live: LiveMetrics) -> Iterator[None]:
         yield

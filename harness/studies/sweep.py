@@ -1,296 +1,346 @@
-"""`cbench sweep`: one schedule at every point of a grid of settings and rates."""
+"""`cbench sweep`: one schedule at every point of a grid of settings and loads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
-from hashlib import blake2b
+from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 from pathlib import Path
-from typing import Any
+from typing import Literal
+
+import msgspec
+from msgspec.structs import asdict
 
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import flag, number, percent, pluralize, seconds
+from cbench.harness.formatting import number, percent, pluralize, seconds
+from cbench.harness.options.study import StudyOptions
 from cbench.harness.results import folder as files
-from cbench.harness.studies.contract import RunOptions
-from cbench.harness.studies.grid import LADDER, Cell, budget_ladder, cells
+from cbench.harness.results.config import Setting
+from cbench.harness.results.studies import (
+    PointCapacity,
+    PointMetrics,
+    ProbeResult,
+    RankedBy,
+    StudyStatus,
+    SweepPoint,
+    SweepResult,
+)
+from cbench.harness.results.summary import Summary
+from cbench.harness.studies.grid import LADDER, GridPoint, budget_ladder, grid_points, split_axes, workload_at
 from cbench.harness.studies.measure import RunResult, RunSpec, measure
-from cbench.harness.studies.parallel import Outcome, run_tasks
-from cbench.harness.studies.points import Point, mark_best, point_figures, ranked
-from cbench.harness.studies.probe import Probe, check_consent, resolve, run_probe
+from cbench.harness.studies.output import checkpoint_study, write_study
+from cbench.harness.studies.parallel import measure_all
+from cbench.harness.studies.point_capacity import CapacityTask, find_capacities
+from cbench.harness.studies.points import limits_ms, point_metrics
+from cbench.harness.studies.probe import check_consent, probe_warnings, resolve, run_probe
 from cbench.harness.studies.progress import Progress
-from cbench.harness.studies.results import write_study
+from cbench.harness.studies.ranking import choose_best, contenders, ranked
+from cbench.harness.studies.resume import digest, input_digests, locked, read_for_resume
+from cbench.harness.studies.run import require_slo
+from cbench.harness.studies.run_config import run_options
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
-from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.overrides import with_rate
-from cbench.harness.workload.spec.workload import Workload
 
 _BUDGET_SWEEP_RATE = "90%"
 _START_S = 10.0  # a guess at a server's start and a run's drain, for the estimate
 _CALIBRATION_S = 120.0
 _NEEDED_TO_START = ("model", "random_weights", "device")
 
+WorkloadKeys = tuple[tuple[str, str], ...]
+
 
 @dataclass(frozen=True)
 class SweepOptions:
-    axes: dict[str, list[Any]]
+    vary: Sequence[str] = ()  # NAME=A,B
+    by: Literal["goodput", "capacity"] = "goodput"
+    capacity_time_s: float | None = None  # for telling points apart on a real server; 0 leaves that out
     repeats: int = 1
     shortlist: int | None = None
     resume: bool = False
-    probe: bool = False
-    keeps_rate: bool = False  # the user gave one
+    check: bool = False
+
+
+def sweep(options: StudyOptions, how: SweepOptions, progress: Progress) -> tuple[Path, SweepResult]:
+    """An interrupted sweep writes what it has, and then raises KeyboardInterrupt."""
+    study = _Sweep(options, how, progress)
+    return study.run()
 
 
 @dataclass
-class _Site:
-    """A cell on one target."""
+class _PointRuns:
+    """The runs of one grid point on one target."""
 
-    cell: Cell
-    folders: list[Path]
-    summaries: dict[Path, dict[str, Any]] = field(default_factory=dict)
-    error: str | None = None
-    predicted: Point | None = None
+    grid_point: GridPoint
+    folders: list[Path]  # one for each repeat
+    point: SweepPoint
+    summaries: dict[Path, Summary] = field(default_factory=dict)
 
 
-class Sweep:
-    def __init__(
-        self, workload: Workload, choice: TargetChoice, options: SweepOptions, terms: RunOptions, progress: Progress
-    ) -> None:
+class _Sweep:
+    def __init__(self, options: StudyOptions, how: SweepOptions, progress: Progress) -> None:
         """Checks every point. Nothing is started or written."""
-        self._choice, self._options, self._terms, self._progress = choice, options, terms, progress
-        self._axes, self._notes = dict(options.axes), list[str]()
-        if self._axes.get("token_budget") == [LADDER]:
-            self._axes["token_budget"] = budget_ladder(workload)
-        if (
-            "token_budget" in self._axes
-            and "rate" not in self._axes
-            and workload.has_relative_rate
-            and not options.keeps_rate
-        ):
-            workload = with_rate(workload, _BUDGET_SWEEP_RATE)
+        may_saturate = options.may_saturate
+        options, axes = split_axes(options, how.vary)
+        self._how, self._progress, self._out = how, progress, options.out
+        self._choice, self._run_options, self._notes = options.choice(), run_options(options), list[str]()
+        if how.shortlist and self._choice.is_external:
+            raise BadInput("--shortlist simulates the bundled engine, so it cannot go with --url or --serve-cmd")
+        if axes.get("token_budget") == [LADDER]:
+            first = grid_points(axes, options.serve_cmd)[0]
+            axes["token_budget"] = budget_ladder(workload_at(options, first.workload_keys))
+        self._grid = grid_points(axes, options.serve_cmd)
+        all_keys = dict.fromkeys(point.workload_keys for point in self._grid)
+        self._workloads = {keys: workload_at(options, keys) for keys in all_keys}
+        if "token_budget" in axes and "rate" not in axes and options.overrides.rate is None:
+            self._raise_relative_rates()
+        self._workload = self._workloads[self._grid[0].workload_keys]
+        if how.check or how.by == "capacity":
+            require_slo(self._workload, "--check" if how.check else "--by capacity")
+        if not self._workload.has_slo:
+            self._notes.append("No SLO was declared, so points are ranked by throughput.")
+        for workload in self._workloads.values():
+            check_consent(workload, self._choice, may_saturate=may_saturate or "rate" in axes)
+            if sample_schedule(workload).offered_s is None and how.by == "capacity":
+                raise BadInput(f"--by capacity ranks by rate, and {workload.name} is closed or offline; give a --rate")
+        for point in self._grid:
+            self._choice.with_settings(point.settings).check(self._workloads[point.workload_keys])
+        plan = how.shortlist, how.repeats > 1
+        self._inputs = input_digests(list(self._workloads.values()), axes, self._choice, self._run_options, plan)
+        self._measured_choice = replace(self._choice, simulate=None) if how.shortlist else self._choice
+        self._probe = ProbeResult()
+        self._specs: dict[WorkloadKeys, RunSpec] = {}
+        self._points: list[_PointRuns] = []
+        self._simulated_points: list[_PointRuns] = []
+        self._folder = Path()
+
+    def run(self) -> tuple[Path, SweepResult]:
+        if self._how.resume:
+            self._probe = read_for_resume(self._out, self._inputs).probe
+            self._folder = self._out or Path()
+        else:
+            files.check_unused(self._out)
+            self._run_probe()
+            self._folder = files.new_folder(self._out, f"{self._workload.name}-sweep")
+        with locked(self._folder):
+            self._make_specs()
+            for note in self._notes:
+                self._progress.log(note)
+            try:
+                self._run_grid()
+            except KeyboardInterrupt:
+                write_study(self._folder, self._result("interrupted"))
+                self._progress.log(f"To go on, repeat the command with --out {self._folder} --resume")
+                raise
+            result = self._result("complete")
+            write_study(self._folder, result)
+        return self._folder, result
+
+    def _raise_relative_rates(self) -> None:
+        relative = [keys for keys, workload in self._workloads.items() if workload.has_relative_rate]
+        for keys in relative:
+            self._workloads[keys] = with_rate(self._workloads[keys], _BUDGET_SWEEP_RATE)
+        if relative:
             self._notes.append(
                 f"The relative rate is set to {_BUDGET_SWEEP_RATE} of saturation, where token budgets matter."
             )
-        if not workload.has_slo:
-            self._notes.append("No SLO was declared, so points are ranked by throughput.")
-        if options.shortlist and choice.is_external:
-            raise BadInput("--shortlist simulates the bundled engine, so it cannot go with --url or --serve-cmd")
-        self._workload, self._cells = workload, cells(self._axes)
-        self._by_rate = {
-            rate: with_rate(workload, rate) if rate else workload for rate in self._axes.get("rate", [None])
-        }
-        for own in self._by_rate.values():
-            check_consent(own, choice, probe=options.probe)
-            sample_schedule(own)
-        for cell in self._cells:
-            self._at(cell, choice).check(workload)
-        self._real = replace(choice, simulate=None) if options.shortlist else choice
-        self._probe = Probe()
-        self._sites: list[_Site] = []
-        self._simulated: list[_Site] = []
-        self._trials: dict[str | None, RunSpec] = {}
-        self.folder = Path()
-
-    def run(self, out: Path | None) -> dict[str, Any]:
-        """An interrupted sweep writes what it has, and then raises KeyboardInterrupt."""
-        if self._options.resume:
-            self._reopen(out)
-        else:
-            files.check_unused(out)
-            self._run_probe()
-            self.folder = files.new_folder(out, f"{self._workload.name}-sweep")
-        for rate, workload in self._by_rate.items():
-            absolute, used = resolve(workload, self._probe, simulated=bool(self._real.simulate))
-            self._trials[rate] = RunSpec(absolute, build_schedule(absolute), replace(self._terms, probe=used), None)
-        for note in self._notes:
-            self._progress.log(note)
-        try:
-            self._write("interrupted")
-            chosen = self._shortlist() if self._options.shortlist else dict.fromkeys(range(len(self._cells)))
-            repeats = 1 if self._real.simulate else self._options.repeats  # a simulation repeats itself exactly
-            self._sites = [
-                self._site(self._cells[index], self.folder, repeats, chosen[index]) for index in sorted(chosen)
-            ]
-            self._run_sites(self._sites, self._real)
-        except KeyboardInterrupt:
-            self._write("interrupted")
-            self._progress.log(f"To go on, repeat the command with --out {self.folder} --resume")
-            raise
-        return self._write("complete")
-
-    def _at(self, cell: Cell, choice: TargetChoice) -> TargetChoice:
-        return replace(choice, settings=choice.settings | cell.settings)
 
     def _run_probe(self) -> None:
-        workloads = sorted(self._by_rate.values(), key=lambda workload: workload.has_relative_rate)
-        if workloads[-1].has_relative_rate or self._workload.has_relative_limits:
-            first = self._cells[0]
-            needed = {
-                name: value
-                for name, value in first.settings.items()
-                if self._real.serve_cmd or name in _NEEDED_TO_START
-            }
-            with self._at(replace(first, settings=needed), self._real).open(
-                self._workload, self._progress.log
-            ) as target:
-                self._probe = run_probe(target, workloads[-1], self._progress.log)
+        """All points share one probe, made at the default settings."""
+        workload = max(self._workloads.values(), key=lambda w: (w.has_relative_rate, w.has_relative_limits))
+        if workload.has_relative_rate or workload.has_relative_limits:
+            choice, settings = self._measured_choice, self._grid[0].settings
+            needed = {name: value for name, value in settings.items() if choice.serve_cmd or name in _NEEDED_TO_START}
+            with choice.with_settings(needed).open(workload, self._progress.log) as target:
+                self._probe = run_probe(target, workload, self._progress.log)
 
-    def _fingerprint(self) -> str:
-        choice, options = self._choice, self._options
-        plan = (
-            dump_workload(self._workload),
-            self._axes,
-            choice.settings,
-            choice.simulate,
-            choice.is_external,
-            options.shortlist,
-        )
-        return blake2b(repr((*plan, options.repeats > 1)).encode(), digest_size=8).hexdigest()
+    def _make_specs(self) -> None:
+        for keys, workload in self._workloads.items():
+            absolute, probe = resolve(workload, self._probe, simulated=bool(self._measured_choice.simulate))
+            self._specs[keys] = RunSpec(absolute, build_schedule(absolute), replace(self._run_options, probe=probe))
 
-    def _reopen(self, out: Path | None) -> None:
-        if not out or not (out / "sweep.json").is_file():
-            raise BadInput("--resume needs the --out of an earlier sweep, with the rest of the command as it was")
-        earlier = files.read_json(out / "sweep.json")
-        if earlier.get("fingerprint") != self._fingerprint():
-            raise BadInput(
-                f"{out} holds a sweep of another workload, grid or target; repeat its command, or name a new --out"
-            )
-        self.folder, self._probe = out, Probe(**earlier["probe"])
+    def _run_grid(self) -> None:
+        choice = self._measured_choice
+        predictions = self._shortlist() if self._how.shortlist else dict.fromkeys(range(len(self._grid)))
+        repeats = 1 if choice.simulate else self._how.repeats  # a simulation repeats itself exactly
+        for index in sorted(predictions):
+            self._points.append(self._point_runs(self._grid[index], self._folder, repeats))
+            self._points[-1].point.predicted = predictions[index]
+        self._run_points(self._points, choice)
+        self._find_capacities()
 
-    def _shortlist(self) -> dict[int, Point | None]:
-        """The best simulated cells, each with its prediction."""
-        profile = self._choice.simulate or str(self.folder / "profile.json")
+    def _shortlist(self) -> dict[int, SweepPoint | None]:
+        """The best simulated points by their place in the grid, each with its prediction."""
+        profile = self._choice.simulate or str(self._folder / "profile.json")
+        self._checkpoint()
         if not self._choice.simulate and not Path(profile).exists():
             from cbench.harness.studies.calibrate import calibrate
 
-            files.write_json(
-                Path(profile), calibrate(self._choice.engine(self._workload), _CALIBRATION_S, self._progress.log)
-            )
-        self._simulated = [self._site(cell, self.folder / "simulated", 1) for cell in self._cells]
-        self._run_sites(self._simulated, replace(self._choice, simulate=profile))
-        points = [self._point(site) for site in self._simulated]
-        return {points.index(point): point for point in ranked(points)[: self._options.shortlist]}
+            engine = self._choice.engine(self._workload)
+            files.write_json(Path(profile), calibrate(engine, _CALIBRATION_S, self._progress.log))
+        self._simulated_points = [self._point_runs(point, self._folder / "simulated", 1) for point in self._grid]
+        self._run_points(self._simulated_points, replace(self._choice, simulate=profile))
+        points = [runs.point for runs in self._simulated_points]
+        return {points.index(point): point for point in ranked(points)[: self._how.shortlist]}
 
-    def _site(self, cell: Cell, parent: Path, repeats: int, predicted: Point | None = None) -> _Site:
-        home = parent / cell.name
-        site = _Site(
-            cell, [home / f"repeat-{n + 1}" for n in range(repeats)] if repeats > 1 else [home], predicted=predicted
-        )
-        for folder in filter(Path.exists, site.folders):
-            if (folder / files.REPORT).exists() and files.read_info(folder).status == "complete":
-                site.summaries[folder] = files.read_json(folder / files.SUMMARY)
-            else:  # its records are kept beside the new try
-                names = (folder.with_name(f"{folder.name}.partial-{n}") for n in count(1))
-                folder.rename(next(name for name in names if not name.exists()))
-        return site
+    def _point_runs(self, grid_point: GridPoint, parent: Path, repeats: int) -> _PointRuns:
+        """With the runs that an earlier attempt completed."""
+        home = parent / grid_point.name
+        folders = [home / f"repeat-{number + 1}" for number in range(repeats)] if repeats > 1 else [home]
+        folder = str(home.relative_to(self._folder))
+        runs = _PointRuns(grid_point, folders, SweepPoint(settings=self._settings(grid_point), folder=folder))
+        for path in filter(Path.exists, folders):
+            if (path / files.REPORT).exists() and files.read_info(path).status == "complete":
+                runs.summaries[path] = msgspec.convert(files.read_json(path / files.SUMMARY), Summary)
+            else:  # its records are kept beside the new attempt
+                names = (path.with_name(f"{path.name}.partial-{number}") for number in count(1))
+                path.rename(next(name for name in names if not name.exists()))
+        self._update(runs)
+        return runs
 
-    def _run_sites(self, sites: list[_Site], choice: TargetChoice) -> None:
+    def _settings(self, grid_point: GridPoint) -> dict[str, Setting]:
+        """As they are read: 128, not "128"."""
+        workload = self._specs[grid_point.workload_keys].workload
+        settings: dict[str, Setting] = dict(grid_point.settings)
+        if not self._choice.is_external:
+            engine = self._choice.with_settings(grid_point.settings).engine(workload)
+            settings |= {name: getattr(engine, name) for name in settings if not name.endswith("_wait")}
+        for name, text in grid_point.workload_keys:
+            settings[name] = (name == "rate" and workload.total_rate) or _as_number(text)
+        return settings
+
+    def _update(self, runs: _PointRuns, error: str | None = None) -> None:
+        point = runs.point
+        metrics = point_metrics(list(runs.summaries.values())) if runs.summaries else PointMetrics()
+        for name, value in asdict(metrics).items():
+            setattr(point, name, value)
+        point.error = error or point.error
+        is_complete = len(runs.summaries) == len(runs.folders)
+        point.status = "failed" if point.error else "complete" if is_complete else "pending"
+        point.runs = [str(path.relative_to(self._folder)) for path in runs.folders if (path / files.REPORT).exists()]
+
+    def _run_points(self, points: list[_PointRuns], choice: TargetChoice) -> None:
         # Round by round, so that a slow spell of the machine does not fall on all the repeats of one point.
-        rounds = zip(*([(site, folder) for folder in site.folders] for site in sites), strict=True)
-        todo = [(site, folder) for own in rounds for site, folder in own if folder not in site.summaries]
-        trials = [
-            replace(self._trials[site.cell.rate], out=folder, label=f"{n}/{len(todo)} {self._label(site.cell)}")
-            for n, (site, folder) in enumerate(todo, 1)
-        ]
-        self._progress.log(self._estimate(trials, choice))
-        play = self._simulate if choice.simulate else self._measure
-        for done, (index, outcome) in enumerate(play([site.cell for site, _ in todo], trials, choice), 1):
-            site, folder = todo[index]
+        rounds = zip(*([(runs, folder) for folder in runs.folders] for runs in points), strict=True)
+        todo = [(runs, folder) for one_round in rounds for runs, folder in one_round if folder not in runs.summaries]
+        jobs = []
+        for place, (runs, folder) in enumerate(todo, 1):
+            point = runs.grid_point
+            spec = replace(self._specs[point.workload_keys], out=folder, label=f"{place}/{len(todo)} {point.label}")
+            jobs.append((choice.with_settings(point.settings), spec))
+        self._checkpoint()
+        self._progress.log(_estimate([spec for _, spec in jobs], choice))
+        outcomes = self._simulate(jobs) if choice.simulate else self._measure(jobs)
+        for done, (index, outcome) in enumerate(outcomes, 1):
+            runs, folder = todo[index]
             if isinstance(outcome, RunResult) and outcome.was_interrupted:
                 raise KeyboardInterrupt
-            if isinstance(outcome, RunResult) and not outcome.failure:
-                site.summaries[folder], told = outcome.summary, _in_brief(outcome.summary)
-            else:
-                site.error = outcome.failure if isinstance(outcome, RunResult) else str(outcome)
-                told = f"failed: {site.error}"
-            self._progress.log(f"{done}/{len(todo)} {self._label(site.cell)}: {told}")
-            if not choice.simulate:
-                self._write("interrupted")
+            error = outcome.failure if isinstance(outcome, RunResult) else str(outcome)
+            if isinstance(outcome, RunResult) and not error:
+                runs.summaries[folder] = outcome.summary
+            self._update(runs, error)
+            self._checkpoint()
+            brief = f"failed: {error}" if error else _in_brief(runs.summaries[folder])
+            self._progress.log(f"{done}/{len(todo)} {runs.grid_point.label}: {brief}")
 
-    def _simulate(self, todo: list[Cell], trials: list[RunSpec], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
+    def _simulate(self, jobs: list[tuple[TargetChoice, RunSpec]]) -> Iterator[tuple[int, RunResult | CbenchError]]:
         with ExitStack() as stack:
-            targets = [
-                stack.enter_context(self._at(cell, choice).open(self._workload, self._progress.log)) for cell in todo
+            runs = [
+                (stack.enter_context(choice.open(spec.workload, self._progress.log)), spec) for choice, spec in jobs
             ]
-            yield from run_tasks(list(zip(targets, trials, strict=True)), choice.client.workers, choice.client.ray)
+            yield from measure_all(runs, self._choice.client.workers, self._choice.client.ray)
 
-    def _measure(self, todo: list[Cell], trials: list[RunSpec], choice: TargetChoice) -> Iterator[tuple[int, Outcome]]:
-        for _, group in groupby(range(len(todo)), key=lambda index: todo[index].settings):
+    def _measure(self, jobs: list[tuple[TargetChoice, RunSpec]]) -> Iterator[tuple[int, RunResult | CbenchError]]:
+        for _, group in groupby(range(len(jobs)), key=lambda index: (jobs[index][0], jobs[index][1].workload.engine)):
             left = list(group)
             while left:  # a server that fails takes one point with it, and is started again
+                choice, spec = jobs[left[0]]
                 try:
-                    with self._at(todo[left[0]], choice).open(self._workload, self._progress.log) as target:
+                    with choice.open(spec.workload, self._progress.log) as target:
                         while left:
-                            measured = measure(target, trials[left[0]], self._progress)
-                            yield left.pop(0), measured
-                            if measured.target_failed:
+                            result = measure(target, jobs[left[0]][1], self._progress)
+                            yield left.pop(0), result
+                            if result.target_failed:
                                 break
                             target.wait_until_idle()
                 except CbenchError as error:
                     if left:
                         yield left.pop(0), error
 
-    def _estimate(self, trials: list[RunSpec], choice: TargetChoice) -> str:
-        runs = pluralize(len(trials), "run")
-        if choice.simulate:
-            return f"Simulating {runs}."
-        spans = [trial.schedule.offered_s or trial.workload.duration for trial in trials]
-        if not all(spans):
-            return f"Making {runs}; each lasts until the target has served {trials[0].schedule.num_requests} requests."
-        total_s = sum(filter(None, spans)) + len(trials) * (_START_S + (self._workload.warmup or 0))
-        return f"Making {runs}, in about {seconds(total_s)}."
+    def _find_capacities(self) -> None:
+        """Of every point under --by capacity, and otherwise of those that goodput cannot tell apart."""
+        chosen = [runs for runs in self._points if runs.point.status == "complete"]
+        if self._how.by == "goodput":
+            tied = {point.folder: None for point in contenders([runs.point for runs in chosen])}
+            by_folder = {runs.point.folder: runs for runs in chosen}
+            chosen = [by_folder[folder] for folder in tied]
+            chosen = [runs for runs in chosen if runs.grid_point.workload_keys == chosen[0].grid_point.workload_keys]
+            is_open_loop = chosen and self._specs[chosen[0].grid_point.workload_keys].schedule.offered_s
+            if len(chosen) < 2 or not is_open_loop or not self._workload.has_slo or self._how.capacity_time_s == 0:
+                return
+        tasks = [
+            CapacityTask(
+                runs.grid_point.label,
+                self._measured_choice.with_settings(runs.grid_point.settings),
+                self._specs[runs.grid_point.workload_keys],
+                runs.folders,
+                bool(runs.point.met),
+            )
+            for runs in chosen
+        ]
+        capacities: list[PointCapacity | None]
+        capacities, notes = find_capacities(tasks, self._folder, self._how.capacity_time_s, self._progress)
+        self._notes += notes
+        for runs, capacity in zip(chosen, capacities, strict=True):
+            runs.point.capacity = capacity
 
-    def _label(self, cell: Cell) -> str:
-        given = cell.settings | ({"rate": cell.rate} if cell.rate else {})
-        return " ".join(f"{flag(name)} {value}" for name, value in given.items())
+    def _checkpoint(self) -> None:
+        checkpoint_study(self._folder, self._result("interrupted"))
 
-    def _point(self, site: _Site) -> Point:
-        cell, trial = site.cell, self._trials[site.cell.rate]
-        settings = dict(cell.settings)
-        if not self._choice.is_external:  # as the engine reads them: 128, not "128"
-            options = self._at(cell, self._choice).engine(self._workload)
-            settings = {
-                name: text if name.endswith("_wait") else getattr(options, name) for name, text in settings.items()
-            }
-        if cell.rate:
-            settings["rate"] = trial.workload.total_rate or cell.rate
-        home = site.folders[0].parent if len(site.folders) > 1 else site.folders[0]
-        point = {
-            "settings": settings,
-            "folder": str(home.relative_to(self.folder)),
-            "goodput_per_s": None,
-            "attainment": None,
-        }
-        point |= point_figures(list(site.summaries.values())) if site.summaries else {}
-        status = "failed" if site.error else "complete" if len(site.summaries) == len(site.folders) else "pending"
-        runs = [str(folder.relative_to(self.folder)) for folder in site.folders if (folder / files.REPORT).exists()]
-        return point | {"status": status, "error": site.error, "runs": runs, "predicted": site.predicted}
-
-    def _write(self, status: str) -> dict[str, Any]:
-        points = [self._point(site) for site in self._sites]
-        summaries = [summary for site in self._sites for summary in site.summaries.values()]
-        used = next(iter(self._trials.values())).terms.probe
-        content = {
-            "name": self._workload.name,
-            "status": status,
-            "simulated": bool(self._real.simulate),
-            "ranked_by": "goodput" if self._workload.has_slo else "throughput",
-            "best": mark_best(points),
-            "points": points,
-            "simulated_points": [self._point(site) for site in self._simulated],
-            "notes": self._notes + [notice.message for notice in (used.notices() if used else ())],
-            "contract": summaries[0]["contract"] if summaries else None,
-            "limits_ms": {name: own["slo"]["limits_ms"] for name, own in summaries[0]["classes"].items()}
-            if summaries
-            else {},
-            "probe": asdict(self._probe),
-            "fingerprint": self._fingerprint(),
-        }
-        return write_study(self.folder, "sweep", content)
+    def _result(self, status: StudyStatus) -> SweepResult:
+        points = [runs.point for runs in self._points]
+        first = next((summary for runs in self._points for summary in runs.summaries.values()), None)
+        ranked_by: RankedBy = self._how.by if self._workload.has_slo else "throughput"
+        best, reason = choose_best(points, ranked_by)
+        probe = next(iter(self._specs.values())).options.probe or ProbeResult()
+        return SweepResult(
+            name=self._workload.name,
+            status=status,
+            simulated=bool(self._measured_choice.simulate),
+            ranked_by=ranked_by,
+            best=best,
+            reason=reason,
+            points=points,
+            simulated_points=[runs.point for runs in self._simulated_points],
+            notes=self._notes + [warning.message for warning in probe_warnings(probe)],
+            config=first.config if first else None,
+            contract=first.contract if first else None,
+            limits_ms=limits_ms(first) if first else {},
+            probe=self._probe,
+            fingerprint=digest(self._inputs),
+            inputs=self._inputs,
+        )
 
 
-def _in_brief(summary: dict[str, Any]) -> str:
-    slo, speed = summary["slo"], f"{number(summary['throughput']['output_tokens_per_s'])} output tokens/s"
-    if slo["attainment"] is None:
+def _as_number(text: str) -> Setting:
+    try:
+        return msgspec.convert(text, int | float, strict=False) if text[-1].isdigit() else text
+    except msgspec.ValidationError:
+        return text
+
+
+def _estimate(specs: list[RunSpec], choice: TargetChoice) -> str:
+    runs = pluralize(len(specs), "run")
+    if choice.simulate:
+        return f"Simulating {runs}."
+    spans = [spec.schedule.offered_s or spec.workload.duration for spec in specs]
+    if not all(spans):
+        return f"Making {runs}; each lasts until the target has served its requests."
+    total_s = sum(filter(None, spans)) + sum(_START_S + (spec.workload.warmup or 0) for spec in specs)
+    return f"Making {runs}, in about {seconds(total_s)}."
+
+
+def _in_brief(summary: Summary) -> str:
+    slo, speed = summary.slo, f"{number(summary.throughput.output_tokens_per_s)} output tokens/s"
+    if slo.attainment is None:
         return speed
-    return f"goodput {number(slo['goodput_per_s'])}/s, attainment {percent(slo['attainment'])}, {speed}"
+    return f"goodput {number(slo.goodput_per_s)}/s, attainment {percent(slo.attainment)}, {speed}"

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from threading import Event
-from typing import Any, Protocol
+from typing import Protocol
 
+from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.workload.schedule.schedule import Schedule
@@ -16,7 +17,7 @@ class Target(Protocol):
     max_workers: int  # load workers that a run could have
 
     def prepare(self, schedule: Schedule) -> None:
-        """Raises if the schedule cannot be played. Nothing has been written by then."""
+        """Raises if the schedule cannot be run. Nothing has been written by then."""
 
     def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
         """If it fails or is stopped, it first delivers what it has."""
@@ -24,7 +25,7 @@ class Target(Protocol):
     def wait_until_idle(self) -> None:
         """Wait until nothing of the last schedule is left in the server."""
 
-    def contract(self) -> dict[str, Any]: ...
+    def config(self) -> TargetConfig: ...
 
     def take_warnings(self) -> list[RunWarning]: ...
 

@@ -3,16 +3,16 @@
 import re
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import flag
+from cbench.harness.results.config import Setting
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.engine_options import engine_options
@@ -26,12 +26,15 @@ class TargetChoice:
     urls: Sequence[str] = field(default=(), repr=False)
     simulate: str | None = None
     serve_cmd: str | None = field(default=None, repr=False)
-    settings: dict[str, Any] = field(default_factory=dict)  # engine options, or values for serve_cmd
+    settings: dict[str, Setting] = field(default_factory=dict)  # engine options, or values for serve_cmd
     client: ClientOptions = field(default_factory=ClientOptions)
 
     @property
     def is_external(self) -> bool:
         return bool(self.urls or self.serve_cmd)
+
+    def with_settings(self, settings: Mapping[str, Setting]) -> "TargetChoice":
+        return replace(self, settings={**self.settings, **settings})
 
     def check(self, workload: Workload) -> None:
         """Finds what can be found without starting anything."""
@@ -89,9 +92,9 @@ class TargetChoice:
             raise BadInput("--serve-cmd must begin with a program on the PATH; no shell runs it")
         if "port" not in named and not self.urls:
             raise BadInput("--serve-cmd needs {port} where the server's port goes, or --url to say where it listens")
-        for name in named - set(self.settings) - {"port"}:
+        if name := min(named - set(self.settings) - {"port"}, default=None):
             raise BadInput(f"--serve-cmd has {{{name}}}, which has no values; give them like --vary {name}=1,2")
-        for name in set(self.settings) - named:
+        if name := min(set(self.settings) - named, default=None):
             raise BadInput(f"{name} has values, but --serve-cmd has no {{{name}}} to put them in")
         values = self.settings | {"port": "{port}"}
         return [_PLACEHOLDER.sub(lambda match: str(values[match[1].replace("-", "_")]), word) for word in words]

@@ -21,10 +21,11 @@ from cbench.harness.client.worker import LocalWorker
 from cbench.harness.client.worker_pool import WorkerPool, max_workers, spare_cores, workers_needed
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import pluralize, seconds
+from cbench.harness.results.config import ClientConfig, TargetConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import BROKEN, UNREACHABLE, RecordBatch
 from cbench.harness.targets.base import Log
-from cbench.harness.targets.engine_options import engine_contract
+from cbench.harness.targets.engine_options import engine_config
 from cbench.harness.targets.forms import candidate_forms
 from cbench.harness.targets.host import Neighbours, gpu_neighbours, hardware
 from cbench.harness.workload.schedule.schedule import Schedule
@@ -101,28 +102,26 @@ class Endpoint:
                 break
             time.sleep(0.2)
 
-    def contract(self) -> dict[str, Any]:
+    def config(self) -> TargetConfig:
         server, form = self.server, self._form
         assert form
-        contract = {
-            "target": "endpoint",
-            "simulated": False,
-            "urls": list(map(str, server.addresses)),
-            "model": server.model,
-        }
-        contract |= engine_contract(server.engine) if server.engine else {"runtime": {"server": server.dialect.name}}
-        client = {
-            "api": form.api,
-            "dialect": form.dialect.name,
-            "prompts": "token ids" if form.token_ids else "text",
-            "ignore_eos": form.ignore_eos,
-            "timeout": seconds(form.timeout_s),
+        config = TargetConfig(model=server.model, runtime={"server": server.dialect.name})
+        if server.engine:
+            config = engine_config(server.engine)
+        config.urls = list(map(str, server.addresses))
+        config.client = ClientConfig(
+            api=form.api,
+            dialect=form.dialect.name,
+            prompts="token ids" if form.token_ids else "text",
+            ignore_eos=form.ignore_eos,
+            timeout_s=form.timeout_s,
             # Names alone, and numbers: a text may be a secret.
-            "extra_body": {k: v if isinstance(v, int | float | None) else "…" for k, v in form.extra_body.items()},
-            "cache_reset": self._options.reset_cache,
-            "hardware": hardware(),
-        }
-        return contract | {"client": client | self._worker_facts}
+            extra_body={k: v if isinstance(v, int | float | None) else "…" for k, v in form.extra_body.items()},
+            cache_reset=self._options.reset_cache,
+            hardware=hardware(),
+            **self._worker_facts,
+        )
+        return config
 
     def take_warnings(self) -> list[RunWarning]:
         notices, self._notices = self._notices, []

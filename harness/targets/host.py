@@ -5,26 +5,21 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from cbench.harness.formatting import number
+from cbench.harness.results.config import Hardware
 from cbench.harness.results.folder import RunWarning
 
 _BUSY_SHARE = 0.15
 
 
-def hardware(gpu: str | None = None) -> dict[str, Any]:
+def hardware(gpu: str | None = None) -> Hardware:
     cpu = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return {
-        "gpu": gpu,
-        "cpu": cpu,
-        "cores": psutil.cpu_count(),
-        "memory_gib": round(psutil.virtual_memory().total / 2**30),
-    }
+    return Hardware(gpu, cpu, psutil.cpu_count(), round(psutil.virtual_memory().total / 2**30))
 
 
 class Neighbours:

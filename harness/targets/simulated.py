@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from threading import Event
-from typing import Any
 
 from cbench.engine.sim.executor import SAME_TIME_S, SimulatedEngine, VirtualClock
 from cbench.engine.sim.machine import Machine
 from cbench.harness.formatting import percent
+from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import RecordBatch
-from cbench.harness.targets.engine_options import engine_contract
+from cbench.harness.targets.engine_options import engine_config
 from cbench.harness.targets.virtual_client import VirtualClient
 from cbench.harness.workload.schedule.schedule import Schedule
 
@@ -31,10 +31,11 @@ class Simulated:
     def wait_until_idle(self) -> None:
         pass
 
-    def contract(self) -> dict[str, Any]:
-        source = self._machine.profile.source
-        facts = {"target": "simulator", "simulated": True, "hardware": source.hardware, "cost_profile": source.kind}
-        return engine_contract(self._machine.describe()) | facts
+    def config(self) -> TargetConfig:
+        source, config = self._machine.profile.source, engine_config(self._machine.describe())
+        config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
+        config.gpus = self._machine.options.tp if source.gpu else None
+        return config
 
     def take_warnings(self) -> list[RunWarning]:
         profile, notices = self._machine.profile, []

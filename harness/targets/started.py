@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
@@ -22,6 +22,7 @@ from cbench.engine.server.ipc import Failed, Launch, Listening
 from cbench.harness.client.fetch import fetch
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.results.config import TargetConfig, TargetKind
 from cbench.harness.targets import watchdog
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.endpoint import Endpoint
@@ -59,9 +60,9 @@ class _Process:
 
 
 class StartedServer(Endpoint):
-    def __init__(self, process: _Process, url: str, options: ClientOptions, log: Log, facts: dict[str, Any]) -> None:
+    def __init__(self, process: _Process, url: str, options: ClientOptions, log: Log, kind: TargetKind) -> None:
         super().__init__([url], options, log)
-        self._process, self._facts = process, facts
+        self._process, self._kind = process, kind
         self._exit_reason: str | None = None
 
     def failure(self) -> str | None:
@@ -78,9 +79,11 @@ class StartedServer(Endpoint):
     def server_log(self) -> str:
         return self._process.log()
 
-    def contract(self) -> dict[str, Any]:
+    def config(self) -> TargetConfig:
         gpu = self.server.engine["runtime"]["gpu"] if self.server.engine else None
-        return super().contract() | {"urls": None, "hardware": hardware(gpu)} | self._facts
+        config = super().config()
+        config.kind, config.urls, config.hardware, config.gpus = self._kind, None, hardware(gpu), 1 if gpu else None
+        return config
 
 
 @contextmanager
@@ -100,7 +103,7 @@ def bundled_engine(engine: EngineOptions, client: ClientOptions, log: Log) -> It
         client = replace(
             client, tokenizer=client.tokenizer or (launch.checkpoint.folder if client.api == "chat" else None)
         )
-        server = StartedServer(process, f"http://127.0.0.1:{message.port}", client, log, {"target": "bundled"})
+        server = StartedServer(process, f"http://127.0.0.1:{message.port}", client, log, "bundled")
         if server.server.engine and server.server.engine["runtime"]["fallback"]:
             log(process.log())
         yield server
@@ -134,7 +137,7 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
             if (ending := process.exit_reason()) or time.monotonic() > deadline:
                 raise CbenchError(address.redact(ending or f"{words[0]} did not answer at {address} within 30 minutes"))
             time.sleep(0.2)
-        yield StartedServer(process, url, client, log, {})
+        yield StartedServer(process, url, client, log, "endpoint")
 
 
 @contextmanager

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from cbench.harness.formatting import suggestion
+from cbench.harness.metrics import PERCENTILE_LIMITS, REQUEST_LIMITS
 from cbench.harness.workload.spec.units import Fraction, Limit, Relative, SpecModel
 
-LIMITS = ("ttft", "tpot", "max_itl", "e2e")
-PERCENTILE_METRICS = (*LIMITS, "itl")
 _PERCENTILE_KEY = re.compile(r"p(\d+(?:\.\d+)?)_(\w+)")
 
 
@@ -29,8 +28,8 @@ def limit_metric(key: str) -> str:
 
 def _describe_keys(schema: dict[str, Any]) -> None:
     limit = schema["additionalProperties"]
-    schema["properties"] |= dict.fromkeys(LIMITS, limit)
-    schema["patternProperties"] = {rf"^p[0-9.]+_({'|'.join(PERCENTILE_METRICS)})$": limit}
+    schema["properties"] |= dict.fromkeys(REQUEST_LIMITS, limit)
+    schema["patternProperties"] = {rf"^p[0-9.]+_({'|'.join(PERCENTILE_LIMITS)})$": limit}
     schema["additionalProperties"] = False
 
 
@@ -53,7 +52,7 @@ class Slo(SpecModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.all_limits:
-            raise ValueError(f"needs at least one of {', '.join(LIMITS)}, or a percentile like p99_ttft")
+            raise ValueError(f"needs at least one of {', '.join(REQUEST_LIMITS)}, or a percentile like p99_ttft")
         return self
 
     @property
@@ -65,7 +64,7 @@ class Slo(SpecModel):
     def limits(self) -> dict[str, float | Relative]:
         """The per-request limits, by metric. An SLO on percentiles alone has none."""
         given = self.all_limits
-        return {name: given[name] for name in LIMITS if name in given}
+        return {name: given[name] for name in REQUEST_LIMITS if name in given}
 
     @property
     def percentile_limits(self) -> list[PercentileLimit]:
@@ -86,11 +85,13 @@ def _check_key(key: str) -> None:
     match = _PERCENTILE_KEY.fullmatch(key)
     if match and not 0 < float(match[1]) <= 100:
         raise UnknownSloKey(key, "a percentile is above 0 and at most 100, like p99 or p99.9")
-    if match and match[2] not in PERCENTILE_METRICS:
-        raise UnknownSloKey(key, f"unknown key; {suggestion(key, [f'p{match[1]}_{m}' for m in PERCENTILE_METRICS])}")
-    if key in PERCENTILE_METRICS and key not in LIMITS:
+    if match and match[2] not in PERCENTILE_LIMITS:
+        raise UnknownSloKey(key, f"unknown key; {suggestion(key, [f'p{match[1]}_{m}' for m in PERCENTILE_LIMITS])}")
+    if key in PERCENTILE_LIMITS and key not in REQUEST_LIMITS:
         raise UnknownSloKey(key, f"a request has many of these; limit a percentile like p99_{key}, or max_{key}")
-    if not match and key not in (*LIMITS, "attainment"):
+    if not match and key not in (*REQUEST_LIMITS, "attainment"):
         swapped = "_".join(reversed(key.rsplit("_", 1)))  # ttft_p99
-        choices = [swapped] if limit_metric(swapped) in PERCENTILE_METRICS else [*LIMITS, "attainment", "p99_ttft"]
+        choices = (
+            [swapped] if limit_metric(swapped) in PERCENTILE_LIMITS else [*REQUEST_LIMITS, "attainment", "p99_ttft"]
+        )
         raise UnknownSloKey(key, f"unknown key; {suggestion(swapped if len(choices) == 1 else key, choices)}")

@@ -7,7 +7,8 @@ from pydantic_core import ErrorDetails
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
-from cbench.harness.workload.spec.slo import LIMITS, Slo, UnknownSloKey, limit_metric
+from cbench.harness.metrics import REQUEST_LIMITS
+from cbench.harness.workload.spec.slo import Slo, UnknownSloKey, limit_metric
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -46,7 +47,7 @@ def _problem(model: type[BaseModel], details: ErrorDetails) -> str:
             return f"{given} is not known; {suggestion(str(details['input']), choices)}"
         case "model_type" | "dict_type":
             section = _section_at(model, details["loc"])
-            example = LIMITS[0] if section is Slo else next(iter(section.model_fields))
+            example = REQUEST_LIMITS[0] if section is Slo else next(iter(section.model_fields))
             return f"must be keys with values, like {{{example}: ...}}, not {given}"
         case "less_than_equal":
             return f"must be at most {context['le']:,.10g}, not {given}"
@@ -59,7 +60,7 @@ def _unknown_key(model: type[BaseModel], path: tuple[int | str, ...]) -> str:
     section, key = _section_at(model, path[:-1]), str(path[-1])
     for name in section.model_fields:
         inner = _section_in(section.model_fields[name].annotation)
-        if inner and (key in inner.model_fields or (inner is Slo and limit_metric(key) in LIMITS)):
+        if inner and (key in inner.model_fields or (inner is Slo and limit_metric(key) in REQUEST_LIMITS)):
             return f"unknown key; did you mean {name}.{key}?"
     return f"unknown key; {suggestion(key, section.model_fields)}"
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from msgspec import to_builtins
 
-from cbench.harness.analysis.judged import judge
-from cbench.harness.analysis.live import Live
+from cbench.harness.analysis.live import LiveMetrics
+from cbench.harness.analysis.request_metrics import request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.results.folder import ClassInfo, RunInfo
 from cbench.harness.results.records import Record, RecordBatch
@@ -24,8 +25,8 @@ def record(index, scheduled, times, outcome="ok", ended=None, sent=None, tokens=
 
 def summary_of(records, offered_s=None, **limits):
     classes = {"c": ClassInfo(limits, 0.9 if limits else None)}
-    info = RunInfo(name="t", started="", status="complete", contract={}, classes=classes, offered_s=offered_s)
-    return summarize(judge(run_from_batches(info, [RecordBatch(99, records)])))
+    info = RunInfo(name="t", started="", status="complete", classes=classes, offered_s=offered_s)
+    return to_builtins(summarize(request_metrics(run_from_batches(info, [RecordBatch(99, records)]))))
 
 
 def test_latencies_count_from_the_scheduled_arrival():
@@ -76,6 +77,7 @@ def test_goodput_is_over_the_offered_span_in_an_open_loop_only():
         "requests_per_s": 3 / 8,
         "output_tokens_per_s": 6 / 8,
         "prompt_tokens_per_s": 30 / 8,
+        "output_tokens_per_s_per_user": pytest.approx(3 / 8),
     }
 
 
@@ -92,8 +94,8 @@ def test_requests_that_only_touch_do_not_overlap():
 def test_live_totals_agree_with_the_summary():
     random, limits = np.random.default_rng(1), {"ttft": 1.0, "tpot": 0.8, "max_itl": 1.5, "e2e": 3.0}
     records = [record(n, 0, random.exponential(0.6, random.integers(1, 6)).cumsum()) for n in range(300)]
-    live = Live({"c": ClassInfo(limits)}, 300, None)
-    live.add(RecordBatch(0, records))
+    live = LiveMetrics({"c": ClassInfo(limits)}, 300, None)
+    live.add(RecordBatch(9, records))
     summary = summary_of(records, **limits)
     assert 1 - live.misses.total() / 300 == pytest.approx(summary["slo"]["attainment"])
     assert live.ttft_ms(50) == pytest.approx(summary["latency_ms"]["ttft"]["p50"], rel=0.02)

@@ -5,15 +5,20 @@ import random
 import numpy as np
 import pytest
 
-from cbench.harness.analysis.live import record_latencies
+from cbench.harness.analysis.live import record_timings
 from cbench.harness.client.address import parse_address
 from cbench.harness.client.bodies import RequestForm
 from cbench.harness.client.dialects import DIALECTS
 from cbench.harness.client.event_stream import EventStream
 from cbench.harness.client.trial import send_one
+from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
 from tests.support.mock_server import CLOSE, DONE, HANG, Whole, delta, event, token, usage
 
 END = token("", finish="length") + DONE
+
+
+def record_latencies(record):
+    return {name: LATENCIES[name].formula(record_timings([record]))[0] for name in REQUEST_LATENCIES}
 
 
 def near(seconds):

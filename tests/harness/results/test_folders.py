@@ -26,6 +26,8 @@ def test_a_run_folder_of_format_1_opens_whole(cbench, name):
     stored = numbers(json.loads((folder / "summary.json").read_text()))
     cbench("report", folder)
     rebuilt = numbers(json.loads((folder / "summary.json").read_text()))
+    if name == "run":  # its summary wrongly counts the class with no SLO as good
+        stored |= {f"slo.{key}.": stored[f"classes.chat.slo.{key}."] for key in ("attainment", "goodput_per_s")}
     assert {path: rebuilt[path] for path in stored} == pytest.approx(stored) and stored["requests.ok."] > 0
     cbench("export", folder)
     cbench.into_folder("compare", folder, folder)

@@ -1,7 +1,8 @@
 """The options that choose and change a workload."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -10,7 +11,7 @@ import typer
 
 from cbench.harness.errors import BadInput
 from cbench.harness.results.folder import WORKLOAD
-from cbench.harness.workload.spec.files import load_workload
+from cbench.harness.workload.spec.files import load_workload, workload_from
 from cbench.harness.workload.spec.overrides import Overrides
 from cbench.harness.workload.spec.workload import Workload
 
@@ -19,25 +20,35 @@ _option: Any = partial(typer.Option, rich_help_panel="Workload", show_default=Fa
 
 
 @dataclass(frozen=True)
-class Changes:
+class WorkloadOverrides:
     rate: Annotated[
         str | None,
         _option("--rate", "--request-rate", metavar="RATE", help="Requests a second, a share like 60%, or inf."),
     ] = None
+    concurrency: Annotated[
+        str | None,
+        _option(metavar="N", help="A closed loop of so many users. With --rate, a cap on requests in flight."),
+    ] = None
+    input_len: Annotated[str | None, _option(metavar="N", help="Prompt tokens; needs no workload file.")] = None
+    output_len: Annotated[str | None, _option(metavar="N", help="Output tokens; needs no workload file.")] = None
     requests: Annotated[str | None, _option("--requests", "--num-prompts", metavar="N", help="End after so many.")] = (
         None
     )
     duration: Annotated[str | None, _option(metavar="TIME", help="End the arrivals after so long, like 60s.")] = None
     seed: Annotated[str | None, _option(metavar="N", help="Draws another schedule.")] = None
-    slo: Annotated[str | None, _option(metavar="LIMITS", help="Like ttft:500ms,tpot:50ms, or none.")] = None
+    slo: Annotated[str | None, _option(metavar="LIMITS", help="Like ttft:500ms,tpot:50ms or p99_ttft:1s, or none.")] = (
+        None
+    )
     settings: Annotated[
         list[str] | None, _option("--set", metavar="KEY=VALUE", help="Any key of the file, like arrival.cv=3.")
     ] = None
 
-    def load(self, name: str) -> Workload:
-        return load_workload(
-            name, Overrides(self.rate, self.requests, self.duration, self.seed, self.slo, self.settings or ())
-        )
+    def load(self, source: str | dict[str, object] | None, tokenizer: str | None = None) -> Workload:
+        """`source` is a file's name or its content. With none it is `chat`, or the given lengths."""
+        overrides = Overrides(**asdict(replace(self, settings=self.settings or [])), tokenizer=tokenizer)
+        if isinstance(source, dict):
+            return workload_from(copy.deepcopy(source), "the workload", overrides)
+        return load_workload(source, overrides)
 
 
 @dataclass(frozen=True)
@@ -49,12 +60,12 @@ class WorkloadFlags:
     same_prompts: Annotated[bool, _option("--same-prompts", help="Make prompts depend on the seed alone.")] = False
     probe: Annotated[bool, _option("--probe", help="Allow saturating a --url, to resolve a relative rate.")] = False
     starved_after: Annotated[
-        str | None, _option(metavar="TIME", help="The wait that counts as starving. Default: 5 TTFT limits, or 10s.")
+        str | None, _option(metavar="TIME", help="The wait that counts as starvation. Default: 5 TTFT limits, or 10s.")
     ] = None
 
-    def source(self) -> str:
+    def source(self) -> str | None:
         if not self.like:
-            return self.workload or "chat"
+            return self.workload
         if self.workload:
             raise BadInput("--like and --workload both choose the workload; keep one")
         found = [self.like / WORKLOAD, *sorted(self.like.glob(f"repeat-1/{WORKLOAD}"))]

@@ -8,6 +8,7 @@ import typer
 from cbench.engine.core.config import EngineOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
+from cbench.harness.results.config import Setting
 from cbench.harness.targets.engine_options import TIMES
 from cbench.harness.workload.spec.units import format_duration
 
@@ -53,7 +54,7 @@ else:
     EngineFlags = make_dataclass("EngineFlags", map(_field, EngineOptions.model_fields), frozen=True)
 
 
-def given_settings(flags: EngineFlags) -> dict[str, Any]:
+def given_settings(flags: EngineFlags) -> dict[str, Setting]:
     """Values stay as they were typed, for the engine's own validation."""
     settings = {name: value for name, value in asdict(flags).items() if value not in (None, [], ())}
     if "tenant_weights" in settings:

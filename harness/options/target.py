@@ -8,12 +8,13 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from cbench.harness.cli.workload_flags import parsed
 from cbench.harness.client.bodies import Api
 from cbench.harness.client.dialects import DIALECTS
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
+from cbench.harness.options.workload import parsed
+from cbench.harness.results.config import Setting
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.units import parse_duration
 
@@ -21,7 +22,7 @@ _target: Any = partial(
     typer.Option, rich_help_panel="Target (the bundled engine, unless one is given)", show_default=False
 )
 _client: Any = partial(typer.Option, rich_help_panel="Client", show_default=False)
-_OWN_FIELDS = ("prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
+_WORKLOAD_FIELDS = ("prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class TargetFlags:
     simulate: Annotated[
         str | None,
         _target(metavar="PROFILE", help="Virtual time, from a cost profile's file or a GPU's name like h100."),
+    ] = None
+    gpus: Annotated[
+        int | None, _target(min=1, metavar="N", help="How many GPUs stand behind --url, for throughput per GPU.")
     ] = None
     api: Annotated[str | None, _client(metavar="NAME", help="completions or chat. Default: the first that works.")] = (
         None
@@ -53,7 +57,7 @@ class TargetFlags:
     proxy: Annotated[str | None, _client(metavar="URL", help="Default: HTTP_PROXY or HTTPS_PROXY.")] = None
     ignore_eos: Annotated[
         bool | None,
-        _client("--ignore-eos/--no-ignore-eos", help="Ask for replies of full length. Default: where it works."),
+        _client("--ignore-eos/--no-ignore-eos", help="Ask for responses of full length. Default: where it works."),
     ] = None
     reset_cache: Annotated[bool, _client("--reset-cache", help="Empty the server's prefix cache before each run.")] = (
         False
@@ -64,19 +68,21 @@ class TargetFlags:
     ] = None
     ray: Annotated[str | None, _client(metavar="ADDRESS", help="Run those processes on a Ray cluster.")] = None
 
-    def choice(self, settings: dict[str, Any], serve_cmd: str | None = None) -> TargetChoice:
+    def choice(self, settings: dict[str, Setting], serve_cmd: str | None = None) -> TargetChoice:
         is_external = bool(self.url or serve_cmd)
         if self.api not in (None, "completions", "chat"):
             raise BadInput(f"--api {self.api} is not known; use completions or chat")
         given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], ())]
-        for name in set(given) - {"url", "simulate", "workers", "ray"} if self.simulate else ():
-            raise BadInput(f"{flag(name)} is for a server, and --simulate has none; leave it out")
+        for_a_server = [name for name in given if name not in ("url", "simulate", "workers", "ray", "tokenizer")]
+        if self.simulate and for_a_server:
+            raise BadInput(f"{flag(for_a_server[0])} is for a server, and --simulate has none; leave it out")
         if self.ray and not (self.url or self.simulate):
             raise BadInput("--ray needs a --url that every node can reach, or a simulated sweep")
         settings = dict(settings)
+        model = settings.pop("model", None) if is_external and "{model}" not in (serve_cmd or "") else None
         client = ClientOptions(
             api=cast(Api | None, self.api),
-            model=settings.pop("model", None) if is_external and "{model}" not in (serve_cmd or "") else None,
+            model=None if model is None else str(model),
             tokenizer=self.tokenizer,
             dialect=self.dialect,
             timeout_s=parsed("--timeout", self.timeout or "10m", parse_duration),
@@ -99,7 +105,7 @@ def _parse_extra_body(text: str) -> dict[str, Any]:
         body = None
     if not isinstance(body, dict):
         raise ValueError("write a JSON object, like '{\"temperature\": 0.7}'")
-    for name in _OWN_FIELDS:
+    for name in _WORKLOAD_FIELDS:
         if body.get(name) is not None:
             raise ValueError(f"{name} comes from the workload; leave it out")
     return body

@@ -1,0 +1,90 @@
+"""What the engine did, from the best source at hand: its step log, its responses or its Prometheus metrics."""
+
+import numpy as np
+import pandas as pd
+
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.results.config import EngineSettings
+from cbench.harness.results.summary import EngineStats, LatencyStats
+
+_STARVED_TTFT_MULTIPLE, _STARVED_S = 5, 10.0
+CACHE_REFUSALS = ("cache_full", "cache_too_small")
+_STEP_COUNTERS = (
+    "preemptions",
+    "forced_preemptions",
+    "swaps",
+    "swapped_bytes",
+    "evictions",
+    "draft_tokens",
+    "accepted_tokens",
+)
+
+
+def engine_stats(metrics: RequestMetrics) -> EngineStats:
+    table, steps, samples = metrics.table, metrics.run.steps, metrics.run.samples
+    engine = metrics.run.info.config.target.engine
+    gauges = _gauges(steps, samples, engine)
+    stats = EngineStats(
+        preemptions=_total(table["preemptions"]),
+        recomputed_tokens=_total(table["recomputed_tokens"]),
+        starved=_starved(metrics),
+        out_of_memory=int(table["code"].isin(CACHE_REFUSALS).sum()) if engine else None,
+        prefix_hit_rate=_prefix_hit_rate(table, samples),
+        peak_running=_peak(gauges, "running"),
+        peak_waiting=_peak(gauges, "waiting"),
+        peak_kv_usage=_peak(gauges, "kv_usage"),
+    )
+    if steps is not None and engine and steps["duration_s"].sum():
+        for name in _STEP_COUNTERS:
+            setattr(stats, name, int(steps[name].sum()))
+        stats.steps = len(steps)
+        stats.slot_utilization = float(np.average(steps["sequences"], weights=steps["duration_s"]) / engine.max_seqs)
+    elif stats.preemptions is None and (scraped := _increase(samples, "preemptions")) is not None:
+        stats.preemptions = int(scraped)
+    return stats
+
+
+def scraped_queue_time(samples: pd.DataFrame | None) -> LatencyStats:
+    """A server's histogram is too coarse for percentiles, but gives an exact mean."""
+    count, total = _increase(samples, "queue_count"), _increase(samples, "queue_sum")
+    return LatencyStats(int(count), 1e3 * total / count) if count and total is not None else LatencyStats()
+
+
+def _starved(metrics: RequestMetrics) -> int | None:
+    waits, ttft_limits = metrics.table["longest_wait_s"], metrics.verdicts.limits_s["ttft"]
+    default_s = np.where(np.isfinite(ttft_limits), _STARVED_TTFT_MULTIPLE * ttft_limits, _STARVED_S)
+    return int((waits > (metrics.run.info.starved_after_s or default_s)).sum()) if waits.notna().any() else None
+
+
+def _total(values: pd.Series) -> int | None:
+    return int(values.sum()) if values.notna().any() else None
+
+
+def _increase(samples: pd.DataFrame | None, counter: str) -> float | None:
+    """As Prometheus's increase(), over the measured part: a counter that falls was reset to zero."""
+    if samples is None or counter not in samples:
+        return None
+    increases = samples.groupby("replica")[counter].diff()
+    increases = increases.mask(increases < 0, samples[counter])[samples["time_s"] > 0]
+    return float(increases.sum()) if increases.notna().any() else None
+
+
+def _prefix_hit_rate(table: pd.DataFrame, samples: pd.DataFrame | None) -> float | None:
+    reported = table[["cached_tokens", "prompt_tokens", "first_token_s"]].dropna()
+    if reported["prompt_tokens"].sum():
+        return float(reported["cached_tokens"].sum() / reported["prompt_tokens"].sum())
+    if queries := _increase(samples, "prefix_queries"):
+        return (_increase(samples, "prefix_hits") or 0) / queries
+    if samples is not None and "prefix_hit_rate" in samples and (samples["time_s"] > 0).any():
+        return float(samples["prefix_hit_rate"][samples["time_s"] > 0].mean())
+    return None
+
+
+def _gauges(steps: pd.DataFrame | None, samples: pd.DataFrame | None, engine: EngineSettings | None) -> pd.DataFrame:
+    if steps is not None and len(steps) and engine:
+        return steps[["running", "waiting"]].assign(kv_usage=steps["kv_used_tokens"] / engine.kv_tokens)
+    return pd.DataFrame() if samples is None else samples
+
+
+def _peak(gauges: pd.DataFrame, name: str) -> float | None:
+    return float(gauges[name].max()) if name in gauges else None

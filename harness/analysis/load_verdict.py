@@ -1,0 +1,134 @@
+"""Whether a target sustains a load: its SLO is met, its queue is stable, and both are beyond sampling noise."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import logit
+
+from cbench.harness.analysis.intervals import MIN_EFFECTIVE_SAMPLES
+from cbench.harness.analysis.objectives import FAILURES, QUEUE_GROWTH, Objective, objectives, worst
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.analysis.statistics import Series, binomial_interval
+from cbench.harness.analysis.steady_state import Growth, latency_growth, steady_window
+from cbench.harness.formatting import milliseconds, percent
+
+_CONFIDENCE = 0.97  # a search looks several times, so each look is stricter than 95%
+_MAX_GROWTH = 0.01  # seconds of latency gained each second, which is also the fraction by which load is too high
+_MAX_GROWTH_BOUND = 0.03
+_RAMP_UP_GROWTH = 0.25  # faster growth is overload, even before the load has built up
+_MIN_ERROR_BUDGET = 1e-3  # no run could show that a budget of 0 is met
+_GROSS_SLO_SCALE = 10.0
+
+
+@dataclass(frozen=True)
+class LoadVerdict:
+    passed: bool
+    significant: bool
+    reason: str | None = None  # why it failed
+    limiting: str | None = None
+    traffic_class: str | None = None
+    slo_scale: float = math.inf
+    # Of the worst objective: the log odds of exceeding its limit less those of its error budget, and their error.
+    log_odds: float = 0.0
+    log_odds_error: float = math.inf
+    effective_samples: float = 0.0
+    growth_bound: float = 0.0  # the queue grows no faster than this
+    growth_error: float = math.inf
+    ramp_up_s: float = 0.0
+    covers_ramp_up: bool = True
+
+
+def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerdict:
+    """`runs` are independent replications, which are pooled."""
+    window = steady_window(runs[-1])
+    found = _pooled_objectives(runs, steady_only=steady_only)
+    objective = worst(found)
+    if not window or not objective:
+        failed = bool(runs[-1].outcomes.failed.any())
+        return LoadVerdict(False, failed, "no request succeeded", FAILURES)
+    covers_ramp_up = not steady_only or window.ramp_up_s <= window.start_s * 1.01
+    growths = latency_growth(runs[-1], window)
+    growing = [
+        g for g in growths if g.slope > (_MAX_GROWTH if covers_ramp_up else _RAMP_UP_GROWTH) and g.bound(0.1) > 0
+    ]
+    samples = Series(objective.ratios).effective_samples(objective.exceeded)
+    budget = max(objective.error_budget, _MIN_ERROR_BUDGET)
+    fraction = (objective.exceeded.sum() + 0.5) / (len(objective.exceeded) + 1)
+    verdict = LoadVerdict(
+        passed=objective.met and not growing,
+        significant=False,
+        limiting=objective.limiting,
+        traffic_class=objective.traffic_class,
+        slo_scale=max(objective.slo_scale for objective in found),
+        log_odds=float(logit(fraction) - logit(budget)),
+        log_odds_error=1 / math.sqrt(samples * budget * (1 - budget)),
+        effective_samples=samples,
+        growth_bound=max((max(growth.bound(0.975), 0) for growth in growths), default=0.0),
+        growth_error=max((growth.standard_error for growth in growths), default=math.inf),
+        ramp_up_s=window.ramp_up_s,
+        covers_ramp_up=covers_ramp_up,
+    )
+    if verdict.passed:
+        is_stable = covers_ramp_up and verdict.growth_bound <= _MAX_GROWTH_BOUND
+        return replace(verdict, significant=is_stable and all(map(_is_clearly_met, found)))
+    significant = any(map(_is_clearly_missed, found)) or any(g.bound((1 - _CONFIDENCE) / 2) > 0 for g in growing)
+    if not objective.met:
+        return replace(verdict, significant=significant, reason=_describe_miss(objective, runs[-1]))
+    return _failed_by_growth(replace(verdict, significant=significant), max(growing, key=lambda g: g.slope))
+
+
+def _failed_by_growth(verdict: LoadVerdict, growth: Growth) -> LoadVerdict:
+    reason = f"latency grew by {milliseconds(growth.slope * 1e3)} each second"
+    slo_scale = max(verdict.slo_scale, 1 + growth.slope)
+    return replace(
+        verdict, reason=reason, limiting=QUEUE_GROWTH, traffic_class=growth.traffic_class, slo_scale=slo_scale
+    )
+
+
+def _pooled_objectives(runs: Sequence[RequestMetrics], *, steady_only: bool) -> list[Objective]:
+    groups = defaultdict(list)
+    for run in runs:
+        window = steady_window(run) if steady_only else None
+        for objective in objectives(run, window.arrivals(run) if window else run.all_rows):
+            groups[objective.traffic_class, objective.percentile_limit].append(objective)
+    return [
+        replace(
+            group[-1],
+            ratios=np.concatenate([objective.ratios for objective in group]),
+            exceeded=np.concatenate([objective.exceeded for objective in group]),
+        )
+        for group in groups.values()
+    ]
+
+
+def _is_clearly_met(objective: Objective) -> bool:
+    series, budget = Series(objective.ratios), max(objective.error_budget, _MIN_ERROR_BUDGET)
+    fraction, samples = float(objective.exceeded.mean()), series.effective_samples(objective.exceeded)
+    if binomial_interval(fraction, samples, _CONFIDENCE)[1] <= budget:
+        return True
+    # Latencies far below their limit say more than the count of misses does.
+    has_enough = binomial_interval(fraction, len(objective.ratios), _CONFIDENCE)[1] <= budget
+    has_converged = samples >= MIN_EFFECTIVE_SAMPLES or series.quantile(1) < 0.5
+    return has_enough and has_converged and series.quantile_interval(1 - budget, _CONFIDENCE)[1] <= 1
+
+
+def _is_clearly_missed(objective: Objective) -> bool:
+    if objective.met:
+        return False
+    fraction = float(objective.exceeded.mean())
+    samples = Series(objective.ratios).effective_samples(objective.exceeded)
+    is_gross = fraction > 0.5 and objective.slo_scale > _GROSS_SLO_SCALE
+    return is_gross or binomial_interval(fraction, samples, _CONFIDENCE)[0] > objective.error_budget
+
+
+def _describe_miss(objective: Objective, run: RequestMetrics) -> str:
+    whose = f"{objective.traffic_class} " if len(run.run.info.classes) > 1 else ""
+    if limit := objective.percentile_limit:
+        value_ms = objective.slo_scale * limit.limit_s * 1e3
+        value = milliseconds(value_ms) if math.isfinite(value_ms) else "reached by failures"
+        return f"{whose}{limit.name} {value} (limit {milliseconds(limit.limit_s * 1e3)})"
+    attainment, target = 1 - float(objective.exceeded.mean()), 1 - objective.error_budget
+    return f"{whose}attainment {percent(attainment)} (target {percent(target)})"

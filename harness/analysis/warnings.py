@@ -1,0 +1,115 @@
+"""What a reader should know before trusting a run's metrics."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.formatting import milliseconds, number, percent, pluralize
+from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.summary import Summary
+
+_MIN_LAG_MS, _LAG_FRACTION_OF_TTFT = 5.0, 0.05
+_RATE_DRIFT, _LENGTH_DRIFT, _UNASKED_HITS = 0.1, 0.02, 0.05
+_MIN_SAMPLES = {"p95": 20, "p99": 100}  # with fewer, not one request lies beyond the percentile
+
+
+def run_warnings(metrics: RequestMetrics, summary: Summary) -> list[RunWarning]:
+    checks = (_ending, _client, _failures, _load, _lengths, _cache, _samples)
+    return [*(warning for check in checks for warning in check(metrics, summary)), *metrics.run.info.warnings]
+
+
+def _ending(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    info = metrics.run.info
+    if info.status != "complete":
+        planned = f" of the {info.planned_requests:,} planned" if info.planned_requests else ""
+        covers = f"These results cover {pluralize(len(metrics.table), 'request')}{planned}."
+        yield RunWarning("partial", f"Partial run: {(info.failure or 'it was interrupted').rstrip('.')}. {covers}")
+    if growth := summary.slo.queue_growth:
+        yield RunWarning(
+            "queue_growing",
+            f"Latency grew by {milliseconds(growth * 1e3)} each second, so a longer run at this load would do worse.",
+        )
+
+
+def _client(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    client = summary.client
+    lag = max(client.send_lag_ms.p99 or 0, (client.loop_lag_ms or {}).get("p99", 0))
+    ttft = summary.latency_ms["ttft_from_send"].p50 or 0
+    if lag > max(_MIN_LAG_MS, _LAG_FRACTION_OF_TTFT * min(ttft, 1000)):
+        yield RunWarning(
+            "client_behind",
+            f"The client fell behind by {milliseconds(lag)} at p99, and that is in these latencies. "
+            "Lower the load, or give the client more cores and --workers.",
+        )
+    if (faults := metrics.outcomes.client_fault).any():
+        yield RunWarning(
+            "client_fault",
+            f"{pluralize(int(faults.sum()), 'request')} could not be sent: {metrics['error'][faults][0]}. They do not "
+            "count against the server, which got less load than declared. Raise `ulimit -n`, or add --workers.",
+        )
+
+
+def _failures(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    if errors := [error for error in summary.errors if error.outcome != "unfinished"]:
+        hint = " Try --no-ignore-eos." if "ignore_eos" in errors[0].message else ""
+        yield RunWarning(
+            "failures",
+            f"{summary.requests.failed:,} of {pluralize(len(metrics.table), 'request')} failed or were rejected, and "
+            f"the percentiles leave them out. {errors[0].count:,} like this: {errors[0].message.rstrip('.')}.{hint}",
+        )
+
+
+def _load(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    info = metrics.run.info
+    rates = [traffic.declared_rate_per_s or 0 for traffic in info.classes.values()]
+    sent_s = metrics.table["sent_s"][metrics["turn"] == 0]
+    if not all(rates) or len(sent_s) < 10 or not metrics.goodput_span_s or info.offered_s is None:
+        return
+    span_s = min(info.offered_s, metrics.goodput_span_s)
+    declared, scheduled, sent = sum(rates), len(sent_s) / span_s, sent_s.count() / max(span_s, sent_s.max())
+    if abs(sent / declared - 1) > _RATE_DRIFT:
+        was_on_time = abs(sent / scheduled - 1) < _RATE_DRIFT / 2
+        why = "the schedule is too short for its arrival process" if was_on_time else "sends were held back"
+        yield RunWarning(
+            "rate_drift", f"The load was {number(sent)} requests/s and not the declared {number(declared)}: {why}."
+        )
+
+
+def _lengths(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    ok = metrics.table[metrics.outcomes.ok]
+    hints = {
+        "prompt": "--tokenizer makes text prompts exact",
+        "output": "the server does not honour ignore_eos, or it is off",
+    }
+    for kind, hint in hints.items():
+        asked, got = ok[[f"asked_{kind}_tokens", f"{kind}_tokens"]].dropna().to_numpy(float).T
+        if np.abs(got - asked).sum() > _LENGTH_DRIFT * asked.sum():
+            means = f"{number(got.mean())} tokens on average, and {number(asked.mean())} were asked for"
+            yield RunWarning(f"{kind}_length_drift", f"{kind.capitalize()}s had {means}: {hint}.")
+    if (ok["counted_by"] == "events").any() and summary.config.target.kind == "endpoint":
+        yield RunWarning(
+            "tokens_estimated", "The server gave no token counts, so each event counts as one token; give --tokenizer."
+        )
+
+
+def _cache(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    hit_rate = summary.engine.prefix_hit_rate or 0
+    if hit_rate > _UNASKED_HITS and not summary.config.shared_prefixes:
+        yield RunWarning(
+            "unasked_cache_hits",
+            f"{percent(hit_rate)} of prompt tokens came from the server's prefix cache, though the workload shares no "
+            "prefix. That lowers TTFT.",
+        )
+
+
+def _samples(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    counts = {name: group.requests.ok for name, group in summary.classes.items()}
+    name = min(counts, key=lambda name: counts[name] or np.inf)
+    if percentiles := [label for label, needed in _MIN_SAMPLES.items() if 0 < counts[name] < needed]:
+        whose = f" of the class {name}" if len(counts) > 1 else ""
+        yield RunWarning(
+            "few_samples",
+            f"Too few samples for {' and '.join(percentiles)}{whose}: {counts[name]}, "
+            f"where p99 needs {_MIN_SAMPLES['p99']}.",
+        )

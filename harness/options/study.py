@@ -1,0 +1,33 @@
+"""What every study that puts load on a target is given."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cbench.harness.options.target import TargetFlags
+from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides
+from cbench.harness.results.config import Setting
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.spec.workload import Workload
+
+
+@dataclass(frozen=True)
+class StudyOptions:
+    source: WorkloadFlags = field(default_factory=WorkloadFlags)
+    overrides: WorkloadOverrides = field(default_factory=WorkloadOverrides)
+    target: TargetFlags = field(default_factory=TargetFlags)
+    settings: dict[str, Setting] = field(default_factory=dict)  # engine options, as they were typed
+    out: Path | None = None
+    inline_workload: dict[str, object] | None = None  # a workload file's content, from Python
+    serve_cmd: str | None = field(default=None, repr=False)
+
+    @property
+    def may_saturate(self) -> bool:
+        """Giving a rate, even a relative one, allows the probe that resolves it."""
+        return self.source.probe or self.overrides.rate is not None
+
+    def workload(self) -> Workload:
+        source = self.source.source() if self.inline_workload is None else self.inline_workload
+        return self.overrides.load(source, self.target.tokenizer)
+
+    def choice(self) -> TargetChoice:
+        return self.target.choice(self.settings, self.serve_cmd)

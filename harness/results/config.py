@@ -1,0 +1,89 @@
+"""A run's configuration, as data. Code reads this; the `contract` key of the result files is for display."""
+
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+Setting = bool | int | float | str | dict[str, float] | None
+TargetKind = Literal["bundled", "endpoint", "simulator", "vllm bench serve"]
+
+
+class Hardware(Struct):
+    gpu: str | None = None
+    cpu: str = ""
+    cores: int | None = None
+    memory_gib: int | None = None
+
+
+class EngineSettings(Struct):
+    """The engine options that the analysis reads."""
+
+    token_budget: int
+    max_seqs: int
+    kv_tokens: int
+    batching: str
+    prefill: str
+    policy: str
+    prefix_cache: bool
+    max_queue: int | None = None
+    tenant_weights: dict[str, float] = {}
+
+
+class ClientConfig(Struct, kw_only=True):
+    api: str
+    dialect: str
+    prompts: Literal["token ids", "text"]
+    ignore_eos: bool
+    timeout_s: float | None = None
+    extra_body: dict[str, Setting] = {}
+    cache_reset: bool = False
+    hardware: Hardware | None = None
+    workers: int | None = None
+    clock_offsets_ms: list[float] | None = None
+
+
+class TargetConfig(Struct, kw_only=True, dict=True):
+    kind: TargetKind = "endpoint"
+    model: str | None = None
+    urls: list[str] | None = None
+    gpus: int | None = None
+    hardware: Hardware | str | None = None  # a simulated device has only a name
+    cost_profile: str | None = None  # where a simulation's costs come from
+    runtime: dict[str, Any] | None = None  # what the server says of itself
+    engine_options: dict[str, Setting] | None = None  # of a cbench engine, with its defaults filled in
+    kv_bytes: int | None = None
+    client: ClientConfig | None = None
+
+    @property
+    def simulated(self) -> bool:
+        return self.kind == "simulator"
+
+    @cached_property
+    def engine(self) -> EngineSettings | None:
+        return msgspec.convert(self.engine_options, EngineSettings) if self.engine_options else None
+
+
+class RunConfig(Struct, kw_only=True):
+    """With the workload, which is stored beside it."""
+
+    target: TargetConfig = field(default_factory=TargetConfig)
+    seed: int | None = None
+    same_prompts: bool = False
+    shared_prefixes: bool = False
+    cbench_version: str | None = None
+
+
+# The stored description of a run, with a label for each key and often a sentence for a value.
+Contract = dict[str, object]
+
+
+def config_from_contract(contract: Contract) -> RunConfig:
+    """Folders written before `config` existed hold the same facts among the contract's text."""
+    memory = contract.get("memory_limit")
+    target = contract | {
+        "kind": contract.get("target", "endpoint"),
+        "kv_bytes": memory.get("kv_bytes") if isinstance(memory, dict) else None,
+    }
+    return msgspec.convert(contract | {"target": target, "cbench_version": contract.get("cbench")}, RunConfig)

@@ -1,0 +1,249 @@
+"""The content of sweep.json, capacity.json, tune.json and compare.json.
+
+Every field that a release adds has a default, so that older files still decode.
+"""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from cbench.harness.errors import BadInput
+from cbench.harness.results.config import Contract, RunConfig, Setting, config_from_contract
+from cbench.harness.results.folder import FORMAT_VERSION, RunWarning, read_json
+from cbench.harness.results.summary import SteadyState
+
+StudyStatus = Literal["complete", "interrupted", "failed"]
+RankedBy = Literal["goodput", "throughput", "capacity"]
+
+
+class ProbeResult(Struct):
+    """What turned relative rates and limits into numbers."""
+
+    saturated_rate_per_s: float | None = None  # of arrivals, each of which may be a session
+    idle_s: dict[str, dict[str, float]] = {}  # latencies on the idle target, by class
+    rates: list[str] = []  # each relative rate, and what it became
+    limits: list[str] = []
+    bounds: list[str] = []  # the caps and floors that applied
+
+
+class PointClass(Struct):
+    attainment: float | None
+    met: bool | None
+
+
+class PointMetrics(Struct, kw_only=True):
+    """The metrics of one setting, as means over its repeats. A point that has not run has the defaults."""
+
+    goodput_per_s: float | None = None
+    attainment: float | None = None
+    met: bool | None = None
+    classes: dict[str, PointClass] = {}
+    worst_class: str | None = None
+    limiting: str | None = None
+    slo_scale: float | None = None
+    starved: float | None = None
+    preemptions: float | None = None
+    slot_utilization: float | None = None
+    requests_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+    offered_per_s: float | None = None
+    steady_state: SteadyState | None = None
+    latency_ms: dict[str, dict[str, float | None]] = {}  # by latency, then by p50, p95, p99 and max
+    worst_ratio: float = 0.0  # the highest p95 / limit
+    noise: float = 0.0  # half the 95% interval of the metric that ranks it
+    top_cause: str | None = None
+    warnings: list[str] = []  # their codes
+
+
+class Bounds(Struct):
+    """An end that was not found is None."""
+
+    low: float | None = None
+    high: float | None = None
+
+
+class PointCapacity(Struct):
+    """The highest rate that passed and the lowest that failed, on the schedule that all points share."""
+
+    rate_per_s: float | None
+    failed_at_per_s: float | None
+    simulated: bool
+
+
+class SweepPoint(PointMetrics, kw_only=True):
+    settings: dict[str, Setting]
+    folder: str
+    status: Literal["complete", "pending", "failed"] = "pending"
+    error: str | None = None
+    runs: list[str] = []
+    predicted: "SweepPoint | None" = None
+    capacity: PointCapacity | None = None
+    tie: bool = False
+
+
+class CapacityProbe(PointMetrics, kw_only=True):
+    rate_per_s: float  # the arrivals really offered; in a closed loop, the requests completed
+    concurrency: int | None = None
+    folder: str
+    passed: bool | None = None  # None for a run that was too short to judge, and was repeated
+    reason: str | None = None
+    significant: bool = False  # the verdict is beyond sampling noise
+    stopped_early: bool = False  # so its rates and latencies cover only its start
+    requests: int | None = None
+
+
+class Study(Struct, kw_only=True):
+    kind: ClassVar[str]
+    format_version: int = FORMAT_VERSION
+    simulated: bool
+    notes: list[str] = []
+
+
+class LoadStudy(Study, kw_only=True):
+    """A study that puts load on a target. Its configuration is that of one of its runs."""
+
+    name: str
+    status: StudyStatus
+    config: RunConfig | None = None
+    contract: Contract | None = None
+    limits_ms: dict[str, dict[str, float]] = {}  # by class, then by limit: ttft, or p99_ttft
+
+    def __post_init__(self) -> None:
+        if self.contract and not self.config:
+            self.config = config_from_contract(self.contract)
+
+
+class SweepResult(LoadStudy, kw_only=True):
+    kind = "sweep"
+    ranked_by: RankedBy
+    best: SweepPoint | None
+    reason: str = ""  # why the best point is the best, and why any others tie with it
+    points: list[SweepPoint]
+    simulated_points: list[SweepPoint] = []
+    probe: ProbeResult = field(default_factory=ProbeResult)
+    fingerprint: str = ""
+    inputs: dict[str, str] = {}  # a digest of each input, for --resume
+
+
+class CapacityResult(LoadStudy, kw_only=True):
+    """`low`, `high` and `interval` are in the unit of the search: arrivals a second, or users."""
+
+    kind = "capacity"
+    search: Literal["rate", "concurrency"] = "rate"
+    rate_per_s: float | None  # arrivals, so sessions where there are turns
+    requests_per_s: float | None = None
+    concurrency: int | None = None
+    low: float | None  # the highest load that passed
+    high: float | None  # the lowest load that failed
+    interval: Bounds = field(default_factory=Bounds)  # 95%, with sampling noise
+    limiting: str | None = None  # the limit that breaks first, such as ttft, p99_ttft or queue_growth
+    limiting_class: str | None = None
+    probes: list[CapacityProbe]
+
+
+class TuneCandidate(Struct, kw_only=True):
+    settings: dict[str, Setting]
+    options: list[str]  # as command-line words
+    rate_per_s: float | None = None  # its capacity, if it led the search at some time
+    tested_at_per_s: float | None = None
+    slo_scale: float | None = None  # at that rate: below 1 meets the SLO
+
+
+class TunedSettings(Struct, kw_only=True):
+    settings: dict[str, Setting]
+    options: list[str]
+    vllm_options: list[str] = []
+    sglang_options: list[str] = []
+    rate_per_s: float | None = None  # confirmed on seeds that the search did not use
+    interval: Bounds = field(default_factory=Bounds)
+    limiting: str | None = None
+    folder: str | None = None  # of that capacity search
+
+
+class TuneResult(LoadStudy, kw_only=True):
+    kind = "tune"
+    best: TunedSettings | None
+    baseline: TunedSettings | None = None  # the default settings
+    candidates: list[TuneCandidate] = []
+    runs: int = 0
+
+
+class MetricChange(Struct, kw_only=True):
+    """`low` and `high` bound the difference, b - a."""
+
+    a: float
+    b: float
+    difference: float
+    low: float | None
+    high: float | None
+    change: float | None  # difference / a
+    verdict: Literal["better", "worse", "unclear"]
+    # For an unclear verdict: whether the interval rules out a regression of the minimum effect.
+    evidence: Literal["no_change", "too_little_data"] | None = None
+    reason: str | None = None  # why it gets no verdict
+
+
+class Regression(Struct):
+    name: str  # as in `regressions`: a metric or `slo`, after `CLASS.` where there are several classes
+    traffic_class: str | None
+    metric: str  # `slo` when the SLO went from met to missed
+    change: float | None
+    message: str
+
+
+class Difference(Struct):
+    a: object
+    b: object
+
+
+class IdenticalResponses(Struct):
+    compared: int
+    identical: int
+
+
+class ComparedSide(Struct):
+    folders: list[str]  # of its runs
+    config: RunConfig
+    warnings: list[RunWarning]
+    met: bool | None
+
+
+class Comparison(Struct, kw_only=True):
+    a: str
+    b: str
+    sides: list[ComparedSide] = []  # a and b
+    paired: bool
+    repeats: list[int]
+    metrics: dict[str, MetricChange]
+    classes: dict[str, dict[str, MetricChange]] = {}  # where there are several
+    contract_differences: dict[str, Difference]
+    responses: IdenticalResponses | None = field(name="replies")
+    regressions: list[str] = []  # the largest first
+    regression_details: list[Regression] = []
+    too_little_data: list[str] = []  # gated metrics whose interval cannot rule out a regression
+
+
+class CompareResult(Study, kw_only=True):
+    kind = "compare"
+    comparisons: list[Comparison]
+    confidence: float
+    min_effect: float
+
+
+STUDIES: dict[str, type[Study]] = {
+    study.kind: study for study in (SweepResult, CapacityResult, TuneResult, CompareResult)
+}
+
+
+def study_kind(folder: Path) -> str | None:
+    return next((kind for kind in STUDIES if (folder / f"{kind}.json").is_file()), None)
+
+
+def read_study(folder: Path, kind: str) -> Study:
+    path = folder / f"{kind}.json"
+    try:
+        return msgspec.convert(read_json(path), STUDIES[kind])
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{path} is damaged: {error}") from error

@@ -1,0 +1,192 @@
+"""The content of summary.json. What is unknown is None."""
+
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from cbench.harness.results.config import Contract, RunConfig
+from cbench.harness.results.folder import FORMAT_VERSION, RunWarning, Status
+
+
+class Interval(NamedTuple):
+    """A 95% confidence interval. An end that the run cannot bound is None."""
+
+    low: float | None
+    high: float | None
+
+
+class LatencyStats(Struct):
+    """In milliseconds."""
+
+    count: int = 0
+    mean: float | None = None
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+    def at(self, statistic: str) -> float | None:
+        return getattr(self, statistic)
+
+
+class RequestCounts(Struct):
+    scheduled: int
+    ok: int
+    error: int
+    timeout: int
+    rejected: int
+    cancelled: int
+    unfinished: int
+
+    @property
+    def failed(self) -> int:
+        return self.error + self.timeout + self.rejected
+
+
+class Throughput(Struct):
+    requests_per_s: float | None
+    output_tokens_per_s: float | None
+    prompt_tokens_per_s: float | None
+    output_tokens_per_s_per_user: float | None  # 1 / mean TPOT
+
+
+class SteadyState(Struct):
+    """Rates over the window between the ramp-up and the drain."""
+
+    start_s: float
+    end_s: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    output_tokens_per_s_per_gpu: float | None
+    output_tokens_per_s_per_user: float | None
+    goodput_per_s: float | None
+
+
+class PercentileResult(Struct):
+    """A limit such as p99_ttft, in which a failed request counts as infinitely slow."""
+
+    latency: str
+    percentile: float
+    limit_ms: float
+    value_ms: float | None  # None if failures reach this percentile, or if no request has this latency
+    met: bool
+
+
+class SloResult(Struct, kw_only=True):
+    """Over the requests that have an SLO."""
+
+    attainment: float | None = None
+    goodput_per_s: float | None = None
+    broken: dict[str, int] | None = None  # how many requests exceeded each limit
+    met: bool | None = None
+
+
+class ClassSlo(SloResult, kw_only=True):
+    target: float | None = None  # None without limits on each request
+    limits_ms: dict[str, float] = {}
+    percentiles: dict[str, PercentileResult] = {}
+
+
+class RunSlo(SloResult, kw_only=True):
+    worst_class: str | None = None  # the one furthest from its SLO, which is the headline
+    limiting: str | None = None  # the limit of that class that is most exceeded, such as ttft or p99_ttft
+    slo_scale: float | None = None  # the factor on all limits at which the SLO is just met
+    queue_growth: float | None = None  # seconds of delay gained each second
+
+
+class GroupSummary(Struct, kw_only=True):
+    """Of any group of requests."""
+
+    requests: RequestCounts
+    throughput: Throughput
+    latency_ms: dict[str, LatencyStats]
+
+
+class ClassSummary(GroupSummary, kw_only=True):
+    slo: ClassSlo
+    intervals: dict[str, Interval] = {}
+
+
+class ReplicaSummary(GroupSummary, kw_only=True):
+    url: str
+    slo: SloResult
+
+
+class EngineStats(Struct, kw_only=True):
+    steps: int | None = None
+    preemptions: int | None = None
+    forced_preemptions: int | None = None
+    swaps: int | None = None
+    swapped_bytes: int | None = None
+    evictions: int | None = None
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
+    slot_utilization: float | None = None  # running sequences / max_seqs
+    recomputed_tokens: int | None = None
+    starved: int | None = None
+    out_of_memory: int | None = None
+    prefix_hit_rate: float | None = None
+    peak_running: float | None = None
+    peak_waiting: float | None = None
+    peak_kv_usage: float | None = None
+
+
+class ClientStats(Struct):
+    achieved_rate_per_s: float | None
+    send_lag_ms: LatencyStats
+    loop_lag_ms: dict[str, float] | None
+    peak_concurrency: int
+    tokens_counted_by: dict[str, int]
+
+
+class Fairness(Struct):
+    index: float  # Jain's
+    served_over_fair_share: dict[str, float]
+
+
+class PromptLengthBucket(Struct):
+    from_tokens: int
+    to_tokens: int
+    requests: int
+    attainment: float | None
+    latency_ms: dict[str, LatencyStats]
+
+
+class ErrorGroup(Struct):
+    outcome: str
+    message: str
+    count: int
+
+
+class Cause(Struct):
+    """One cause of SLO misses, with the rule of thumb against it."""
+
+    cause: str
+    label: str
+    share: float
+    seconds: float
+    requests: int  # the misses whose main cause it is
+    options: str | None = field(name="try")
+    advice: str = ""
+
+
+class Summary(GroupSummary, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    name: str
+    started: str
+    status: Status
+    config: RunConfig
+    contract: Contract
+    slo: RunSlo
+    steady_state: SteadyState | None
+    engine: EngineStats
+    client: ClientStats
+    classes: dict[str, ClassSummary]
+    replicas: list[ReplicaSummary]
+    fairness: Fairness | None
+    by_prompt_length: list[PromptLengthBucket]
+    intervals: dict[str, Interval]
+    errors: list[ErrorGroup]
+    causes: list[Cause] | None
+    evidence: list[str] = []
+    warnings: list[RunWarning] = []

@@ -1,0 +1,304 @@
+"""The search for the highest load that a target sustains: bisection, with a sequential test at each level."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from cbench.harness.analysis.intervals import MIN_EFFECTIVE_SAMPLES
+from cbench.harness.analysis.live import LiveMetrics
+from cbench.harness.analysis.load_verdict import LoadVerdict, judge_load
+from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
+from cbench.harness.errors import CbenchError
+from cbench.harness.formatting import number, pluralize
+from cbench.harness.results.run import read_run
+from cbench.harness.results.studies import Bounds, CapacityProbe, PointMetrics
+from cbench.harness.results.summary import Summary
+from cbench.harness.studies.load_levels import LoadLevels
+from cbench.harness.studies.measure import RunSpec, StopRule, measure, save, simulate
+from cbench.harness.studies.points import point_metrics
+from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.targets.base import Target
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.spec.distributions import Arrival
+from cbench.harness.workload.spec.units import MAX_RATE
+
+MAX_LEVELS = 24
+_LEVEL_ERROR = 0.03  # a probe is long enough once its noise is worth this fraction of the load
+_MIN_SLOPE, _DEFAULT_SLOPE, _MAX_SLOPE = 1.0, 5.0, 20.0  # of the log odds of a miss against the log of the load
+_BOUND_STEPS = (1.07, 1.13, 1.3, 1.8)  # how far from the bracket a significant verdict is looked for
+_SIZE_GROWTH = 3
+_IDLE_REQUESTS, _IDLE_SIMULATED_REQUESTS = 20, 400
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    min_size: int
+    max_size: int
+    precision: float = 0.03
+    max_level: float = MAX_RATE
+    # All probes share the workload's seed and one size, and no interval is sought. Settings that are searched so get
+    # the same luck (common random numbers), which tells them apart at a fraction of the cost.
+    paired: bool = False
+    deadline: float = math.inf  # on the monotonic clock; no probe starts after it
+
+
+@dataclass(frozen=True)
+class Level:
+    """The last probe at one level of load."""
+
+    level: float
+    verdict: LoadVerdict
+    probe: CapacityProbe
+
+
+class CapacitySearch:
+    """With no folder, which only a simulation allows, nothing is written."""
+
+    def __init__(
+        self,
+        target: Target,
+        levels: LoadLevels,
+        options: SearchOptions,
+        run_options: RunOptions,
+        folder: Path | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._target, self._levels, self._options, self._run_options = target, levels, options, run_options
+        self._folder, self._progress = folder, progress or Progress()
+        self.tested: list[Level] = []
+        self.probes: list[CapacityProbe] = []
+        self.notes: list[str] = []
+        self.summary: Summary | None = None  # of the last probe that was written
+        self.low: Level | None = None  # the highest that passed
+        self.high: Level | None = None  # the lowest that failed
+        self.runs = 0
+        self.on_probe: Callable[[], None] = lambda: None
+
+    def run(self, level: float, stride: float) -> None:
+        self._bisect(level, stride)
+        if self.low and not self._options.paired:
+            self._find_bounds()
+
+    def assume(self, level: float, *, passed: bool) -> None:
+        """Takes the verdict of a run that has already been made."""
+        known = Level(_rounded(level), LoadVerdict(passed, False), CapacityProbe(rate_per_s=level, folder=""))
+        self.low, self.high = (known, None) if passed else (None, known)
+
+    @property
+    def interval(self) -> Bounds:
+        """Between the nearest levels whose verdicts are significant."""
+        if not self.low:
+            return Bounds()
+        significant = [tested for tested in self.tested if tested.verdict.significant]
+        # A queue that may still grow slowly means that the load may be too high by as much.
+        passes = [
+            t.level / (1 + t.verdict.growth_bound)
+            for t in significant
+            if t.verdict.passed and t.level <= self.low.level
+        ]
+        failures = [t.level for t in significant if not t.verdict.passed and t.level > self.low.level]
+        return Bounds(_rounded(max(passes)) if passes else None, min(failures, default=None))
+
+    def _bisect(self, level: float, stride: float) -> None:
+        """Strides out until a pass and a failure bracket the capacity, then halves the bracket."""
+        options = self._options
+        while time.monotonic() < options.deadline:
+            if len(self.tested) >= MAX_LEVELS:
+                self.notes.append(f"The search ended after {MAX_LEVELS} levels of load.")
+                return
+            tested = self.test(min(level, options.max_level))
+            self.low, self.high = (tested, self.high) if tested.verdict.passed else (self.low, tested)
+            if self.low and self.high:
+                if self._is_narrow(self.low.level, self.high.level):
+                    return
+                level = math.sqrt(self.low.level * self.high.level)
+            elif self.low:
+                if level >= options.max_level or "client_behind" in tested.probe.warnings:
+                    limit = "its upper limit" if level >= options.max_level else "what this client can measure"
+                    self.notes.append(f"The search ended at {limit} with no failure, so the capacity may be higher.")
+                    return
+                level, stride = self._step(tested.level, stride), min(stride**2, 2.0)
+            elif self._is_lowest(tested):
+                return
+            else:
+                level, stride = self._step(tested.level, 1 / stride), min(stride**2, 3.0)
+
+    def _find_bounds(self) -> None:
+        """Probes outwards from the bracket until each side has a significant verdict."""
+        assert self.low
+        if not self.high:
+            return
+        low, high = self.low.level, self.high.level
+        for step in _BOUND_STEPS:
+            if (self.interval.low or 0) >= low / step / 1.04 or self._is_at_one_user(low / step):
+                break
+            self.test(self._step(low, 1 / step), for_bound=True)
+        for step in _BOUND_STEPS:
+            if (self.interval.high or math.inf) <= high * step * 1.02 or high * step > self._options.max_level:
+                break
+            self.test(self._step(high, step), for_bound=True)
+
+    def _step(self, level: float, factor: float) -> float:
+        if self._levels.search == "rate":
+            return level * factor
+        return math.ceil(level * factor) if factor > 1 else max(math.floor(level * factor), 1)
+
+    def _is_at_one_user(self, level: float) -> bool:
+        return self._levels.search == "concurrency" and level < 1
+
+    def _is_narrow(self, low: float, high: float) -> bool:
+        is_adjacent = self._levels.search == "concurrency" and high - low <= 1
+        return is_adjacent or high <= low * (1 + self._options.precision)
+
+    def test(self, level: float, *, for_bound: bool = False) -> Level:
+        """Longer and longer runs at one level, until the verdict is significant or as precise as is needed."""
+        levels, options = self._levels, self._options
+        level = _rounded(level) if levels.search == "rate" else round(level)
+        size, replications = self._first_size(level), list[RequestMetrics]()
+        while True:
+            spec = self._spec(level, size)
+            metrics, summary = self._run(spec, _stop_rule(spec.schedule))
+            replications = [metrics] if levels.is_stationary else [*replications, metrics]
+            verdict = judge_load(replications, steady_only=levels.is_stationary)
+            was_too_short = verdict.passed and verdict.ramp_up_s > 1.5 * levels.ramp_up_s and not verdict.covers_ramp_up
+            if verdict.passed:
+                levels.ramp_up_s = max(1.1 * verdict.ramp_up_s, levels.ramp_up_s / 2)
+            size = max(size, sum(run.run.info.planned_requests or 0 for run in replications))
+            can_grow = size < options.max_size and (levels.is_stationary or levels.can_replicate)
+            is_enough = verdict.significant or (not for_bound and self._is_precise(level, verdict))
+            is_final = (is_enough or not can_grow or options.paired) and not was_too_short
+            if is_final or summary:
+                probe = self._record(spec, metrics, summary, level, verdict if is_final else None)
+            if is_final:
+                offered = probe.rate_per_s if levels.search == "rate" else level
+                self.tested.append(Level(offered, verdict, probe))
+                return self.tested[-1]
+            size = min(size * _SIZE_GROWTH, max(options.max_size, options.min_size))
+
+    def _first_size(self, level: float) -> int:
+        """A level close to one that stayed in doubt will not be settled by a much shorter run."""
+        in_doubt = [t for t in self.tested if not t.verdict.significant and abs(math.log(t.level / level)) < 0.05]
+        if self._options.paired or not in_doubt:
+            return self._options.min_size
+        return min(max(self._options.min_size, in_doubt[-1].probe.requests or 0), self._options.max_size)
+
+    def _is_precise(self, level: float, verdict: LoadVerdict) -> bool:
+        if not verdict.covers_ramp_up and verdict.passed:
+            return False
+        if verdict.effective_samples < MIN_EFFECTIVE_SAMPLES:  # only close to saturation does a long run stay so
+            return verdict.growth_error <= _LEVEL_ERROR / 4 and verdict.growth_error >= _LEVEL_ERROR / 40
+        return verdict.log_odds_error / self._slope(level, verdict) <= _LEVEL_ERROR
+
+    def _slope(self, level: float, verdict: LoadVerdict) -> float:
+        """How fast misses rise with the load, between the nearest significant verdicts on either side."""
+        known = sorted((t.level, t.verdict.log_odds) for t in self.tested if t.verdict.significant)
+        below = next((point for point in reversed(known) if point[0] < level), (level, verdict.log_odds))
+        above = next((point for point in known if point[0] > level), (level, verdict.log_odds))
+        if below[0] == above[0]:
+            return _DEFAULT_SLOPE
+        return min(max((above[1] - below[1]) / math.log(above[0] / below[0]), _MIN_SLOPE), _MAX_SLOPE)
+
+    def _spec(self, level: float, size: int) -> RunSpec:
+        seed = self._levels.workload.seed
+        if not self._options.paired:
+            seed = (seed + 1) * 1000 + self.runs
+        workload = self._levels.at(level, size, seed)
+        name = f"{len(self.probes) + 1:02}-{self._levels.search}={level:g}"
+        out = self._folder / name if self._folder else None
+        return RunSpec(workload, build_schedule(workload), self._run_options, out, self._describe(level))
+
+    def _describe(self, level: float) -> str:
+        if self._levels.search == "concurrency":
+            return pluralize(round(level), "user")
+        return f"{number(level)} {'sessions' if self._levels.turns > 1 else 'requests'}/s"
+
+    def _run(self, spec: RunSpec, should_stop: StopRule | None) -> tuple[RequestMetrics, Summary | None]:
+        """A simulated run has no summary or folder yet, since most are replaced by a longer one."""
+        self.runs += 1
+        if self._target.simulated:
+            return simulate(self._target, spec, should_stop), None
+        if self.summary:
+            self._target.wait_until_idle()
+        result = measure(self._target, spec, self._progress, should_stop)
+        self.summary = result.summary
+        if result.was_interrupted:
+            raise KeyboardInterrupt
+        if result.target_failed:
+            raise CbenchError(result.failure)
+        return request_metrics(read_run(result.folder)), result.summary
+
+    def _record(
+        self, spec: RunSpec, metrics: RequestMetrics, summary: Summary | None, level: float, verdict: LoadVerdict | None
+    ) -> CapacityProbe:
+        if spec.out and not summary:
+            summary = self.summary = save(spec, metrics)
+        point, schedule = point_metrics([summary]) if summary else PointMetrics(), spec.schedule
+        stopped_early = metrics.run.info.status == "interrupted"
+        reason = verdict.reason if verdict else "too short to judge"
+        if schedule.offered_s:
+            rate = len(schedule.arrivals()) / schedule.offered_s
+        else:
+            rate = (point.steady_state.requests_per_s if point.steady_state else 0.0) / self._levels.turns
+        probe = CapacityProbe(
+            **asdict(point),
+            rate_per_s=_rounded(rate),
+            concurrency=round(level) if self._levels.search == "concurrency" else None,
+            folder=spec.out.name if spec.out else "",
+            passed=verdict.passed if verdict else None,
+            reason=f"stopped early: {reason}" if stopped_early and verdict and reason else reason,
+            significant=bool(verdict and verdict.significant),
+            stopped_early=stopped_early,
+            requests=schedule.num_requests,
+        )
+        self.probes.append(probe)
+        doubt = ", within noise" if verdict and not verdict.significant and not self._options.paired else ""
+        outcome = "too short to judge" if not verdict else "PASS" if verdict.passed else f"FAIL, {probe.reason}"
+        self._progress.log(f"{spec.label}, {pluralize(probe.requests or 0, 'request')}: {outcome}{doubt}")
+        self.on_probe()
+        return probe
+
+    def _is_lowest(self, failed: Level) -> bool:
+        """Whether no lower load could pass. After two failures, the failing class is tried one request at a time."""
+        if self._levels.search == "concurrency":
+            return failed.level <= 1
+        if len(self.tested) != 2:
+            return len(self.tested) >= MAX_LEVELS // 3
+        workload = self._levels.workload
+        classes = {traffic.name: traffic for traffic in workload.all_classes() if traffic.slo}
+        traffic = classes.get(failed.verdict.traffic_class or "") or next(iter(classes.values()))
+        count = _IDLE_SIMULATED_REQUESTS if self._target.simulated else _IDLE_REQUESTS
+        turns = traffic.turns and traffic.turns.model_copy(update={"think": 0.0})
+        alone = traffic.model_copy(update={"arrival": Arrival(concurrency=1), "turns": turns})
+        length = {"requests": count, "duration": None, "min_requests": None, "max_concurrency": None}
+        idle = workload.model_copy(update=length | {"classes": [alone]})
+        out = self._folder / f"{len(self.probes) + 1:02}-idle" if self._folder else None
+        spec = RunSpec(idle, build_schedule(idle), self._run_options, out, "One request at a time")
+        verdict = judge_load([self._run(spec, None)[0]], steady_only=False)
+        if verdict.passed or not verdict.significant:
+            return False
+        self.notes.append(f"Even one request at a time misses the SLO, with {verdict.reason}; loosen the limits.")
+        return True
+
+
+def _rounded(level: float) -> float:
+    return float(f"{level:.4g}")
+
+
+def _stop_rule(schedule: Schedule) -> StopRule | None:
+    """Stops an open loop once a class has missed several times its error budget for the whole run."""
+    planned = {stream.name: len(stream.prompt_tokens) for stream in schedule.measured}
+
+    def has_failed(live: LiveMetrics) -> bool:
+        for name, misses in live.misses.items():
+            budget = live.classes[name].error_budget
+            if misses > min(3 * budget, (1 + budget) / 2) * planned[name] + 3:
+                return True
+        return False
+
+    return has_failed if schedule.offered_s else None

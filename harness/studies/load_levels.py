@@ -1,0 +1,94 @@
+"""A workload at another level of load, and long enough to cover its own time scales."""
+
+import math
+from typing import Literal
+
+from cbench.harness.errors import BadInput
+from cbench.harness.studies.run_config import period_s, session_think_s
+from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.spec.workload import TrafficClass, Workload
+
+Search = Literal["rate", "concurrency"]
+_MIN_CYCLES = 3  # the fewest that show whether a backlog carries over from one cycle to the next
+_MIN_SPAN_IN_RESPONSES = 8  # a probe that lasts only a few responses is a burst, which a queue can absorb
+_MIN_REQUESTS_PER_USER = 8
+_SAMPLE_REQUESTS = 2000
+
+
+class LoadLevels:
+    """A level is a rate of arrivals or a number of users. A size is the number of requests that are judged.
+
+    A stationary workload is lengthened at will. A trace, a ramp or a class with a fixed count has a shape in time, so
+    it is replayed whole, and more evidence takes replications with other seeds.
+    """
+
+    def __init__(self, workload: Workload, search: Search = "rate") -> None:
+        self.workload, self.search = workload, search
+        classes, schedule = workload.all_classes(), build_schedule(workload)
+        self.declared_size = schedule.num_requests or 0
+        if search == "concurrency":
+            self.declared_level = float(sum(stream.concurrency for stream in schedule.measured))
+            workload.at_concurrency(1)
+        elif schedule.offered_s is None:
+            raise BadInput(
+                f"capacity is a rate, and {workload.name} is closed or offline; "
+                "give a first rate like --rate 2, or use --search concurrency"
+            )
+        else:
+            self.declared_level = len(schedule.arrivals()) / schedule.offered_s
+        self.is_trace = any(traffic.trace for traffic in classes)
+        self.is_stationary = not self.is_trace and (search == "concurrency" or all(map(_is_stationary, classes)))
+        self.can_replicate = any(traffic.arrival for traffic in classes)
+        if self.is_stationary and search == "rate":
+            self.declared_level = workload.total_rate
+            sized = {"requests": _SAMPLE_REQUESTS, "duration": None, "min_requests": None, "warmup": None}
+            schedule = build_schedule(workload.model_copy(update=sized))  # the declared run may hold few whole sessions
+        streams = schedule.measured
+        self.turns = sum(len(stream.prompt_tokens) for stream in streams) / sum(stream.sessions for stream in streams)
+        self.mean_output_tokens = float(schedule.lengths()[1].mean())
+        self.period_s = max((period_s(traffic) or 0 for traffic in classes), default=0)
+        self._think_s = max(map(session_think_s, streams))
+        self.ramp_up_s = self._think_s  # probes raise it by the time that responses take
+
+    def span_s(self, rate: float, size: int) -> float:
+        """How long a probe's arrivals last."""
+        if not self.is_stationary:
+            span_s = self.declared_size / self.turns / rate
+            return self.workload.duration or span_s if not self.is_trace else span_s
+        response_s = max(self.ramp_up_s - self._think_s, 0) / self.turns
+        steady_s = max(size / self.turns / rate, 1.1 * self.ramp_up_s, _MIN_SPAN_IN_RESPONSES * response_s)
+        if not self.period_s:
+            return steady_s + self.ramp_up_s
+        cycles = max(math.ceil(steady_s / self.period_s), _MIN_CYCLES) + math.ceil(self.ramp_up_s / self.period_s)
+        return cycles * self.period_s
+
+    def at(self, level: float, size: int, seed: int) -> Workload:
+        length: dict[str, object]
+        if self.search == "concurrency":
+            workload = self.workload.at_concurrency(round(level))
+            requests = max(size, round(_MIN_REQUESTS_PER_USER * level * self.turns))
+            length = {"requests": requests, "duration": None, "min_requests": None}
+        else:
+            workload = self.workload.with_classes(lambda traffic: _scaled(traffic, level / self.declared_level))
+            if self.is_stationary:
+                arrivals = max(round(level * self.span_s(level, size)), 1)
+                duration = self.span_s(level, size) if self.period_s else arrivals / level
+                length = {"requests": None, "duration": duration, "min_requests": None}
+            elif self.is_trace:  # the same rows at any speed
+                length = {"requests": self.declared_size, "duration": None, "min_requests": None}
+            else:
+                length = {}
+        return workload.model_copy(update=length | {"seed": seed})
+
+
+def _is_stationary(traffic: TrafficClass) -> bool:
+    return bool(traffic.arrival and traffic.arrival.process not in ("ramp", "offline") and not traffic.requests)
+
+
+def _scaled(traffic: TrafficClass, factor: float) -> dict[str, object]:
+    if traffic.arrival:
+        return {"arrival": traffic.arrival.scaled(factor)}
+    trace = traffic.trace
+    assert trace
+    faster = {"rate": trace.rate * factor} if isinstance(trace.rate, float) else {"speed": (trace.speed or 1) * factor}
+    return {"trace": trace.model_copy(update=faster)}

@@ -1,0 +1,88 @@
+"""Makes `sweep --resume` safe: it checks a digest of every input, and that no other process has the folder."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from cbench.harness.errors import BadInput
+from cbench.harness.results.studies import SweepResult, read_study
+from cbench.harness.studies.grid import Axes
+from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.spec.files import dump_workload
+from cbench.harness.workload.spec.workload import Workload
+
+_MAX_HASHED_BYTES = 1 << 24  # of a file in a model's folder; weights are told apart by their size
+
+
+def input_digests(
+    workloads: Sequence[Workload], axes: Axes, choice: TargetChoice, options: RunOptions, plan: object
+) -> dict[str, str]:
+    """By the name that a message gives each input. Credentials may change, so they are left out."""
+    client, settings = choice.client, choice.settings
+    traces = sorted({c.rows.path for workload in workloads for c in workload.all_classes() if c.rows})
+    models = [client.model, settings.get("model"), workloads[0].engine.get("model"), *axes.get("model", [])]
+    inputs = {
+        "the workload": [dump_workload(workload) for workload in workloads],
+        "the trace": [_file_digest(path) for path in traces],
+        "the grid": (axes, plan),
+        "the engine options": {name: value for name, value in sorted(settings.items()) if name != "model"},
+        "the model": [(model, _file_digest(str(model))) for model in models if model],
+        "the cost profile": choice.simulate and (_file_digest(choice.simulate) or choice.simulate),
+        "the URL": [url.partition("?")[0] for url in choice.urls],
+        "--serve-cmd": choice.serve_cmd,
+        "the client options": (replace(client, model=None, workers=None, ray=None), client.extra_body, options),
+    }
+    return {name: digest(value) for name, value in inputs.items()}
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def read_for_resume(out: Path | None, inputs: dict[str, str]) -> SweepResult:
+    if not out or not (out / "sweep.json").is_file():
+        raise BadInput("--resume needs the --out of an earlier sweep, with the rest of the command as it was")
+    earlier = read_study(out, "sweep")
+    assert isinstance(earlier, SweepResult)
+    if not earlier.inputs:
+        raise BadInput(
+            f"{out} was written by a release that drew other arrival times and kept no digest of its inputs, so new "
+            f"points would not compare with its own; `cbench report {out}` shows those it has, or name a new --out"
+        )
+    if changed := [name for name, value in inputs.items() if earlier.inputs.get(name) != value]:
+        raise BadInput(
+            f"{out} holds a sweep of another workload, grid or target: {' and '.join(changed)} changed; "
+            "repeat its command, or name a new --out"
+        )
+    return earlier
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The lock ends with the process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput(f"the sweep in {folder} is still running; wait for it, or stop it with Ctrl-C") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _file_digest(name: str) -> str | None:
+    """Of a file or a model's folder. None for a name that is neither."""
+    path = Path(name).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it accepts a name that is too long
+        files = [(file, file.stat().st_size) for file in sorted(path.iterdir()) if file.is_file()]
+        return digest([size if size > _MAX_HASHED_BYTES else _file_digest(str(file)) for file, size in files])
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "blake2b").hexdigest()

@@ -1,0 +1,185 @@
+"""What is recorded of a run before it starts: its configuration as data, and the same facts described for readers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from cbench.harness.formatting import pluralize, seconds
+from cbench.harness.options.study import StudyOptions
+from cbench.harness.options.workload import parsed
+from cbench.harness.results.config import Contract, RunConfig, TargetConfig
+from cbench.harness.results.folder import ClassInfo, PercentileLimit, RunInfo, RunWarning
+from cbench.harness.results.studies import ProbeResult
+from cbench.harness.studies.probe import probe_warnings
+from cbench.harness.targets.base import Target
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
+from cbench.harness.workload.spec.units import format_duration, parse_duration
+from cbench.harness.workload.spec.workload import TrafficClass, Workload
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    same_prompts: bool = False
+    starved_after_s: float | None = None
+    gpus: int | None = None  # behind a URL
+    probe: ProbeResult | None = None
+
+
+def run_options(options: StudyOptions) -> RunOptions:
+    starved_after = options.source.starved_after
+    starved_after_s = parsed("--starved-after", starved_after, parse_duration) if starved_after else None
+    return RunOptions(options.source.same_prompts, starved_after_s, options.target.gpus)
+
+
+def cbench_version() -> str:
+    try:
+        return version("cbench-llm")
+    except PackageNotFoundError:  # run from a checkout
+        return "unknown"
+
+
+def run_info(workload: Workload, schedule: Schedule, target: Target, options: RunOptions) -> RunInfo:
+    streams = {stream.name: stream for stream in schedule.measured}
+    warnings = [RunWarning("trace", f"{note}.") for note in schedule.notes]
+    config = run_config(workload, schedule, target, options)
+    return RunInfo(
+        name=workload.name,
+        started=datetime.now().astimezone().isoformat(timespec="seconds"),
+        config=config,
+        contract=describe_run(config, workload, schedule, options.probe),
+        classes={c.name: _class_info(c, workload, streams.get(c.name)) for c in workload.all_classes()},
+        planned_requests=schedule.num_requests,
+        offered_s=schedule.offered_s,
+        concurrency=sum(stream.concurrency for stream in schedule.measured) or None,
+        starved_after_s=options.starved_after_s,
+        warnings=warnings + (probe_warnings(options.probe) if options.probe else []),
+    )
+
+
+def run_config(workload: Workload, schedule: Schedule, target: Target, options: RunOptions) -> RunConfig:
+    target_config = target.config()
+    target_config.gpus = options.gpus or target_config.gpus
+    return RunConfig(
+        target=target_config,
+        seed=workload.seed,
+        same_prompts=options.same_prompts,
+        shared_prefixes=schedule.shares_prefixes,
+        cbench_version=cbench_version(),
+    )
+
+
+def session_think_s(stream: RequestStream) -> float:
+    """The think time within a long session: the 95th percentile."""
+    if stream.think_s is None or stream.session_starts is None or not stream.sessions:
+        return 0.0
+    firsts = stream.session_starts[:-1]
+    return float(np.percentile(np.add.reduceat(stream.think_s, firsts) - stream.think_s[firsts], 95))
+
+
+def period_s(traffic: TrafficClass) -> float | None:
+    """One cycle of an on/off process."""
+    arrival = traffic.arrival
+    return arrival.on + arrival.off if arrival and arrival.on and arrival.off else None
+
+
+def _class_info(traffic: TrafficClass, workload: Workload, stream: RequestStream | None) -> ClassInfo:
+    slo, arrival = traffic.slo, traffic.arrival
+    info = ClassInfo(tenant=traffic.tenant, process=arrival.process if arrival else "trace", period_s=period_s(traffic))
+    if slo:
+        info.limits_s = {name: limit for name, limit in slo.limits.items() if isinstance(limit, float)}
+        info.attainment = slo.attainment if info.limits_s else None
+        info.percentile_limits = [
+            PercentileLimit(limit.metric, limit.percentile, limit.limit)
+            for limit in slo.percentile_limits
+            if isinstance(limit.limit, float)
+        ]
+    if arrival and not traffic.requests and not (arrival.process == "ramp" and workload.requests):
+        info.declared_rate_per_s = arrival.mean_rate
+    if stream:
+        info.session_think_s = session_think_s(stream)
+    return info
+
+
+def describe_run(config: RunConfig, workload: Workload, schedule: Schedule, probe: ProbeResult | None) -> Contract:
+    def each_class(describe: Callable[[TrafficClass], object]) -> object:
+        descriptions = {traffic.name: describe(traffic) for traffic in workload.all_classes()}
+        return descriptions if workload.classes else next(iter(descriptions.values()))
+
+    gaps = np.diff(schedule.arrivals())
+    contract = {
+        "target": config.target.kind,
+        "simulated": config.target.simulated,
+        "arrival_process": each_class(_describe_arrival),
+        "burstiness": round(float(gaps.std() / gaps.mean()), 3) if gaps.any() else None,
+        "concurrency": each_class(lambda traffic: _describe_concurrency(traffic, workload)),
+        "length_distributions": each_class(_describe_lengths),
+        "slo": each_class(lambda traffic: traffic.slo and traffic.slo.model_dump(exclude_none=True)),
+        "cache_state": _describe_cache(config),
+        **_describe_target(config.target),
+        "seed": config.seed,
+        "warmup": format_duration(workload.warmup) if workload.warmup else None,
+        "same_prompts": config.same_prompts,
+        "shared_prefixes": config.shared_prefixes,
+        "relative": probe if probe and (probe.rates or probe.limits) else None,
+        "cbench": config.cbench_version,
+    }
+    return msgspec.to_builtins(contract)
+
+
+def _describe_target(target: TargetConfig) -> Contract:
+    engine, client = target.engine, msgspec.to_builtins(target.client)
+    if client:
+        client["timeout"] = seconds(client.pop("timeout_s"))
+    return {
+        "model": target.model,
+        "runtime": target.runtime,
+        "hardware": target.hardware,
+        "gpus": target.gpus,
+        "cost_profile": target.cost_profile,
+        "scheduler_policy": engine and f"{engine.policy}, {engine.batching} batching, {engine.prefill} prefill",
+        "token_budget": engine and engine.token_budget,
+        "memory_limit": engine and {"kv_tokens": engine.kv_tokens, "kv_bytes": target.kv_bytes},
+        "engine_options": target.engine_options,
+        "urls": target.urls,
+        "client": client,
+    }
+
+
+def _describe_cache(config: RunConfig) -> str:
+    cache = "the server's prefix cache is unknown"
+    if engine := config.target.engine:
+        cache = "prefix cache on" if engine.prefix_cache else "prefix cache off"
+    prompts = "prompts depend on the seed alone" if config.same_prompts else "prompts are new to this run"
+    return f"{cache}; {prompts}; {'requests share prefixes' if config.shared_prefixes else 'no shared prefixes'}"
+
+
+def _describe_arrival(traffic: TrafficClass) -> str:
+    if traffic.arrival:
+        return traffic.arrival.describe()
+    assert traffic.trace
+    how = traffic.trace.model_dump(include={"speed", "rate", "start", "end", "spread"}, exclude_defaults=True)
+    return ", ".join([f"trace {Path(traffic.trace.path).name}", *(f"{key} {value}" for key, value in how.items())])
+
+
+def _describe_concurrency(traffic: TrafficClass, workload: Workload) -> str:
+    arrival = traffic.arrival
+    if arrival and arrival.concurrency:
+        return f"closed loop of {arrival.concurrency}"
+    cap = (arrival and arrival.max_concurrency) or workload.max_concurrency
+    return f"open loop, at most {cap} in flight" if cap else "open loop"
+
+
+def _describe_lengths(traffic: TrafficClass) -> dict[str, str]:
+    source = f"from {Path(traffic.rows.path).name}" if traffic.rows else ""
+    lengths = {"prompt": traffic.prompt_tokens, "output": traffic.output_tokens}
+    described = {name: length.describe() if length else source for name, length in lengths.items()}
+    if traffic.prefix:
+        described["prefix"] = f"{traffic.prefix.tokens} tokens, in {pluralize(traffic.prefix.groups, 'group')}"
+    if traffic.turns:
+        described["turns"] = traffic.turns.count.describe()
+    return described
