@@ -1,159 +1,221 @@
-"""The experiments of docs/findings.md, as sweeps on the CPU engine and on a simulated H100."""
+"""The experiments of docs/findings.md, as sweeps on the CPU engine and on a simulated H100.
+
+Each experiment is repeated with seeds 1 to --repeats. A table cell is the median, then the range over the repeats.
+"""
 
 import argparse
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from statistics import median
 
 import yaml
 
-from benchmarks.common import cbench, print_machine, print_table
-from cbench.harness.formatting import milliseconds, number, percent
+from benchmarks.common import CBENCH, print_machine, print_table, timed
 from cbench.harness.results.folder import new_folder
+from cbench.harness.results.studies import SweepPoint, SweepResult, read_study
 
-Point = dict[str, Any]
-MODES = ("continuous", "static", "dynamic", "padded")
+Repeats = Sequence[SweepPoint]  # one setting, with each seed
+Metric = Callable[[SweepPoint], float | None]
+BATCHING = ("continuous", "static", "dynamic", "padded")
+METRICS: dict[str, Metric] = {
+    "offered/s": lambda point: point.offered_per_s,
+    "requests/s": lambda point: point.requests_per_s,
+    "output tokens/s": lambda point: point.output_tokens_per_s,
+    "goodput/s": lambda point: point.goodput_per_s,
+    "attainment %": lambda point: 100 * (point.attainment or 0),
+    "batch occupancy %": lambda point: 100 * (point.slot_utilization or 0),
+    "preemptions": lambda point: point.preemptions,
+    "TTFT p95 ms": lambda point: point.latency_ms["ttft"]["p95"],
+    "ITL p50 ms": lambda point: point.latency_ms["itl"]["p50"],
+    "ITL p99 ms": lambda point: point.latency_ms["itl"]["p99"],
+    "max ITL ms": lambda point: point.latency_ms["itl"]["max"],
+}
 
 
 @dataclass(frozen=True)
-class Rig:
+class Setup:
     title: str
     flags: tuple[str, ...]
-    sizes: str  # of the batch
+    overload_max_seqs: str
+    max_seqs: str  # for the other experiments
     requests: int
-    prompt: int  # typical lengths
-    output: int
-    long_prompt: int
-    budget: int  # for chunked prefill
+    prompt_tokens: int  # medians
+    output_tokens: int
+    long_prompt_tokens: int
+    chunked_budget: int
     slo: dict[str, str]
 
 
-RIGS = {
-    "cpu": Rig(
-        "SmolLM2-135M on the CPU, measured",
-        ("--device", "cpu"),
-        "4,16,32",
-        48,
-        32,
-        16,
-        512,
-        64,
-        {"ttft": "2s", "tpot": "150ms"},
+SETUPS = {
+    "cpu": Setup(
+        title="SmolLM2-135M on the CPU, measured",
+        flags=("--device", "cpu"),
+        overload_max_seqs="4,16",
+        max_seqs="16",
+        requests=48,
+        prompt_tokens=32,
+        output_tokens=16,
+        long_prompt_tokens=512,
+        chunked_budget=64,
+        slo={"ttft": "1s", "tpot": "75ms"},
     ),
-    "h100": Rig(
-        "llama-3.1-8b on an H100, simulated from its data sheet",
-        ("--simulate", "h100", "--model", "llama-3.1-8b"),
-        *("4,16,32,64,128,256", 1500, 256, 128, 8000, 512, {"ttft": "1s", "tpot": "15ms"}),
+    "h100": Setup(
+        title="llama-3.1-8b on an H100, simulated",
+        flags=("--simulate", "h100", "--model", "llama-3.1-8b"),
+        overload_max_seqs="4,16,32,64,128,256",
+        max_seqs="64,128,256",
+        requests=1500,
+        prompt_tokens=256,
+        output_tokens=128,
+        long_prompt_tokens=8000,
+        chunked_budget=512,
+        slo={"ttft": "1s", "tpot": "15ms"},
     ),
 }
 
 
-def study(rig: Rig, folder: Path) -> None:
-    def sweep(name: str, workload: dict[str, Any], *flags: object) -> list[Point]:
-        path, out = folder / f"{name}.yaml", folder / name
-        path.write_text(yaml.safe_dump({"requests": rig.requests, "slo": rig.slo} | workload))
-        resume = ["--resume"] if out.exists() else []
-        return list(
-            cbench("sweep", "--workload", path, *rig.flags, *flags, *resume, out=out, result="sweep.json")["points"]
+@dataclass(frozen=True)
+class Experiments:
+    setup: Setup
+    folder: Path
+    repeats: int
+
+    def sweep(self, name: str, workload: Mapping[str, object], *flags: object) -> list[Repeats]:
+        """Sweeps that an earlier invocation completed are read, and an unfinished one is resumed."""
+        sweeps = []
+        for seed in range(1, self.repeats + 1):
+            path, out = self.folder / f"{name}-{seed}.yaml", self.folder / f"{name}-{seed}"
+            if not out.exists() or _read_sweep(out).status != "complete":
+                defaults = {"requests": self.setup.requests, "slo": self.setup.slo, "seed": seed}
+                path.write_text(yaml.safe_dump({**defaults, **workload}))
+                command = [*CBENCH, "sweep", "--workload", path, *self.setup.flags, *flags, "--capacity-time", "0s"]
+                timed([*command, "--out", out, *(["--resume"] if out.exists() else [])])
+            sweeps.append(_read_sweep(out).points)
+        return list(zip(*sweeps, strict=True))
+
+    def batching(self) -> None:
+        setup, grid = self.setup, ("--batching", ",".join(BATCHING), "--max-seqs")
+        lengths = {"prompt_tokens": setup.prompt_tokens, "output_tokens": setup.output_tokens}
+        uniform = self.sweep("uniform", {**lengths, "arrival": {"process": "offline"}}, *grid, setup.max_seqs)
+        print_speedups("uniform lengths, all at once", uniform)
+
+        # Mixed requests are about 1.5 times as long on average, so this is over twice what the engine can serve.
+        rate = f"{1.5 * best_median(uniform, 'requests/s'):.3g}"
+        mixed = {
+            "prompt_tokens": lognormal(setup.prompt_tokens, 0.8),
+            "output_tokens": lognormal(setup.output_tokens, 1),
+        }
+        overload = self.sweep("overload", {**mixed, "arrival": {"rate": rate, "cv": 3}}, *grid, setup.overload_max_seqs)
+        print_speedups("mixed and bursty, overloaded", overload)
+        print_metrics("every size", overload, "offered/s", "output tokens/s", "batch occupancy %", "goodput/s")
+
+        rate = f"{0.6 * best_median(overload, 'requests/s'):.3g}"
+        loaded = self.sweep("load", {**mixed, "arrival": {"rate": rate, "cv": 3}}, *grid, setup.max_seqs)
+        columns = ("offered/s", "goodput/s", "attainment %", "TTFT p95 ms")
+        print_metrics("mixed and bursty, 60% load", best_of_each_batching(loaded, "goodput/s"), *columns)
+
+    def chunked_prefill(self) -> None:
+        setup = self.setup
+        classes = [
+            {
+                "name": "chat",
+                "arrival": {"concurrency": 4},
+                "prompt_tokens": 16,
+                "output_tokens": 4 * setup.output_tokens,
+            },
+            {
+                "name": "documents",
+                "arrival": {"concurrency": 1, "think": "1s"},
+                "prompt_tokens": setup.long_prompt_tokens,
+                "output_tokens": 1,
+            },
+        ]
+        budgets = f"{setup.chunked_budget},{2 * setup.long_prompt_tokens}"
+        points = self.sweep(
+            "prefill", {"requests": None, "duration": "6s", "classes": classes}, "--token-budget", budgets
         )
+        print_metrics("token budget", points, "ITL p50 ms", "ITL p99 ms", "max ITL ms", "TTFT p95 ms")
 
-    def spread(median: int, sigma: float) -> dict[str, Any]:
-        return {"dist": "lognormal", "median": median, "sigma": sigma, "min": 2, "max": 8 * median}
-
-    grid = ("--batching", ",".join(MODES), "--max-seqs", rig.sizes)
-    mixed = {"prompt_tokens": spread(rig.prompt, 0.8), "output_tokens": spread(rig.output, 1.0)}
-    print(f"## {rig.title}\n")
-    uniform = sweep(
-        "uniform", {"arrival": {"process": "offline"}, "prompt_tokens": rig.prompt, "output_tokens": rig.output}, *grid
-    )
-    flood = sweep("overload", mixed | {"arrival": {"rate": "200%", "cv": 3}}, *grid)
-    for title, points in (("uniform, all at once", uniform), ("mixed and bursty, overloaded", flood)):
-        best = [max((p for p in points if p["settings"]["batching"] == mode), key=speed) for mode in MODES]
-        rows = [
-            [
-                *p["settings"].values(),
-                number(speed(p)),
-                f"{speed(best[0]) / speed(p):.2f}×",
-                percent(p["slot_utilization"]),
-            ]
-            for p in best
-        ]
-        print_table([title, "best size", "tokens/s", "continuous is", "slot use"], rows)
-    rows = [
-        [*p["settings"].values(), number(speed(p)), percent(p["slot_utilization"]), number(p["goodput_per_s"])]
-        for p in flood
-    ]
-    print_table(["mixed and bursty, overloaded", "size", "tokens/s", "slot use", "goodput/s"], rows)
-
-    rate = f"{0.6 * max(point['requests_per_s'] for point in flood):.3g}"
-    sizes = rig.sizes if "--simulate" in rig.flags else rig.sizes.partition(",")[2]
-    steady = sweep("load", mixed | {"arrival": {"rate": rate, "cv": 3}}, *grid[:3], sizes)
-    best = [
-        max((p for p in steady if p["settings"]["batching"] == mode), key=lambda p: p["goodput_per_s"])
-        for mode in MODES
-    ]
-    rows = [
-        [*p["settings"].values(), number(p["goodput_per_s"]), percent(p["attainment"]), latency(p, "ttft", "p95")]
-        for p in best
-    ]
-    print_table([f"mixed and bursty, {rate}/s", "best size", "goodput/s", "attainment", "TTFT p95"], rows)
-
-    classes = [
-        {"name": "streams", "arrival": {"concurrency": 4}, "prompt_tokens": 16, "output_tokens": 4 * rig.output},
-        {
-            "name": "documents",
-            "arrival": {"concurrency": 1, "think": "1s"},
-            "prompt_tokens": rig.long_prompt,
-            "output_tokens": 1,
-        },
-    ]
-    stalls = {"requests": None, "duration": "15s", "classes": classes}
-    points = sweep("prefill", stalls, "--token-budget", f"{rig.budget},{2 * rig.long_prompt}")
-    rows = [
-        [
-            *p["settings"].values(),
-            *(latency(p, "itl", rank) for rank in ("p50", "p99", "max")),
-            latency(p, "ttft", "p95"),
-        ]
-        for p in points
-    ]
-    print_table(
-        [f"token budget, beside prompts of {rig.long_prompt}", "ITL p50", "ITL p99", "longest gap", "TTFT p95"], rows
-    )
-
-    growing = {
-        "requests": rig.requests // 2,
-        "arrival": {"concurrency": 16},
-        "prompt_tokens": 2 * rig.prompt,
-        "output_tokens": spread(3 * rig.output, 0.3),
-    }
-    points = sweep(
-        "cache", growing, "--on-full", "recompute,swap,wait", "--kv-tokens", 16 * (2 * rig.prompt + rig.output)
-    )
-    rows = [
-        [*p["settings"].values(), number(speed(p)), number(p["preemptions"]), latency(p, "e2e", "p95")] for p in points
-    ]
-    print_table(["on a full cache", "tokens/s", "preemptions", "E2E p95"], rows)
+    def full_cache(self) -> None:
+        setup = self.setup
+        workload = {
+            "requests": setup.requests // 2,
+            "arrival": {"concurrency": 16},
+            "prompt_tokens": 2 * setup.prompt_tokens,
+            "output_tokens": lognormal(3 * setup.output_tokens, 0.3),
+        }
+        kv_tokens = 16 * (2 * setup.prompt_tokens + setup.output_tokens)
+        points = self.sweep("cache", workload, "--on-full", "recompute,swap,wait", "--kv-tokens", kv_tokens)
+        print_metrics("on a full cache", points, "output tokens/s", "preemptions")
 
 
-def speed(point: Point) -> float:
-    return float(point["output_tokens_per_s"])
+def _read_sweep(folder: Path) -> SweepResult:
+    result = read_study(folder, "sweep")
+    assert isinstance(result, SweepResult)
+    return result
 
 
-def latency(point: Point, name: str, percentile: str) -> str:
-    return milliseconds(point["latency_ms"][name][percentile])
+def lognormal(median_tokens: int, sigma: float) -> dict[str, object]:
+    return {"dist": "lognormal", "median": median_tokens, "sigma": sigma, "min": 2, "max": 8 * median_tokens}
+
+
+def values(repeats: Repeats, metric: str) -> list[float]:
+    measured = [METRICS[metric](point) for point in repeats]
+    if None in measured:
+        raise RuntimeError(f"{repeats[0].folder} has no {metric}: {[point.error for point in repeats]}")
+    return [value for value in measured if value is not None]
+
+
+def best_median(points: Sequence[Repeats], metric: str) -> float:
+    return max(median(values(repeats, metric)) for repeats in points)
+
+
+def best_of_each_batching(points: Sequence[Repeats], metric: str) -> list[Repeats]:
+    groups = ([repeats for repeats in points if repeats[0].settings["batching"] == name] for name in BATCHING)
+    return [max(group, key=lambda repeats: median(values(repeats, metric))) for group in groups]
+
+
+def median_and_range(samples: Sequence[float]) -> str:
+    middle, low, high = (f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in (median(samples), min(samples), max(samples)))
+    return middle if low == high else f"{middle} ({low}–{high})"
+
+
+def label(repeats: Repeats) -> str:
+    return ", ".join(map(str, repeats[0].settings.values()))
+
+
+def print_metrics(title: str, points: Sequence[Repeats], *metrics: str) -> None:
+    rows = [[label(repeats), *(median_and_range(values(repeats, metric)) for metric in metrics)] for repeats in points]
+    print_table([title, *metrics], rows)
+
+
+def print_speedups(title: str, points: Sequence[Repeats]) -> None:
+    """Each ratio is between two runs with the same seed."""
+    best = best_of_each_batching(points, "output tokens/s")
+    continuous, rows = values(best[0], "output tokens/s"), []
+    for repeats in best:
+        speeds = values(repeats, "output tokens/s")
+        speedups = [ours / baseline for ours, baseline in zip(continuous, speeds, strict=True)]
+        rows.append([label(repeats), median_and_range(speeds), median_and_range(speedups)])
+    print_table([title, "output tokens/s", "speedup of continuous"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=RIGS)
-    parser.add_argument("--out", type=Path, help="the folder of an earlier try goes on from where that ended")
+    parser.add_argument("--only", choices=SETUPS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--out", type=Path, help="give the folder of an interrupted invocation to resume it")
     args = parser.parse_args()
     folder = args.out or new_folder(None, "findings")
     print_machine()
-    for name in [args.only] if args.only else RIGS:
+    for name in [args.only] if args.only else SETUPS:
         (folder / name).mkdir(parents=True, exist_ok=True)
-        study(RIGS[name], folder / name)
+        print(f"## {SETUPS[name].title}\n")
+        experiments = Experiments(SETUPS[name], folder / name, args.repeats)
+        experiments.batching()
+        experiments.chunked_prefill()
+        experiments.full_cache()
     print(f"Every sweep's report is in {folder}")
 
 

@@ -2,6 +2,7 @@
 // something else on one of its cores. A thread with nothing to do spins briefly and then sleeps.
 #pragma once
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
@@ -47,9 +48,12 @@ static void counter_add(Counter *counter, long amount) {
     }
 }
 
-static void wait_for_change(Counter *counter, long seen) {
-    for (int64_t deadline = now_ns() + SPIN_NS; now_ns() < deadline;)
+// Workers yield while they spin, which lets the client and the server run. The caller does not: the step needs it.
+static void wait_for_change(Counter *counter, long seen, int yield) {
+    for (int64_t deadline = now_ns() + SPIN_NS; now_ns() < deadline;) {
         if (counter->value != seen) return;
+        if (yield) sched_yield();
+    }
     pthread_mutex_lock(&counter->mutex);
     counter->sleepers++;
     while (counter->value == seen) pthread_cond_wait(&counter->changed, &counter->mutex);
@@ -78,7 +82,7 @@ static void *worker_loop(void *thread) {
     for (;;) {
         long job = pool.jobs_started.value;
         run_tasks((long)thread);
-        wait_for_change(&pool.jobs_started, job);
+        wait_for_change(&pool.jobs_started, job, 1);
     }
     return NULL;
 }
@@ -96,7 +100,7 @@ static void parallel_for(Task task, const void *arguments, long count) {
         pool.queues[i].range = (count * (i + 1) / threads) << 32 | count * i / threads;
     counter_add(&pool.jobs_started, 1);
     run_tasks(0);
-    for (long left; (left = pool.tasks_left.value);) wait_for_change(&pool.tasks_left, left);
+    for (long left; (left = pool.tasks_left.value);) wait_for_change(&pool.tasks_left, left, 0);
 }
 
 // Grows the pool to `threads`, the caller included. Returns its size.
