@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 
 StrPath = str | os.PathLike[str]
 WorkloadSource = StrPath | Mapping[str, object] | None
-_KEYWORD_ALIASES = {"set": "settings", "headers": "header"}
+_KEYWORD_ALIASES = {
+    "set": "settings",
+    "headers": "header",
+    "base_url": "url",
+    "num_prompts": "requests",
+    "request_rate": "rate",
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ def run(workload: WorkloadSource = None, **options: Any) -> Result:
     from cbench.harness.studies.progress import Progress
     from cbench.harness.studies.run import run as run_study
 
-    [result] = run_study(_study_options(workload, options), Progress())
+    [result] = run_study(_study_options(workload, options, takes_vllm_flags=True), Progress())
     if result.was_interrupted:
         raise KeyboardInterrupt
     if result.failure:
@@ -164,10 +170,13 @@ def _as_json(result: object) -> Any:
     return msgspec.json.decode(msgspec.json.encode(result, enc_hook=lambda value: value.tolist()))
 
 
-def _study_options(workload: WorkloadSource, keywords: Mapping[str, object]) -> "StudyOptions":
+def _study_options(
+    workload: WorkloadSource, keywords: Mapping[str, object], *, takes_vllm_flags: bool = False
+) -> "StudyOptions":
     """Each keyword goes to the group of options that has it, and the rest to the engine."""
     from cbench.harness.options.study import StudyOptions
     from cbench.harness.options.target import TargetFlags
+    from cbench.harness.options.vllm_flags import VllmFlags
     from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides
 
     given = {_KEYWORD_ALIASES.get(name, name): value for name, value in keywords.items() if value not in (None, (), [])}
@@ -181,12 +190,15 @@ def _study_options(workload: WorkloadSource, keywords: Mapping[str, object]) -> 
         return group(**{option.name: _as_option(given.pop(option.name), option.type) for option in names})
 
     source, overrides, target = take(WorkloadFlags), take(WorkloadOverrides), take(TargetFlags)
+    vllm = take(VllmFlags) if takes_vllm_flags else VllmFlags()
     settings: dict[str, Any] = {
         name: _as_text(value) if isinstance(value, list | tuple | range | os.PathLike) else value
         for name, value in given.items()
     }
     folder = Path(str(out)) if out else None
-    return StudyOptions(source, overrides, target, settings, folder, inline, str(serve_cmd) if serve_cmd else None)
+    return StudyOptions(
+        source, overrides, target, settings, folder, inline, str(serve_cmd) if serve_cmd else None, vllm
+    )
 
 
 def _as_option(value: object, annotation: Any) -> object:

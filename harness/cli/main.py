@@ -32,6 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if words[0] == "run":
+            from cbench.harness.options.vllm_flags import normalize_words
+
+            words[1:] = normalize_words(words[1:])
         _app(words[0])(_with_ladder(words), prog_name="cbench")
     except (CbenchError, OSError) as error:
         print(f"Error: {plain(str(error))}", file=sys.stderr)

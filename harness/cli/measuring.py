@@ -11,6 +11,7 @@ from cbench.harness.errors import CbenchError
 from cbench.harness.options.engine import EngineFlags, given_settings
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.target import TargetFlags
+from cbench.harness.options.vllm_flags import VllmFlags
 from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides, parsed
 from cbench.harness.report.run_tables import overview
 from cbench.harness.report.study_tables import capacity_overview, sweep_overview
@@ -32,6 +33,7 @@ def run(
     overrides: WorkloadOverrides,
     target: TargetFlags,
     engine: EngineFlags,
+    vllm: VllmFlags,
     out: Out = None,
     check: Annotated[bool, typer.Option("--check", help="Exit with 3 if the SLO is missed.")] = False,
     repeats: Repeats = 1,
@@ -39,7 +41,7 @@ def run(
     """Measure one target on one workload, and write a report."""
     from cbench.harness.studies.run import run as run_study
 
-    options = StudyOptions(source, overrides, target, given_settings(engine), out)
+    options = StudyOptions(source, overrides, target, given_settings(engine), out, vllm=vllm)
     results = run_study(options, TerminalProgress(), repeats=repeats, check=check)
     for result in results:
         show(overview(msgspec.to_builtins(result.summary)), result.folder / REPORT)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cbench.harness.options.target import TargetFlags
+from cbench.harness.options.vllm_flags import VllmFlags
 from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides
 from cbench.harness.results.config import Setting
 from cbench.harness.targets.choice import TargetChoice
@@ -19,6 +20,7 @@ class StudyOptions:
     out: Path | None = None
     inline_workload: dict[str, object] | None = None  # a workload file's content, from Python
     serve_cmd: str | None = field(default=None, repr=False)
+    vllm: VllmFlags = field(default_factory=VllmFlags)  # only `run` takes these
 
     @property
     def may_saturate(self) -> bool:

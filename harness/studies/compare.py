@@ -19,7 +19,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import milliseconds, number, percent, suggestion
 from cbench.harness.metrics import METRICS
 from cbench.harness.results.folder import INFO, check_unused, new_folder
-from cbench.harness.results.run import Run, read_run
+from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import (
     ComparedSide,
     CompareResult,
@@ -71,7 +71,7 @@ class _Side:
 
     def __init__(self, name: str) -> None:
         self.name, self.paths = name, list(_run_paths(name))
-        runs: list[Run] = [read_vllm_results(path) if path.is_file() else read_run(path) for path in self.paths]
+        runs = [run for path in self.paths for run in (read_vllm_results(path) if path.is_file() else [read_run(path)])]
         if any(run.requests.empty for run in runs):
             raise BadInput(f"{name} has a run with no requests, so there is nothing to compare")
         if any(run.info.classes.keys() != runs[0].info.classes.keys() for run in runs):

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from cbench.harness.errors import BadInput
 from cbench.harness.options.study import StudyOptions
+from cbench.harness.options.vllm import translate
 from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.studies import vllm_run
 from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.probe import check_consent, resolve, run_probe
 from cbench.harness.studies.progress import Progress
@@ -22,6 +24,8 @@ def require_slo(workload: Workload, purpose: str) -> None:
 
 def run(options: StudyOptions, progress: Progress, *, repeats: int = 1, check: bool = False) -> list[RunResult]:
     """Repeats go into subfolders, and end at the first that does not complete."""
+    typed, vllm, result_flags = options, options.vllm, vllm_run.result_flags(options)
+    options = translate(options, progress.log)
     workload, choice = options.workload(), options.choice()
     if check:
         require_slo(workload, "--check")
@@ -29,18 +33,28 @@ def run(options: StudyOptions, progress: Progress, *, repeats: int = 1, check: b
     check_consent(workload, choice, may_saturate=options.may_saturate)
     choice.check(workload)
     spec = RunSpec(workload, sample_schedule(workload), run_options(options), options.out)
+    if vllm.ready_check_timeout_sec and choice.urls:
+        vllm_run.wait_until_ready(choice, spec, vllm.ready_check_timeout_sec)
+
+    def measure_once(spec: RunSpec) -> RunResult:
+        result = measure(target, spec, progress)
+        vllm_run.report_like_vllm(typed, result_flags, spec, result.folder, progress.log)
+        return result
+
     with choice.open(workload, progress.log) as target:
         if workload.has_relative_rate or workload.has_relative_limits:
             workload, probe = resolve(workload, run_probe(target, workload, progress.log), simulated=target.simulated)
             spec = RunSpec(workload, build_schedule(workload), replace(spec.options, probe=probe), options.out)
             progress.log(f"Using {'; '.join(probe.rates + probe.limits)}.")
+        if vllm.num_warmups:
+            vllm_run.warm_up(target, spec, vllm.num_warmups, vllm.max_concurrency, progress.log)
         if repeats == 1:
-            return [measure(target, spec, progress)]
+            return [measure_once(spec)]
         target.prepare(spec.schedule)
         folder, results = new_folder(options.out, workload.name), []
         for number in range(1, repeats + 1):
             repeat = replace(spec, out=folder / f"repeat-{number}", label=f"Repeat {number}/{repeats}")
-            results.append(measure(target, repeat, progress))
+            results.append(measure_once(repeat))
             if results[-1].failure:
                 break
         return results

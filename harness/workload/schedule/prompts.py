@@ -33,7 +33,8 @@ class PromptGenerator:
 
     def new_tokens(self, request: WorkloadRequest, template_tokens: int = 0) -> bytes:
         """The request's prompt, less the earlier turns and the tokens that the server will add."""
-        return self.prefix(request) + self._after_prefix(request, max(request.prompt_tokens - template_tokens, 1))
+        tokens = request.prompt_tokens - (0 if request.stream.add_chat_template else template_tokens)
+        return self.prefix(request) + self._after_prefix(request, max(tokens, 1))
 
     def prefix(self, request: WorkloadRequest) -> bytes:
         stream = request.stream

@@ -44,6 +44,7 @@ class RequestStream:
     texts: list[str] | None = None  # real prompts, with a conversation's messages joined; empty for a synthetic one
     messages: list[Conversation | None] | None = None  # for rows of `texts` that are more than one user message
     distinct_texts: int = 1  # the texts repeat after this many rows
+    add_chat_template: bool = False  # prompt_tokens does not include what the server's template adds
     verbatim: bool = False  # send the texts with no cache buster before them
     cancels: Mask | None = None
     cancel_after_s: float | None = None

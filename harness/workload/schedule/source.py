@@ -64,6 +64,7 @@ class RequestSource:
             texts=rows.texts if rows else None,
             messages=rows.messages if rows else None,
             verbatim=bool(traffic.prompts and traffic.prompts.vllm_dataset),
+            add_chat_template=bool(traffic.add_chat_template),
             distinct_texts=len(self.rows) if self.rows else 1,
             tenant=traffic.tenant,
             priority=traffic.priority,

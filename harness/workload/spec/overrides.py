@@ -51,7 +51,7 @@ class Overrides:
         """The workload that these options change when no file is given."""
         users = self._sizes().concurrency or 1
         content: dict[str, object] = {"name": "fixed-lengths"}
-        if self.rate is None or _is_offline(self.rate):
+        if self.rate is None or is_offline(self.rate):
             content["requests"] = max(_REQUESTS_PER_USER * users, _MIN_REQUESTS)
         else:
             content["duration"] = _OPEN_LOOP_DURATION
@@ -95,7 +95,7 @@ class Overrides:
 
 
 def with_rate(workload: Workload, rate: str | float) -> Workload:
-    if not _is_offline(rate):
+    if not is_offline(rate):
         try:
             return workload.at_rate(parse_rate(rate))
         except ValueError as error:
@@ -112,7 +112,7 @@ def class_sections(content: dict[str, object]) -> list[dict[str, object]]:
     return [section for section in classes if isinstance(section, dict)] if isinstance(classes, list) else []
 
 
-def _is_offline(rate: str | float) -> bool:
+def is_offline(rate: str | float) -> bool:
     return str(rate).strip().lower() in ("inf", "infinity")  # as in vllm bench serve
 
 

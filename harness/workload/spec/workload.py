@@ -113,6 +113,7 @@ class Traffic(SpecModel):
     trace: TraceFile | None = Field(None, description="Replay a trace. With arrival, only its lengths are used.")
     lengths: TraceFile | None = Field(None, description="Draw both lengths in pairs from a trace's rows.")
     prompts: TraceFile | None = Field(None, description="Real prompts, from JSON Lines or ShareGPT.")
+    add_chat_template: bool | None = Field(None, description="The server's template comes on top of prompt_tokens.")
     slo: Slo | None = None
     tenant: Name | None = None
     priority: Annotated[Whole, Field(ge=-1_000_000, le=1_000_000)] | None = Field(None, description="Lower goes first.")
