@@ -1,18 +1,28 @@
-"""Where an endpoint is, how to reach it, and which of that is secret."""
+"""Where an endpoint is and how to reach it: URL, credentials, proxy and certificates."""
 
 import ipaddress
+import os
 import re
 import ssl
 from base64 import b64encode
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+from functools import cache
+from pathlib import Path
+from typing import Literal
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
+from cbench.harness.client.redaction import Redactor
 from cbench.harness.errors import BadInput
 
-_ROUTES = ("/chat/completions", "/completions", "/models")
-_MIN_SECRET = 4
+Api = Literal["completions", "chat"]
+ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions"}
+
+_UNSUPPORTED_ROUTE = re.compile(r"/v\d\w*(/(responses|embeddings|messages|rerank|score))$|(/generate|/api/chat)$")
+_VERSIONED_PATH = re.compile(r"/v\d\w*(/|$)")
+_AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
+_AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 
 
 @dataclass(frozen=True)
@@ -20,14 +30,20 @@ class Address:
     host: str
     port: int
     tls: bool
-    api_path: str  # the routes of the API hang from this, usually /v1
+    api_path: str  # the prefix of the API's routes, usually /v1
+    api: Api | None = None  # set if the URL named a route
     query: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     proxy: SplitResult | None = field(default=None, repr=False)
-    secrets: tuple[str, ...] = field(default=(), repr=False)
+    ca_certificates: str | None = field(default=None, repr=False)  # as text, since a Ray node may lack the file
+    redactor: Redactor = field(default_factory=Redactor, repr=False)
 
     def __str__(self) -> str:
-        return f"{'https' if self.tls else 'http'}://{self.authority}{self.root_path}"
+        return self.origin + self.redact(self.root_path)
+
+    @property
+    def origin(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}"
 
     @property
     def root_path(self) -> str:
@@ -39,33 +55,50 @@ class Address:
         return host if self.port == (443 if self.tls else 80) else f"{host}:{self.port}"
 
     @property
-    def proxy_login(self) -> dict[str, str]:
-        return {"Proxy-Authorization": _basic(self.proxy)} if self.proxy and self.proxy.username else {}
+    def azure_deployment(self) -> str | None:
+        match = _AZURE_DEPLOYMENT.search(self.api_path)
+        return unquote(match[1]) if match else None
 
-    def url(self, path: str) -> str:
-        target = path + ("&" if "?" in path else "?") + self.query if self.query else path
-        return f"{'https' if self.tls else 'http'}://{self.authority}{target}"
+    @property
+    def is_azure(self) -> bool:
+        return bool(self.azure_deployment) or self.host.endswith(_AZURE_HOSTS)
+
+    @property
+    def proxy_name(self) -> str | None:
+        """The proxy without its login."""
+        return self.proxy.netloc.rpartition("@")[2] if self.proxy else None
+
+    @property
+    def proxy_headers(self) -> dict[str, str]:
+        return {"Proxy-Authorization": _basic_auth(self.proxy)} if self.proxy and self.proxy.username else {}
+
+    def target(self, path: str) -> str:
+        """A query in the URL, such as an API version, goes on every path."""
+        if not self.query:
+            return path
+        return path + ("&" if "?" in path else "?") + self.query
+
+    def post_head(self, path: str) -> bytes:
+        """The request line and the headers that every POST to `path` shares."""
+        target = self.target(path)
+        headers = {
+            "Host": self.authority,
+            "User-Agent": "cbench",
+            "Accept": "*/*",
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+        }
+        if self.proxy and not self.tls:
+            target = self.origin + target
+            headers |= self.proxy_headers
+        lines = {name.lower(): f"{name}: {value}\r\n" for name, value in (headers | self.headers).items()}
+        return f"POST {target} HTTP/1.1\r\n{''.join(lines.values())}".encode()
 
     def ssl_context(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
-
-    def head(self, method: str, path: str) -> bytes:
-        """A request up to the headers that vary. A query in the URL, such as an API version, goes on every path."""
-        target = path + ("&" if "?" in path else "?") + self.query if self.query else path
-        own = {"Host": self.authority, "User-Agent": "cbench", "Accept": "*/*", "Accept-Encoding": "identity"}
-        own |= {"Content-Type": "application/json"} if method == "POST" else {}
-        if self.proxy and not self.tls:
-            target, own = f"http://{self.authority}{target}", own | self.proxy_login
-        headers = {name.lower(): f"{name}: {value}\r\n" for name, value in (own | self.headers).items()}
-        return f"{method} {target} HTTP/1.1\r\n{''.join(headers.values())}".encode()
+        return _ssl_context(self.ca_certificates)
 
     def redact(self, text: str) -> str:
-        """Servers like to quote a key that they refuse."""
-        return self._secret_pattern.sub("[hidden]", text) if self.secrets else text
-
-    @cached_property
-    def _secret_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self.secrets, key=len, reverse=True))))
+        return self.redactor.redact(text)
 
 
 def parse_address(
@@ -73,33 +106,47 @@ def parse_address(
     headers: Sequence[str] = (),
     api_key: str | None = None,
     proxy: str | None = None,
-    hide: Sequence[str] = (),
+    secrets: Sequence[str] = (),
 ) -> Address:
-    parts = _split(url, "--url", "http://localhost:8000")
+    parts = split_url(url, "--url")
     assert parts.hostname
-    path = quote(parts.path.rstrip("/"), safe="/%:@")
-    route = next((route for route in _ROUTES if path.endswith(route)), "")
-    path = path.removesuffix(route)
-    is_whole = route or re.search(r"/v\d\w*(/|$)", path)
+    api_path, api = _split_route(quote(parts.path.rstrip("/"), safe="/%:@"), parts.hostname)
     given = dict(map(_parse_header, headers))
+    api_key = (api_key or "").strip()
+    if not {"authorization", "api-key"} & set(map(str.lower, given)) and api_key and _AZURE_DEPLOYMENT.search(api_path):
+        given.update([_parse_header(f"api-key: {api_key}")])
     if "authorization" not in map(str.lower, given):
         if parts.username:
-            given["Authorization"] = _basic(parts)
-        elif api_key and api_key.strip():
-            given |= [_parse_header(f"Authorization: Bearer {api_key.strip()}")]
-    via = _choose_proxy(parts, proxy)
-    secrets = [*hide, *given.values(), *(value.rpartition(" ")[2] for value in given.values())]
-    secrets += [value for _, value in parse_qsl(parts.query)] + [unquote(p.password or "") for p in (parts, via) if p]
+            given["Authorization"] = _basic_auth(parts)
+        elif api_key:
+            given.update([_parse_header(f"Authorization: Bearer {api_key}")])
+    proxy_parts = _choose_proxy(parts, proxy)
+    found = [*secrets, api_key, *_secrets_in_url(parts), *(_secrets_in_url(proxy_parts) if proxy_parts else ())]
+    for value in given.values():
+        found += [value, value.rpartition(" ")[2], *re.findall(r"=([^;,\s]+)", value)]  # "Bearer KEY", and cookies
+    is_tls = parts.scheme == "https"
     return Address(
         host=parts.hostname,
-        port=parts.port or (443 if parts.scheme == "https" else 80),
-        tls=parts.scheme == "https",
-        api_path=path if is_whole else f"{path}/v1",
+        port=parts.port or (443 if is_tls else 80),
+        tls=is_tls,
+        api_path=api_path,
+        api=api,
         query=quote(parts.query, safe="=&%+"),
         headers=given,
-        proxy=via,
-        secrets=tuple({secret for secret in secrets if len(secret) >= _MIN_SECRET}),
+        proxy=proxy_parts,
+        ca_certificates=_read_ca_certificates() if is_tls else None,
+        redactor=Redactor(tuple(found)),
     )
+
+
+def split_url(url: str, option: str, example: str = "http://localhost:8000") -> SplitResult:
+    """The error never repeats the URL, which may hold a password."""
+    with suppress(ValueError):
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        host = (parts.hostname or "").encode("idna").decode()
+        if parts.scheme in ("http", "https") and parts.port != 0 and re.fullmatch(r"[\w.:%-]+", host):
+            return parts
+    raise BadInput(f"{option} is not an HTTP URL; write it like {example}")
 
 
 def is_loopback(host: str) -> bool:
@@ -109,35 +156,81 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _split(url: str, option: str, example: str) -> SplitResult:
-    """The message never repeats the URL, which may hold a password."""
-    try:
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        is_valid = parts.port != 0 and re.fullmatch(r"[\w.:%-]+", (parts.hostname or "").encode("idna").decode())
-    except ValueError:
-        is_valid = False
-    if not is_valid or parts.scheme not in ("http", "https"):
-        raise BadInput(f"{option} is not an HTTP URL; write it like {example}")
-    return parts
+def _split_route(path: str, host: str) -> tuple[str, Api | None]:
+    """The API's prefix, and the API if the path ends in one of its routes."""
+    for api, route in ROUTES.items():
+        if path.endswith(route):
+            return path.removesuffix(route), api
+    if match := _UNSUPPORTED_ROUTE.search(path):
+        raise BadInput(
+            f"the route {match[1] or match[3]} is not supported; give the server's base URL, "
+            "or one that ends in /completions or /chat/completions"
+        )
+    if path.endswith("/models"):
+        return path.removesuffix("/models"), None
+    if _VERSIONED_PATH.search(path) or _AZURE_DEPLOYMENT.search(path):
+        return path, None
+    if not path and host.endswith(_AZURE_HOSTS):
+        return "/openai/v1", None
+    return f"{path}/v1", None
 
 
 def _parse_header(text: str) -> tuple[str, str]:
-    if not (match := re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[:=][ \t]*([^\r\n\0]*)", text, re.ASCII)):
+    match = re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[:=][ \t]*([^\0-\x08\n-\x1f\x7f]*)", text, re.ASCII)
+    if not match:
         raise BadInput("a --header or the API key is malformed; write Name=value or 'Name: value', on one line")
     return match[1], match[2].strip()
 
 
-def _basic(parts: SplitResult) -> str:
+def _basic_auth(parts: SplitResult) -> str:
     return "Basic " + b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
 
 
-def _choose_proxy(parts: SplitResult, given: str | None) -> SplitResult | None:
-    from urllib.request import getproxies, proxy_bypass  # slow to import, and the workers need neither
+def _secrets_in_url(parts: SplitResult) -> list[str]:
+    """A user name with no password is a token."""
+    values = [item.split("=", 1)[-1] for item in parts.query.split("&") if not item.startswith("api-version=")]
+    return [unquote(value) for value in (*values, parts.password or parts.username or "")]
 
-    host = parts.hostname or ""
-    if given is None and not is_loopback(host) and not proxy_bypass(f"{host}:{parts.port}" if parts.port else host):
-        given = getproxies().get(parts.scheme) or getproxies().get("all")
-    proxy = _split(given, "the proxy", "http://proxy:3128") if given else None
+
+def _choose_proxy(parts: SplitResult, given: str | None) -> SplitResult | None:
+    from urllib.request import getproxies, proxy_bypass  # slow to import, and the load workers need neither
+
+    host, proxies = parts.hostname or "", getproxies()
+    if given is None:
+        host_and_port = f"{host}:{parts.port}" if parts.port else host
+        if is_loopback(host) or proxy_bypass(host_and_port) or _is_in_any_network(host, proxies.get("no", "")):
+            return None
+        given = proxies.get(parts.scheme) or proxies.get("all")
+    proxy = split_url(given, "the proxy", "http://proxy:3128") if given else None
     if proxy and proxy.scheme != "http":
         raise BadInput("the proxy must be an http:// one; HTTPS endpoints are tunnelled through it")
     return proxy
+
+
+def _is_in_any_network(host: str, no_proxy: str) -> bool:
+    """curl and Go accept CIDR ranges in NO_PROXY, and urllib does not."""
+    for entry in re.split(r"[,\s]+", no_proxy):
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False):
+                return True
+    return False
+
+
+def _read_ca_certificates() -> str | None:
+    path = os.environ.get("SSL_CERT_FILE")
+    if not path:
+        return None
+    try:
+        certificates = Path(path).read_text("ascii", errors="ignore")  # bundles have comments in any language
+        _ssl_context(certificates)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"SSL_CERT_FILE names {path}, which cannot be read as PEM certificates") from error
+    return certificates
+
+
+@cache
+def _ssl_context(ca_certificates: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if ca_certificates is not None:
+        context.load_verify_locations(cadata=ca_certificates)
+    return context

@@ -1,187 +1,214 @@
-"""HTTP/1.1 on a bare protocol. A read is stamped before anything else is done, and wakes no task."""
+"""HTTP/1.1 for the timed requests: a bare protocol that timestamps each read and wakes no task."""
 
 import asyncio
 import socket
-import ssl
+import sys
+import time
 from collections import deque
-from functools import cached_property
-from time import monotonic
 from typing import Any, Protocol
 
+import aiohappyeyeballs
 import httptools
 
 from cbench.harness.client.address import Address
+from cbench.harness.client.reader import TimestampingReader
 
-_IDLE_S = 3.0  # servers commonly close an idle connection after 5 s
+_MAX_IDLE_S = 3.0  # servers commonly close an idle connection after 5 s
+_HAPPY_EYEBALLS_DELAY_S = 0.25  # RFC 8305
+_MAX_HEAD_BYTES = 1 << 20
 
 
-class Listener(Protocol):
+class ResponseHandler(Protocol):
     def on_status(self, status: int) -> None: ...
 
-    def on_body(self, data: bytes, stamp: float) -> None: ...
+    def on_body(self, data: bytes, timestamp: float) -> None: ...
 
-    def on_end(self, problem: str | None) -> None:
-        """`problem` is None for a response that came whole."""
+    def on_end(self, error: str | None) -> None:
+        """`error` is None for a complete response."""
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, pool: "ConnectionPool | None") -> None:
-        self.listener: Listener | None = None
+    """httptools calls `on_header` and the methods after it."""
+
+    def __init__(self, pool: "ConnectionPool", sock: socket.socket) -> None:
+        self.handler: ResponseHandler | None = None
         self.transport: Any = None
-        self.stamp = 0.0
+        self.sock, self.fd = sock, sock.fileno()
+        self.timestamp = 0.0  # of the last send or read
         self._pool = pool
         self._parser: Any = httptools.HttpResponseParser(self)
-        self._is_framed = self._is_whole = False
+        self._has_framing = self._is_complete = False
+        self._head_bytes: int | None = 0  # None while reading a body
 
-    def send(self, listener: Listener, data: bytes) -> None:
-        self.listener, self._is_framed, self._is_whole = listener, False, False
+    def send(self, handler: ResponseHandler, data: bytes) -> None:
+        self.handler, self._has_framing, self._is_complete, self._head_bytes = handler, False, False, 0
+        self.timestamp = time.monotonic()
         self.transport.write(data)
+        if self._pool.reader:
+            self._pool.reader.set_urgent(self, True)
+
+    def on_first_token(self) -> None:
+        if self._pool.reader:
+            self._pool.reader.set_urgent(self, False)
 
     def close(self) -> None:
-        self.listener = None
+        self.handler = None
+        self._pool.forget(self)
         self.transport.abort()
 
-    def close_if_unfinished(self) -> None:
-        if not (self.listener or self._is_whole):
+    def close_if_incomplete(self) -> None:
+        if not (self.handler or self._is_complete):
             self.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport
 
     def data_received(self, data: bytes) -> None:
-        self.stamp = monotonic()
+        self.feed(data, time.monotonic())
+
+    def feed(self, data: bytes, timestamp: float) -> None:
+        self.timestamp = timestamp
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError:
             raise
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._end(f"the answer is not HTTP ({error})")
-            self.close()
+            self._fail(f"the response is not HTTP ({error})")
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self._fail(f"the response's headers are larger than {_MAX_HEAD_BYTES >> 20} MiB")
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._parser = None  # it refers back to this object
-        if self._pool:
-            self._pool.open.discard(self)
-        self._end(f"the connection broke ({error})" if error else "the connection closed" if self._is_framed else None)
+        self.on_closed(error)
+        self._parser = None  # breaks a reference cycle
+
+    def on_closed(self, error: Exception | None) -> None:
+        if error:
+            self._end(f"the connection broke ({error})")
+        else:  # a response with no Content-Length and no chunks ends when the connection does
+            self._end("the connection closed" if self._has_framing else None)
+        self.close()
 
     def on_header(self, name: bytes, _: bytes) -> None:
-        self._is_framed |= name.lower() in (b"content-length", b"transfer-encoding")
+        self._has_framing |= name.lower() in (b"content-length", b"transfer-encoding")
 
     def on_headers_complete(self) -> None:
-        if self.listener and (status := self._parser.get_status_code()) >= 200:
-            self.listener.on_status(status)
+        status = self._parser.get_status_code()
+        if status >= 200:
+            self._head_bytes = None
+            if self.handler:
+                self.handler.on_status(status)
 
     def on_body(self, data: bytes) -> None:
-        if self.listener:
-            self.listener.on_body(data, self.stamp)
+        if self.handler:
+            self.handler.on_body(data, self.timestamp)
 
     def on_message_complete(self) -> None:
         if self._parser.get_status_code() >= 200:
-            self._is_whole = True
+            self._is_complete = True
             self._end(None)
-            if self._pool and self._parser.should_keep_alive():
+            if self._parser.should_keep_alive():
                 self._pool.idle.append(self)
             else:
                 self.close()
 
-    def _end(self, problem: str | None) -> None:
-        listener, self.listener = self.listener, None
-        if listener:
-            listener.on_end(problem)
+    def _fail(self, error: str) -> None:
+        self._end(error)
+        self.close()
+
+    def _end(self, error: str | None) -> None:
+        handler, self.handler = self.handler, None
+        if handler:
+            handler.on_end(error)
 
 
 class ConnectionPool:
-    """As many connections as there are requests in flight: no cap hides load from the server."""
+    """Opens a connection for each request in flight, so that no cap hides load from the server."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self.idle: deque[Connection] = deque()
-        self.open: set[Connection] = set()
-        self._peers: list[tuple[str, int]] = []
+        self._open: set[Connection] = set()
+        self._peers: list[aiohappyeyeballs.AddrInfoType] = []
+        self._resolving = asyncio.Lock()
+        self.reader = TimestampingReader() if sys.platform == "linux" and not address.tls else None
+        self._ssl = address.ssl_context() if address.tls else None
 
     def take_idle(self) -> Connection | None:
         while self.idle:
-            if not (connection := self.idle.pop()).transport.is_closing():
+            connection = self.idle.pop()
+            if not connection.transport.is_closing():
                 return connection
         return None
 
     async def connect(self) -> Connection:
-        address, loop = self.address, asyncio.get_running_loop()
-        tls: dict[str, Any] = {"server_hostname": address.host, "ssl_handshake_timeout": 1e9} if address.tls else {}
-        connection = Connection(self)
-        if address.proxy and address.tls:
-            tunnel = await self._dial(Connection(None))
-            try:
-                await _ask_for_tunnel(tunnel, address)
-                connection.transport = await loop.start_tls(tunnel.transport, connection, self._tls, **tls)
-            except BaseException:
-                tunnel.close()
-                raise
-        else:
-            await self._dial(connection, **({"ssl": self._tls, **tls} if tls else {}))
-        self.open.add(connection)
+        loop, sock = asyncio.get_running_loop(), await self._open_socket()
+        connection = Connection(self, sock)
+        try:
+            if self._ssl:
+                if self.address.proxy:
+                    await _open_tunnel(sock, self.address)
+                await loop.create_connection(
+                    lambda: connection,
+                    sock=sock,
+                    ssl=self._ssl,
+                    server_hostname=self.address.host,
+                    ssl_handshake_timeout=1e9,  # only the request's timeout applies
+                )
+            else:
+                await loop.create_connection(lambda: connection, sock=sock)
+        except BaseException:
+            sock.close()
+            raise
+        if not connection.transport.is_closing():
+            self._open.add(connection)
+            if self.reader:
+                connection.transport.pause_reading()
+                self.reader.add(connection)
         return connection
 
-    def close_stale(self, now: float) -> None:
-        while self.idle and now - self.idle[0].stamp > _IDLE_S:
+    def forget(self, connection: Connection) -> None:
+        self._open.discard(connection)
+        if self.reader:
+            self.reader.remove(connection)
+
+    def close_idle(self, now: float) -> None:
+        while self.idle and now - self.idle[0].timestamp > _MAX_IDLE_S:
             self.idle.popleft().close()
 
     def close(self) -> None:
-        for connection in list(self.open):
+        for connection in list(self._open):
             connection.close()
+        if self.reader:
+            self.reader.close()
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
-
-    async def _dial(self, connection: Connection, **how: Any) -> Connection:
-        """The name is looked up once, and the first of its addresses that answers is kept."""
-        loop, address = asyncio.get_running_loop(), self.address
-        if not self._peers:
-            host, port = (
-                (address.proxy.hostname, address.proxy.port or 80) if address.proxy else (address.host, address.port)
-            )
-            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            self._peers = [(str(entry[4][0]), port) for entry in found]
-        peers = self._peers
-        for peer in peers:
-            try:
-                await loop.create_connection(lambda: connection, *peer, **how)
-            except OSError as error:
-                if peer is peers[-1] or isinstance(error, ssl.SSLError):
-                    raise
-            else:
-                self._peers = [peer]
-                break
-        return connection
+    async def _open_socket(self) -> socket.socket:
+        """The name is resolved once. Its addresses are tried in turn, starting with the last one that accepted."""
+        address = self.address
+        async with self._resolving:
+            if not self._peers:
+                proxy = address.proxy
+                host, port = (proxy.hostname, proxy.port or 80) if proxy else (address.host, address.port)
+                self._peers = list(await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        sock = await aiohappyeyeballs.start_connection(self._peers, happy_eyeballs_delay=_HAPPY_EYEBALLS_DELAY_S)
+        if len(self._peers) > 1:
+            accepted = sock.getpeername()
+            self._peers = sorted(self._peers, key=lambda peer: peer[4] != accepted)
+        return sock
 
 
-class _Whole:
-    """Gathers a response that is not timed."""
-
-    def __init__(self) -> None:
-        self.status: asyncio.Future[int] = asyncio.Future()
-        self.ended: asyncio.Future[str | None] = asyncio.Future()
-        self.body = bytearray()
-
-    def on_status(self, status: int) -> None:
-        self.status.set_result(status)
-
-    def on_body(self, data: bytes, stamp: float) -> None:
-        self.body += data
-
-    def on_end(self, problem: str | None) -> None:
-        if not self.ended.done():
-            self.ended.set_result(problem if self.status.done() else problem or "the connection closed")
-
-
-async def _ask_for_tunnel(tunnel: Connection, address: Address) -> None:
+async def _open_tunnel(sock: socket.socket, address: Address) -> None:
+    loop = asyncio.get_running_loop()
     target = address.authority if address.port != 443 else f"{address.authority}:443"
-    login = "".join(f"{name}: {value}\r\n" for name, value in address.proxy_login.items())
-    tunnel.on_message_complete = lambda: None  # type: ignore[method-assign]
-    tunnel.send(answer := _Whole(), f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
-    await asyncio.wait([answer.status, answer.ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-    if not answer.status.done() or answer.status.result() != 200:
-        raise ConnectionError(
-            f"the proxy refused a tunnel ({answer.status.result() if answer.status.done() else 'closed'})"
-        )
+    login = "".join(f"{name}: {value}\r\n" for name, value in address.proxy_headers.items())
+    await loop.sock_sendall(sock, f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
+    head = b""
+    while b"\r\n\r\n" not in head:
+        data = await loop.sock_recv(sock, 4096)
+        if not data or len(head) > _MAX_HEAD_BYTES:
+            raise ConnectionError("the proxy did not answer the request for a tunnel")
+        head += data
+    status = head[9:12].decode(errors="replace")
+    if status != "200":
+        raise ConnectionError(f"the proxy refused a tunnel ({status})")

@@ -1,19 +1,24 @@
-"""Asks a server what it is, before any load is sent."""
+"""Finds out what a server is, before any load is sent."""
 
 import socket
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 
 from cbench.harness.client.address import Address
-from cbench.harness.client.dialects import DIALECTS, Dialect
-from cbench.harness.client.exchange import describe_os_error
-from cbench.harness.client.fetch import fetch
+from cbench.harness.client.dialects import DIALECTS, Dialect, dialect_named
+from cbench.harness.client.fetch import BodyTooLarge, describe_os_error, fetch
+from cbench.harness.client.options import ClientOptions
+from cbench.harness.client.server_metrics import MetricsUrl, is_same_process, scrape
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import suggestion
+
+_IDENTITY_SCRAPES = 4  # each on a new connection, which a load balancer sends to its next replica
+_OPENAI_OWNERS = ("system", "openai-internal")
+_ROUTER_ROUTES = {"/workers": "workers", "/list_workers": "urls"}  # vllm-router's and sglang-router's lists
 
 
 @dataclass(frozen=True)
@@ -22,32 +27,56 @@ class Server:
     dialect: Dialect
     models: list[str]
     model: str | None
-    max_context: int | None = None
-    vocab: int | None = None
-    engine: dict[str, Any] | None = None  # how a cbench server is set up
+    max_context: int | None
+    vocab: int | None
+    engine_info: bytes | None  # a cbench server's description of itself, as JSON
+    is_router: bool  # several replicas stand behind one address
+    metrics_urls: list[MetricsUrl]  # each belongs to one replica
+    metrics_error: str | None  # why a metrics route that exists could not be read
 
 
-def dialect_named(name: str) -> Dialect:
-    bare = {known.replace(".", "").replace("-", ""): dialect for known, dialect in DIALECTS.items()}
-    if dialect := bare.get("".join(filter(str.isalnum, name.lower()))):
-        return dialect
-    raise BadInput(f"--dialect {name} is not known; {suggestion(name, DIALECTS)}")
-
-
-def detect_server(addresses: list[Address], model: str | None, dialect: Dialect | None) -> Server:
-    """Replicas are taken to be alike, so the first speaks for all. Each must answer."""
-    listing, *_ = [_list_models(address) for address in addresses]
-    address = addresses[0]
-    entries = {str(entry["id"]): entry for entry in listing if isinstance(entry, dict) and entry.get("id")}
+def detect_server(addresses: list[Address], options: ClientOptions) -> Server:
+    """Every address must answer. Replicas are assumed to be alike, so the first one is described."""
+    dialect = dialect_named(options.dialect) if options.dialect else None
+    listings = [_list_models(address) for address in addresses]
+    address, entries = addresses[0], listings[0]
+    model = options.model or address.azure_deployment
     entry = entries.get(model or "") or next(iter(entries.values()), {})
-    dialect = dialect or _recognise(address, entry.get("owned_by"))
-    if model is None and len(entries) > 1 and dialect.name not in ("vllm", "sglang"):  # those list adapters after it
-        raise BadInput(f"{address} has several models; choose one with --model: {', '.join(list(entries)[:20])}")
-    engine = _get_json(address, f"{address.root_path}/cbench/info") if dialect.name == "cbench" else {}
+    dialect = dialect or _recognize(address, entry, {str(other.get("owned_by")) for other in entries.values()})
+    base_models = [name for name, other in entries.items() if not other.get("parent")]
+    if model is None and len(base_models) > 1 and dialect.name not in ("vllm", "sglang"):  # these list aliases too
+        names = address.redact(", ".join(base_models[:20]))
+        raise BadInput(f"{address} has several models; choose one with --model: {names}")
+    model = model or next(iter(entries), None)
+
+    is_router = dialect.name != "openai" and any(_count_router_workers(other) > 1 for other in addresses)
+    metrics_urls, metrics_error = [], None
+    if options.metrics_urls:
+        metrics_urls = _check_metrics_urls(options, addresses, dialect, model)
+    elif not is_router:
+        try:
+            metrics_urls = [url for other in addresses for url in _find_metrics_url(other, dialect, model)]
+        except OSError as error:
+            metrics_error = describe_os_error(error)
+        is_router = any(_is_load_balanced(url, model) for url in metrics_urls)
+        if is_router:
+            metrics_urls = []
+
+    info = _get(address, f"{address.root_path}/cbench/info") if dialect.name == "cbench" else b""
     meta = entry["meta"] if isinstance(entry.get("meta"), dict) else {}
-    sizes = (entry.get("max_model_len"), engine.get("vocab") or meta.get("n_vocab"))
-    max_context, vocab = (size if isinstance(size, int) and size > 8 else None for size in sizes)
-    return Server(addresses, dialect, list(entries), model or entry.get("id"), max_context, vocab, engine or None)
+    is_one_engine = not is_router and len(metrics_urls) <= len(addresses)
+    return Server(
+        addresses=addresses,
+        dialect=dialect,
+        models=list(entries),
+        model=model,
+        max_context=_size(entry.get("max_model_len") or entry.get("context_window")),
+        vocab=_size(_as_object(info).get("vocab") or meta.get("n_vocab")),
+        engine_info=info if info and is_one_engine else None,
+        is_router=is_router,
+        metrics_urls=metrics_urls,
+        metrics_error=metrics_error,
+    )
 
 
 def refuses_connections(address: Address) -> bool:
@@ -58,59 +87,136 @@ def refuses_connections(address: Address) -> bool:
     return False
 
 
-def reset_cache(server: Server) -> None:
-    if not (path := server.dialect.cache_reset_path):
+def check_cache_reset(server: Server) -> None:
+    if not server.dialect.cache_reset_path:
         raise BadInput(f"--reset-cache works with vLLM and SGLang, and this server is {server.dialect.name}")
+    if server.is_router and server.dialect.name != "sglang":  # SGLang's router flushes every worker
+        raise BadInput("--reset-cache would reach only one replica behind this router; repeat --url for each replica")
+
+
+def reset_cache(server: Server) -> None:
+    path = server.dialect.cache_reset_path
+    assert path
     for address in server.addresses:
         try:
-            status, _ = fetch(address, address.root_path + path, "POST", 30.0)
+            status, body = fetch(address, address.root_path + path, "POST", 30.0)
         except OSError as error:
             raise CbenchError(f"{address}{path} failed: {describe_os_error(error)}") from error
-        if status != 200:
+        if status in (404, 405):
             raise CbenchError(f"{address}{path} answered {status}; vLLM has it only with VLLM_SERVER_DEV_MODE=1")
+        if status != 200 or _as_object(body).get("success") is False or body.strip() == b"false":
+            message = " ".join(address.redact(body[:65536].decode(errors="replace")).split())[:200]
+            raise CbenchError(
+                f"{address}{path} did not reset the prefix cache (HTTP {status}: {message}); "
+                "a server refuses while requests are running"
+            )
 
 
-def _list_models(address: Address) -> list[Any]:
+def _list_models(address: Address) -> dict[str, dict[str, Any]]:
     try:
         status, body = fetch(address, f"{address.api_path}/models")
     except OSError as error:
-        via = f" through the proxy {address.proxy.hostname}" if address.proxy else ""
+        via = f" through the proxy {address.proxy_name}" if address.proxy else ""
         raise CbenchError(
-            f"{address} cannot be reached{via}: {describe_os_error(error)}; {_fix(error, address)}"
+            f"{address} cannot be reached{via}: {describe_os_error(error)}; {_connection_hint(error, address)}"
         ) from error
     listing = _as_object(body).get("data") if status == 200 else None
-    return listing if isinstance(listing, list) else []
+    if not isinstance(listing, list):
+        return {}
+    entries = {str(entry["id"]): entry for entry in listing if isinstance(entry, dict) and entry.get("id")}
+    entries.pop("unknown", None)  # sglang-router's name for a model that it could not identify
+    return entries
 
 
-def _fix(error: OSError, address: Address) -> str:
+def _connection_hint(error: OSError, address: Address) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return "to trust a private authority, set SSL_CERT_FILE to its certificate"
+        return "to trust a private certificate authority, set SSL_CERT_FILE to its certificate"
     if isinstance(error, socket.gaierror):
-        return "check the host's name"
+        return "check the host name"
+    if isinstance(error, BodyTooLarge):
+        return "check the path in --url"
+    if address.proxy:
+        return "check the proxy, or add the host to NO_PROXY"
     if isinstance(error, ConnectionRefusedError | TimeoutError):
         return "check that the server is up, and the port in --url"
     return f"check the port, and whether it should be {'http' if address.tls else 'https'}://"
 
 
-def _recognise(address: Address, owned_by: Any) -> Dialect:
+def _recognize(address: Address, entry: dict[str, Any], owners: set[str]) -> Dialect:
+    if address.is_azure or address.host == "api.openai.com":
+        return DIALECTS["openai"]
     for dialect in DIALECTS.values():
-        if owned_by in dialect.owned_by:
+        if entry.get("owned_by") in dialect.owned_by:
             return dialect
+    if owners & set(_OPENAI_OWNERS):  # NIM also says "system". Gateways say "openai", whatever stands behind them
+        is_nim = "max_model_len" in entry or any(
+            _get(address, address.api_path + route) for route in ("/health/ready", "/metrics")
+        )
+        return DIALECTS["nim" if is_nim else "openai"]
     for dialect in DIALECTS.values():
-        if dialect.telltale and dialect.telltale[1] in _get_json(address, address.root_path + dialect.telltale[0]):
+        if dialect.signature and dialect.signature[1] in _get(address, address.root_path + dialect.signature[0]):
             return dialect
     return DIALECTS["generic"]
 
 
-def _get_json(address: Address, path: str) -> dict[str, Any]:
+def _count_router_workers(address: Address) -> int:
+    for route, key in _ROUTER_ROUTES.items():
+        workers = _as_object(_get(address, address.root_path + route)).get(key)
+        if isinstance(workers, list):
+            return len(workers)
+    return 0
+
+
+def _find_metrics_url(address: Address, dialect: Dialect, model: str | None) -> list[MetricsUrl]:
+    """Empty if the server has no metrics route. Raises OSError if the route is too slow or too large."""
+    for path in dialect.metrics_paths:
+        url = MetricsUrl(address, address.root_path + path)
+        with suppress(ConnectionError):
+            scrape(url, model)
+            return [url]
+    return []
+
+
+def _is_load_balanced(url: MetricsUrl, model: str | None) -> bool:
+    with suppress(OSError):
+        samples = [scrape(url, model) for _ in range(_IDENTITY_SCRAPES)]
+        return not all(is_same_process(earlier, later) for earlier, later in pairwise(samples))
+    return False
+
+
+def _check_metrics_urls(
+    options: ClientOptions, addresses: list[Address], dialect: Dialect, model: str | None
+) -> list[MetricsUrl]:
+    default_path = next(iter(dialect.metrics_paths), "/metrics")
+    urls = [MetricsUrl(*found) for found in options.metrics_addresses(addresses, default_path)]
+    for url in urls:
+        try:
+            metrics = scrape(url, model)
+        except OSError as error:
+            raise CbenchError(f"--metrics-url {url} cannot be read: {describe_os_error(error)}") from error
+        if not metrics.keys() - {"process_start"}:
+            raise CbenchError(f"--metrics-url {url} has no metrics of a known inference server; name a replica's")
+        if _is_load_balanced(url, model):
+            raise CbenchError(f"--metrics-url {url} is answered by several replicas in turn; name each replica's")
+    return urls
+
+
+def _get(address: Address, path: str) -> bytes:
+    """The body of a 200 response, or nothing."""
     with suppress(OSError):
         status, body = fetch(address, path, timeout_s=2.0)
-        return _as_object(body) if status == 200 else {}
-    return {}
+        if status == 200:
+            return body
+    return b""
 
 
 def _as_object(body: bytes) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(body, type=dict[str, Any])
-    except (ValueError, RecursionError):
-        return {}
+    with suppress(ValueError, RecursionError):
+        decoded = msgspec.json.decode(body)
+        if isinstance(decoded, dict):
+            return decoded
+    return {}
+
+
+def _size(value: object) -> int | None:
+    return value if isinstance(value, int) and 8 < value < 2**31 else None

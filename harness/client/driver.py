@@ -1,4 +1,4 @@
-"""Plays one shard of a schedule against absolute deadlines, on one event loop."""
+"""Sends one shard of a schedule at its absolute times, on one event loop."""
 
 import asyncio
 import math
@@ -8,24 +8,24 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from cbench.harness.client.address import Address
-from cbench.harness.client.bodies import Bodies, History, RequestForm
+from cbench.harness.client.address import ROUTES, Address
+from cbench.harness.client.bodies import BodyBuilder, History, RequestFormat
 from cbench.harness.client.connection import ConnectionPool
-from cbench.harness.client.exchange import Exchange, Shared
-from cbench.harness.results.records import Record, RecordBatch, record_for
+from cbench.harness.client.exchange import Exchange, ExchangeContext
+from cbench.harness.results.records import RecordBatch, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard, WorkloadRequest
 from cbench.harness.workload.schedule.schedule import Schedule
 
-_TICK_S = 0.02  # the loop's lag is sampled this often
+_TICK_S = 0.02  # how often the event loop's lag is sampled
 _TICKS_PER_BATCH = 5
-_MAX_SENDS_IN_A_TURN = 32  # then waiting reads get their stamps
+_MAX_SENDS_PER_TURN = 32  # then the event loop gets to read
 
 
 @dataclass(frozen=True)
 class Job:
     schedule: Schedule
     addresses: list[Address]
-    form: RequestForm
+    request_format: RequestFormat
     salt: str
     shard: Shard = field(default_factory=Shard)
 
@@ -34,27 +34,31 @@ class Driver:
     def __init__(self, job: Job, emit: Callable[[RecordBatch], None]) -> None:
         self._job, self._emit = job, emit
         self._dispatcher = Dispatcher(job.schedule, job.shard)
-        self._bodies = Bodies(job.form, job.schedule, job.salt)
+        self._bodies = BodyBuilder(job.request_format, job.schedule, job.salt)
         self._pools = [ConnectionPool(address) for address in job.addresses]
-        self._heads = [address.head("POST", address.api_path + job.form.route) for address in job.addresses]
+        self._heads = [
+            address.post_head(address.api_path + ROUTES[job.request_format.api]) for address in job.addresses
+        ]
         self._stream_numbers = {id(stream): number for number, stream in enumerate(job.schedule.streams)}
         self._loop = asyncio.get_running_loop()
-        self._shared = Shared(self._loop, 0.0, job.form.timeout_s, self._on_end)
-        self._in_flight: dict[Exchange, bytes] = {}  # with its content, if a later turn needs that
+        self._context = ExchangeContext(self._loop, 0.0, job.request_format.timeout_s, self._on_end)
+        self._in_flight: dict[Exchange, bytes] = {}  # with its prompt, if a later turn needs that
         self._unreported: set[Exchange] = set()
         self._batch = RecordBatch(0.0)
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
-        self._over = asyncio.Event()
-        self.last_status: int | None = None
+        self._stopped = asyncio.Event()
+        self.last_exchange: Exchange | None = None
+        for address in job.addresses:
+            address.redact("")  # compiles the pattern, which would otherwise stall the loop at the first error
 
     async def run(self, origin: float) -> None:
-        self._shared.origin = origin
-        self._shared.heard = monotonic()
+        self._context.origin = origin
+        self._context.last_received = monotonic()
         ticker = asyncio.create_task(self._tick())
         try:
             self._send_due()
-            await self._over.wait()
+            await self._stopped.wait()
             unsent = self._dispatcher.unsent(self._now())
             for exchange in list(self._in_flight):
                 exchange.end("unfinished")
@@ -66,25 +70,26 @@ class Driver:
                 pool.close()
 
     def stop(self) -> None:
-        self._over.set()
+        self._stopped.set()
 
     def _now(self) -> float:
-        return monotonic() - self._shared.origin
+        return monotonic() - self._context.origin
 
     def _send_due(self) -> None:
         self._timer_due = math.inf
-        if not self._over.is_set():
-            for request in self._dispatcher.pop_due(self._now(), _MAX_SENDS_IN_A_TURN):
+        if not self._stopped.is_set():
+            for request in self._dispatcher.pop_due(self._now(), _MAX_SENDS_PER_TURN):
                 self._send(request)
-            self._arm()
+            self._schedule_next_send()
 
-    def _arm(self) -> None:
+    def _schedule_next_send(self) -> None:
+        due = self._dispatcher.next_due
         if self._dispatcher.done:
-            self._over.set()
-        elif (due := self._dispatcher.next_due) < self._timer_due:
+            self._stopped.set()
+        elif due < self._timer_due:
             if self._timer:
                 self._timer.cancel()
-            # The loop's timers count whole milliseconds, and the last half of one is spent turning the loop.
+            # uvloop rounds timers to whole milliseconds, so the last half millisecond is a busy wait.
             self._timer, self._timer_due = self._loop.call_later(max(due - self._now(), 0), self._send_due), due
 
     def _send(self, request: WorkloadRequest) -> None:
@@ -93,31 +98,32 @@ class Driver:
         number = self._stream_numbers[id(request.stream)]
         record.replica = replica = (request.session + number) % len(self._pools)
         record.request_id = f"{self._job.salt}-{number}-{request.index}"
-        content = self._bodies.content(request)
-        body = self._bodies.body(request, content)
-        tail = f"X-Request-Id: {record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-        exchange = Exchange(self._shared, self._pools[replica], request, record, self._heads[replica] + tail + body)
-        self._in_flight[exchange] = content if request.has_next_turn else b""
+        prompt = self._bodies.prompt(request)
+        body = self._bodies.body(request, prompt)
+        headers = f"X-Request-Id: {record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+        exchange = Exchange(self._context, self._pools[replica], request, record, self._heads[replica] + headers + body)
+        self._in_flight[exchange] = prompt if request.has_next_turn else b""
         self._unreported.add(exchange)
         exchange.begin()
 
     def _on_end(self, exchange: Exchange) -> None:
-        request, record, content = exchange.request, exchange.record, self._in_flight.pop(exchange)
+        request, record, request_format = exchange.request, exchange.record, self._job.request_format
+        prompt = self._in_flight.pop(exchange)
         self._unreported.discard(exchange)
-        self.last_status = exchange.status
-        if self._job.form.keep_text and record.counted_by == "events":
+        self.last_exchange = exchange
+        if request_format.keep_text and record.counted_by == "events":
             record.text = exchange.response.text.decode(errors="replace")
-        if self._job.form.token_ids and record.prompt_tokens is None:
+        if request_format.token_ids and record.prompt_tokens is None:
             record.prompt_tokens = record.asked_prompt_tokens
         if request.measured:
             self._batch.records.append(record)
         history = None
         if request.has_next_turn:
             tokens = (record.asked_prompt_tokens or 0) + record.output_tokens
-            history = History(self._bodies.with_response(content, exchange.response), tokens)
+            history = History(self._bodies.with_response(prompt, exchange.response), tokens)
         assert record.ended_s is not None
         self._dispatcher.finish(request, record.ended_s, history)
-        self._arm()
+        self._schedule_next_send()
 
     async def _tick(self) -> None:
         while True:
@@ -126,13 +132,13 @@ class Driver:
                 await asyncio.sleep(_TICK_S)
                 self._batch.loop_lag_s.append(max(monotonic() - due, 0))
             for pool in self._pools:
-                pool.close_stale(monotonic())
+                pool.close_idle(monotonic())
             self._flush()
 
     def _flush(self) -> None:
         batch, self._batch = self._batch, RecordBatch(0.0)
-        begun: list[Record] = [replace(exchange.record) for exchange in self._unreported if exchange.request.measured]
+        batch.begun = [replace(exchange.record) for exchange in self._unreported if exchange.request.measured]
         self._unreported.clear()
-        batch.now_s, batch.begun, batch.in_flight = self._now(), begun, len(self._in_flight)
-        batch.heard_s = self._shared.heard - self._shared.origin
+        batch.now_s, batch.in_flight = self._now(), len(self._in_flight)
+        batch.heard_s = self._context.last_received - self._context.origin
         self._emit(batch)

@@ -1,14 +1,13 @@
-"""What the user says about how to talk to a server."""
+"""The user's options for talking to a server."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from cbench.harness.client.address import Address, parse_address
-from cbench.harness.client.bodies import Api
+from cbench.harness.client.address import Address, Api, parse_address, split_url
+from cbench.harness.client.redaction import Redactor, secrets_in_json
+from cbench.harness.errors import BadInput
 
-_SECRET_KEY = re.compile("key|token$|secret|password|auth", re.IGNORECASE)
+_WORKLOAD_FIELDS = ("prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
 
 
 @dataclass(frozen=True)
@@ -21,22 +20,46 @@ class ClientOptions:
     headers: Sequence[str] = field(default=(), repr=False)
     api_key: str | None = field(default=None, repr=False)
     proxy: str | None = field(default=None, repr=False)
-    extra_body: dict[str, Any] = field(default_factory=dict, repr=False)
+    extra_body: dict[str, object] = field(default_factory=dict, repr=False)
     ignore_eos: bool | None = None
     reset_cache: bool = False
     workers: int | None = None
     ray: str | None = None
+    metrics_urls: Sequence[str] = field(default=(), repr=False)
+    secrets: Sequence[str] = field(default=(), repr=False)  # to redact, besides those in the options above
+
+    def __post_init__(self) -> None:
+        if self.api not in (None, "completions", "chat"):
+            raise BadInput(f"--api {self.api} is not known; use completions or chat")
+        for name in _WORKLOAD_FIELDS:
+            if self.extra_body.get(name) is not None:
+                raise BadInput(f"--extra-body: {name} comes from the workload; leave it out")
+        if self.extra_body.get("n") not in (None, 1):
+            raise BadInput("--extra-body: n must be 1, since TTFT and TPOT are defined for one sequence")
+        if self.extra_body.get("echo"):
+            raise BadInput("--extra-body: echo would make the prompt count as output; leave it out")
 
     def addresses(self, urls: Sequence[str]) -> list[Address]:
-        return [
-            parse_address(url, self.headers, self.api_key, self.proxy, list(_secrets_in(self.extra_body)))
-            for url in urls
-        ]
+        """They share one redactor, since a router may echo the key of any replica."""
+        secrets = [*self.secrets, *secrets_in_json(self.extra_body)]
+        addresses = [parse_address(url, self.headers, self.api_key, self.proxy, secrets) for url in urls]
+        apis = {api for api in (self.api, *(address.api for address in addresses)) if api}
+        if len(apis) > 1:
+            raise BadInput("--url and --api name both the chat and the completions route; choose one")
+        api = next(iter(apis), None)
+        redactor = Redactor(tuple(secret for address in addresses for secret in address.redactor.secrets))
+        return [replace(address, api=api, redactor=redactor) for address in addresses]
 
-
-def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _secrets_in(inner, is_secret or bool(_SECRET_KEY.search(key)))
-    elif isinstance(value, str) and is_secret:
-        yield value
+    def metrics_addresses(self, servers: Sequence[Address], default_path: str) -> list[tuple[Address, str]]:
+        """Each --metrics-url as an address and a path. Keys and headers go only to a host that --url names."""
+        found = []
+        for url in self.metrics_urls:
+            parts = split_url(url, "--metrics-url", "http://replica-0:8000/metrics")
+            is_same_host = any(parts.hostname == server.host for server in servers)
+            headers, api_key = (self.headers, self.api_key) if is_same_host else ((), None)
+            address = parse_address(parts._replace(path="").geturl(), headers, api_key, self.proxy)
+            path = parts.path.rstrip("/")
+            found.append((address, default_path if path in ("", "/v1") else path))
+        if len({address.origin + path for address, path in found}) < len(found):
+            raise BadInput("--metrics-url names one replica twice, which would count its metrics twice")
+        return found

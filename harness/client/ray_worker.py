@@ -13,7 +13,7 @@ from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.results.records import RecordBatch
 
 _PLACEMENT_S = 60.0
-_CLOCK_READINGS = 20
+_CLOCK_SAMPLES = 20
 
 
 def connect_to_ray(address: str) -> Any:
@@ -34,7 +34,7 @@ def ray_nodes(address: str) -> int:
     return sum(node["Alive"] and "CPU" in node["Resources"] for node in connect_to_ray(address).nodes())
 
 
-class _Host(LocalWorker):
+class _Actor(LocalWorker):
     def clock(self) -> float:
         return time.monotonic()
 
@@ -45,39 +45,43 @@ class _Host(LocalWorker):
 class RayWorker:
     def __init__(self, address: str) -> None:
         self._ray = connect_to_ray(address)
-        actor = self._ray.remote(num_cpus=1, max_concurrency=2, scheduling_strategy="SPREAD")(_Host)
-        self._host = actor.remote()
+        actor = self._ray.remote(num_cpus=1, max_concurrency=2, scheduling_strategy="SPREAD")(_Actor)
+        self._actor = actor.remote()
         self.clock_offset_s = 0.0
 
     def load(self, job: Job) -> None:
-        self._loaded = self._host.load.remote(job)
+        self._loaded = self._actor.load.remote(job)
 
     def wait_until_ready(self) -> None:
-        """The clock's offset comes from the reading with the shortest round trip, and is right to half of that."""
+        """The clock offset is from the sample with the shortest round trip, and is exact to half of that trip."""
         with self._lost_as_os_error():
             if not self._ray.wait([self._loaded], timeout=_PLACEMENT_S)[0]:
                 raise CbenchError("the Ray cluster has no free CPU for a load worker; lower --workers, or add nodes")
-            self._ray.get([self._loaded, self._host.wait_until_ready.remote()])
-            readings = []
-            for _ in range(_CLOCK_READINGS):
-                asked, theirs, answered = time.monotonic(), self._ray.get(self._host.clock.remote()), time.monotonic()
-                readings.append((answered - asked, theirs - (asked + answered) / 2))
-            self.clock_offset_s = min(readings)[1]
+            self._ray.get([self._loaded, self._actor.wait_until_ready.remote()])
+            samples = []
+            for _ in range(_CLOCK_SAMPLES):
+                sent, remote, received = time.monotonic(), self._ray.get(self._actor.clock.remote()), time.monotonic()
+                samples.append((received - sent, remote - (sent + received) / 2))
+            self.clock_offset_s = min(samples)[1]
 
     def start(self, origin: float) -> None:
-        self._host.start.remote(origin + self.clock_offset_s)
+        self._actor.start.remote(origin + self.clock_offset_s)
 
     def batches(self) -> Iterator[RecordBatch]:
         with self._lost_as_os_error():
-            while batch := self._ray.get(self._host.next_batch.remote()):
+            while batch := self._ray.get(self._actor.next_batch.remote()):
                 yield batch
 
     def stop(self) -> None:
-        self._host.stop.remote()
+        self._actor.stop.remote()
+
+    def kill(self) -> None:
+        self._ray.wait([self._actor.kill.remote()], timeout=1)  # a frozen worker would outlive its actor
+        self.close()
 
     def close(self) -> None:
         with suppress(self._ray.exceptions.RayError):
-            self._ray.kill(self._host)
+            self._ray.kill(self._actor)
 
     @contextmanager
     def _lost_as_os_error(self) -> Iterator[None]:

@@ -1,27 +1,28 @@
-"""Reads a reply's events: which of them bear tokens, how many, and whether the reply ended well."""
+"""Reads a response's events: which of them carry tokens, how many, and whether the response finished normally.
+
+A number from the server is used only if it is possible. An impossible one leaves that field unknown.
+"""
 
 import json
 from array import array
 from hashlib import blake2b
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from cbench.harness.results.records import Record, ServerStats
 
-_NORMAL_ENDS = {
-    "stop",
-    "length",
-    "eos",
-    "eos_token",
-    "stop_sequence",
-    "end_turn",
-    "max_tokens",
-    "tool_calls",
-    "function_call",
-}
-_MAX_MESSAGE = 400
+NORMAL_FINISH_REASONS = frozenset(
+    ["stop", "length", "eos", "eos_token", "stop_sequence", "end_turn", "max_tokens", "tool_calls", "function_call"]
+)
+_MAX_COUNT = 2**30
+Count = Annotated[int, Meta(ge=0, le=_MAX_COUNT)]
+
+# A response is buffered if so many of its tokens came with the first one that TPOT would be a tenth too low.
+_MIN_BUFFERED_TOKENS, _MIN_BUFFERED_SHARE = 4, 0.1
+_BURST_GAP_S = 0.00025  # events closer than this were not generated one after the other
+_MIN_DECODE_STEP_S = 0.001
 
 
 class _Delta(Struct, gc=False):
@@ -41,32 +42,32 @@ class _Choice(Struct, gc=False):
     finish_reason: str | None = None
 
 
-class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+class _UsageDetails(Struct, gc=False):
+    cached_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    prompt_tokens_details: _UsageDetails | None = None
+    completion_tokens_details: _UsageDetails | None = None
 
 
-class _Timings(Struct, gc=False):
-    predicted_n: int | None = None
-    cache_n: int | None = None
+class _LlamaCppTimings(Struct, gc=False):
+    predicted_n: Count | None = None
+    cache_n: Count | None = None
 
 
-class _Metrics(Struct, gc=False):
-    queue_time_ms: float | None = None
+class _VllmMetrics(Struct, gc=False):
+    queue_time_ms: Annotated[float, Meta(ge=0, le=_MAX_COUNT)] | None = None
 
 
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    timings: _Timings | None = None
-    metrics: _Metrics | None = None
+    timings: _LlamaCppTimings | None = None
+    metrics: _VllmMetrics | None = None
     cbench: ServerStats | None = None
     error: Any = None
     object: Any = None
@@ -77,149 +78,229 @@ _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 class Response:
     __slots__ = (
-        "_count",
-        "_figures",
-        "_has_reasoned",
-        "_has_running_count",
+        "_has_reasoning",
+        "_stats",
         "_usage",
         "code",
         "error",
         "finish_reason",
         "first_answer_s",
-        "ids",
+        "has_event_counts",
         "is_done",
+        "num_tokens",
         "text",
         "times",
+        "token_ids",
         "tokens",
     )
 
     def __init__(self) -> None:
-        self.times, self.tokens = array("d"), array("i")
+        self.times, self.tokens = array("d"), array("i")  # of each event that carries tokens
+        self.num_tokens = 0
         self.text = bytearray()
-        self.ids: list[int] = []
+        self.token_ids: list[int] = []
         self.first_answer_s: float | None = None
         self.finish_reason: str | None = None
         self.error: str | None = None
         self.code: str | None = None
         self.is_done = False
-        self._count = 0
-        self._has_running_count = self._has_reasoned = False
-        self._usage: _Usage | None = None
-        self._figures: ServerStats | None = None
+        self.has_event_counts = False  # the server counts the tokens of each event, not only their total
+        self._has_reasoning = False
+        self._usage = _Usage()
+        self._stats: ServerStats | None = None
 
     @property
-    def count(self) -> int:
-        return self._count
+    def finished_normally(self) -> bool:
+        return self.error is None and self.finish_reason in NORMAL_FINISH_REASONS and bool(self.times)
 
-    @property
-    def ended_well(self) -> bool:
-        return self.error is None and self.finish_reason in _NORMAL_ENDS
-
-    def add(self, kind: bytes, data: bytes, time: float) -> None:
+    def add_event(self, kind: bytes, data: bytes, time: float) -> None:
         if kind == b"error":
-            return self.fail(data)
+            return self.set_error(data)
         try:
             chunk = _decode(data)
         except (ValueError, RecursionError):
-            if (mended := self._read_odd(kind, data)) is None:
-                return None
-            chunk = mended
-        self._figures = chunk.cbench or self._figures
+            chunk = self._decode_leniently(kind, data)
+        if chunk.cbench:
+            self._stats = chunk.cbench
         if chunk.error or chunk.object == "error":
-            return self.fail(data)
-        count = 0
-        if (usage := chunk.usage) and (usage.completion_tokens or usage.prompt_tokens):  # Ollama sends zeros
-            self._usage, count = usage, usage.completion_tokens or 0
-        if chunk.timings or chunk.metrics:
-            count = self._read_extras(chunk) or count
+            return self.set_error(data)
+        running_count = self._read_counts(chunk) if chunk.usage or chunk.timings or chunk.metrics else 0
         if chunk.choices:
-            self._add_choice(chunk.choices[0], count if 0 < count < 2**31 else 0, time)
+            self._add_choice(chunk.choices[0], running_count, time)
         return None
 
-    def fail(self, body: bytes) -> None:
-        """Takes the server's own message from an error's body, in any of the shapes that servers give it."""
+    def set_error(self, body: bytes) -> None:
+        """Takes the server's message and code from an error body, in any of the shapes that servers use."""
         text = body.decode(errors="replace")
         try:
-            found = json.loads(text)
-            self._figures = msgspec.convert(found["cbench"], ServerStats) if "cbench" in found else self._figures
-            found = found.get("error") or found
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            found = text
-        if isinstance(found, dict):
-            self.code = None if found.get("code") is None else str(found["code"])[:100]
-            found = found.get("message") or found.get("detail") or json.dumps(found)
-        self.error, self.is_done = " ".join(str(found).split()).encode(errors="replace").decode(), True
+            error = json.loads(text, parse_int=_parse_int)
+        except (ValueError, RecursionError):
+            error = text
+        if isinstance(error, dict):
+            self._stats = _convert_valid_fields({"cbench": error.get("cbench")}).cbench or self._stats
+            details = error["error"] if isinstance(error.get("error"), dict) else error
+            codes = (details.get(key) for key in ("code", "error_type", "http_status_code", "type"))
+            self.code = next((_printable(code) for code in codes if code is not None), None)
+            error = details.get("message") or details.get("detail") or details.get("error") or text
+        self.error, self.is_done = _printable(error), True
 
     def fill(self, record: Record) -> None:
-        usage, total = self._usage, self._count
-        if usage and usage.completion_tokens and 0 < usage.completion_tokens < 2**31:
-            details = None if self._has_reasoned else usage.completion_tokens_details
-            total = max(usage.completion_tokens - ((details and details.reasoning_tokens) or 0), 0)
+        usage = self._usage
+        total = usage.completion_tokens or (self.num_tokens if self.has_event_counts else 0)
+        reasoning = usage.completion_tokens_details and usage.completion_tokens_details.reasoning_tokens
+        if reasoning and not self._has_reasoning and reasoning <= total:
+            record.hidden_reasoning_tokens = reasoning
+            total -= reasoning
+        if (total or record.hidden_reasoning_tokens) and 2 * total >= len(self.times):
             record.counted_by = "server"
-        elif self._has_running_count:
-            record.counted_by = "server"
-        if self.tokens and total > self._count:  # only the total was told, so the last event takes what is left
-            self.tokens[-1] += total - self._count
-        if usage and usage.prompt_tokens and 0 < usage.prompt_tokens < 2**31:
-            record.prompt_tokens = usage.prompt_tokens
-        if usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens is not None:
-            self._known().cached_tokens = usage.prompt_tokens_details.cached_tokens
-        record.output_tokens, record.figures, record.code = total, self._figures, self.code
+            if self.tokens and total > self.num_tokens:  # the last event takes the tokens that no event accounts for
+                self.tokens[-1] += total - self.num_tokens
+        else:  # no count, or one too small to be cumulative
+            total = len(self.times)
+            self.tokens = array("i", [1]) * total
+        record.output_tokens, record.prompt_tokens = total, usage.prompt_tokens or None
+        if usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens is not None:
+            self._server_stats().cached_tokens = usage.prompt_tokens_details.cached_tokens
+        record.figures = self._stats and _possible_stats(self._stats, record.prompt_tokens)
         record.event_times, record.event_tokens = self.times.tobytes(), self.tokens.tobytes()
-        record.finish_reason, record.first_answer_s = self.finish_reason, self.first_answer_s
+        record.first_answer_s = self.first_answer_s
         record.reply_digest = blake2b(self.text, digest_size=8).hexdigest() if self.times else None
 
-    def _add_choice(self, choice: _Choice, count: int, time: float) -> None:
-        answer, other = choice.text, None
-        if delta := choice.delta or choice.message:
+    def _add_choice(self, choice: _Choice, running_count: int, time: float) -> None:
+        answer, reasoning = choice.text, None
+        delta = choice.delta or choice.message
+        if delta:
             answer = answer or delta.content or delta.refusal or _call_text(delta.tool_calls or delta.function_call)
-            if other := delta.reasoning or delta.reasoning_content:
-                self._has_reasoned = True
+            reasoning = delta.reasoning or delta.reasoning_content
+            if reasoning:
+                self._has_reasoning = True
         if choice.token_ids:
-            self.ids += choice.token_ids
+            self.token_ids += choice.token_ids
+            running_count = running_count or len(self.token_ids)
+        if running_count:
+            # A count that first appears on a last or empty event is a total, and says nothing about that event.
+            is_total = not self.has_event_counts and self.times and (choice.finish_reason or not (answer or reasoning))
+            if is_total or self.finish_reason:
+                running_count = 0
+            elif not choice.finish_reason:
+                self.has_event_counts = True
         if choice.finish_reason:
             self.finish_reason = choice.finish_reason
-            if not self._has_running_count and self.times:
-                count = 0  # a total, which says nothing of this event
-        elif count:
-            self._has_running_count = True
-        if answer or other or count > self._count:
-            tokens = max(count - self._count, 0) if count else 1
-            self._count += tokens
+        if answer or reasoning or running_count > self.num_tokens:
+            tokens = max(running_count - self.num_tokens, 0) if running_count else 1
+            self.num_tokens += tokens
             self.times.append(time)
             self.tokens.append(tokens)
             if answer:
-                self.text += (answer if type(answer) is str else str(answer)).encode(errors="replace")
-            if self.first_answer_s is None and (answer or not (other or self._has_reasoned)):
+                self.text += (answer if type(answer) is str else str(answer)).encode("utf-8", "replace")
+            if self.first_answer_s is None and (answer or not self._has_reasoning):
                 self.first_answer_s = time
 
-    def _read_odd(self, kind: bytes, data: bytes) -> _Chunk | None:
-        """The end marker, a heartbeat, or JSON that holds half a character."""
+    def _read_counts(self, chunk: _Chunk) -> int:
+        """Returns the number of output tokens so far, or 0 if the chunk does not give it."""
+        count, usage, known = 0, chunk.usage, self._usage
+        if usage:  # Ollama sends zeros until the end, and some servers send each field once
+            count = usage.completion_tokens or 0
+            known.completion_tokens = count or known.completion_tokens
+            known.prompt_tokens = usage.prompt_tokens or known.prompt_tokens
+            known.prompt_tokens_details = usage.prompt_tokens_details or known.prompt_tokens_details
+            known.completion_tokens_details = usage.completion_tokens_details or known.completion_tokens_details
+        if chunk.metrics and chunk.metrics.queue_time_ms is not None:
+            self._server_stats().queue_s = chunk.metrics.queue_time_ms / 1e3
+        if chunk.timings:
+            count = chunk.timings.predicted_n or count
+            if chunk.timings.cache_n is not None:
+                self._server_stats().cached_tokens = chunk.timings.cache_n
+        return count
+
+    def _decode_leniently(self, kind: bytes, data: bytes) -> _Chunk:
+        """For the end marker, a heartbeat, JSON that holds half a character, and an invalid field."""
         if data.strip() == b"[DONE]":
             self.is_done = True
         elif data.strip() and kind in (b"", b"message"):
+            text = data.decode(errors="replace")
             try:
-                return msgspec.convert(json.loads(data.decode(errors="replace")), _Chunk, strict=False)
-            except (ValueError, RecursionError):
-                self.error = f"an event is not a completion: {data[:_MAX_MESSAGE].decode(errors='replace')}"
-                self.is_done = True
-        return None
+                fields = json.loads(text, parse_int=_parse_int)
+                msgspec.convert(fields.get("choices"), list[_Choice] | None, strict=False)
+                return _convert_valid_fields(fields)
+            except (ValueError, AttributeError, RecursionError):
+                self.error, self.is_done = f"an event is not a completion: {_printable(text)}", True
+        return _Chunk()
 
-    def _read_extras(self, chunk: _Chunk) -> int | None:
-        if chunk.metrics and chunk.metrics.queue_time_ms is not None:
-            self._known().queue_s = chunk.metrics.queue_time_ms / 1e3
-        if chunk.timings and chunk.timings.cache_n is not None:
-            self._known().cached_tokens = chunk.timings.cache_n
-        return chunk.timings.predicted_n if chunk.timings else None
+    def _server_stats(self) -> ServerStats:
+        self._stats = self._stats or ServerStats()
+        return self._stats
 
-    def _known(self) -> ServerStats:
-        self._figures = self._figures or ServerStats()
-        return self._figures
+
+def is_buffered(record: Record) -> bool:
+    """Whether too many tokens arrived together with the first for the response to have a TPOT."""
+    times, tokens = memoryview(record.event_times).cast("d"), memoryview(record.event_tokens).cast("i")
+    if len(times) < 2 or record.sent_s is None:
+        return bool(times) and record.output_tokens >= _MIN_BUFFERED_TOKENS
+    wait_s = times[0] - record.sent_s
+    burst = 1
+    for index in range(1, len(times)):
+        elapsed_s = times[index] - times[0]
+        if elapsed_s > wait_s / 20:
+            break
+        if elapsed_s <= index * _BURST_GAP_S:
+            burst = index + 1
+    burst_tokens: float = sum(tokens[:burst])
+    if max(tokens[:-1]) == 1:  # no counts for single events, so assume that each holds an equal share
+        burst_tokens = burst * record.output_tokens / len(times)
+    held = burst_tokens - tokens[0]  # TPOT already leaves out the first event's tokens
+    is_large = held >= max(_MIN_BUFFERED_TOKENS, _MIN_BUFFERED_SHARE * record.output_tokens)
+    return is_large and wait_s >= held * _MIN_DECODE_STEP_S
+
+
+def _convert_valid_fields(fields: dict[str, object]) -> _Chunk:
+    """Converts a decoded event, leaving out each field whose value is invalid."""
+    return msgspec.convert(_valid_fields(fields, ()), _Chunk, strict=False)
+
+
+def _valid_fields(fields: dict[str, object], path: tuple[str, ...]) -> dict[str, object]:
+    valid = {}
+    for key, value in fields.items():
+        if _is_valid((*path, key), value):
+            valid[key] = value
+        elif isinstance(value, dict) and _is_valid((*path, key), {}):
+            valid[key] = _valid_fields(value, (*path, key))
+    return valid
+
+
+def _is_valid(path: tuple[str, ...], value: object) -> bool:
+    for key in reversed(path):
+        value = {key: value}
+    try:
+        msgspec.convert(value, _Chunk, strict=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _parse_int(digits: str) -> int | None:
+    return int(digits) if len(digits) < 20 else None
+
+
+def _possible_stats(stats: ServerStats, prompt_tokens: int | None) -> ServerStats:
+    for name in stats.__struct_fields__:
+        value = getattr(stats, name)
+        if isinstance(value, int | float) and not 0 <= value <= _MAX_COUNT:
+            setattr(stats, name, None)
+    if prompt_tokens and (stats.cached_tokens or 0) > prompt_tokens:
+        stats.cached_tokens = None
+    return stats
+
+
+def _printable(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text.encode(errors="replace").decode()
 
 
 def _call_text(calls: Any) -> str:
     """A tool call's name and arguments are generated output. Its id is not."""
     if not calls:
         return ""
-    functions = [c.get("function") or c for c in (calls if isinstance(calls, list) else [calls]) if isinstance(c, dict)]
+    calls = calls if isinstance(calls, list) else [calls]
+    functions = [call.get("function") or call for call in calls if isinstance(call, dict)]
     return "".join(f"{f.get('name') or ''}{f.get('arguments') or ''}" for f in functions if isinstance(f, dict))

@@ -1,76 +1,204 @@
-"""One small request before the load, which finds the form that the server accepts or says why there is none."""
+"""Small requests before the load, which find the request format that a server accepts or say why there is none."""
 
 import re
 import secrets
 import time
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from cbench.harness.client.address import Address
-from cbench.harness.client.bodies import RequestForm
+from cbench.harness.client.address import ROUTES, Address, Api
+from cbench.harness.client.bodies import RequestFormat
 from cbench.harness.client.detect import Server
+from cbench.harness.client.dialects import DIALECTS
 from cbench.harness.client.driver import Driver, Job
 from cbench.harness.client.fetch import run_async
+from cbench.harness.client.options import ClientOptions
+from cbench.harness.client.response import Response
+from cbench.harness.client.words import single_token_words
 from cbench.harness.errors import CbenchError
-from cbench.harness.results.records import UNREACHABLE, Record, RecordBatch
+from cbench.harness.results.records import UNREACHABLE, Record
+from cbench.harness.workload.schedule.prompts import ordinary_ids
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 
 _MAX_WAIT_S = 30.0
-_MAX_TEMPLATE_TOKENS = 256
-_TOO_LONG = r"context|too long|too large|too many tokens|maximum.*(length|tokens)|exceed|must be <="
+_DEFAULT_VOCAB = 32_000
+_OUTPUT_TOKENS, _REASONING_OUTPUT_TOKENS = 2, 16  # OpenAI's reasoning models refuse fewer than 16
+_SHORT_PROMPT_TOKENS = 8
+_USUAL_TEMPLATE_TOKENS = 256
+_NO_ROUTE, _BAD_FIELD = (404, 405, 501), (400, 422)
+_TOO_LONG = re.compile(r"context|too long|too large|too many tokens|maximum.*(length|tokens)|exceed|must be <=", re.I)
+_TOO_FEW_OUTPUT_TOKENS = re.compile(
+    r"max_\w*tokens.*(minimum|at least|>=|limit was reached|\b16\b)|\b16\b.*tokens", re.I
+)
 
 
-def send_one(
-    address: Address, form: RequestForm, prompt_tokens: int, output_tokens: int = 2
-) -> tuple[int | None, Record]:
-    """The HTTP status, and the record."""
-    stream = RequestStream("trial", np.array([prompt_tokens]), np.array([output_tokens]), np.zeros(1))
-    batches: list[RecordBatch] = []
+@dataclass(frozen=True)
+class Trial:
+    request_format: RequestFormat
+    status: int | None
+    record: Record
+    response: Response
 
-    async def send() -> int | None:
-        driver = Driver(Job(Schedule([stream], None), [address], form, secrets.token_hex(4)), batches.append)
+    @property
+    def is_refused(self) -> bool:
+        """A server that is busy or failing has not refused the request's format."""
+        return self.status == 501 or (
+            self.status is not None and self.status < 500 and self.status not in (200, 408, 429)
+        )
+
+    @property
+    def message(self) -> str:
+        return self.record.error or ""
+
+    @property
+    def added_tokens(self) -> int:
+        """How much longer the server found the prompt than it was meant to be."""
+        return max((self.record.prompt_tokens or 0) - (self.record.asked_prompt_tokens or 0), 0)
+
+
+@dataclass(frozen=True)
+class Negotiated:
+    request_format: RequestFormat
+    preferred: RequestFormat  # the format that was tried first
+    trial: Trial
+    template_tokens: int  # what the server adds to every text prompt
+
+
+def send_trial(
+    address: Address,
+    request_format: RequestFormat,
+    prompt_tokens: int,
+    output_tokens: int = _OUTPUT_TOKENS,
+    priority: int | None = None,
+) -> Trial:
+    stream = RequestStream(
+        "trial", np.array([prompt_tokens]), np.array([output_tokens]), np.zeros(1), priority=priority
+    )
+
+    async def send() -> Trial:
+        driver = Driver(Job(Schedule([stream], None), [address], request_format, secrets.token_hex(4)), lambda _: None)
         await driver.run(time.monotonic())
-        return driver.last_status
+        exchange = driver.last_exchange
+        assert exchange
+        return Trial(request_format, exchange.status, exchange.record, exchange.response)
 
-    return run_async(send()), batches[-1].records[0]
+    return run_async(send())
 
 
-def choose_form(server: Server, candidates: Iterable[RequestForm], prompt_tokens: int) -> tuple[RequestForm, Record]:
-    """The first candidate that is not refused. A server that is busy or failing is left for the run to record."""
-    address, refusals = server.addresses[0], list[tuple[RequestForm, int, Record]]()
-    for form in candidates:
-        if any(status in (404, 405) and tried.api == form.api for tried, status, _ in refusals):
+def negotiate(server: Server, options: ClientOptions, schedule: Schedule, tokenizer: Callable[[], Any]) -> Negotiated:
+    """Chooses the first format that the server does not refuse. `tokenizer` is called only if text is needed."""
+    address, prompt_tokens = server.addresses[0], int(schedule.lengths()[0].min())
+    priority = next((stream.priority for stream in schedule.streams if stream.priority), None)
+
+    def send(request_format: RequestFormat, prompt_tokens: int) -> Trial:
+        brief = replace(request_format, timeout_s=min(request_format.timeout_s, _MAX_WAIT_S))
+        trial = send_trial(address, brief, prompt_tokens, _OUTPUT_TOKENS, priority)
+        if trial.status in _BAD_FIELD and _TOO_FEW_OUTPUT_TOKENS.search(trial.message):
+            trial = send_trial(address, brief, prompt_tokens, _REASONING_OUTPUT_TOKENS, priority)
+        if trial.record.code == UNREACHABLE:
+            raise CbenchError(f"{address}: {trial.message}; check that the server is up")
+        return replace(trial, request_format=request_format)
+
+    trial = _first_accepted(server, _candidates(server, options, schedule, tokenizer), send, prompt_tokens)
+    chosen, template_tokens = trial.request_format, 0
+    if not chosen.token_ids:
+        template_tokens = trial.added_tokens
+        if template_tokens > _USUAL_TEMPLATE_TOKENS:  # a template adds as much to a short prompt; split words do not
+            template_tokens = send(chosen, _SHORT_PROMPT_TOKENS).added_tokens
+        if chosen.api == "chat" or trial.added_tokens <= _USUAL_TEMPLATE_TOKENS:
+            chosen = replace(chosen, template_tokens=template_tokens)
+    lacks_event_counts = trial.record.outcome == "ok" and not trial.response.has_event_counts
+    if lacks_event_counts and chosen.dialect.return_token_ids:  # a router may strip continuous_usage_stats
+        with_ids = replace(chosen, return_token_ids=True)
+        if send(with_ids, _SHORT_PROMPT_TOKENS).response.token_ids:
+            chosen = with_ids
+    if trial.record.counted_by == "events" and tokenizer():
+        chosen = replace(chosen, keep_text=True)
+    return Negotiated(chosen, next(_candidates(server, options, schedule, tokenizer)), trial, template_tokens)
+
+
+def _candidates(
+    server: Server, options: ClientOptions, schedule: Schedule, tokenizer: Callable[[], Any]
+) -> Iterator[RequestFormat]:
+    """From the most exact to the plainest."""
+    dialect, address = server.dialect, server.addresses[0]
+    apis: tuple[Api, ...] = dialect.apis
+    if address.api:
+        apis = (address.api,)
+    elif schedule.has_conversations or address.is_azure:
+        apis = ("chat", "completions")
+    ignore_eos = dialect.ignore_eos if options.ignore_eos is None else options.ignore_eos
+    base = RequestFormat(dialect, apis[0], server.model, ignore_eos, options.timeout_s, extra_body=options.extra_body)
+    # A later turn contains the earlier responses, so the server must return those as ids.
+    needs_text = any(stream.texts for stream in schedule.streams) or (
+        schedule.has_sessions and not dialect.return_token_ids
+    )
+    vocab = tokenizer().get_vocab_size() if options.tokenizer else _DEFAULT_VOCAB
+    if dialect.token_ids and base.api == "completions" and not needs_text:
+        yield replace(base, token_ids=ordinary_ids(server.vocab or vocab), return_token_ids=schedule.has_sessions)
+    if tokenizer():
+        base = replace(base, words=single_token_words(tokenizer()))
+    yield from (replace(base, api=api) for api in apis)
+    if dialect.may_refuse_fields and not options.dialect:
+        for name in ("generic", "openai", "plain"):
+            plainer = replace(base, dialect=DIALECTS[name], ignore_eos=bool(options.ignore_eos))
+            yield from (replace(plainer, api=api) for api in apis)
+
+
+def _first_accepted(
+    server: Server, candidates: Iterator[RequestFormat], send: Callable[[RequestFormat, int], Trial], prompt_tokens: int
+) -> Trial:
+    refusals: list[Trial] = []
+    for candidate in candidates:
+        if any(trial.status in (404, 405) and trial.request_format.api == candidate.api for trial in refusals):
             continue
-        status, record = send_one(address, replace(form, timeout_s=min(form.timeout_s, _MAX_WAIT_S)), prompt_tokens)
-        if record.code == UNREACHABLE:
-            raise CbenchError(f"{address}: {record.error}; check that the server is up")
-        if status is None or status in (200, 408, 429) or (status >= 500 and status != 501):
-            added = (record.prompt_tokens or 0) - prompt_tokens
-            is_template = not form.token_ids and 0 < added <= _MAX_TEMPLATE_TOKENS
-            return replace(form, template_tokens=added if is_template else 0), record
-        refusals.append((form, status, record))
-        if status not in (400, 404, 405, 422, 501) or re.search(_TOO_LONG, record.error or "", re.IGNORECASE):
-            refusals = refusals[-1:]
+        trial = send(candidate, prompt_tokens)
+        if not trial.is_refused:
+            if candidate.return_token_ids and trial.record.outcome == "ok" and not trial.response.token_ids:
+                continue
+            return trial
+        if trial.status not in (*_NO_ROUTE, *_BAD_FIELD) or _TOO_LONG.search(trial.message):
+            refusals = [trial]
             break
-    form, status, record = min(refusals, key=lambda refusal: refusal[1] in (404, 405))
-    fix = _likely_fix(server, form, status, record.error or "", prompt_tokens)
-    raise CbenchError(f"{address} refused the trial request. {record.error}\n{fix}")
+        refusals.append(trial)
+    # A refusal of token ids or of a route says less than a refusal of the plain request.
+    trial = min(refusals, key=lambda trial: (trial.status in _NO_ROUTE, bool(trial.request_format.token_ids)))
+    hint = _hint(server, trial, prompt_tokens)
+    raise CbenchError(
+        f"{server.addresses[0]} refused the trial request. {trial.message}" + (f"\n{hint}" if hint else "")
+    )
 
 
-def _likely_fix(server: Server, form: RequestForm, status: int, message: str, prompt_tokens: int) -> str:
+def _hint(server: Server, trial: Trial, prompt_tokens: int) -> str | None:
+    """Only what the status or the server's message supports."""
+    address, status, message = server.addresses[0], trial.status or 0, trial.message.lower()
     if status in (401, 403):
         return "Set OPENAI_API_KEY to a key that it accepts, or send one with --header."
     if status == 407:
         return "The proxy wants a login; give it like --proxy http://user:password@proxy:3128."
     if 300 <= status < 400:
         return "Redirects are not followed; give the final address in --url, which may begin with https://."
-    if status == 413 or re.search(_TOO_LONG, message, re.IGNORECASE):
+    if status == 413 or _TOO_LONG.search(message):
         return f"The shortest prompt has {prompt_tokens:,} tokens; shorten them all, as with --set prompt_tokens=256."
-    if "model" in message.lower() and form.model not in server.models:
-        return f"Name the model with --model{': it has ' + ', '.join(server.models[:20]) if server.models else ''}."
-    if status in (404, 405, 501):
-        route = server.addresses[0].api_path + form.route
+    if "priority" in message:
+        flag = server.dialect.priority_flag
+        enable = f"Start the server with {flag}, or leave" if flag else "Leave"
+        return f"{enable} priorities out with --extra-body '{{\"priority\": null}}'."
+    if "model" in message and trial.request_format.model not in server.models:
+        models = address.redact(", ".join(server.models[:20]))
+        return f"Name the model with --model: it has {models}." if models else "Name the model with --model."
+    if status in _NO_ROUTE and address.azure_deployment and "api-version" not in address.query:
+        return "An Azure deployment's URL needs an API version, like ?api-version=2024-10-21."
+    if status in _NO_ROUTE:
+        route = address.redact(address.api_path) + ROUTES[trial.request_format.api]
         return f"It has no route {route}; check the path in --url, or try the other --api."
-    return "If it refuses a field, try --no-ignore-eos, another --dialect, or --extra-body '{\"FIELD\": null}'."
+    sent = ("ignore_eos", *trial.request_format.dialect.fields, *trial.request_format.extra_body)
+    named = next((name for name in sent if name.lower() in message), None)
+    if named == "ignore_eos":
+        return "Leave that field out with --no-ignore-eos."
+    if named:
+        return f"Leave that field out with --extra-body '{{\"{named}\": null}}'."
+    return None

@@ -1,7 +1,7 @@
-"""A load worker: a process that does nothing but send and stamp.
+"""A load worker: a process that only sends requests and timestamps responses.
 
-It reads a job and then the run's zero from its standard input, and writes batches. It stops when the input ends, so it
-never outlives its parent.
+It reads a job and then the run's zero from its standard input, and writes batches of records to its standard output.
+It stops when the input ends, so it never outlives its parent.
 """
 
 import asyncio
@@ -17,18 +17,22 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Protocol
 
+import msgspec
 import uvloop
 
 from cbench._checkout import child_environment, module_command
+from cbench._processes import describe_exit
 from cbench.harness.client.driver import Driver, Job
-from cbench.harness.results.journal import pack, unpack
 from cbench.harness.results.records import RecordBatch
+
+_READY = b"!"
+_decode_batch = msgspec.msgpack.Decoder(RecordBatch).decode
 
 
 class Worker(Protocol):
     """Each call may raise OSError, which means that the worker is lost."""
 
-    clock_offset_s: float  # its monotonic clock less ours
+    clock_offset_s: float  # its monotonic clock minus ours
 
     def load(self, job: Job) -> None: ...
 
@@ -39,7 +43,10 @@ class Worker(Protocol):
     def batches(self) -> Iterator[RecordBatch]: ...
 
     def stop(self) -> None:
-        """It reports what is in flight as unfinished, and its batches end."""
+        """The worker reports its requests in flight as unfinished, and its batches end."""
+
+    def kill(self) -> None:
+        """Safe to call from another thread."""
 
     def close(self) -> None: ...
 
@@ -53,37 +60,43 @@ class LocalWorker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the parent, which stops it in good order
+            start_new_session=True,  # Ctrl-C goes only to the parent, which stops the workers cleanly
         )
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
 
     def load(self, job: Job) -> None:
-        self._tell(job)
+        self._send(job)
 
     def wait_until_ready(self) -> None:
-        if not self._output.read(1):
-            raise ChildProcessError(f"it ended with code {self._process.wait()}")
+        if self._output.read(1) != _READY:
+            raise ChildProcessError(describe_exit("it", self._process.wait()))
 
     def start(self, origin: float) -> None:
-        self._tell(origin)
+        self._send(origin)
 
     def batches(self) -> Iterator[RecordBatch]:
-        yield from unpack(self._output)
-        if code := self._process.wait():
-            raise ChildProcessError(f"it ended with code {code}")
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                yield _decode_batch(pickle.load(self._output))
+        returncode = self._process.wait()
+        if returncode:
+            raise ChildProcessError(describe_exit("it", returncode))
 
     def stop(self) -> None:
         with suppress(OSError):
             self._input.close()
 
-    def close(self) -> None:
-        self.stop()
+    def kill(self) -> None:
         self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self.stop()
         self._process.wait()
         self._output.close()
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         pickle.dump(message, self._input)
         self._input.flush()
 
@@ -97,37 +110,39 @@ def _write(data: bytes) -> None:
 
 
 async def _work(job: Job) -> None:
-    with ThreadPoolExecutor(1) as writer:  # a parent that is slow to read must not hold up the loop
+    with ThreadPoolExecutor(1) as writer:  # a parent that is slow to read must not block the event loop
 
         def emit(batch: RecordBatch) -> None:
-            writer.submit(_write, pack(batch))
+            writer.submit(_write, pickle.dumps(msgspec.msgpack.encode(batch)))
 
         driver, loop = Driver(job, emit), asyncio.get_running_loop()
         loop.set_exception_handler(_crash)
         gc.freeze()
         gc.set_threshold(100_000, 100)  # a collection among thousands of streams would show as a stall
-        _write(b"!")
+        _write(_READY)
         origin = pickle.load(sys.stdin.buffer)
         loop.add_reader(0, driver.stop)
         await driver.run(origin)
 
 
 def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
-    """A fault of ours must not pass for a server's broken connection."""
+    """A bug in the client must not be recorded as a server's broken connection."""
     if not isinstance(context.get("exception"), OSError):
         loop.default_exception_handler(context)
         os._exit(1)
 
 
-def _make_room_for_sockets() -> None:
-    """Linux stalls a process that has threads for milliseconds each time its table of descriptors doubles."""
+def _reserve_file_descriptors() -> None:
+    """Linux stalls a threaded process for milliseconds each time its table of descriptors doubles."""
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with suppress(ValueError, OSError):
-        os.close(fcntl.fcntl(0, fcntl.F_DUPFD, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1 << 16) - 1))
+        soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        os.close(fcntl.fcntl(0, fcntl.F_DUPFD, min(soft_limit, 1 << 16) - 1))
 
 
 if __name__ == "__main__":
-    _make_room_for_sockets()
+    _reserve_file_descriptors()
     with suppress(EOFError, pickle.UnpicklingError):  # the parent gave up before the start
         uvloop.run(_work(pickle.load(sys.stdin.buffer)))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from cbench.harness.client.bodies import Api
+from cbench.harness.client.address import Api
 from cbench.harness.client.dialects import DIALECTS
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput
@@ -22,7 +22,6 @@ _target: Any = partial(
     typer.Option, rich_help_panel="Target (the bundled engine, unless one is given)", show_default=False
 )
 _client: Any = partial(typer.Option, rich_help_panel="Client", show_default=False)
-_WORKLOAD_FIELDS = ("prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,9 @@ class TargetFlags:
     reset_cache: Annotated[bool, _client("--reset-cache", help="Empty the server's prefix cache before each run.")] = (
         False
     )
+    metrics_url: Annotated[
+        list[str] | None, _client(metavar="URL", help="A replica's Prometheus metrics. Repeat it behind a router.")
+    ] = None
     workers: Annotated[
         int | None,
         _client(min=1, max=1024, metavar="N", help="Processes that send or simulate. Default: from cores and load."),
@@ -70,8 +72,6 @@ class TargetFlags:
 
     def choice(self, settings: dict[str, Setting], serve_cmd: str | None = None) -> TargetChoice:
         is_external = bool(self.url or serve_cmd)
-        if self.api not in (None, "completions", "chat"):
-            raise BadInput(f"--api {self.api} is not known; use completions or chat")
         given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], ())]
         for_a_server = [name for name in given if name not in ("url", "simulate", "workers", "ray", "tokenizer")]
         if self.simulate and for_a_server:
@@ -94,18 +94,16 @@ class TargetFlags:
             reset_cache=self.reset_cache,
             workers=self.workers,
             ray=self.ray,
+            metrics_urls=self.metrics_url or (),
         )
         return TargetChoice(self.url or (), self.simulate, serve_cmd, settings, client)
 
 
-def _parse_extra_body(text: str) -> dict[str, Any]:
+def _parse_extra_body(text: str) -> dict[str, object]:
     try:
         body = json.loads(text)
     except (ValueError, RecursionError):
         body = None
     if not isinstance(body, dict):
         raise ValueError("write a JSON object, like '{\"temperature\": 0.7}'")
-    for name in _WORKLOAD_FIELDS:
-        if body.get(name) is not None:
-            raise ValueError(f"{name} comes from the workload; leave it out")
     return body

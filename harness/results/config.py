@@ -42,6 +42,10 @@ class ClientConfig(Struct, kw_only=True):
     hardware: Hardware | None = None
     workers: int | None = None
     clock_offsets_ms: list[float] | None = None
+    proxy: str | None = None
+    metrics_urls: list[str] | None = None
+    has_tokenizer: bool = False  # text prompts were built with the model's tokenizer
+    template_tokens: int = 0  # what the server added to the trial request's prompt
 
 
 class TargetConfig(Struct, kw_only=True, dict=True):

@@ -58,6 +58,9 @@ class Record(Struct, array_like=True, gc=False):
     event_tokens: bytes = b""  # int32
     figures: ServerStats | None = None
     text: str | None = None  # kept only until a tokenizer has counted it
+    buffered: bool = False  # its tokens arrived together, so it has no TPOT and no ITL
+    resent: bool = False  # a reused connection closed with no response, and the request was sent again
+    hidden_reasoning_tokens: int = 0  # in the server's usage, but not streamed
 
 
 def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
@@ -79,3 +82,4 @@ class RecordBatch(Struct, omit_defaults=True):
     loop_lag_s: list[float] = []
     in_flight: int | None = None
     heard_s: float | None = None  # when the server last sent a byte
+    discard_engine_data: bool = False  # the steps and samples so far proved not to be those of one known engine

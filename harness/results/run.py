@@ -44,7 +44,11 @@ _RECORD_COLUMNS = {
     "code": _TEXT,
     "request_id": _TEXT,
     "replica": _INT,
+    "buffered": pa.bool_(),
+    "resent": pa.bool_(),
+    "hidden_reasoning_tokens": _INT,
 }
+_DEFAULTS_FOR_0_1 = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0}
 _PREEMPTION_COLUMNS = dict.fromkeys(("preempted_at_s", "resumed_at_s"), pa.list_(_TIME))
 _SERVER_COLUMNS = {
     name: _TIME if name.endswith("_s") else _INT
@@ -155,6 +159,8 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
         if batch.steps:
             steps.append(pa.table(batch.steps))
         samples += batch.samples
+        if batch.discard_engine_data:
+            steps, samples = [], []
         loop_lags += batch.loop_lag_s
         abandoned |= batch.abandoned
         now_s = max(now_s, batch.now_s)
@@ -197,9 +203,9 @@ def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table
 def _frame(table: pa.Table) -> pd.DataFrame:
     """Counts that may be unknown are floats here, so that NaN can stand for null."""
     frame = table.to_pandas()
-    for name in _PREEMPTION_COLUMNS:
+    for name, default in (dict.fromkeys(_PREEMPTION_COLUMNS) | _DEFAULTS_FOR_0_1).items():
         if name not in frame:  # cbench 0.1 did not record them
-            frame[name] = None
+            frame[name] = default
     return frame.astype(dict.fromkeys([*_SERVER_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float))
 
 

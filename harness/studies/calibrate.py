@@ -5,6 +5,7 @@ The engine is driven over HTTP like any run, so the profile holds what the serve
 
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from cbench.engine.core.config import EngineOptions
@@ -31,7 +32,7 @@ def calibrate(options: EngineOptions, budget_s: float, log: Log) -> dict[str, An
     plain = {"batching": "continuous", "prefill": "chunked", "policy": "fcfs", "on_full": "swap", "speculate": 0}
     options = options.model_copy(update=plain | {"max_queue": None, "prefill_chunk": None, "swap_tokens": 1024})
     with engine_errors(), bundled_engine(options, ClientOptions(), log) as server:
-        engine = server.server.engine
+        engine = msgspec.to_builtins(server.engine)
         assert engine
         idle = run_burst(server, burst([32] * 4, [8] * 4, users=1), 120)
         schedules = _schedules(engine, _steps(idle))
@@ -94,7 +95,7 @@ def _swap_gb_ms(engine: dict[str, Any], source: Source) -> float:
 
 
 def _source(server: StartedServer) -> Source:
-    engine, machine = server.server.engine, server.config().hardware
+    engine, machine = msgspec.to_builtins(server.engine), server.config().hardware
     assert engine and isinstance(machine, Hardware)
     kv_tokens, runtime = engine["options"]["kv_tokens"], engine["runtime"]
     return Source(

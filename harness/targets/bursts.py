@@ -20,7 +20,8 @@ class BurstResult:
     batches: list[RecordBatch]
 
     def succeeded(self, purpose: str) -> list[Record]:
-        if ok := [record for record in self.records if record.outcome == "ok"]:
+        ok = [record for record in self.records if record.outcome == "ok"]
+        if ok:
             return ok
         error = next((record.error for record in self.records if record.error), "none ended in time")
         raise CbenchError(f"no request of {purpose} succeeded: {error}")
@@ -29,8 +30,10 @@ class BurstResult:
 def burst(
     prompts: Sequence[int] | Ints, outputs: Sequence[int] | Ints, times: Floats | None = None, users: int = 0
 ) -> Schedule:
-    """All at once, at the given times, or by so many users in turn."""
-    arrivals = None if users else np.zeros(len(prompts)) if times is None else times
+    """All at once, at the given times, or in a closed loop of `users`."""
+    arrivals = times
+    if times is None and not users:
+        arrivals = np.zeros(len(prompts))
     stream = RequestStream(
         "probe", np.array(prompts), np.array(outputs), arrivals, concurrency=users, max_requests=len(prompts)
     )

@@ -1,22 +1,26 @@
-"""Any server that is reached over HTTP, the bundled one included."""
+"""Any server that is reached over HTTP, including the bundled one."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
 from typing import Any
 
+import msgspec
+
+from cbench.engine.core.description import EngineDescription
 from cbench.harness.client.address import is_loopback
-from cbench.harness.client.bodies import RequestForm
-from cbench.harness.client.detect import detect_server, dialect_named, refuses_connections, reset_cache
+from cbench.harness.client.bodies import RequestFormat
+from cbench.harness.client.detect import check_cache_reset, detect_server, refuses_connections, reset_cache
 from cbench.harness.client.driver import Job
 from cbench.harness.client.monitor import Monitor
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.client.ray_worker import RayWorker, ray_nodes
-from cbench.harness.client.tokenizer import count_tokens, load_tokenizer
-from cbench.harness.client.trial import choose_form, send_one
+from cbench.harness.client.response import is_buffered
+from cbench.harness.client.trial import Negotiated, negotiate, send_trial
 from cbench.harness.client.worker import LocalWorker
 from cbench.harness.client.worker_pool import WorkerPool, max_workers, spare_cores, workers_needed
 from cbench.harness.errors import BadInput, CbenchError
@@ -26,12 +30,12 @@ from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import BROKEN, UNREACHABLE, RecordBatch
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.engine_options import engine_config
-from cbench.harness.targets.forms import candidate_forms
-from cbench.harness.targets.host import Neighbours, gpu_neighbours, hardware
+from cbench.harness.targets.host import CpuUsage, busy_gpu_warnings, hardware
+from cbench.harness.tokenizer import count_tokens, load_tokenizer
 from cbench.harness.workload.schedule.schedule import Schedule
 
 _MIN_SILENCE_S = 30.0
-_MAX_SETTLE_S = 120.0
+_MAX_DRAIN_S = 120.0
 
 
 class Endpoint:
@@ -39,179 +43,216 @@ class Endpoint:
 
     def __init__(self, urls: Sequence[str], options: ClientOptions, log: Log) -> None:
         self._options, self._log = options, log
-        dialect = dialect_named(options.dialect) if options.dialect else None
-        self.server = detect_server(options.addresses(urls), options.model, dialect)
+        self.server = detect_server(options.addresses(urls), options)
+        if options.reset_cache:
+            check_cache_reset(self.server)
+        self.engine: EngineDescription | None = None  # only a cbench server describes itself
+        with suppress(msgspec.DecodeError):
+            self.engine = msgspec.json.decode(self.server.engine_info or b"", type=EngineDescription)
         self.max_workers = options.workers or (ray_nodes(options.ray) if options.ray else spare_cores())
-        self._form: RequestForm | None = None
-        self._notices: list[RunWarning] = []
-        self._worker_facts: dict[str, Any] = {}
+        self._negotiated: Negotiated | None = None
+        self._warnings: list[RunWarning] = []
+        self._num_workers: int | None = None
+        self._clock_offsets_ms: list[float] | None = None
 
     def prepare(self, schedule: Schedule) -> None:
-        server, (prompts, outputs) = self.server, schedule.lengths()
-        if server.max_context and (too_long := int((prompts + outputs > server.max_context).sum())):
-            share = f"{too_long:,} of {pluralize(len(prompts), 'request')}"
-            self._log(f"{share} exceed the context of {server.max_context:,} tokens.")
-        if self._form is None:
-            self._form = self._choose_form(schedule, int(prompts.min()))
-        if self._options.workers and self._options.workers > (most := max_workers(schedule)):
-            raise BadInput(
-                f"--workers {self._options.workers} is more than the workload's concurrency; use {most} or fewer"
+        max_context, (prompts, outputs) = self.server.max_context, schedule.lengths()
+        too_long = int((prompts + outputs > max_context).sum()) if max_context else 0
+        if too_long:
+            self._log(
+                f"{too_long:,} of {pluralize(len(prompts), 'request')} exceed the context of {max_context:,} tokens."
             )
+        if self._negotiated is None:
+            self._negotiated = self._negotiate(schedule)
+        workers, limit = self._options.workers, max_workers(schedule)
+        if workers and limit and workers > limit:
+            raise BadInput(f"--workers {workers} is more than the workload's concurrency; use {limit} or fewer")
 
     def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
-        options, addresses = self._options, self.server.addresses
-        assert self._form
-        if options.reset_cache:
+        if self._options.reset_cache:
             reset_cache(self.server)
-        self._note_unsent_fields(schedule)
-        size = int(
-            min(
-                self.max_workers if options.workers or options.ray else workers_needed(schedule),
-                max_workers(schedule),
-            )
-        )
-        hire = partial(RayWorker, options.ray) if options.ray else LocalWorker
-        pool = WorkerPool(Job(schedule, addresses, self._form, salt), size, hire, 0.5 if options.ray else 0.02)
+        self._warnings += self._request_warnings(schedule)
+        completed = sent = 0
+
+        def count_and_deliver(batch: RecordBatch) -> None:
+            nonlocal completed, sent
+            completed += sum(record.outcome == "ok" for record in batch.records)
+            sent += sum(1 + record.resent for record in batch.records)
+            on_batch(batch)
+
+        pool = self._start_workers(schedule, salt)
         try:
-            offsets = [round(worker.clock_offset_s * 1e3, 3) for worker in pool.workers] if options.ray else None
-            self._worker_facts = {"workers": size, "clock_offsets_ms": offsets}
-            monitor, neighbours = Monitor(self.server), Neighbours({a.port for a in addresses if is_loopback(a.host)})
+            monitor = Monitor(self.server)
+            addresses = [*self.server.addresses, *(url.address for url in self.server.metrics_urls)]
+            cpu_usage = CpuUsage({address.port for address in addresses if is_loopback(address.host)})
             monitor.start(pool.start())
-            failure = None
             try:
-                failure = self._follow(pool, monitor, on_batch, stop)
+                failure = self._follow(pool, monitor, count_and_deliver, stop)
             finally:
-                monitor.finish(last_reading=failure is None)
+                monitor.stop()
+            if failure is None:
+                self._warnings += monitor.finish(completed, None if schedule.start_s < 0 or pool.failure else sent)
             while not monitor.batches.empty():
                 on_batch(monitor.batches.get())
         finally:
             pool.close()
-        self._notices += neighbours.notices() + self._engine_notices(monitor)
-        if failure := failure or next(iter(pool.lost), None):
-            raise CbenchError(failure)
+        self._warnings += [*cpu_usage.warnings(), *self._engine_warnings()]
+        if failure or pool.failure:
+            raise CbenchError(failure or pool.failure)
 
     def wait_until_idle(self) -> None:
-        """A small request gets through once the queue before it has."""
-        assert self._form
-        monitor, deadline = Monitor(self.server), time.monotonic() + _MAX_SETTLE_S
+        """A small request finishes only after the queue ahead of it has been served."""
+        assert self._negotiated
+        monitor, deadline = Monitor(self.server), time.monotonic() + _MAX_DRAIN_S
+        output_tokens = self._negotiated.trial.record.asked_output_tokens
         for address in self.server.addresses:
-            send_one(address, replace(self._form, timeout_s=_MAX_SETTLE_S), 8, 1)
-        while any(sample.get("running") or sample.get("waiting") for sample in monitor.read_samples()):
+            send_trial(address, replace(self._format, timeout_s=_MAX_DRAIN_S), 8, output_tokens)
+        while any(sample.get("running") or sample.get("waiting") for sample in monitor.scrape_all()):
             if time.monotonic() > deadline:
-                self._notices.append(RunWarning("server_not_idle", "The server was still busy when this run began."))
+                self._warnings.append(RunWarning("server_not_idle", "The server was still busy when this run began."))
                 break
             time.sleep(0.2)
 
     def config(self) -> TargetConfig:
-        server, form = self.server, self._form
-        assert form
-        config = TargetConfig(model=server.model, runtime={"server": server.dialect.name})
-        if server.engine:
-            config = engine_config(server.engine)
+        assert self._negotiated
+        server, request_format, options = self.server, self._format, self._options
+        redact = server.addresses[0].redact
+        config = TargetConfig(
+            model=options.model or (server.model and redact(server.model)), runtime={"server": server.dialect.name}
+        )
+        if self.engine:
+            config = engine_config(msgspec.to_builtins(self.engine))
         config.urls = list(map(str, server.addresses))
         config.client = ClientConfig(
-            api=form.api,
-            dialect=form.dialect.name,
-            prompts="token ids" if form.token_ids else "text",
-            ignore_eos=form.ignore_eos,
-            timeout_s=form.timeout_s,
-            # Names alone, and numbers: a text may be a secret.
-            extra_body={k: v if isinstance(v, int | float | None) else "…" for k, v in form.extra_body.items()},
-            cache_reset=self._options.reset_cache,
+            api=request_format.api,
+            dialect=request_format.dialect.name,
+            prompts="token ids" if request_format.token_ids else "text",
+            ignore_eos=bool(options.extra_body.get("ignore_eos", request_format.ignore_eos)),
+            timeout_s=request_format.timeout_s,
+            extra_body={  # a string may be a secret
+                name: value if isinstance(value, int | float | None) else "…"
+                for name, value in options.extra_body.items()
+            },
+            cache_reset=options.reset_cache,
             hardware=hardware(),
-            **self._worker_facts,
+            workers=self._num_workers,
+            clock_offsets_ms=self._clock_offsets_ms,
+            proxy=server.addresses[0].proxy_name,
+            metrics_urls=list(map(str, server.metrics_urls)) if options.metrics_urls else None,
+            has_tokenizer=not request_format.token_ids and bool(self._tokenizer),
+            template_tokens=self._negotiated.template_tokens,
         )
         return config
 
     def take_warnings(self) -> list[RunWarning]:
-        notices, self._notices = self._notices, []
-        return list(dict.fromkeys(notices))
+        warnings, self._warnings = self._warnings, []
+        return list(dict.fromkeys(warnings))
 
     def server_log(self) -> str:
         return ""
 
     def failure(self) -> str | None:
-        """For a server that we started: why it has ended, if it has."""
+        """For a server that we started: why it has exited, if it has."""
         return None
+
+    @property
+    def _format(self) -> RequestFormat:
+        assert self._negotiated, "prepare() comes first"
+        return self._negotiated.request_format
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        name = self._options.tokenizer or self.server.model
+        return load_tokenizer(name, download=bool(self._options.tokenizer)) if name else None
+
+    def _negotiate(self, schedule: Schedule) -> Negotiated:
+        negotiated = negotiate(self.server, self._options, schedule, lambda: self._tokenizer)
+        chosen, preferred = negotiated.request_format, negotiated.preferred
+        if negotiated.trial.record.outcome != "ok":
+            self._log(f"The trial request failed, and the run goes on: {negotiated.trial.message}")
+        if chosen.dialect != preferred.dialect or chosen.ignore_eos != preferred.ignore_eos:
+            ignore_eos = "" if chosen.ignore_eos else ", without ignore_eos"
+            self._log(f"The server refused some fields, so requests use the {chosen.dialect.name} dialect{ignore_eos}.")
+        return negotiated
+
+    def _start_workers(self, schedule: Schedule, salt: str) -> WorkerPool:
+        ray, job = self._options.ray, Job(schedule, self.server.addresses, self._format, salt)
+        size = self.max_workers if self._options.workers or ray else workers_needed(schedule)
+        self._num_workers = size = min(size, max_workers(schedule) or size)
+        if not ray:
+            return WorkerPool(job, size, LocalWorker, lead_s=0.02)
+        pool = WorkerPool(job, size, partial(RayWorker, ray), lead_s=0.5)
+        self._clock_offsets_ms = [round(worker.clock_offset_s * 1e3, 3) for worker in pool.workers]
+        return pool
 
     def _follow(
         self, pool: WorkerPool, monitor: Monitor, on_batch: Callable[[RecordBatch], None], stop: Event
     ) -> str | None:
-        """Passes batches on until the workers end. Gives the server's failure, if there was one."""
-        assert self._form
-        failure, heard_s, checked = None, -math.inf, -math.inf
-        most_silence_s, is_stopping, is_suspect = max(self._form.timeout_s * 0.99, _MIN_SILENCE_S), False, False
-        idle_s = -math.inf  # silence counts only while something is in flight
+        """Delivers batches until the workers end. Returns the server's failure, if it failed."""
+        max_silence_s = max(self._format.timeout_s * 0.99, _MIN_SILENCE_S)
+        failure, is_stopping = None, False
+        silent_since_s = -math.inf  # silence counts only while a request is in flight
+        connection_failed, last_check = False, -math.inf
         for batch in pool.batches():
             while not monitor.batches.empty():
                 on_batch(monitor.batches.get())
             if batch:
-                self._count_texts(batch)
+                self._count_with_tokenizer(batch)
                 on_batch(batch)
-                is_suspect |= any(record.code in (UNREACHABLE, BROKEN) for record in batch.records)
-                heard_s, idle_s = max(heard_s, batch.heard_s or 0), idle_s if batch.in_flight else batch.now_s
-                if batch.now_s - max(heard_s, idle_s) > most_silence_s:
-                    failure = failure or f"the server has sent nothing for {seconds(most_silence_s)}, and seems to hang"
+                connection_failed |= any(record.code in (UNREACHABLE, BROKEN) for record in batch.records)
+                silent_since_s = max(silent_since_s, (batch.heard_s or 0) if batch.in_flight else batch.now_s)
+                if batch.now_s - silent_since_s > max_silence_s:
+                    failure = failure or f"the server has sent nothing for {seconds(max_silence_s)}, and seems to hang"
             failure = failure or self.failure()
-            if is_suspect and not failure and time.monotonic() - checked > 1:
-                failure, is_suspect, checked = self._death(), False, time.monotonic()
+            if connection_failed and not failure and time.monotonic() - last_check > 1:
+                failure, connection_failed, last_check = self._death(), False, time.monotonic()
             if (failure or stop.is_set()) and not is_stopping:
                 pool.stop()
                 is_stopping = True
-        return failure or self.failure() or (self._death() if is_suspect or checked > 0 else None)
+        failure = failure or self.failure()
+        if not failure and (connection_failed or last_check > 0):
+            return self._death()
+        return failure
 
     def _death(self) -> str | None:
         if all(map(refuses_connections, self.server.addresses)):
             return self.failure() or f"the server at {self.server.addresses[0]} has died: it refuses connections"
         return None
 
-    def _count_texts(self, batch: RecordBatch) -> None:
-        if uncounted := [record for record in batch.records if record.text is not None]:
-            counts = count_tokens(self._tokenizer, [record.text or "" for record in uncounted])
-            for record, count in zip(uncounted, counts, strict=True):
-                record.text = None
-                if count:
-                    record.output_tokens, record.counted_by = count, "tokenizer"
+    def _count_with_tokenizer(self, batch: RecordBatch) -> None:
+        uncounted = [record for record in batch.records if record.text is not None]
+        if not uncounted:
+            return
+        counts = count_tokens(self._tokenizer, [record.text or "" for record in uncounted])
+        for record, count in zip(uncounted, counts, strict=True):
+            record.text = None
+            if count:
+                record.output_tokens, record.counted_by = count, "tokenizer"
+                record.buffered |= record.outcome == "ok" and is_buffered(record)
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        name = self._options.tokenizer or self.server.model
-        return name and load_tokenizer(name, download=bool(self._options.tokenizer))
-
-    def _choose_form(self, schedule: Schedule, prompt_tokens: int) -> RequestForm:
-        candidates = partial(candidate_forms, self.server, self._options, schedule, lambda: self._tokenizer)
-        wanted = next(candidates())
-        form, trial = choose_form(self.server, candidates(), prompt_tokens)
-        if trial.outcome != "ok":
-            self._log(f"The trial request failed, and the run goes on: {trial.error}")
-        if form.dialect != wanted.dialect or form.ignore_eos != wanted.ignore_eos:
-            self._log(
-                f"The server refused some fields, so requests take the {form.dialect.name} form, without ignore_eos."
-            )
-        return replace(form, keep_text=trial.counted_by == "events" and bool(self._tokenizer))
-
-    def _note_unsent_fields(self, schedule: Schedule) -> None:
-        assert self._form
+    def _request_warnings(self, schedule: Schedule) -> Iterator[RunWarning]:
+        """For the parts of the workload that may not reach the server, or have no effect there."""
+        dialect = self._format.dialect
+        has_priorities = any(stream.priority for stream in schedule.streams)
+        sends_priority = dialect.priority and "priority" not in self._format.extra_body
         unsent = {
-            "priority": any(s.priority for s in schedule.streams) and not self._form.dialect.priority,
-            "deadline": any(s.deadline_s for s in schedule.streams) and not self.server.engine,
+            "priority": has_priorities and not sends_priority,
+            "deadline": any(stream.deadline_s for stream in schedule.streams) and dialect.name != "cbench",
         }
-        if names := " or ".join(name for name, applies in unsent.items() if applies):
-            self._notices.append(
-                RunWarning("field_not_sent", f"This server takes no {names}, so the workload's was not sent.")
-            )
+        names = " or ".join(name for name, is_unsent in unsent.items() if is_unsent)
+        if names:
+            yield RunWarning("field_not_sent", f"This server takes no {names}, so the workload's was not sent.")
+        if has_priorities and sends_priority and dialect.priority_flag:
+            message = f"Priorities were sent, but have no effect unless the server runs with {dialect.priority_flag}."
+            yield RunWarning("priority_needs_flag", message)
+        if schedule.has_conversations and self._format.api != "chat":
+            message = "Conversations were sent to the completions API as plain text, without their roles."
+            yield RunWarning("conversations_flattened", message)
 
-    def _engine_notices(self, monitor: Monitor) -> list[RunWarning]:
-        runtime = self.server.engine["runtime"] if self.server.engine else {}
-        notices = gpu_neighbours(runtime["gpu_uuid"]) if runtime.get("gpu_uuid") else []
+    def _engine_warnings(self) -> Iterator[RunWarning]:
+        runtime = self.engine.runtime if self.engine else {}
+        if runtime.get("gpu_uuid"):
+            yield from busy_gpu_warnings(runtime["gpu_uuid"])
         if runtime.get("fallback"):
-            notices.append(
-                RunWarning(
-                    "eager_fallback", f"The CUDA fast path failed, so the engine ran slowly: {runtime['fallback']}"
-                )
-            )
-        if monitor.lost_steps:
-            notices.append(
-                RunWarning("steps_lost", f"{pluralize(monitor.lost_steps, 'step')} are missing from the step log.")
-            )
-        return notices
+            message = f"The engine's fast path was not available, so it ran slowly in torch: {runtime['fallback']}"
+            yield RunWarning("eager_fallback", message)

@@ -1,4 +1,4 @@
-"""This machine: what it is, and what else was using it."""
+"""This machine: its hardware, and what else was using it."""
 
 import platform
 import re
@@ -22,34 +22,35 @@ def hardware(gpu: str | None = None) -> Hardware:
     return Hardware(gpu, cpu, psutil.cpu_count(), round(psutil.virtual_memory().total / 2**30))
 
 
-class Neighbours:
-    """Counts the CPU time of every process but ours and the server's, from now on."""
+class CpuUsage:
+    """Measures the CPU time of every process except ours and the server's, from its creation on."""
 
     def __init__(self, local_ports: set[int]) -> None:
         self._ports, self._began, self._before = local_ports, time.monotonic(), self._cpu_seconds()
 
-    def notices(self) -> list[RunWarning]:
+    def warnings(self) -> list[RunWarning]:
         elapsed = time.monotonic() - self._began
         used = {process: spent - self._before.get(process, 0) for process, spent in self._cpu_seconds().items()}
-        least = _BUSY_SHARE * (psutil.cpu_count() or 1) * max(elapsed, 2.0)
-        if sum(used.values()) < least:
+        threshold_s = _BUSY_SHARE * (psutil.cpu_count() or 1) * max(elapsed, 2.0)
+        if sum(used.values()) < threshold_s:
             return []
         servers = self._servers()
         for root in [psutil.Process(), *servers]:
             with suppress(psutil.Error):
                 for process in (root, *root.children(recursive=True)):
                     used.pop(process, None)
-        if sum(used.values()) < least:
+        if sum(used.values()) < threshold_s:
             return []
         names = []
         for process in sorted(used, key=used.__getitem__, reverse=True)[:3]:
             with suppress(psutil.Error):
-                names += [process.name()] if used[process] > least / 5 else []
-        doubt = " The server may be among them." if self._ports and not servers else ""
+                if used[process] > threshold_s / 5:
+                    names.append(process.name())
+        caveat = " The server may be among them." if self._ports and not servers else ""
         cores = number(sum(used.values()) / elapsed)
         return [
             RunWarning(
-                "busy_machine", f"Other processes ({', '.join(names)}) used {cores} cores during the run.{doubt}"
+                "busy_machine", f"Other processes ({', '.join(names)}) used {cores} cores during the run.{caveat}"
             )
         ]
 
@@ -66,7 +67,7 @@ class Neighbours:
         return {process: times.user + times.system for process, times in found if times}
 
 
-def gpu_neighbours(uuid: str) -> list[RunWarning]:
+def busy_gpu_warnings(uuid: str) -> list[RunWarning]:
     """Processes are counted and not named, since a container sees other ids than the driver does."""
     import pynvml
 
@@ -75,8 +76,6 @@ def gpu_neighbours(uuid: str) -> list[RunWarning]:
         others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(uuid))) - 1
     except pynvml.NVMLError:
         return []
-    return (
-        [RunWarning("busy_gpu", f"Other processes ({others}) hold the engine's GPU, and may have slowed it.")]
-        if others > 0
-        else []
-    )
+    if others <= 0:
+        return []
+    return [RunWarning("busy_gpu", f"Other processes ({others}) hold the engine's GPU, and may have slowed it.")]

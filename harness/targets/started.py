@@ -80,7 +80,7 @@ class StartedServer(Endpoint):
         return self._process.log()
 
     def config(self) -> TargetConfig:
-        gpu = self.server.engine["runtime"]["gpu"] if self.server.engine else None
+        gpu = self.engine.runtime["gpu"] if self.engine else None
         config = super().config()
         config.kind, config.urls, config.hardware, config.gpus = self._kind, None, hardware(gpu), 1 if gpu else None
         return config
@@ -104,7 +104,7 @@ def bundled_engine(engine: EngineOptions, client: ClientOptions, log: Log) -> It
             client, tokenizer=client.tokenizer or (launch.checkpoint.folder if client.api == "chat" else None)
         )
         server = StartedServer(process, f"http://127.0.0.1:{message.port}", client, log, "bundled")
-        if server.server.engine and server.server.engine["runtime"]["fallback"]:
+        if server.engine and server.engine.runtime["fallback"]:
             log(process.log())
         yield server
 

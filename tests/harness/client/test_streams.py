@@ -7,10 +7,10 @@ import pytest
 
 from cbench.harness.analysis.live import record_timings
 from cbench.harness.client.address import parse_address
-from cbench.harness.client.bodies import RequestForm
+from cbench.harness.client.bodies import RequestFormat
 from cbench.harness.client.dialects import DIALECTS
-from cbench.harness.client.event_stream import EventStream
-from cbench.harness.client.trial import send_one
+from cbench.harness.client.sse import SseParser
+from cbench.harness.client.trial import send_trial
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
 from tests.support.mock_server import CLOSE, DONE, HANG, Whole, delta, event, token, usage
 
@@ -28,8 +28,8 @@ def near(seconds):
 @pytest.fixture
 def hear(mock):
     def play(pieces, timeout_s=20):
-        form = RequestForm(DIALECTS["vllm"], "completions", "m", True, timeout_s)
-        return send_one(parse_address(mock(lambda _: pieces).url), form, 16, 100)[1]
+        form = RequestFormat(DIALECTS["vllm"], "completions", "m", True, timeout_s)
+        return send_trial(parse_address(mock(lambda _: pieces).url), form, 16, 100).record
 
     return play
 
@@ -119,9 +119,9 @@ def test_a_stream_cut_at_every_byte_gives_the_same_tokens(hear):
 
 
 def test_any_cuts_give_the_same_events():
-    expected, draw = EventStream().feed(STANDARD), random.Random(0)
+    expected, draw = SseParser().feed(STANDARD), random.Random(0)
     for _ in range(500):
-        cuts, stream = sorted(draw.sample(range(1, len(STANDARD)), 8)), EventStream()
+        cuts, stream = sorted(draw.sample(range(1, len(STANDARD)), 8)), SseParser()
         assert [
             e for a, b in zip([0, *cuts], [*cuts, None], strict=True) for e in stream.feed(STANDARD[a:b])
         ] == expected

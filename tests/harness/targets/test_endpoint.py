@@ -167,7 +167,7 @@ def test_an_old_and_a_new_name_of_a_metric_count_once():
 )
 def test_each_server_gets_its_own_dialect(cbench, mock, server, dialect, prompt, has, priorities):
     server, classes = mock(**server), [{"name": "first", "output_tokens": 3}, {"name": "later", "priority": 5}]
-    done = cbench.run("--url", f"{server.url}/v1/", requests=2, classes=classes)
+    done = cbench.run("--url", f"{server.url}/v1/completions/", requests=2, classes=classes)
     bodies = sorted((sent.body for sent in server.load), key=lambda body: body["max_tokens"])
     assert done.summary["contract"]["client"]["dialect"] == dialect and isinstance(bodies[0]["prompt"], prompt)
     assert (

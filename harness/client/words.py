@@ -1,10 +1,9 @@
 """Words that are one token each, so that a text of n words has n tokens."""
 
 import re
-from pathlib import Path
 from typing import Any
 
-from cbench.harness.errors import BadInput
+from cbench.harness.tokenizer import count_tokens
 
 # Common enough to be one token, after a space, in the vocabularies in wide use.
 COMMON_WORDS = """
@@ -24,33 +23,9 @@ with word work world write year young
 """.split()  # noqa: SIM905
 
 
-def load_tokenizer(name: str, *, download: bool) -> Any:
-    """`name` is a tokenizer.json, its folder or a hub name. Without `download`, None unless it is on this machine."""
-    path = Path(name).expanduser()
-    try:
-        if not (path.is_dir() or path.suffix == ".json"):
-            if not download and "/" not in name:
-                return None
-            from huggingface_hub import hf_hub_download
-
-            path = Path(hf_hub_download(name, "tokenizer.json", local_files_only=not download))
-        from tokenizers import Tokenizer
-
-        return Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
-    except Exception as error:  # neither library raises anything narrower
-        if not download:
-            return None
-        reason = str(error).strip().partition("\n")[0]
-        raise BadInput(f"--tokenizer {name} cannot be loaded: {reason}; give a hub name or a tokenizer.json") from error
-
-
-def count_tokens(tokenizer: Any, texts: list[str]) -> list[int]:
-    return [len(encoding.ids) for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
-
-
 def single_token_words(tokenizer: Any) -> list[str]:
-    spelt = tokenizer.decode_batch([[token] for token in range(min(tokenizer.get_vocab_size(), 5000))])
-    words = sorted({word for word in map(str.strip, spelt) if re.fullmatch("[a-z]{3,}", word)})
-    alone, *counts = count_tokens(tokenizer, ["a", *(f"a {word}" for word in words)])
-    found = [word for word, count in zip(words, counts, strict=True) if count == alone + 1]
+    decoded = tokenizer.decode_batch([[token] for token in range(min(tokenizer.get_vocab_size(), 5000))])
+    words = sorted({word for word in map(str.strip, decoded) if re.fullmatch("[a-z]{3,}", word)})
+    baseline, *counts = count_tokens(tokenizer, ["a", *(f"a {word}" for word in words)])
+    found = [word for word, count in zip(words, counts, strict=True) if count == baseline + 1]
     return found if len(found) >= 20 else COMMON_WORDS
