@@ -3,7 +3,7 @@
 #include "reductions.h"
 #include "sampler.h"
 
-enum { KEY_CHUNK = 128 };  // keys between two updates of the online softmax
+enum { KEY_CHUNK = 256 };  // keys between two updates of the online softmax
 
 typedef struct {
     const float *input_layernorm, *qk_norm, *post_attention_layernorm;

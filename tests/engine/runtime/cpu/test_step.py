@@ -27,7 +27,7 @@ SHAPES = {
     "wide-heads": ModelShape(64, 96, 130, 2, 3, 3, 80, 320, qk_norm=True),
 }
 # Each step lists (slot, tokens): prompts beside decodes, with contexts on both sides of a block and of a key chunk.
-STEPS = [[(0, 127), (1, 1), (2, 15)], [(2, 1), (0, 1), (1, 290)], [(0, 1), (1, 1), (2, 1)], [(0, 5)], [(2, 1)]]
+STEPS = [[(0, 255), (1, 1), (2, 15)], [(2, 1), (0, 1), (1, 290)], [(0, 1), (1, 1), (2, 1)], [(0, 5)], [(2, 1)]]
 
 
 def run_steps(executor, steps):
@@ -68,8 +68,8 @@ def test_hidden_states_match_torch_and_never_read_unwritten_cache(isa, name):
 
 def test_a_token_does_not_depend_on_its_batch(isa):
     model = compiled_model(Checkpoint(SHAPES["group-7"]), isa)
-    (mixed,) = run_steps(make_executor(model, "compiled"), [[(1, 9), (0, 150)]])
-    *_, alone = run_steps(make_executor(model, "compiled"), [[(0, 70)], [(0, 79)], [(0, 1)]])
+    (mixed,) = run_steps(make_executor(model, "compiled"), [[(1, 9), (0, 290)]])
+    *_, alone = run_steps(make_executor(model, "compiled"), [[(0, 70)], [(0, 219)], [(0, 1)]])
     assert torch.equal(mixed[-1], alone[-1])
 
 
