@@ -1,1 +1,1 @@
-"""The shipped workloads, installed as harness.workloads."""
+"""The shipped workloads, installed as cbench.workloads."""

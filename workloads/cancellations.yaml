@@ -1,4 +1,4 @@
-# Users who leave in mid-reply; shows how soon the engine frees what they held. About two minutes on 2 CPU cores.
+# Users who leave in mid-response; shows how soon the engine frees what they held. About two minutes on 2 CPU cores.
 name: cancellations
 duration: 30s
 min_requests: 100

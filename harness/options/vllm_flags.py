@@ -11,7 +11,7 @@ import typer
 from cbench.harness.errors import BadInput
 
 _flag: Any = partial(typer.Option, rich_help_panel="As in vllm bench serve", show_default=False)
-_unlisted: Any = partial(typer.Option, hidden=True)  # docs/workloads.md lists these
+_unlisted: Any = partial(typer.Option, hidden=True)  # docs/migrating.md lists these
 
 
 @dataclass(frozen=True)
