@@ -12,7 +12,7 @@ from cbench.harness.arrays import Floats
 from cbench.harness.errors import BadInput
 from cbench.harness.workload.spec.units import UNIT_SECONDS, unit_named
 from cbench.harness.workload.spec.workload import TraceConfig
-from cbench.harness.workload.traces.tables import TraceTable
+from cbench.harness.workload.traces.columns import TraceTable
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _THOUSANDS = r"^[1-9]\d{0,2}(%s\d{3})+$"

@@ -21,9 +21,10 @@ from cbench.harness.workload.schedule.sampling import Seed
 from cbench.harness.workload.spec.units import MAX_TOKENS
 from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.cells import is_text, read_delays, read_lengths, read_times
+from cbench.harness.workload.traces.columns import TraceTable
 from cbench.harness.workload.traces.encoding import first_undecodable_line
 from cbench.harness.workload.traces.rows import HashIds, TraceRows
-from cbench.harness.workload.traces.tables import TraceTable, read_table
+from cbench.harness.workload.traces.tables import read_table
 
 CHARACTERS_PER_TOKEN = 4
 ESTIMATE_NOTE = f"lengths are estimated at {CHARACTERS_PER_TOKEN} characters a token; --tokenizer counts them exactly"

@@ -3,43 +3,35 @@
 import csv
 import io
 import re
-from array import array
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.json
 import pyarrow.parquet
 
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import pluralize
 from cbench.harness.workload.spec.workload import TraceConfig
-from cbench.harness.workload.traces.conversations import NESTING_KEYS, Omissions, flatten, read_prompt
+from cbench.harness.workload.traces.columns import (
+    CHUNK_ROWS,
+    ColumnBuilder,
+    TraceTable,
+    check_rows,
+    malformed_note,
+    unknown_columns,
+)
+from cbench.harness.workload.traces.conversations import NESTING_KEYS, Omissions
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
 from cbench.harness.workload.traces.formats import TraceLayout, recognise
-from cbench.harness.workload.traces.rows import Conversation
 
-MAX_ROWS = 50_000_000
 MAX_LINE_CHARACTERS = 1 << 25
 _MAX_TITLE_LINES = 50
-_CHUNK_ROWS = 10_000
-_TEXT_ROLES = ("prompt", "context", "system", "history", "response")
-
-
-@dataclass(frozen=True)
-class TraceTable:
-    layout: TraceLayout
-    columns: dict[str, pa.ChunkedArray]  # by role
-    locate: Callable[[int], str]  # where a row is in the file, like "line 7"
-    omitted: Omissions
-    malformed: str | None = None  # a note on the rows that could not be parsed
-    messages: list[Conversation | None] = field(default_factory=list)
-    delimiter: str = ","
-    is_text_file: bool = True
+_BLOCK_CHARACTERS = 1 << 21
 
 
 def read_table(trace: TraceConfig) -> TraceTable:
@@ -61,24 +53,9 @@ def read_table(trace: TraceConfig) -> TraceTable:
             if header:
                 return _read_csv(text, header, trace)
             text.seek(0)
-            return _read_objects(_json_lines(text, trace), trace, lambda number: f"line {number}")
+            return _read_json_lines(text, trace)
     except (pa.ArrowException, msgspec.DecodeError, csv.Error, RecursionError) as error:
         raise BadInput(f"{path} cannot be read as a trace: {str(error)[:200]}") from error
-
-
-def _unknown_columns(names: Iterable[str], trace: TraceConfig) -> BadInput:
-    listed = ", ".join(names)[:200]
-    if not listed:
-        return BadInput(f"{trace.path} has no rows; a trace has the columns timestamp, input_length and output_length")
-    return BadInput(
-        f"{trace.path}: its columns ({listed}) match no trace format; name them timestamp, input_length and "
-        "output_length, or prompt, or map each like --set trace.columns.input_length=NAME"
-    )
-
-
-def _check_rows(count: int, trace: TraceConfig) -> None:
-    if count > MAX_ROWS:
-        raise BadInput(f"{trace.path} has more than {MAX_ROWS:,} rows; split it")
 
 
 def _from_arrow(table: pa.Table, layout: TraceLayout, locate: Callable[[int], str], trace: TraceConfig) -> TraceTable:
@@ -86,19 +63,19 @@ def _from_arrow(table: pa.Table, layout: TraceLayout, locate: Callable[[int], st
     omitted = Omissions(dict.fromkeys(layout.unused))
     if "prompt" not in layout.columns:
         return TraceTable(layout, {role: table[name] for role, name in layout.columns.items()}, locate, omitted)
-    rows = (row for batch in table.to_batches(_CHUNK_ROWS) for row in batch.to_pylist())
+    rows = (row for batch in table.to_batches(CHUNK_ROWS) for row in batch.to_pylist())
     filled = ((number, row) for number, row in enumerate(rows) if any(row.values()))
     return _read_objects(filled, trace, locate, omitted)
 
 
 def _read_parquet(file: IO[bytes], trace: TraceConfig) -> TraceTable:
     parquet = pyarrow.parquet.ParquetFile(file)
-    _check_rows(parquet.metadata.num_rows, trace)
+    check_rows(parquet.metadata.num_rows, trace)
     names = parquet.schema_arrow.names
     layout = recognise(names, trace.columns)
     if layout and NESTING_KEYS.isdisjoint(names):
         return _from_arrow(parquet.read(list(layout.columns.values())), layout, lambda row: f"row {row + 1}", trace)
-    rows = (row for batch in parquet.iter_batches(_CHUNK_ROWS) for row in batch.to_pylist())
+    rows = (row for batch in parquet.iter_batches(CHUNK_ROWS) for row in batch.to_pylist())
     return _read_objects(enumerate(rows, 1), trace, lambda number: f"row {number}")
 
 
@@ -123,7 +100,7 @@ def _find_header(text: IO[str], trace: TraceConfig) -> _Header | None:
         if layout:
             return _Header(names, layout, delimiter, number)
         widest = max(widest, names, key=len)
-    raise _unknown_columns(widest, trace)
+    raise unknown_columns(widest, trace)
 
 
 def _csv_records(trace: TraceConfig, header: _Header) -> Iterator[tuple[int, list[str]]]:
@@ -180,7 +157,7 @@ def _read_csv(text: IO[str], header: _Header, trace: TraceConfig) -> TraceTable:
     batches, num_rows = [], 0
     for batch in reader:
         num_rows += len(batch)
-        _check_rows(num_rows, trace)
+        check_rows(num_rows, trace)
         batches.append(batch)
     cells = pa.Table.from_batches(batches, reader.schema).rename_columns(wanted)
     table = replace(_from_arrow(cells, header.layout, locate, trace), delimiter=header.delimiter)
@@ -188,7 +165,7 @@ def _read_csv(text: IO[str], header: _Header, trace: TraceConfig) -> TraceTable:
         return table
     records = _csv_records(trace, header)
     first = next((line for line, cells in records if len(cells) != width and any(map(str.strip, cells))), "unknown")
-    return replace(table, malformed=_malformed_note(num_malformed, f"line {first}"))
+    return replace(table, malformed=malformed_note(num_malformed, f"line {first}"))
 
 
 class _Utf8Reader(io.RawIOBase):
@@ -202,122 +179,54 @@ class _Utf8Reader(io.RawIOBase):
         return self._text.read(size // 4).encode()  # a character takes at most 4 bytes
 
 
-def _malformed_note(count: int, first: str) -> str:
-    return f"skipped {pluralize(count, 'malformed row')}; the first is {first}"
-
-
-def _json_lines(text: IO[str], trace: TraceConfig) -> Iterator[tuple[int, object]]:
-    decode = msgspec.json.Decoder().decode
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
-        try:
-            yield number, decode(line)
-        except msgspec.DecodeError:
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise BadInput(f"{trace.path}: line {number} has over {MAX_LINE_CHARACTERS:,} characters") from None
-            if line.strip():
-                yield number, None
-
-
-class _ColumnBuilder:
-    """Gathers rows, whose keys may differ, into one column for each role."""
-
-    def __init__(self, trace: TraceConfig, omitted: Omissions) -> None:
-        self._trace, self._omitted = trace, omitted
-        self._chunks: list[dict[str, pa.Array]] = []
-        self._sizes: list[int] = []
-        self.layouts: dict[tuple[str, ...], TraceLayout | None] = {}  # by a row's keys
-        self.numbers, self.malformed = array("q"), array("q")
-        self.messages: list[Conversation | None] = []
-
-    def add(self, rows: list[tuple[int, Any]]) -> None:
-        cells: dict[str, list[object]] = {}
-        size = 0
-        for keys, group in groupby(rows, lambda row: tuple(row[1]) if type(row[1]) is dict else ()):
-            numbers, objects = zip(*group, strict=True)
-            if keys not in self.layouts:
-                self.layouts[keys] = recognise(keys, self._trace.columns)
-            layout = self.layouts[keys]
-            if not layout:
-                self.malformed.extend(numbers)
-                continue
-            for role, values in self._cells(objects, layout).items():
-                column = cells.setdefault(role, [])
-                column += [None] * (size - len(column)) + values
-            self.numbers.extend(numbers)
-            size += len(objects)
-        _check_rows(len(self.numbers), self._trace)
-        self._chunks.append({role: _as_array(column + [None] * (size - len(column))) for role, column in cells.items()})
-        self._sizes.append(size)
-
-    def _cells(self, objects: tuple[Any, ...], layout: TraceLayout) -> dict[str, list[object]]:
-        plain = {role: name for role, name in layout.columns.items() if role not in _TEXT_ROLES}
-        cells: dict[str, list[object]] = {role: [row[name] for row in objects] for role, name in plain.items()}
-        self._omitted.fields |= dict.fromkeys(layout.unused)
-        if "prompt" in layout.columns:
-            whole = self._trace.conversation == "whole" if self._trace.conversation else not layout.is_sharegpt
-            prompts = [read_prompt(row, layout, whole, self._omitted) for row in objects]
-            self.messages += [None] * (len(self.numbers) - len(self.messages)) + [p.messages for p in prompts]
-            cells |= {"prompt": [p.text for p in prompts], "response": [p.response for p in prompts]}
-        return cells
-
-    def columns(self) -> dict[str, pa.ChunkedArray]:
-        roles = dict.fromkeys(role for chunk in self._chunks for role in chunk)
-        chunks = list(zip(self._chunks, self._sizes, strict=True))
-        return {role: _concatenate([chunk.get(role, pa.nulls(size)) for chunk, size in chunks]) for role in roles}
-
-
-def _flat_rows(items: Iterable[tuple[int, object]]) -> Iterator[tuple[int, object]]:
-    for number, item in items:
-        if type(item) is dict and NESTING_KEYS.isdisjoint(item):
-            yield number, item
-        else:
-            yield from ((number, row) for row in flatten(item, number))
-
-
 def _read_objects(
     items: Iterable[tuple[int, object]],
     trace: TraceConfig,
     place: Callable[[int], str],
     omitted: Omissions | None = None,
 ) -> TraceTable:
-    """Each item comes with a number, which `place` turns into its place in the file."""
-    omitted = omitted or Omissions()
-    builder, rows = _ColumnBuilder(trace, omitted), _flat_rows(items)
-    for chunk in iter(lambda: list(islice(rows, _CHUNK_ROWS)), []):
-        builder.add(chunk)
-        if not builder.numbers:
-            break
-    layouts = [layout for layout in builder.layouts.values() if layout]
-    if not layouts:
-        raise _unknown_columns(dict.fromkeys(key for keys in builder.layouts for key in keys), trace)
-    numbers, malformed = builder.numbers, builder.malformed
-    merged = TraceLayout(
-        next((layout.format for layout in layouts if layout.format.time_unit), layouts[0].format),
-        {role: name for layout in layouts for role, name in layout.columns.items()},
-        {role: unit for layout in layouts for role, unit in layout.units.items()},
-        [],
-    )
-    has_messages = any(builder.messages)
-    return TraceTable(
-        merged,
-        builder.columns(),
-        lambda row: place(numbers[row]),
-        omitted,
-        _malformed_note(len(malformed), place(malformed[0])) if malformed else None,
-        builder.messages + [None] * (len(numbers) - len(builder.messages)) if has_messages else [],
-    )
+    builder = ColumnBuilder(trace, omitted)
+    builder.add(items)
+    return builder.finish(place)
 
 
-def _as_array(values: list[object]) -> pa.Array:
+def _read_json_lines(text: IO[str], trace: TraceConfig) -> TraceTable:
+    """Arrow's reader is several times faster than a loop, so it gets the first try at each block of lines."""
+    builder, first = ColumnBuilder(trace), 1
+    for block in iter(lambda: text.read(_BLOCK_CHARACTERS), ""):
+        rest = text.readline(MAX_LINE_CHARACTERS)
+        block += rest
+        num_lines = block.count("\n") + (not block.endswith("\n"))
+        if len(rest) == MAX_LINE_CHARACTERS:
+            line = first + num_lines - 1
+            raise BadInput(f"{trace.path}: line {line} has over {MAX_LINE_CHARACTERS:,} characters")
+        table = _parse_with_arrow(block)
+        if table is None or len(table) != num_lines or not builder.add_numbers(table, first):
+            builder.add(_parse_lines(block, first))
+        first += num_lines
+    return builder.finish(lambda number: f"line {number}")
+
+
+def _parse_with_arrow(block: str) -> pa.Table | None:
+    """With the types of the first line. Any other key or type fails, and the block is then read line by line."""
     try:
-        return pa.array(values)
-    except (pa.ArrowException, OverflowError):  # mixed types are read from their text, like the cells of a CSV
-        return pa.array([None if value is None else str(value) for value in values], pa.string())
+        first_row = msgspec.json.decode(block[: block.find("\n") + 1], type=dict)
+        schema = pa.Table.from_pylist([first_row]).schema
+        data = block.encode()
+        return pyarrow.json.read_json(
+            io.BytesIO(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error"),
+        )
+    except (pa.ArrowException, msgspec.DecodeError, OverflowError):
+        return None
 
 
-def _concatenate(arrays: list[pa.Array]) -> pa.ChunkedArray:
-    try:
-        return pa.concat_tables([pa.table({"cells": part}) for part in arrays], promote_options="permissive")["cells"]
-    except pa.ArrowException:
-        texts = [[None if value is None else str(value) for value in part.to_pylist()] for part in arrays]
-        return pa.chunked_array(texts, pa.string())
+def _parse_lines(block: str, first: int) -> Iterator[tuple[int, object]]:
+    decode = msgspec.json.Decoder().decode
+    for number, line in enumerate(block.split("\n"), first):
+        try:
+            yield number, decode(line)
+        except msgspec.DecodeError:
+            if line.strip():
+                yield number, None

@@ -213,3 +213,10 @@ def test_vllm_s_sharegpt_sample_is_shuffled_by_the_seed_and_filtered_by_length(t
     random.Random(5).shuffle(shuffled)
     assert list(zip(*made.lengths(), strict=True)) == [size for size in shuffled if size in sizes[4:]][:25]
     assert made.streams[0].verbatim
+
+
+def test_a_long_file_keeps_its_rows_and_line_numbers_across_regular_and_irregular_blocks(read):
+    rows = [{"input_length": n + 1, "output_length": 1, "id": "x" * 1000} for n in range(6000)]
+    stream, notes = read(jsonl(*rows[:3000]) + "\n{\n" + jsonl(*rows[3000:], rows[0] | {"output_length": 0}))
+    assert stream.prompt_tokens.tolist() == list(range(1, 6001))
+    assert "malformed row; the first is line 3002" in notes and "the first is line 6003" in notes
