@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-slow test-cuda lint gpu-check
+.PHONY: setup demo test test-slow test-cuda lint gpu-check gpu-wheels
 
 setup: $(VENV)/.installed .lint
 
@@ -26,9 +26,9 @@ test: setup
 test-slow: setup
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m slow
 
-# Needs no card: it compiles every kernel, and runs the GPU check's own code in Triton's interpreter.
+# Needs no GPU: it compiles the kernels for real ones, and runs them and the GPU check in Triton's interpreter.
 test-cuda: setup
-	$(BIN)/pytest -n 2 -ra -m cuda
+	$(BIN)/pytest -n 2 --dist loadfile -ra -m cuda
 
 lint: setup
 	$(BIN)/ruff check .
@@ -36,6 +36,12 @@ lint: setup
 	$(BIN)/mypy
 	cd .lint && $(abspath $(BIN))/lint-imports --config ../pyproject.toml
 
-# Installs nothing, so that it runs without a network: it uses the project's environment if there is one.
+# These two set nothing up, so that the check runs without a network. They use the project's environment if there is one.
+ANY_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	$(ANY_PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# Downloads what an offline GPU machine lacks into .wheels, where gpu-check finds it.
+gpu-wheels:
+	$(ANY_PYTHON) -m benchmarks.gpu_check.wheels $(ARGS)

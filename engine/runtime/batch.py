@@ -1,4 +1,4 @@
-"""A plan's entries as flat arrays."""
+"""A step's scheduled requests as flat arrays, with the tokens of all sequences on one axis."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cbench.engine.core.outputs import ScheduledRequest
 
 Ints = NDArray[np.int64]
-_LAST_SAMPLE = (-1,)
+_LAST_SAMPLE = (-1,)  # stands for the token that the sequence sampled last, which is still on the device
 
 
 @dataclass(frozen=True)
@@ -16,34 +16,39 @@ class ForwardBatch:
     # For each token.
     tokens: Ints
     positions: Ints
-    slots: Ints
-    # For each entry.
+    slots: Ints  # its sequence's row in the block tables and the sampling parameters
+    # For each sequence.
     query_starts: Ints
     query_lens: Ints
     # For each sample.
     logits_indices: Ints
-    output_slots: Ints  # the slot whose next input it is; the spare slot unless it is its entry's last
+    output_slots: Ints  # where it is kept as the next input: the padding slot unless it is its sequence's last
 
 
-def build_batch(entries: list[ScheduledRequest], padding_slot: int) -> ForwardBatch:
-    slots, starts, query_lens, samples = np.array([(e.slot, e.start, e.count, e.samples) for e in entries], np.int64).T
+def build_batch(scheduled: list[ScheduledRequest], padding_slot: int) -> ForwardBatch:
+    # NumPy converts flat lists several times faster than a list of tuples.
+    slots = np.array([request.slot for request in scheduled], np.int64)
+    starts = np.array([request.start for request in scheduled], np.int64)
+    query_lens = np.array([request.count for request in scheduled], np.int64)
+    num_samples = np.array([request.samples for request in scheduled], np.int64)
     tokens: list[int] = []
-    for entry in entries:
-        tokens += entry.tokens or _LAST_SAMPLE
-    ends = query_lens.cumsum()
-    logits_indices = ranges(ends - samples, samples)
+    for request in scheduled:
+        tokens += request.tokens or _LAST_SAMPLE
+    query_ends = query_lens.cumsum()
+    logits_indices = concat_ranges(query_ends - num_samples, num_samples)
+    is_last = logits_indices + 1 == query_ends.repeat(num_samples)
     return ForwardBatch(
         tokens=np.array(tokens, np.int64),
-        positions=ranges(starts, query_lens),
+        positions=concat_ranges(starts, query_lens),
         slots=slots.repeat(query_lens),
-        query_starts=ends - query_lens,
+        query_starts=query_ends - query_lens,
         query_lens=query_lens,
         logits_indices=logits_indices,
-        output_slots=np.where(logits_indices + 1 == ends.repeat(samples), slots.repeat(samples), padding_slot),
+        output_slots=np.where(is_last, slots.repeat(num_samples), padding_slot),
     )
 
 
-def ranges(starts: Ints, query_lens: Ints, stride: int = 1) -> Ints:
-    """For each start and count, that many numbers from the start on, all in one array."""
-    before = query_lens.cumsum() - query_lens
-    return np.arange(query_lens.sum()) * stride + (starts - before * stride).repeat(query_lens)
+def concat_ranges(starts: Ints, lengths: Ints, step: int = 1) -> Ints:
+    """The ranges that begin at `starts` and have `lengths` values, one after another."""
+    offsets = lengths.cumsum() - lengths
+    return np.arange(lengths.sum()) * step + (starts - offsets * step).repeat(lengths)

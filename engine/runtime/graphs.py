@@ -1,9 +1,8 @@
-"""Runs a step in our kernels, padded to a bucket whose CUDA graph was captured at start-up."""
+"""Runs a step in the Triton kernels, padded to a size whose CUDA graph was captured at start-up."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,68 +15,93 @@ from cbench.engine.runtime.kernels.inputs import StepInputs
 from cbench.engine.runtime.model import Model
 from cbench.engine.runtime.state import DeviceState
 
-# Beyond the last, a step is long enough to hide the launch of its kernels.
-BUCKETS = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
-
-Work = Callable[[], None]
+Launch = Callable[[], None]
 
 
-def bucket(size: int) -> int:
-    return BUCKETS[bisect_left(BUCKETS, size)] if size <= BUCKETS[-1] else size
+def capture_sizes(token_budget: int) -> list[int]:
+    """The buckets that steps are padded to. From 128 tokens on, padding adds at most an eighth.
+
+    They reach the token budget, because a step with no graph is host-bound: a sweep of budgets would measure that.
+    """
+    sizes = [1, 2, 4, 8, 16, 24, 32]
+    while sizes[-1] < token_budget:
+        power_of_two = 1 << (sizes[-1].bit_length() - 1)
+        sizes.append(sizes[-1] + max(power_of_two // 8, 16))
+    return [*(size for size in sizes if size < token_budget), token_budget]
 
 
 class GraphRunner:
-    """The layers and the head have separate graphs, since a step's tokens and its samples vary apart."""
+    """The layers and the LM head have separate graphs, since a step's token and sample counts vary independently."""
 
     def __init__(self, model: Model, state: DeviceState, limits: Limits) -> None:
         self._model, self._state = model, state
-        self._capacity = capacity = bucket(limits.token_budget)
-        self._inputs = StepInputs(model.shape, state, capacity)
-        self._hidden = model.embed_tokens.new_zeros((capacity, model.shape.hidden))
-        self._sampled = torch.zeros(capacity, dtype=torch.int32, device=state.device)
-        self._layer_graphs: dict[tuple[int, bool], Work] = {}
-        self._head_graphs: dict[int, Work] = {}
+        self.sizes = capture_sizes(limits.token_budget)
+        self._inputs = StepInputs(model.shape, state, limits.token_budget)
+        self._hidden_states = model.embed_tokens.new_zeros((limits.token_budget, model.shape.hidden))
+        self._sampled = torch.zeros(limits.token_budget, dtype=torch.int32, device=state.device)
+        self._decode_graphs: dict[int, Launch] = {}
+        self._mixed_graphs: dict[int, Launch] = {}  # these also launch the prefill kernel, so they can run any step
+        self._head_graphs: dict[int, Launch] = {}
+
+    def padded_size(self, size: int) -> int:
+        return self.sizes[bisect_left(self.sizes, size)]
 
     @torch.inference_mode()
-    def capture(self, most_samples: int) -> None:
-        """Largest first, so that the others fit into its memory."""
-        spare = self._state.padding_slot
-        self._inputs.load(build_batch([ScheduledRequest(PADDING, spare, 0, 1, [0], 1)], spare), self._capacity)
-        pool = torch.cuda.graph_pool_handle() if self._state.device.type == "cuda" else None
-        for size in [size for size in reversed(BUCKETS) if size <= self._capacity]:
-            for has_long in (True, False) if size >= self._inputs.long_tokens else (False,):
-                self._layer_graphs[size, has_long] = _capture(partial(self._run_layers, size, has_long), pool)
-            if size <= bucket(most_samples):
-                self._head_graphs[size] = _capture(partial(self._run_head, size), pool)
+    def capture(self, max_samples: int) -> None:
+        """Largest first, so that the smaller graphs reuse its memory."""
+        slot = self._state.padding_slot
+        self._inputs.load(build_batch([ScheduledRequest(PADDING, slot, 0, 1, [0], 1)], slot))
+        capture = graph_capturer(self._state.device)
+        max_decode_size = self.padded_size(min(max_samples, self.sizes[-1]))
+        for size in reversed(self.sizes):
+            if size > min(self._inputs.decode.config.tile_tokens, max_decode_size):
+                self._mixed_graphs[size] = capture(partial(self._run_layers, size, has_prefill=True))
+            if size <= max_decode_size:
+                self._decode_graphs[size] = capture(partial(self._run_layers, size, has_prefill=False))
+                self._head_graphs[size] = capture(partial(self._run_head, size))
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        size = bucket(len(batch.tokens))
-        has_long = self._inputs.load(batch, size)
-        self._layer_graphs.get((size, has_long), partial(self._run_layers, size, has_long))()
-        return self._hidden[: len(batch.tokens)]
+        size = self.padded_size(len(batch.tokens))
+        has_prefill = self._inputs.load(batch)
+        if not has_prefill and size in self._decode_graphs:
+            self._decode_graphs[size]()
+        elif size in self._mixed_graphs:
+            self._mixed_graphs[size]()
+        else:  # memory profiling, which comes before the capture
+            self._run_layers(size, has_prefill=True)
+        return self._hidden_states[: len(batch.tokens)]
 
     def sample(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
-        size = bucket(len(batch.logits_indices))
-        self._head_graphs.get(size, partial(self._run_head, size))()
+        size = self.padded_size(len(batch.logits_indices))
+        if size in self._head_graphs:
+            self._head_graphs[size]()
+        else:
+            self._run_head(size)
         return self._sampled[: len(batch.logits_indices)]
 
-    def _run_layers(self, size: int, has_long: bool) -> None:
-        tokens = self._state.input_tokens(self._inputs.tokens[:size], self._inputs.slots[:size])
-        kernels = ops.KernelOps(self._model, self._state, self._inputs, has_long=has_long)
-        self._hidden[:size] = self._model.forward(tokens, kernels)
+    def _run_layers(self, size: int, *, has_prefill: bool) -> None:
+        inputs = self._inputs
+        tokens = self._state.input_tokens(inputs.tokens.gpu[:size], inputs.slots.gpu[:size])
+        kernels = ops.KernelOps(self._model, self._state, inputs, has_prefill=has_prefill)
+        self._hidden_states[:size] = self._model.forward(tokens, kernels)
 
     def _run_head(self, size: int) -> None:
-        logits = self._model.lm_head(self._hidden.index_select(0, self._inputs.logits_indices[:size]))
-        ops.sample(logits, self._state, self._inputs, self._sampled)
+        hidden_states = self._hidden_states.index_select(0, self._inputs.logits_indices.gpu[:size])
+        ops.sample(self._model.lm_head(hidden_states), self._state, self._inputs, self._sampled)
 
 
-def _capture(work: Work, pool: Any) -> Work:
-    """Off CUDA there is nothing to capture, and the same padded work runs as it is."""
-    if pool is None:
-        return work
-    work()  # compiles the kernels, which a capture does not allow
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):
-        work()
-    graph.replay()  # the first replay uploads the graph
-    return graph.replay
+def graph_capturer(device: torch.device) -> Callable[[Launch], Launch]:
+    """Turns launches into replays of graphs that share one memory pool. Off CUDA, the launches run as they are."""
+    if device.type != "cuda":
+        return lambda launch: launch
+    pool = torch.cuda.graph_pool_handle()
+
+    def capture(launch: Launch) -> Launch:
+        launch()  # compiles and loads the kernels, which a capture does not allow
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool):
+            launch()
+        graph.replay()  # the first replay uploads the graph, and is slow
+        return graph.replay
+
+    return capture

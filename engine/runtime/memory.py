@@ -14,16 +14,16 @@ from cbench.engine.runtime.trials import largest_plan
 GIB = 1 << 30
 
 
-def cuda_bytes_for_cache(trial: ModelExecutor) -> int:
-    """What is free after the largest step that the scheduler could plan, on an executor that has next to no cache."""
+def cuda_bytes_for_cache(executor: ModelExecutor) -> int:
+    """Memory profiling: what is free after the largest possible step, run on an executor with a one-block KV cache."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    resting = torch.cuda.memory_reserved()
-    trial.collect(trial.launch(largest_plan(trial.limits)))
-    step_bytes = torch.cuda.max_memory_reserved() - resting
+    baseline = torch.cuda.memory_reserved()
+    executor.collect(executor.launch(largest_plan(executor.limits)))
+    step_bytes = torch.cuda.max_memory_reserved() - baseline
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    # Graphs keep a step's memory of their own, and the driver needs room for them and for cuBLAS.
+    # The CUDA graphs' pool holds a second copy of the activations, and the driver and cuBLAS need room too.
     return int(free - 2 * step_bytes - max(GIB, total // 25))
 
 
@@ -35,14 +35,14 @@ def free_host_bytes() -> int:
 
 
 def cache_blocks(options: EngineOptions, limits: Limits, free_bytes: int, default_bytes: int) -> int:
-    most = max(free_bytes, 0) // limits.block_bytes
+    max_blocks = max(free_bytes, 0) // limits.block_bytes
     if options.kv_tokens is None:
         blocks = min(default_bytes // limits.block_bytes, limits.max_seqs * blocks_for(limits.max_context))
         if blocks < 1:
             raise OptionError("no memory is left for the KV cache; lower --token-budget, or use a smaller --model")
         return blocks
-    if options.kv_tokens // BLOCK_SIZE > most:
-        raise OptionError(f"--kv-tokens {options.kv_tokens} does not fit; free memory holds {most * BLOCK_SIZE}")
+    if options.kv_tokens // BLOCK_SIZE > max_blocks:
+        raise OptionError(f"--kv-tokens {options.kv_tokens} does not fit; free memory holds {max_blocks * BLOCK_SIZE}")
     return options.kv_tokens // BLOCK_SIZE
 
 
@@ -52,7 +52,7 @@ def swap_blocks(options: EngineOptions, limits: Limits) -> int:
     free = free_host_bytes()
     if options.swap_tokens is None:
         return min(min(free // 4, 8 * GIB) // limits.block_bytes, 4 * limits.kv_blocks)
-    most = free // limits.block_bytes * BLOCK_SIZE
-    if options.swap_tokens > most:
-        raise OptionError(f"--swap-tokens {options.swap_tokens} does not fit; free memory holds {most}")
+    max_tokens = free // limits.block_bytes * BLOCK_SIZE
+    if options.swap_tokens > max_tokens:
+        raise OptionError(f"--swap-tokens {options.swap_tokens} does not fit; free memory holds {max_tokens}")
     return options.swap_tokens // BLOCK_SIZE

@@ -1,1 +1,1 @@
-"""Triton kernels. Each has a plain twin in `engine.runtime.torch_ops` or beside it."""
+"""The Triton kernels of the CUDA path. Tests compare each with its torch implementation."""

@@ -1,0 +1,1 @@
+"""Checks the CUDA path on a GPU, with no network: `make gpu-check`. See docs/gpu.md."""
