@@ -102,21 +102,37 @@ class VirtualTokenCounter(Policy):
     def __init__(self, options: EngineOptions) -> None:
         super().__init__(options)
         self._counters: dict[str, float] = {}
-        self._num_requests: Counter[str] = Counter()
+        self._num_requests: Counter[str] = Counter()  # of the tenants that are present
+        self._last_to_leave = 0.0  # its count
+        self._prune_at = 64
         self.sort_key = lambda request: (request.rank[0], self._counters[request.tenant], request.rank[1])
 
     def queue_name(self, request: Request) -> str:
         return request.tenant
 
     def on_arrival(self, request: Request) -> None:
-        if request.tenant not in self._counters:
-            self._counters[request.tenant] = min(self._counters.values(), default=0.0)
-        self._num_requests[request.tenant] += 1
+        tenant = request.tenant
+        if tenant not in self._num_requests:
+            # A tenant keeps its count while it is away, but time away earns no credit: the count is lifted to the
+            # lowest among the tenants present.
+            lowest = min((self._counters[name] for name in self._num_requests), default=self._last_to_leave)
+            if len(self._counters) >= self._prune_at:
+                self._forget_tenants_below(lowest)
+            self._counters[tenant] = max(self._counters.get(tenant, 0.0), lowest)
+        self._num_requests[tenant] += 1
 
     def on_finish(self, request: Request) -> None:
         self._num_requests[request.tenant] -= 1
         if not self._num_requests[request.tenant]:
-            del self._num_requests[request.tenant], self._counters[request.tenant]
+            del self._num_requests[request.tenant]
+            self._last_to_leave = self._counters[request.tenant]
+
+    def _forget_tenants_below(self, lowest: float) -> None:
+        """Their counts would be lifted on return anyway. Clients choose tenant names, so the table must not grow."""
+        self._counters = {
+            name: count for name, count in self._counters.items() if count > lowest or name in self._num_requests
+        }
+        self._prune_at = 2 * len(self._counters) + 64
 
     def on_scheduled(self, requests: Iterable[Request], tokens_each: int, steps: int = 1) -> None:
         weights, counters = self.options.tenant_weights, self._counters
