@@ -51,29 +51,29 @@ WARM_UP = Case("warm-up", [16, 12], [4, 4])
 
 
 @dataclass
-class Batch:
+class OfflinePort:
     """A port that submits everything at once, and ends the loop when all has finished."""
 
     submits: list[Command]
-    replies: dict[int, list[int]] = field(default_factory=dict)
+    output_tokens: dict[int, list[int]] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
-    open: int = 0
+    unfinished: int = 0
     now = staticmethod(time.perf_counter)
 
     def receive(self, until: float) -> list[Command] | None:
         commands, self.submits = self.submits, []
-        self.open += len(commands)
-        return commands if self.open else None
+        self.unfinished += len(commands)
+        return commands if self.unfinished else None
 
     def send(self, outputs: list[Output], step: Step | None) -> None:
         self.steps += [step] if step else []
         for output in outputs:
             if not isinstance(output, Finished):
-                self.replies.setdefault(output.id, []).extend(output.tokens)
+                self.output_tokens.setdefault(output.id, []).extend(output.tokens)
             elif output.reason != "length":
                 raise RuntimeError(output.detail)
             else:
-                self.open -= 1
+                self.unfinished -= 1
 
 
 class _TimedExecutor:
@@ -106,7 +106,7 @@ def in_process(options: EngineOptions) -> Iterator[Timer]:
 
     def timer(case: Case) -> Timing:
         prompts, executor = case.token_ids(runtime.model.shape.vocab), _TimedExecutor(runtime.executor)
-        port = Batch([Submit(index, prompt, case.outputs[index]) for index, prompt in enumerate(prompts)])
+        port = OfflinePort([Submit(index, prompt, case.outputs[index]) for index, prompt in enumerate(prompts)])
         scheduler, start_s = make_scheduler(options, executor), time.perf_counter()
         run_loop(scheduler, executor, port)
         seconds = time.perf_counter() - start_s

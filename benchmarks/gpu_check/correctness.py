@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from benchmarks.contestants import Batch, Case
+from benchmarks.contestants import Case, OfflinePort
 from benchmarks.gpu_check.device import Device
 from benchmarks.gpu_check.rows import Row, error_within, expect
 from cbench.engine.core.config import BLOCK_SIZE, Limits
@@ -147,24 +147,24 @@ def overlap_and_swap(device: Device) -> Iterator[Row]:
     limits, state = executor.limits, executor.state
     prompts = Case("", [13 + 3 * index for index in range(count)], []).token_ids(512)
 
-    def generate(limits: Limits) -> Batch:
+    def generate(limits: Limits) -> OfflinePort:
         executor.limits = limits
         submits: list[Command] = [
             Submit(index, prompt, length, sampling=SamplingParams(index % 2, seed=index))
             for index, prompt in enumerate(prompts)
         ]
-        port = Batch(submits)
+        port = OfflinePort(submits)
         run_loop(make_scheduler(options, executor), executor, port)
         return port
 
-    expected = generate(replace(limits, depth=1)).replies
+    expected = generate(replace(limits, depth=1)).output_tokens
     small_cache = replace(limits, kv_blocks=count * length // BLOCK_SIZE // 2 + 4 if device.is_gpu else 3)
     for name, changed, must_swap in (
         ("overlap on against off", limits, False),
         ("swap against none", small_cache, True),
     ):
         port = generate(changed)
-        num_equal = sum(port.replies[index] == tokens for index, tokens in expected.items())
+        num_equal = sum(port.output_tokens[index] == tokens for index, tokens in expected.items())
         swaps = sum(step.swaps for step in port.steps)
         passed = num_equal == count and (swaps > 0) == must_swap
         yield expect(name, f"{num_equal} of {count} responses equal, {swaps} swaps", "all", passed)

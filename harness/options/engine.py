@@ -15,6 +15,7 @@ from cbench.harness.workload.spec.units import format_duration
 _ALIASES = {
     "max_seqs": ["--max-num-seqs"],
     "token_budget": ["--max-num-batched-tokens"],
+    "max_context": ["--max-model-len"],
     "tp": ["--tensor-parallel-size"],
     "kv_dtype": ["--kv-cache-dtype"],
 }
