@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
@@ -10,6 +11,7 @@ from cbench.engine.core.multi_step import DecodeSteps
 from cbench.engine.core.outputs import Step
 
 _DTYPES = {name: type(value) for name, value in zip(Step.__struct_fields__, astuple(Step()), strict=True)}
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _VARYING = DecodeSteps.__struct_fields__[1:]
 
 
@@ -28,11 +30,17 @@ class StepLog:
         self._rows.append(steps.first)
         self.num_steps += len(steps.start_s)
 
-    def columns(self) -> dict[str, NDArray[Any]]:
+    def to_arrow_stream(self) -> bytes:
         if not self.num_steps:
-            return {}
+            return b""
+        table, sink = pa.table(self._columns()), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema, options=_COMPRESSED) as stream:
+            stream.write_table(table)
+        return bytes(sink.getvalue())
+
+    def _columns(self) -> dict[str, NDArray[Any]]:
         columns = {
-            name: np.array(values, dtype)
+            name: np.array(values, object if dtype is str else dtype)
             for (name, dtype), values in zip(_DTYPES.items(), zip(*map(astuple, self._rows), strict=True), strict=True)
         }
         if not self._bulk:

@@ -82,4 +82,5 @@ class RecordBatch(Struct, omit_defaults=True):
     loop_lag_s: list[float] = []
     in_flight: int | None = None
     heard_s: float | None = None  # when the server last sent a byte
+    step_table: bytes = b""  # in place of `steps`, as an Arrow stream, since a simulation has so many
     discard_engine_data: bool = False  # the steps and samples so far proved not to be those of one known engine

@@ -158,6 +158,8 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
             pending = []
         if batch.steps:
             steps.append(pa.table(batch.steps))
+        if batch.step_table:
+            steps.append(pa.ipc.open_stream(batch.step_table).read_all())
         samples += batch.samples
         if batch.discard_engine_data:
             steps, samples = [], []

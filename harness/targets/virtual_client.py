@@ -22,7 +22,7 @@ from cbench.harness.workload.schedule.dispatch import Dispatcher, WorkloadReques
 from cbench.harness.workload.schedule.prompts import PromptGenerator, ordinary_ids
 from cbench.harness.workload.schedule.schedule import Schedule
 
-_RECORDS_PER_BATCH, _STEPS_PER_BATCH = 100, 10_000
+_RECORDS_PER_BATCH, _STEPS_PER_BATCH = 250, 10_000
 _OUTCOMES: dict[str, Outcome] = {"stop": "ok", "length": "ok", "too_long": "error"}
 _MIN_RETRY_S = 1e-3  # a rejection takes no virtual time, so a closed loop would repeat it for ever
 _ONE_TOKEN = array("i", [1]).tobytes()
@@ -210,9 +210,8 @@ class VirtualClient:
         self._records.append(record)
 
     def _flush(self) -> None:
-        now = self._clock.now
-        steps = {name: column.tolist() for name, column in self._steps.columns().items()}
-        self._on_batch(RecordBatch(now, self._records, steps=steps, in_flight=len(self._in_flight), heard_s=now))
+        now, steps = self._clock.now, self._steps.to_arrow_stream()
+        self._on_batch(RecordBatch(now, self._records, in_flight=len(self._in_flight), heard_s=now, step_table=steps))
         self._records, self._steps = [], StepLog()
 
 

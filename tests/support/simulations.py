@@ -2,6 +2,8 @@
 
 from threading import Event
 
+import pyarrow as pa
+
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.results.records import RecordBatch
@@ -62,8 +64,6 @@ def run_in_memory(workload, options, profile_path, **how):
     batches: list[RecordBatch] = []
     machine = find_machine(str(profile_path), EngineOptions(**options))
     simulate(build_schedule(Workload.model_validate(workload)), machine, batches.append, Event(), **how)
-    steps = {}
-    for batch in batches:
-        for name, column in batch.steps.items():
-            steps.setdefault(name, []).extend(column)
+    tables = [pa.ipc.open_stream(batch.step_table).read_all() for batch in batches if batch.step_table]
+    steps = pa.concat_tables(tables).to_pydict() if tables else {}
     return [record for batch in batches for record in batch.records], steps
