@@ -25,6 +25,10 @@ from cbench.harness.workload.traces.fit import fit_trace
 workload = typer.Typer(no_args_is_help=True)
 _BAR_WIDTH, _BARS, _SPARKS = 40, 10, " ▁▂▃▄▅▆▇█"
 _STATS = ("min", "p50", "p95", "p99", "max", "mean", "sum")
+Tokenizer = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A hub name or a tokenizer.json, to count real prompts.", show_default=False),
+]
 
 
 @workload.command("list")
@@ -41,27 +45,28 @@ def list_shipped() -> None:
 @flatten_groups
 def show(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A workload file, a trace or a shipped workload.")],
-    changes: WorkloadOverrides,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    overrides: WorkloadOverrides,
+    tokenizer: Tokenizer = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the statistics as JSON.")] = False,
 ) -> None:
     """Show what a workload or a trace contains."""
-    loaded = changes.load(file)
-    schedule, facts = preview(loaded)
+    loaded = overrides.load(file, tokenizer)
+    schedule, stats = preview(loaded)
     if as_json:
-        print(json.dumps(msgspec.to_builtins(facts), indent=2))
+        print(json.dumps(msgspec.to_builtins(stats), indent=2))
         return
-    count = pluralize(facts.requests, "request") if facts.requests else "as many requests as the target takes"
-    timing = f" over {seconds(facts.span_s)}, {number(facts.rate_per_s)}/s, CV of gaps {number(facts.gap_cv)}"
-    tell(f"{loaded.name}: {count}{timing if facts.rate_per_s else ''}", "bold")
-    if facts.prefix_reuse:
-        tell(f"{percent(facts.prefix_reuse)} of prompt tokens repeat an earlier prefix.")
-    show_table(_length_table(facts))
+    count = pluralize(stats.requests, "request") if stats.requests else "as many requests as the target takes"
+    timing = f" over {seconds(stats.span_s)}, {number(stats.rate_per_s)}/s, CV of gaps {number(stats.gap_cv)}"
+    tell(f"{loaded.name}: {count}{timing if stats.rate_per_s else ''}", "bold")
+    if stats.prefix_reuse:
+        tell(f"{percent(stats.prefix_reuse)} of prompt tokens repeat an earlier prefix.")
+    show_table(_length_table(stats))
     for title, lengths in zip(("Prompt tokens", "Output tokens"), schedule.lengths(), strict=True):
         _draw_histogram(title, lengths)
-    if facts.rate_per_s:
+    if stats.rate_per_s:
         _draw_arrivals(schedule.arrivals())
     out.print()
-    for note in facts.notes:
+    for note in stats.notes:
         tell(f"! {note}", "yellow")
 
 
@@ -70,20 +75,21 @@ def show(
 def fit(
     trace: Annotated[str, typer.Argument(metavar="TRACE", help="A trace, or a workload that replays one.")],
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="The workload file to write.")],
-    changes: WorkloadOverrides,
+    overrides: WorkloadOverrides,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Write a small workload file that resembles a trace."""
     if file.exists():
         raise BadInput(f"--out {file} exists, and nothing is overwritten; name a new file")
-    found = fit_trace(changes.load(trace))
+    fitted = fit_trace(overrides.load(trace, tokenizer))
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_text(file, "# Fitted to a trace by `cbench workload fit`.\n" + dump_workload(found.workload))
+    write_text(file, "# Fitted to a trace by `cbench workload fit`.\n" + dump_workload(fitted.workload))
     rows: list[list[Cell | str]] = [
-        [name, number(wanted), number(got), f"{got / wanted - 1:+.1%}" if wanted else ""]
-        for name, (wanted, got) in found.figures.items()
+        [name, number(in_trace), number(in_fit), f"{in_fit / in_trace - 1:+.1%}" if in_trace else ""]
+        for name, (in_trace, in_fit) in fitted.statistics.items()
     ]
     show_table(Table("", ["", "trace", "fitted", "error"], rows))
-    for note in found.notes:
+    for note in fitted.notes:
         tell(f"! {note}", "yellow")
     tell(f"Wrote {file}", "bold")
 
@@ -101,13 +107,14 @@ def schema() -> None:
     print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **content}, indent=2))
 
 
-def _length_table(facts: ScheduleStats) -> Table:
-    groups: dict[str, ClassStats] = {"": facts}
-    groups = groups | ({f"{name} ": own for name, own in facts.classes.items()} if len(facts.classes) > 1 else {})
+def _length_table(stats: ScheduleStats) -> Table:
+    groups: dict[str, ClassStats] = {"": stats}
+    if len(stats.classes) > 1:
+        groups |= {f"{name} ": class_stats for name, class_stats in stats.classes.items()}
     rows: list[list[Cell | str]] = [
-        [f"{whose}{kind}", *(number(getattr(lengths, stat)) for stat in _STATS)]
-        for whose, own in groups.items()
-        for kind, lengths in (("prompt", own.prompt_tokens), ("output", own.output_tokens))
+        [f"{label}{side}", *(number(getattr(lengths, stat)) for stat in _STATS)]
+        for label, group in groups.items()
+        for side, lengths in (("prompt", group.prompt_tokens), ("output", group.output_tokens))
         if lengths
     ]
     return Table("", ["tokens", *_STATS], rows)
@@ -120,7 +127,7 @@ def _draw_histogram(title: str, lengths: Ints) -> None:
     counts = np.histogram(lengths, edges)[0]
     tell(f"\n{title}", "bold")
     for low, high, count in zip(edges, edges[1:] - 1, counts, strict=False):
-        bar = "█" * round(_BAR_WIDTH * count / counts.max()) or "▏" * bool(count)
+        bar = "█" * round(_BAR_WIDTH * count / counts.max()) or ("▏" if count else "")
         tell(f"{f'{low:,}–{high:,}':>17} {bar} {percent(count / len(lengths))}")
 
 

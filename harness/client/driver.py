@@ -94,6 +94,8 @@ class Driver:
 
     def _send(self, request: WorkloadRequest) -> None:
         record = record_for(request, request.history.tokens if request.history else 0)
+        if request.stream.add_chat_template and record.asked_prompt_tokens and not request.turn:
+            record.asked_prompt_tokens += self._job.request_format.template_tokens
         record.begun_s = self._now()
         number = self._stream_numbers[id(request.stream)]
         record.replica = replica = (request.session + number) % len(self._pools)

@@ -79,6 +79,8 @@ def report_like_vllm(
     from cbench.harness.results.vllm_results import vllm_metrics
 
     run = read_run(folder)
+    if run.requests.empty:
+        return
     metrics = vllm_metrics(run, flags.metrics, flags.percentiles, detailed=vllm.save_detailed)
     if vllm.percentile_metrics or vllm.metric_percentiles:
         for name in flags.metrics:
@@ -107,6 +109,8 @@ def report_like_vllm(
     concurrency = f"-concurrency{vllm.max_concurrency}" if vllm.max_concurrency else ""
     usual_name = f"{vllm.label or backend}-{rate}qps{concurrency}-{model.rstrip('/').rpartition('/')[2]}-{date}.json"
     path = Path(vllm.result_dir or "", vllm.result_filename or usual_name.replace("/", "-"))
+    if folder.name.startswith("repeat-") and folder != typed.out and not vllm.append_result:
+        path = path.with_stem(f"{path.stem}-{folder.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps(settings | metrics)
     if vllm.append_result and path.exists() and path.stat().st_size:

@@ -130,7 +130,7 @@ def load_rows(workload: Workload, traffic: TrafficClass) -> TraceRows | None:
     from cbench.harness.workload.traces.vllm_sampling import sample_like_vllm
 
     if traffic.prompts and traffic.prompts.vllm_dataset:
-        output_len = traffic.output_tokens and (traffic.output_tokens.value or 1)
+        output_len = (traffic.output_tokens.value or 1) if traffic.output_tokens else None
         rows = sample_like_vllm(traffic.prompts, workload.seed, traffic.requests or workload.requests, output_len)
     else:
         rows = read_trace(traffic.rows, needs_outputs=not traffic.output_tokens)

@@ -113,7 +113,8 @@ def _file_sections(content: dict[str, object]) -> Iterator[dict[str, object]]:
         for key in _FILE_KEYS:
             given = section.get(key)
             if isinstance(given, str | dict):
-                file = section[key] = {"path": given} if isinstance(given, str) else dict(given)
+                file: dict[str, object] = {"path": given} if isinstance(given, str) else dict(given)
+                section[key] = file
                 yield file
 
 

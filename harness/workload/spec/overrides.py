@@ -78,7 +78,9 @@ class Overrides:
             key, equals, value = setting.partition("=")
             if not equals or not _split_key(key):
                 raise BadInput(f"--set {setting}: write KEY=VALUE, like arrival.cv=3")
-            _assign(content, _split_key(key), parse_yaml(value, f"--set {setting}"), setting)
+            # A lone comma is no YAML value, but it is how one writes trace.decimal.
+            parsed = value if value in (",", ".") else parse_yaml(value, f"--set {setting}")
+            _assign(content, _split_key(key), parsed, setting)
 
     def apply_load(self, workload: Workload) -> Workload:
         concurrency = self._sizes().concurrency
@@ -142,7 +144,7 @@ def _split_key(key: str) -> list[str]:
 
 def _assign(section: Any, path: list[str], value: object, setting: str) -> None:
     name, rest = path[0], path[1:]
-    key = _index_of(name, section, setting) if isinstance(section, list) else name
+    key: Any = _index_of(name, section, setting) if isinstance(section, list) else name
     if not rest:
         section[key] = value
         return

@@ -42,7 +42,7 @@ def read_lengths(table: TraceTable, role: str, trace: TraceConfig) -> Floats:
         if only_zeros and not decimal and not has_plain_numbers:
             raise BadInput(
                 f"{trace.path}: in lengths like {grouped[0]}, '{mark}' may be a decimal mark or group thousands; "
-                f"name the file's decimal mark with --set trace.decimal={mark!r} or --set trace.decimal={other!r}"
+                f"name the file's decimal mark with --set trace.decimal={mark} or --set trace.decimal={other}"
             )
         if decimal != mark or (has_plain_numbers and not only_zeros):
             return _numbers(cells, other)

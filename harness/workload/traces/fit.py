@@ -24,7 +24,7 @@ _MAX_REQUESTS = 1_000_000
 @dataclass(frozen=True)
 class Fit:
     workload: Workload
-    figures: dict[str, tuple[float, float]]  # each statistic of the trace, and of the fitted workload
+    statistics: dict[str, tuple[float, float]]  # each statistic of the trace, and of the fitted workload
     notes: list[str]
 
 
@@ -52,8 +52,8 @@ def fit_trace(source: Workload) -> Fit:
     }
     workload = workload_from(content, "the fitted workload")
     fitted = _statistics(schedule_stats(build_schedule(workload)))
-    figures = {name: (value, fitted[name]) for name, value in _statistics(traced).items()}
-    return Fit(workload, figures, [*schedule.notes, *_left_out(schedule, traced, rows.tick_s)])
+    statistics = {name: (value, fitted[name]) for name, value in _statistics(traced).items()}
+    return Fit(workload, statistics, [*schedule.notes, *_left_out(schedule, traced, rows.tick_s)])
 
 
 def _statistics(stats: ScheduleStats) -> dict[str, float]:

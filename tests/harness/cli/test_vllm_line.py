@@ -71,7 +71,7 @@ def test_a_chat_template_comes_on_top_of_the_input_length(cbench, mock):
     line = "--backend openai-chat --endpoint /v1/chat/completions --input-len 30 --output-len 3 --num-prompts 2"
     done = run(cbench, f"--base-url {server.url} {line}")
     assert [(sent.path, sent.prompt_tokens) for sent in server.load] == [("/v1/chat/completions", 30)] * 2
-    assert done.requests["prompt_tokens"].tolist() == [39, 39]
+    assert done.requests["prompt_tokens"].tolist() == [39, 39] and "prompt_length_drift" not in done.warnings
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,11 @@ def test_sharegpt_runs_from_python_too(cbench, mock):
     server = mock()
     api.run(port=server.port, dataset_name="sharegpt", dataset_path="s.json", num_prompts=2, goodput={"ttft": 9000})
     assert [(sent.body["prompt"], sent.wanted) for sent in server.load] == [("What is the answer?", 7)] * 2
+
+
+def test_each_repeat_has_its_result_file(cbench):
+    run(cbench, f"--simulate {cbench.profile()} --num-prompts 2 --repeats 2 --save-result --result-filename r.json")
+    assert sorted(path.name for path in cbench.home.glob("r*.json")) == ["r-repeat-1.json", "r-repeat-2.json"]
 
 
 def test_the_ready_check_waits_for_the_server(cbench, mock):

@@ -220,3 +220,13 @@ def test_a_long_file_keeps_its_rows_and_line_numbers_across_regular_and_irregula
     stream, notes = read(jsonl(*rows[:3000]) + "\n{\n" + jsonl(*rows[3000:], rows[0] | {"output_length": 0}))
     assert stream.prompt_tokens.tolist() == list(range(1, 6001))
     assert "malformed row; the first is line 3002" in notes and "the first is line 6003" in notes
+
+
+def test_a_whole_conversation_reaches_the_server(cbench, mock):
+    (cbench.home / "d.jsonl").write_text(jsonl({"messages": PARTS, "max_tokens": 7}))
+    server = mock()
+    cbench.into_folder("run", "--workload", "d.jsonl", "--rate", "inf", "--url", server.url)
+    [sent] = server.load
+    first, *rest = sent.body["messages"]
+    assert (sent.path, sent.wanted, rest) == ("/v1/chat/completions", 7, TALK[1:])
+    assert first["role"] == "system" and first["content"].endswith(" Be brief.")

@@ -104,12 +104,13 @@ def test_overrides_change_what_they_name():
     )
     assert (workload.arrival.describe(), workload.requests, workload.duration) == ("gamma (rate 4, cv 3)", 500, None)
     assert (workload.seed, workload.slo.limits, workload.slo.attainment) == (7, {"ttft": 1}, 0.99)
+    assert load_workload("chat", Overrides(settings=["trace=t.csv", "trace.decimal=,"])).trace.decimal == ","
     assert load_workload("chat", Overrides("inf", "5")).arrival.process == "offline"
 
 
 def test_one_rate_is_shared_among_classes_in_their_proportions():
     classes = load_workload("multi-tenant", Overrides("7", settings=["classes.noisy.priority=4"])).classes
-    assert [(own.arrival.rate, own.priority) for own in classes] == [(1, 0), (6, 4)]
+    assert [(traffic.arrival.rate, traffic.priority) for traffic in classes] == [(1, 0), (6, 4)]
 
 
 def test_a_file_in_the_current_folder_wins_over_a_shipped_workload(cbench):

@@ -28,8 +28,8 @@ def schedule(**keys):
 )
 def test_a_process_has_its_rate_cv_and_quantiles(arrival, cv):
     made = schedule(arrival=arrival | {"rate": 10})
-    facts = schedule_stats(made)
-    assert (facts.rate_per_s, facts.gap_cv) == (pytest.approx(10, rel=0.04), pytest.approx(cv, rel=0.04))
+    described = schedule_stats(made)
+    assert (described.rate_per_s, described.gap_cv) == (pytest.approx(10, rel=0.04), pytest.approx(cv, rel=0.04))
     if cv:
         quantiles = np.quantile(np.diff(made.arrivals()), [0.75, 0.95])
         assert quantiles == pytest.approx(stats.gamma(cv**-2, scale=0.1 * cv**2).ppf([0.75, 0.95]), rel=0.08)
