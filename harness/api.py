@@ -19,6 +19,7 @@ WorkloadSource = StrPath | Mapping[str, object] | None
 _KEYWORD_ALIASES = {
     "set": "settings",
     "headers": "header",
+    "tags": "tag",
     "base_url": "url",
     "num_prompts": "requests",
     "request_rate": "rate",
@@ -36,6 +37,15 @@ class Result:
     steps: "pd.DataFrame | None" = field(repr=False)
     server_metrics: "pd.DataFrame | None" = field(repr=False)
 
+    def _repr_html_(self) -> str:
+        import msgspec
+
+        from cbench.harness.report.page import overview_html
+        from cbench.harness.report.run_overview import overview
+        from cbench.harness.results.summary import Summary
+
+        return overview_html(overview(msgspec.convert(self.summary, Summary)))
+
 
 @dataclass(frozen=True)
 class StudyResult:
@@ -50,10 +60,25 @@ class StudyResult:
         """A row for each point, probe or candidate. Nested keys are joined by dots, as in `latency_ms.ttft.p95`."""
         import pandas as pd
 
+        if self.kind == "history":
+            return pd.json_normalize(self.summary["groups"], "runs", "name")
+        if self.summary.get("sweeps"):
+            return pd.json_normalize(
+                [{"sweep": side["name"], **point} for side in self.sweeps for point in side["result"]["points"]]
+            )
         rows = next(
             self.summary[key] for key in ("points", "probes", "candidates", "comparisons") if key in self.summary
         )
         return pd.json_normalize(rows)
+
+    def _repr_html_(self) -> str:
+        import msgspec
+
+        from cbench.harness.report.page import overview_html
+        from cbench.harness.report.study_pages import study_page
+        from cbench.harness.results.studies import STUDIES
+
+        return overview_html(study_page(msgspec.convert(self.summary, STUDIES[self.kind])).overview)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -92,6 +117,7 @@ def sweep(
     repeats: int = 1,
     shortlist: int | None = None,
     resume: bool = False,
+    price: float | None = None,
     **options: Any,
 ) -> StudyResult:
     """Do what `cbench sweep` does. Options take lists, like `max_seqs=[64, 256]` or `vary={"arrival.cv": [1, 3]}`."""
@@ -102,7 +128,15 @@ def sweep(
     from cbench.harness.workload.spec.units import parse_seconds
 
     capacity_time_s = parsed("capacity_time", capacity_time, parse_seconds) if capacity_time else None
-    how = SweepOptions(_as_assignments(vary), by, capacity_time_s, repeats, shortlist, resume)
+    how = SweepOptions(
+        _as_assignments(vary),
+        by,
+        capacity_time_s,
+        repeats,
+        shortlist,
+        resume,
+        price=None if price is None else str(price),
+    )
     return _load_study(sweep_study(_study_options(workload, options), how, Progress())[0], "sweep")
 
 
@@ -128,14 +162,23 @@ def compare(
     out: StrPath | None = None,
     metric: Sequence[str] = (),
     min_effect: float | str = 0.05,
+    price: float | Sequence[float] = (),
 ) -> StudyResult:
     """Do what `cbench compare` does, on results or their folders."""
     from cbench.harness.studies.compare import compare as compare_study
+    from cbench.harness.studies.overlay import parse_prices
 
     names = [os.fspath(side.folder if isinstance(side, Result | StudyResult) else side) for side in runs]
     metrics = metric.split(",") if isinstance(metric, str) else metric
-    folder, _ = compare_study(names, Path(out) if out else None, metrics, _as_fraction("min_effect", min_effect))
-    return _load_study(folder, "compare")
+    effect, prices = _as_fraction("min_effect", min_effect), parse_prices(_as_text(price))
+    return _load_study(compare_study(names, Path(out) if out else None, metrics, effect, prices)[0], "compare")
+
+
+def history(folder: StrPath, *, out: StrPath | None = None) -> StudyResult:
+    """Do what `cbench history` does."""
+    from cbench.harness.studies.history import history as history_study
+
+    return _load_study(history_study(Path(folder), Path(out) if out else None)[0], "history")
 
 
 def _load_run(folder: Path) -> Result:

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 
 UNKNOWN = "–"
@@ -30,13 +30,40 @@ def seconds(value: float | None) -> str:
     return milliseconds(None if value is None else value * 1000)
 
 
-def percent(share: float | None) -> str:
-    """Only all is 100%, and only none is 0%."""
-    if share is None or not math.isfinite(share):
+def percent(fraction: float | None) -> str:
+    """Never rounds to 100% or to 0%."""
+    if fraction is None or not math.isfinite(fraction):
         return UNKNOWN
-    if 0.9995 <= share < 1 or 0 < share < 0.0005:
-        return ">99.9%" if share > 0.5 else "<0.1%"
-    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+    if 0.9995 <= fraction < 1 or 0 < fraction < 0.0005:
+        return ">99.9%" if fraction > 0.5 else "<0.1%"
+    return f"{100 * fraction:.1f}".removesuffix(".0") + "%"
+
+
+def per_second(rate: float | None) -> str:
+    return UNKNOWN if rate is None else f"{number(rate)}/s"
+
+
+def dollars(amount: float | None) -> str:
+    if amount is None:
+        return UNKNOWN
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:#.3g}"
+
+
+UNIT_FORMATS = {"ms": milliseconds, "per_s": number, "fraction": percent}  # by Metric.unit
+
+
+def value_range(low: float | None, high: float | None, format_: Callable[[float], str]) -> str:
+    """An interval, of which None is an unbounded end."""
+    if low is not None and high is not None:
+        return f"{format_(low)} to {format_(high)}"
+    if low is not None:
+        return f"{format_(low)} or more"
+    return "unbounded" if high is None else f"at most {format_(high)}"
+
+
+def capitalize(text: str) -> str:
+    """Unlike str.capitalize, it leaves acronyms alone."""
+    return text[:1].upper() + text[1:]
 
 
 def pluralize(count: int, noun: str) -> str:
@@ -64,7 +91,7 @@ def as_flags(settings: Mapping[str, object]) -> str:
 
 
 def plain(text: str) -> str:
-    """Text from a file or a server, without the characters that would steer a terminal."""
+    """Text from a file or a server, without terminal control characters."""
     return "".join("?" if char != "\n" and unicodedata.category(char) in ("Cc", "Cf", "Cs") else char for char in text)
 
 

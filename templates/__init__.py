@@ -1,1 +1,1 @@
-"""The report's pages, installed as harness.templates."""
+"""The reports' HTML, CSS and scripts."""

@@ -1,69 +1,69 @@
-// Sliders that judge the run's requests again under other limits.
-(() => {
-  const root = document.getElementById("what-if");
-  if (!root) return;
-  const { classes, spanS, labels, sampled } = JSON.parse(root.querySelector("script").textContent);
-  const outcome = root.querySelector(".outcome");
-  const STEPS = 400; // the last step of a slider is no limit
+// Sliders for trying other limits. what_if.py has checked each request at every stop, so this only counts.
 
-  const round = (value) => Number(value.toPrecision(3)).toLocaleString("en");
-  const spell = (ms) => (ms === Infinity ? "no limit" : ms >= 1000 ? `${round(ms / 1000)} s` : `${round(ms)} ms`);
-  const add = (parent, tag, properties) => parent.appendChild(Object.assign(document.createElement(tag), properties));
+// `stops` has the position of each of the class's sliders. A class with no limit has no SLO, and gives null.
+function classResult({ sliders, passes_from: passesFrom, counts, target }, stops) {
+  const limits = sliders.map((slider, index) => ({ ...slider, stop: stops[index] })).filter((limit) => limit.stop < limit.stops.length - 1);
+  if (!limits.length) return null;
+  const onRequests = limits.filter((limit) => limit.passes_from === null);
+  const onPercentiles = limits.filter((limit) => limit.passes_from !== null);
+  // As in ClassInfo.goodput_limits_s: limits on percentiles alone lend each latency its loosest.
+  const loosest = {};
+  for (const { latency, stop } of onRequests.length ? onRequests : onPercentiles)
+    if (latency in passesFrom) loosest[latency] = Math.max(loosest[latency] ?? 0, stop);
+  const bounds = Object.entries(loosest);
 
-  function decode(base64) {
-    const text = atob(base64);
-    const bytes = new Uint8Array(text.length);
-    for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-    return new Float32Array(bytes.buffer);
+  const result = { counted: 0, attained: 0, good: 0 };
+  counts.counted.forEach((counted, row) => {
+    const isWithin = bounds.every(([latency, stop]) => passesFrom[latency][row] <= stop);
+    result.counted += isWithin ? counted : counts.counted_if_over[row];
+    result.attained += isWithin ? counts.attained[row] : 0;
+    result.good += isWithin ? counts.good[row] : 0;
+  });
+  if (!result.counted) return null;
+  const meetsTarget = !onRequests.length || result.attained / result.counted >= target - 1e-12;
+  const missedPercentiles = onPercentiles.filter((limit) => limit.stop < limit.passes_from).map((limit) => limit.label);
+  return { ...result, missedPercentiles, target: onRequests.length ? target : null, met: meetsTarget && !missedPercentiles.length };
+}
+
+const verdictSpan = (met) => element("span", { className: met ? "good" : "bad" }, met ? "PASS" : "FAIL");
+
+function describeClass(result) {
+  if (!result) return ["no SLO"];
+  const target = result.target ? ` (target ${FORMATS.percent(100 * result.target)})` : "";
+  const missed = result.missedPercentiles.map((label) => `; ${label} is over its limit`).join("");
+  return [verdictSpan(result.met), ` ${FORMATS.percent((100 * result.attained) / result.counted)} attainment${target}${missed}`];
+}
+
+(async () => {
+  const form = document.getElementById("what-if");
+  if (!form) return;
+  const { classes, span_s: spanS } = embeddedJson(form);
+  const reset = form.querySelector("button");
+  for (const group of classes) {
+    [group.passes_from, group.counts] = await Promise.all([group.passes_from, group.counts].map(unpackArrays));
+    group.legend = element("legend");
+    group.inputs = group.sliders.map(({ stops, declared }) => element("input", { type: "range", min: 0, max: stops.length - 1, defaultValue: declared }));
+    const labels = group.sliders.map(({ label }, index) => element("label", {}, `${label}: `, element("output"), group.inputs[index]));
+    form.append(element("fieldset", {}, group.legend, ...labels));
   }
 
-  function countGood({ latencies, limits }) {
-    const bounds = limits.map(Math.fround);
-    let good = 0;
-    for (let row = 0; row < latencies.length; row += bounds.length) {
-      let column = 0;
-      while (column < bounds.length && latencies[row + column] <= bounds[column]) column++;
-      good += column === bounds.length;
-    }
-    return good;
-  }
-
+  // The sliders are the only state, so the figures agree with them whatever the browser restores.
   function update() {
-    const total = (count) => classes.reduce((sum, own) => sum + count(own), 0);
-    const good = total(countGood);
-    const attainment = (good + total((own) => own.cancelledInTime)) / total((own) => own.counted);
-    const basis = sampled ? `, on a sample of ${sampled.toLocaleString("en")} requests` : "";
-    outcome.textContent = `Goodput ${round(good / spanS)}/s at ${(100 * attainment).toFixed(1)}% attainment${basis}`;
+    const results = classes.map((group) => {
+      const stops = group.inputs.map((input) => Number(input.value));
+      group.inputs.forEach((input, index) => (input.ariaValueText = input.previousSibling.textContent = group.sliders[index].stops[stops[index]]));
+      const result = classResult(group, stops);
+      group.legend.replaceChildren(...(classes.length > 1 ? [element("strong", {}, `${group.name}: `), ...describeClass(result)] : []));
+      return result;
+    }).filter(Boolean);
+    const goodput = `goodput ${FORMATS.number(results.reduce((sum, { good }) => sum + good, 0) / (spanS ?? Infinity))}/s over the whole run`;
+    const verdict = classes.length > 1 ? [verdictSpan(results.every(({ met }) => met))] : describeClass(results[0]);
+    form.querySelector(".outcome").replaceChildren(...(results.length ? [...verdict, `, ${goodput}`] : ["No limit is set. Move a slider to try one."]));
+    reset.disabled = classes.every(({ inputs }) => inputs.every((input) => input.value === input.defaultValue));
   }
 
-  function addSlider(parent, own, column) {
-    let [least, most] = [Infinity, -Infinity];
-    for (let index = column; index < own.latencies.length; index += labels.length) {
-      if (own.latencies[index] > 0) least = Math.min(least, own.latencies[index]);
-      if (own.latencies[index] > 0) most = Math.max(most, own.latencies[index]);
-    }
-    const ends = [least, most, own.limits[column]].filter(Number.isFinite);
-    if (!ends.length) return;
-    const low = Math.min(...ends) / 1.2;
-    const range = Math.log((Math.max(...ends) * 1.2) / low);
-    const label = add(parent, "label", { textContent: `${labels[column]}: ` });
-    const shown = add(label, "output", { textContent: spell(own.limits[column]) });
-    const slider = add(label, "input", { type: "range", min: 0, max: STEPS });
-    slider.value = Math.min((STEPS * Math.log(own.limits[column] / low)) / range, STEPS);
-    slider.addEventListener("input", () => {
-      const limit = Number((low * Math.exp((range * slider.value) / STEPS)).toPrecision(3));
-      own.limits[column] = Number(slider.value) === STEPS ? Infinity : limit;
-      shown.textContent = spell(own.limits[column]);
-      update();
-    });
-  }
-
-  for (const own of classes) {
-    own.latencies = decode(own.latencies);
-    own.limits = own.limits.map((limit) => limit ?? Infinity);
-    const group = add(root, "fieldset");
-    if (classes.length > 1) add(group, "legend", { textContent: own.name });
-    labels.forEach((_, column) => addSlider(group, own, column));
-  }
+  form.addEventListener("input", update);
+  reset.addEventListener("click", () => (form.reset(), update()));
+  addEventListener("pageshow", () => setTimeout(update));
   update();
 })();

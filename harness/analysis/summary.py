@@ -67,6 +67,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         name=info.name,
         started=info.started,
         status=info.status,
+        tags=info.tags,
         config=info.config,
         contract=info.contract,
         slo=_run_slo(metrics, all_objectives, classes, growth),

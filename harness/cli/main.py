@@ -19,6 +19,7 @@ _COMMANDS = {
     "sweep": ("measuring", "Find the settings that serve the most within the SLO."),
     "capacity": ("measuring", "Find the highest load that meets the SLO."),
     "compare": ("results", "Say which run is better, and whether it is noise."),
+    "history": ("results", "Show how a folder of runs has moved, and where a change began."),
     "report": ("results", "Rebuild a folder's summary and report."),
     "export": ("results", "Write CSV, Markdown or a Perfetto trace."),
     "workload": ("workloads", "List, show and fit workloads and traces."),

@@ -3,19 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-import msgspec
 import typer
 
-from cbench.harness.cli.terminal import TerminalProgress, show
+from cbench.harness.cli.terminal import TerminalProgress, show_run, show_study
 from cbench.harness.errors import CbenchError
 from cbench.harness.options.engine import EngineFlags, given_settings
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.target import TargetFlags
 from cbench.harness.options.vllm_flags import VllmFlags
 from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides, parsed
-from cbench.harness.report.run_tables import overview
-from cbench.harness.report.study_tables import capacity_overview, sweep_overview
-from cbench.harness.results.folder import REPORT
 from cbench.harness.workload.spec.units import MAX_RATE, parse_fraction, parse_seconds
 
 Out = Annotated[
@@ -44,7 +40,7 @@ def run(
     options = StudyOptions(source, overrides, target, given_settings(engine), out, vllm=vllm)
     results = run_study(options, TerminalProgress(), repeats=repeats, check=check)
     for result in results:
-        show(overview(msgspec.to_builtins(result.summary)), result.folder / REPORT)
+        show_run(result.summary, result.folder)
     if results[-1].was_interrupted:
         raise KeyboardInterrupt
     if results[-1].failure:
@@ -83,6 +79,9 @@ def sweep(
         list[str] | None,
         typer.Option(metavar="KEY=A,B", help="Values for a workload key, an engine option or {KEY} in --serve-cmd."),
     ] = None,
+    price: Annotated[
+        str | None, typer.Option(metavar="DOLLARS", help="Of a GPU-hour. Adds the cost of a million output tokens.")
+    ] = None,
 ) -> None:
     """Run one schedule at every combination of settings, and name the best.
 
@@ -94,9 +93,9 @@ def sweep(
 
     options = StudyOptions(source, overrides, target, given_settings(engine), out, serve_cmd=serve_cmd)
     capacity_time_s = parsed("--capacity-time", capacity_time, parse_seconds) if capacity_time else None
-    how = SweepOptions(vary or (), by, capacity_time_s, repeats, shortlist, resume, check)
+    how = SweepOptions(vary or (), by, capacity_time_s, repeats, shortlist, resume, check, price)
     folder, result = sweep_study(options, how, TerminalProgress())
-    show(sweep_overview(msgspec.to_builtins(result)), folder / REPORT)
+    show_study(result, folder)
     if all(point.status == "failed" for point in result.points):
         raise CbenchError("every point failed")
     if check and not result.best:
@@ -125,6 +124,6 @@ def capacity(
     options = StudyOptions(source, overrides, target, given_settings(engine), out)
     how = CapacityOptions(search, parsed("--precision", precision, parse_fraction), max_rate)
     folder, result = capacity_study(options, how, TerminalProgress())
-    show(capacity_overview(msgspec.to_builtins(result)), folder / REPORT)
+    show_study(result, folder)
     if check and not result.low:
         raise typer.Exit(SLO_MISSED)

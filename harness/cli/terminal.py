@@ -15,7 +15,11 @@ from rich.text import Text
 
 from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.formatting import milliseconds, plain, seconds
-from cbench.harness.report.content import Overview, Table
+from cbench.harness.report.content import Overview, Table, sentences
+from cbench.harness.report.run_overview import overview as run_overview
+from cbench.harness.results.folder import REPORT
+from cbench.harness.results.studies import Study
+from cbench.harness.results.summary import Summary
 from cbench.harness.studies.progress import Progress
 
 _STYLES = {"good": "green", "bad": "red", "plain": ""}
@@ -41,12 +45,12 @@ class TerminalProgress(Progress):
             ):
                 yield
             return
-        told = time.monotonic()
+        logged_at = time.monotonic()
 
         def log_now() -> None:
-            nonlocal told
-            if time.monotonic() - told > _LOG_EVERY_S:
-                told = time.monotonic()
+            nonlocal logged_at
+            if time.monotonic() - logged_at > _LOG_EVERY_S:
+                logged_at = time.monotonic()
                 self.log(f"{label}: {_counts(live)}")
 
         live.on_change = log_now
@@ -56,14 +60,14 @@ class TerminalProgress(Progress):
 def _counts(live: LiveMetrics) -> str:
     ended = live.outcomes.total()
     parts = [
-        "warming up" if live.now_s <= 0 else seconds(round(live.now_s)).replace("0 ms", "0 s"),
-        f"{ended:,}{f' of {live.planned:,}' if live.planned else ''} ended",
+        "warming up" if live.now_s <= 0 else seconds(max(round(live.now_s), 1)),
+        f"{ended:,}{f' of {live.planned:,}' if live.planned else ''} finished",
         f"{live.in_flight:,} in flight",
         f"{live.misses.total():,} missed",
         f"TTFT p95 {milliseconds(live.ttft_ms(95))}",
     ]
     is_silent = live.in_flight and live.now_s - live.heard_s > _SILENCE_S
-    return " · ".join(parts + ([f"no byte for {seconds(round(live.now_s - live.heard_s))}"] if is_silent else []))
+    return " · ".join(parts + ([f"no response for {seconds(round(live.now_s - live.heard_s))}"] if is_silent else []))
 
 
 def _status(label: str, live: LiveMetrics) -> Group:
@@ -74,28 +78,46 @@ def _status(label: str, live: LiveMetrics) -> Group:
 
 
 def show_table(table: Table) -> None:
-    drawn = rich.table.Table(
+    rich_table = rich.table.Table(
         box=box.SIMPLE_HEAD, show_header=bool(table.header), show_edge=False, pad_edge=False, collapse_padding=True
     )
     rows = table.cells()
     for index, name in enumerate(table.header or [""] * len(rows[0])):
-        drawn.add_column(Text(plain(name)), justify="right" if index and table.numeric else "left", overflow="fold")
+        rich_table.add_column(
+            Text(plain(name)), justify="right" if index and table.numeric else "left", overflow="fold"
+        )
     for row in rows[:_MAX_ROWS]:
-        drawn.add_row(*(Text(plain(cell.text), _STYLES[cell.tone]) for cell in row))
+        rich_table.add_row(*(Text(plain(cell.text), _STYLES[cell.tone]) for cell in row))
     out.print()
-    out.print(drawn)
-    if note := table.note + (f" The report has {len(rows) - _MAX_ROWS} more rows." if len(rows) > _MAX_ROWS else ""):
+    out.print(rich_table)
+    more = f"The report has {len(rows) - _MAX_ROWS} more rows." if len(rows) > _MAX_ROWS else None
+    if note := sentences(table.note, more):
         tell(note, "dim")
+
+
+def show_run(summary: Summary, folder: Path) -> None:
+    show(run_overview(summary), folder / REPORT)
+
+
+def show_study(study: Study, folder: Path) -> None:
+    from cbench.harness.report.study_pages import study_page  # it imports Jinja, which --help can do without
+
+    show(study_page(study).overview, folder / REPORT)
 
 
 def show(overview: Overview, report: Path) -> None:
     out.print()
-    tell(f"{overview.title}{' (simulated)' * overview.simulated} · {overview.subtitle}", "dim")
+    title = f"{overview.title} (simulated)" if overview.simulated else overview.title
+    tell(" · ".join(filter(None, [title, overview.subtitle])), "dim")
     tell(overview.verdict, f"bold {_STYLES[overview.tone]}")
     if overview.explanation:
         tell(overview.explanation)
     if overview.tiles:
-        tell(" · ".join(f"{label} {cell.text}" for label, cell in overview.tiles))
+        tiles = rich.table.Table.grid(padding=(0, 2))
+        for label, cell in overview.tiles:
+            tiles.add_row(Text(plain(label)), Text(plain(cell.text), "bold"), Text(plain(cell.detail), "dim"))
+        out.print()
+        out.print(tiles)
     for table in overview.tables:
         if table.rows:
             show_table(table)

@@ -62,6 +62,18 @@ class WorkloadFlags:
     starved_after: Annotated[
         str | None, _option(metavar="TIME", help="The wait that counts as starvation. Default: 5 TTFT limits, or 10s.")
     ] = None
+    tag: Annotated[
+        list[str] | None, _option(metavar="KEY=VALUE", help="Stored with the run, for cbench history. Repeat it.")
+    ] = None
+
+    def tags(self) -> dict[str, str]:
+        tags = {}
+        for text in self.tag or ():
+            key, equals, value = text.partition("=")
+            if not (key.strip() and equals):
+                raise BadInput(f"--tag {text}: write KEY=VALUE, like --tag commit=3f2a1c")
+            tags[key.strip()] = value
+        return tags
 
     def source(self) -> str | None:
         if not self.like:

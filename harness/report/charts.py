@@ -1,70 +1,76 @@
-"""Plotly figures as plain data. The page's script gives them their theme."""
+"""Charts as data. templates/charts.js draws them, and labels each axis by its unit."""
 
-from dataclasses import dataclass, field
-from html import escape
-from typing import Any
+from collections.abc import Iterable
+from typing import Literal
 
-import numpy as np
+from msgspec import Struct
 
 from cbench.harness.formatting import milliseconds
 
-# Okabe and Ito's colours. Each series also has its own dash and symbol, so none depends on colour.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8c8c8c")
-DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "star")
-BAD = COLOURS[3]
+# Places in the palette of charts.js.
+BLUE, GREEN, RED, GREY = 0, 2, 3, 6
 
-Trace = dict[str, Any]
+Value = float | str | None
 
 
-@dataclass
-class Chart:
+class Axis(Struct, frozen=True):
     title: str
-    x_title: str
-    y_title: str
-    traces: list[Trace]
+    unit: Literal["number", "ms", "time", "percent", "dollars", "category"] = "number"  # time is seconds into the run
+    scale: Literal["from_zero", "fit", "log"] = "from_zero"  # log applies only to values that span over a decade
+    categories: list[str] = []
+
+
+class Series(Struct):
+    name: str
+    x: list[Value]
+    y: list[Value]
+    style: int = BLUE  # selects the colour, dash and symbol
+    mode: Literal["lines", "markers", "lines+markers"] = "lines"
+    symbol: Literal["x", "circle-open", "star"] | None = None
+    size: int | None = None
+    labels: list[str] = []  # drawn beside the points
+    notes: list[str] = []  # shown on hover
+    x_low: list[Value] = []  # error bars
+    x_high: list[Value] = []
+
+
+class Line(Struct):
+    axis: Literal["x", "y"]
+    value: float
+    label: str
+
+
+class Region(Struct):
+    """A shaded range of x."""
+
+    low: float
+    high: float
+    label: str
+
+
+class HeatMap(Struct):
+    values: list[list[Value]]
+    labels: list[list[str]]
+    notes: list[list[str]]
+
+
+class Chart(Struct):
+    title: str
+    x: Axis
+    y: Axis
+    series: list[Series] = []
+    lines: list[Line] = []
+    regions: list[Region] = []
+    heat_map: HeatMap | None = None
     note: str = ""
     wide: bool = False
-    layout: dict[str, Any] = field(default_factory=dict)
-
-    def axis(self, name: str, **settings: Any) -> "Chart":
-        self.layout.setdefault(f"{name}axis", {}).update(settings)
-        return self
-
-    def log(self, name: str) -> "Chart":
-        """Only where the values span more than a decade or so."""
-        values = np.array([value for trace in self.traces for value in trace[name] if value], float)
-        values = values[values > 0]
-        spread = values.max() / values.min() if len(values) else 1
-        ticks = "D2" if spread < 500 else 1  # at 1, 2 and 5, or at each decade
-        return self.axis(name, type="log", dtick=ticks, minorloglabels="complete") if spread > 20 else self
-
-    def with_limit(self, name: str, limit_ms: float | None) -> "Chart":
-        """Drawn as a trace, so that the axis makes room for it."""
-        across = [value for trace in self.traces for value in trace["y" if name == "x" else "x"] if value is not None]
-        if limit_ms and across:
-            ends = [across[0], across[-1]] if isinstance(across[0], str) else [min(across), max(across)]
-            x, y = ([limit_ms] * 2, ends) if name == "x" else (ends, [limit_ms] * 2)
-            line = {"color": COLOURS[-1], "dash": "dot", "width": 1.5}
-            self.traces.append(
-                {"x": x, "y": y, "name": f"limit {milliseconds(limit_ms)}", "mode": "lines", "line": line}
-            )
-        return self
-
-    def figure(self) -> dict[str, Any]:
-        self.axis("x", title={"text": escape(self.x_title)}).axis("y", title={"text": escape(self.y_title)})
-        return {"data": self.traces, "layout": {"showlegend": len(self.traces) > 1} | self.layout}
+    height: int = 270
 
 
-def values(numbers: Any) -> list[Any]:
-    """Five significant digits keep a page small. NaN becomes a gap."""
-    return [
-        escape(n) if isinstance(n, str) else None if n is None or n != n else float(f"{n:.5g}") for n in list(numbers)
-    ]
+def rounded(values: Iterable[Value]) -> list[Value]:
+    """Five significant digits keep a page small. NaN is written as null, which is drawn as a gap."""
+    return [value if value is None or isinstance(value, str) else float(f"{value:.5g}") for value in values]
 
 
-def series(index: int, name: str, x: Any, y: Any, mode: str = "lines", **more: Any) -> Trace:
-    colour = COLOURS[index % len(COLOURS)]
-    line = {"color": colour, "dash": DASHES[index % len(DASHES)], "width": 2} | more.pop("line", {})
-    marker = {"color": colour, "symbol": SYMBOLS[index % len(SYMBOLS)], "size": 8} | more.pop("marker", {})
-    return {"x": values(x), "y": values(y), "name": escape(name), "mode": mode, "line": line, "marker": marker, **more}
+def limit_lines(axis: Literal["x", "y"], limits_ms: Iterable[float | None]) -> list[Line]:
+    return [Line(axis, limit, f"limit {milliseconds(limit)}") for limit in sorted(set(filter(None, limits_ms)))[:4]]

@@ -10,23 +10,27 @@ Tone = Literal["good", "bad", "plain"]
 class Cell:
     text: str
     tone: Tone = "plain"
-    detail: str = ""  # smaller, and left out where there is no room
-    link: str = ""
+    detail: str = ""  # in smaller type, and left out of the terminal's tables
+    link: str = ""  # the relative path of another report
+    anchor: str = ""  # where the link leads within this page, if that report is missing
+
+
+Row = list[Cell | str]
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
     header: list[str]
-    rows: list[list[Cell | str]]
+    rows: list[Row]
     note: str = ""
-    numeric: bool = True  # all columns but the first are set to the right
+    numeric: bool = True  # all columns but the first are right-aligned
 
     def cells(self) -> list[list[Cell]]:
         return [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in self.rows]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Overview:
     """A report's first screen."""
 
@@ -39,3 +43,13 @@ class Overview:
     tiles: list[tuple[str, Cell]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+
+
+def verdict_cell(met: bool | None, detail: str = "") -> Cell:
+    if met is None:
+        return Cell("", detail=detail)
+    return Cell("PASS", "good", detail) if met else Cell("FAIL", "bad", detail)
+
+
+def sentences(*parts: str | None) -> str:
+    return " ".join(filter(None, parts))

@@ -1,103 +1,125 @@
-"""A run for other tools: a spreadsheet, a pull request, Perfetto."""
+"""Results for other tools: a spreadsheet, a pull request, Perfetto."""
 
 import heapq
 import re
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import msgspec
+import pandas as pd
+from msgspec import Struct
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import plain
-from cbench.harness.report.content import Overview, Table
-from cbench.harness.report.run_charts import phases
+from cbench.harness.metrics import REQUEST_LATENCIES
+from cbench.harness.report.content import Cell, Overview, Table
+from cbench.harness.report.phases import PHASES, request_phases
 from cbench.harness.results.folder import replacing, write_text
 
+# Columns keep their places; a latency that is not listed here follows them.
 _CSV_COLUMNS = ["id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "prompt_tokens", "output_tokens"]
-_CSV_LATENCIES = ["queue_s", "ttft_s", "ttft_from_send_s", "tpot_s", "max_itl_s", "e2e_s", "preempted_s"]
+_CSV_COLUMNS += ["queue_s", "ttft_s", "ttft_from_send_s", "tpot_s", "max_itl_s", "e2e_s", "preempted_s", "preemptions"]
 _STEP_COUNTERS = {"requests": ["running", "waiting", "swapped"], "KV tokens": ["kv_used_tokens"]}
+_ENGINE, _REQUESTS = 1, 2  # Perfetto's process ids
 
 
-def write_csv(judged: RequestMetrics, path: Path) -> None:
-    table = judged.table[[*_CSV_COLUMNS, *_CSV_LATENCIES, "preemptions"]].astype(
-        {"prompt_tokens": "Int64", "preemptions": "Int64"}
-    )
+def write_csv(metrics: RequestMetrics, path: Path) -> None:
+    columns = list(dict.fromkeys([*_CSV_COLUMNS, *(f"{name}_s" for name in REQUEST_LATENCIES)]))
+    table = metrics.table[columns].astype({"prompt_tokens": "Int64", "preemptions": "Int64"}).assign(good=metrics.good)
     for column in ("class", "error"):  # a spreadsheet would read these as formulas, numbers or dates
         table[column] = table[column].str.replace(r"^(?=[\s=+\-@.\d])", "'", regex=True)
     with replacing(path) as partial:
-        table.assign(good=judged.good).to_csv(partial, index=False, encoding="utf-8-sig", float_format="%.6f")
+        table.to_csv(partial, index=False, encoding="utf-8-sig", float_format="%.6f")
 
 
-def write_markdown(overview: Overview, more: list[Table], path: Path) -> None:
-    lines = [f"# {_text(overview.title)}{' (simulated)' * overview.simulated}", "", _text(overview.subtitle), ""]
-    lines += [f"**{_text(overview.verdict)}** {_text(overview.explanation)}".rstrip(), ""]
-    lines += [
-        f"- {label}: {_text(cell.text)}" + (f" ({_text(cell.detail)})" if cell.detail else "")
-        for label, cell in overview.tiles
-    ]
-    lines += [f"- ⚠ {_text(warning)}" for warning in overview.warnings]
-    for table in (*overview.tables, *more):
-        rows = [[_text(cell.text) for cell in row] for row in table.cells()]
-        header = [_text(name) for name in table.header] or [""] * len(rows[0])
-        rule = ["---", *["---:" if table.numeric else "---"] * (len(header) - 1)]
-        lines += ["", f"## {_text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in (header, rule, *rows))]
-        lines += ["", _text(table.note)] if table.note else []
+def write_markdown(overview: Overview, more: list[Table], folded: list[Table], path: Path) -> None:
+    """The tables in `folded` go behind one disclosure, to keep a pull request's comment short."""
+    title = f"{overview.title} (simulated)" if overview.simulated else overview.title
+    lines = [f"# {_escape(title)}", "", _escape(overview.subtitle), ""]
+    lines += [f"**{_escape(overview.verdict)}** {_escape(overview.explanation)}".rstrip(), ""]
+    lines += [f"- {label}: {_cell(cell)}" for label, cell in overview.tiles]
+    lines += [f"- ⚠ {_escape(warning)}" for warning in overview.warnings]
+    lines += [line for table in (*overview.tables, *more) for line in _table(table)]
+    if folded:
+        lines += ["", "<details><summary>Details</summary>"]
+        lines += [line for table in folded for line in _table(table)]
+        lines += ["", "</details>"]
     write_text(path, "\n".join(lines) + "\n")
 
 
-def _text(text: str) -> str:
+def _table(table: Table) -> list[str]:
+    rows = [[_cell(cell) for cell in row] for row in table.cells()]
+    if not rows:
+        return []
+    header = [_escape(name) for name in table.header] or [""] * len(rows[0])
+    rule = ["---", *["---:" if table.numeric else "---"] * (len(header) - 1)]
+    lines = ["", f"## {_escape(table.title)}", "", *(f"| {' | '.join(row)} |" for row in (header, rule, *rows))]
+    return [*lines, "", _escape(table.note)] if table.note else lines
+
+
+def _cell(cell: Cell) -> str:
+    return _escape(f"{cell.text} ({cell.detail})" if cell.text and cell.detail else cell.text or cell.detail)
+
+
+def _escape(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~#!@$])", r"\\\1", plain(text).replace("\n", " "))
 
 
-def write_perfetto(judged: RequestMetrics, path: Path) -> None:
+class TraceEvent(Struct, omit_defaults=True):
+    """In Chrome's trace event format. Times are microseconds."""
+
+    ph: str
+    pid: int
+    name: str
+    args: dict[str, object]
+    tid: int | None = None
+    ts: int | None = None
+    dur: int | None = None
+
+
+def write_perfetto(metrics: RequestMetrics, path: Path) -> None:
+    """The engine's steps on one track, and requests on as few tracks as hold them without overlap."""
+    steps = metrics.run.steps
+    origin_s = min(0.0, steps["start_s"].min()) if steps is not None else 0.0
+    names = {_ENGINE: "engine", _REQUESTS: "requests"}
+    groups = (
+        (TraceEvent("M", process, "process_name", {"name": name}) for process, name in names.items()),
+        () if steps is None else _step_events(steps, origin_s),
+        _request_events(metrics, origin_s),
+    )
     with replacing(path) as partial, partial.open("wb") as file:
-        for index, event in enumerate(_trace_events(judged)):
-            file.write((b",\n" if index else b'{"displayTimeUnit":"ms","traceEvents":[\n') + msgspec.json.encode(event))
+        file.write(b'{"displayTimeUnit":"ms","traceEvents":[\n')
+        for index, event in enumerate(event for group in groups for event in group):
+            file.write((b",\n" if index else b"") + msgspec.json.encode(event))
         file.write(b"\n]}\n")
 
 
-def _trace_events(judged: RequestMetrics) -> Iterator[dict[str, Any]]:
-    """The engine's steps on one track, and requests on as few tracks as hold them without overlap."""
-    origin = min(0.0, judged.run.steps["start_s"].min() if judged.run.steps is not None else 0)
+def _span(process: int, track: int, name: str, start_s: float, end_s: float, args: dict[str, object]) -> TraceEvent:
+    start_us = round(start_s * 1e6)
+    return TraceEvent("X", process, name, args, track, start_us, round(end_s * 1e6) - start_us)
 
-    def span(process: int, track: int, name: str, start: float, end: float, args: dict[str, Any]) -> dict[str, Any]:
-        begin = round((start - origin) * 1e6)
-        return {
-            "ph": "X",
-            "pid": process,
-            "tid": track,
-            "name": name,
-            "ts": begin,
-            "dur": round((end - origin) * 1e6) - begin,
-            "args": args,
-        }
 
-    for process, name in enumerate(("engine", "requests"), 1):
-        yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
-    for step in () if judged.run.steps is None else (row._asdict() for row in judged.run.steps.itertuples(index=False)):
-        kind = (
-            "mixed"
-            if step["prefill_tokens"] and step["decode_tokens"]
-            else "prefill"
-            if step["prefill_tokens"]
-            else "decode"
-        )
-        event = span(
-            1, 1, kind, step["start_s"], step["start_s"] + step["duration_s"], {k: v for k, v in step.items() if v}
-        )
+def _step_events(steps: pd.DataFrame, origin_s: float) -> Iterator[TraceEvent]:
+    for step in (row._asdict() for row in steps.itertuples(index=False)):
+        kind = "decode" if not step["prefill_tokens"] else "mixed" if step["decode_tokens"] else "prefill"
+        start_s, args = step["start_s"] - origin_s, {name: value for name, value in step.items() if value}
+        event = _span(_ENGINE, 1, kind, start_s, start_s + step["duration_s"], args)
         yield event
         for name, fields in _STEP_COUNTERS.items():
-            yield {
-                "ph": "C",
-                "pid": 1,
-                "name": name,
-                "ts": event["ts"],
-                "args": {field: step[field] for field in fields},
-            }
-    busy: list[tuple[float, int]] = []
-    for row, about in enumerate(judged.table[["id", "class", "outcome", "output_tokens"]].to_dict("records")):
-        if own := phases(judged, row):
-            track = heapq.heappop(busy)[1] if busy and busy[0][0] <= own[0][1] else len(busy) + 1
-            heapq.heappush(busy, (own[-1][2], track))
-            yield from (span(2, track, name, start, end, about) for name, start, end in own)
+            yield TraceEvent("C", _ENGINE, name, {field: step[field] for field in fields}, ts=event.ts)
+
+
+def _request_events(metrics: RequestMetrics, origin_s: float) -> Iterator[TraceEvent]:
+    args = metrics.table[["id", "class", "outcome", "output_tokens"]].to_dict("records")
+    arrivals, phases = (metrics["scheduled_s"] - origin_s).tolist(), request_phases(metrics)
+    all_phases = zip(phases.row.tolist(), phases.phase.tolist(), (phases.end_s - origin_s).tolist(), strict=True)
+    busy_until: list[tuple[float, int]] = []
+    for row, its_phases in groupby(all_phases, itemgetter(0)):
+        start_s = arrivals[row]
+        track = heapq.heappop(busy_until)[1] if busy_until and busy_until[0][0] <= start_s else len(busy_until) + 1
+        for _, phase, end_s in its_phases:
+            yield _span(_REQUESTS, track, PHASES[phase], start_s, end_s, args[row])
+            start_s = end_s
+        heapq.heappush(busy_until, (start_s, track))

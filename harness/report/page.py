@@ -1,5 +1,8 @@
-"""Renders a report as one HTML file that needs nothing beside it."""
+"""Renders a report as HTML. A page needs nothing beside it, except that the runs in a study share one script."""
 
+import gzip
+import json
+from base64 import b64encode
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
@@ -8,10 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 from markupsafe import Markup
+from msgspec import Struct
+from numpy.typing import NDArray
 
 from cbench.harness.report.charts import Chart
-from cbench.harness.report.content import Overview, Table
+from cbench.harness.report.content import Cell, Overview, Table
+from cbench.harness.results.folder import write_text
+
+SHARED_SCRIPT = "plotly.packed.js"
+_SCRIPTS = ("page.js", "charts.js", "limits.js", "requests.js")
+_GLOSSARY = (
+    "TTFT is the time from a request's scheduled arrival to its first token, and E2E to its last. ITL is the gap "
+    "between streamed tokens, and TPOT is a request's mean time per output token after the first. Attainment is the "
+    "fraction of requests within their limits, and goodput is their rate."
+)
 
 
 @dataclass(frozen=True)
@@ -19,29 +34,81 @@ class Section:
     title: str
     charts: list[Chart] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
-    small_tables: list[Table] = field(default_factory=list)
-    points: list[str] = field(default_factory=list)
-    what_if: dict[str, Any] | None = None
+    small_tables: list[Table] = field(default_factory=list)  # side by side
+    folded_tables: dict[str, Table] = field(default_factory=dict)  # by anchor
+    bullets: list[str] = field(default_factory=list)
+    note: str = ""
+    what_if: Struct | None = None  # for limits.js
+    requests: Struct | None = None  # for requests.js
+    end_s: float | None = None  # makes it the section of charts over time, which zoom together
 
     def __bool__(self) -> bool:
-        return bool(self.charts or self.tables or self.small_tables or self.points or self.what_if)
+        tables = self.tables or self.small_tables or self.folded_tables
+        return bool(self.charts or tables or self.bullets) or self.what_if is not None or self.requests is not None
 
 
-def render(overview: Overview, sections: list[Section]) -> str:
-    return _template().render(overview=overview, sections=list(filter(None, sections)))
+@dataclass(frozen=True)
+class Page:
+    overview: Overview
+    sections: list[Section] = field(default_factory=list)
+    lead_charts: list[Chart] = field(default_factory=list)  # above the overview's tables
+    parent: Cell | None = None  # a link to the study that it belongs to
+    shared_script: str | None = None  # the relative path of the study's copy of Plotly
+
+
+class PackedArray(Struct):
+    dtype: str
+    data: str
+
+
+def pack_array(values: NDArray[Any], dtype: str) -> PackedArray:
+    return PackedArray(dtype, _pack(values.astype(dtype).tobytes()))
+
+
+def write_page(page: Page, path: Path) -> None:
+    template = _environment().get_template("report.html")
+    write_text(path, template.render(page=page, path=f"/{path.resolve().parent.name}/{path.name}"))
+
+
+def write_shared_script(folder: Path) -> None:
+    if not (folder / SHARED_SCRIPT).exists():
+        write_text(folder / SHARED_SCRIPT, _packed_plotly())
+
+
+def overview_html(overview: Overview) -> str:
+    """A fragment with no scripts, for a notebook."""
+    return _environment().get_template("notebook.html").render(overview=overview)
+
+
+def _pack(data: bytes) -> str:
+    return b64encode(gzip.compress(data, compresslevel=2, mtime=0)).decode()
 
 
 @cache
-def _template() -> jinja2.Template:
-    folder, plotly = files("cbench.templates"), find_spec("plotly")
-    assert plotly and plotly.origin
+def _packed_plotly() -> Markup:
+    package = find_spec("plotly")  # importing it is slow, and only its script is needed
+    assert package and package.origin
+    script = (Path(package.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+    return Markup(f"/* plotly.js (MIT licence), gzipped */ window.packedPlotly = {json.dumps(_pack(script))};")
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    def read(name: str) -> str:
+        return (files("cbench.templates") / name).read_text("utf-8")
+
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.FunctionLoader(read),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    assets = {
-        name.replace(".", "_"): (folder / name).read_text("utf-8") for name in ("report.css", "charts.js", "limits.js")
+    environment.policies["json.dumps_function"] = lambda value, **_: msgspec.json.encode(value).decode()
+    environment.globals |= {
+        "style": Markup(read("report.css")),
+        "script": Markup("\n".join(map(read, _SCRIPTS))),
+        "packed_plotly": _packed_plotly,
+        "glossary": _GLOSSARY,
     }
-    assets["plotly_js"] = (Path(plotly.origin).parent / "package_data" / "plotly.min.js").read_text("utf-8")
-    environment.globals |= {name: Markup(text) for name, text in assets.items()}
-    return environment.from_string((folder / "report.html").read_text("utf-8"))
+    return environment

@@ -71,6 +71,14 @@ class ClassInfo(Struct):
         return same_limits and self.attainment == other.attainment
 
 
+class StudyLink(Struct):
+    """The study that a run belongs to."""
+
+    kind: str
+    label: str  # what sets this run apart from the study's others
+    root: str  # the study's folder, relative to the run's
+
+
 class RunInfo(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
@@ -87,6 +95,8 @@ class RunInfo(Struct, kw_only=True):
     starved_after_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None
     warnings: list[RunWarning] = field(default_factory=list, name="notices")
+    tags: dict[str, str] = {}
+    study: StudyLink | None = None
 
     @property
     def period_s(self) -> float | None:

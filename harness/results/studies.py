@@ -1,4 +1,4 @@
-"""The content of sweep.json, capacity.json, tune.json and compare.json.
+"""The content of sweep.json, capacity.json, tune.json, compare.json and history.json.
 
 Every field that a release adds has a default, so that older files still decode.
 """
@@ -122,6 +122,7 @@ class SweepResult(LoadStudy, kw_only=True):
     reason: str = ""  # why the best point is the best, and why any others tie with it
     points: list[SweepPoint]
     simulated_points: list[SweepPoint] = []
+    price_per_gpu_hour: float | None = None
     probe: ProbeResult = field(default_factory=ProbeResult)
     fingerprint: str = ""
     inputs: dict[str, str] = {}  # a digest of each input, for --resume
@@ -225,15 +226,55 @@ class Comparison(Struct, kw_only=True):
     too_little_data: list[str] = []  # gated metrics whose interval cannot rule out a regression
 
 
+class ComparedSweep(Struct):
+    name: str
+    price_per_gpu_hour: float | None
+    result: SweepResult
+
+
 class CompareResult(Study, kw_only=True):
     kind = "compare"
     comparisons: list[Comparison]
-    confidence: float
-    min_effect: float
+    confidence: float | None = None
+    min_effect: float | None = None
+    sweeps: list[ComparedSweep] = []  # in place of comparisons, when the sides are sweeps over concurrency
+    reports: dict[str, str] = {}  # the relative path of each side's report
+
+
+class HistoryRun(Struct):
+    folder: str  # relative to the history's own folder
+    started: str
+    tags: dict[str, str]
+    met: bool | None
+    metrics: dict[str, float]  # attainment is that of the worst class
+
+
+class HistoryChange(Struct):
+    run: int  # the index of the first run at the new level
+    metric: str
+    before: float  # the medians of the runs on each side
+    after: float
+    verdict: Literal["better", "worse"]
+
+
+class HistoryGroup(Struct):
+    """The runs of one configuration, oldest first."""
+
+    name: str
+    config: RunConfig
+    settings: dict[str, object]  # what sets it apart from the other groups of its workload
+    runs: list[HistoryRun]
+    changes: list[HistoryChange]
+
+
+class HistoryResult(Study, kw_only=True):
+    kind = "history"
+    source: str  # the folder of runs
+    groups: list[HistoryGroup]
 
 
 STUDIES: dict[str, type[Study]] = {
-    study.kind: study for study in (SweepResult, CapacityResult, TuneResult, CompareResult)
+    study.kind: study for study in (SweepResult, CapacityResult, TuneResult, CompareResult, HistoryResult)
 }
 
 

@@ -175,6 +175,7 @@ class Summary(GroupSummary, kw_only=True):
     name: str
     started: str
     status: Status
+    tags: dict[str, str] = {}
     config: RunConfig
     contract: Contract
     slo: RunSlo

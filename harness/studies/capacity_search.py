@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec.structs import asdict
@@ -19,6 +19,7 @@ from cbench.harness.results.studies import Bounds, CapacityProbe, PointMetrics
 from cbench.harness.results.summary import Summary
 from cbench.harness.studies.load_levels import LoadLevels
 from cbench.harness.studies.measure import RunSpec, StopRule, measure, save, simulate
+from cbench.harness.studies.output import link_to_study
 from cbench.harness.studies.points import point_metrics
 from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run_config import RunOptions
@@ -27,6 +28,7 @@ from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.units import MAX_RATE
+from cbench.harness.workload.spec.workload import Workload
 
 MAX_LEVELS = 24
 _LEVEL_ERROR = 0.03  # a probe is long enough once its noise is worth this fraction of the load
@@ -210,8 +212,14 @@ class CapacitySearch:
             seed = (seed + 1) * 1000 + self.runs
         workload = self._levels.at(level, size, seed)
         name = f"{len(self.probes) + 1:02}-{self._levels.search}={level:g}"
-        out = self._folder / name if self._folder else None
-        return RunSpec(workload, build_schedule(workload), self._run_options, out, self._describe(level))
+        return self._spec_for(workload, name, self._describe(level))
+
+    def _spec_for(self, workload: Workload, folder_name: str, label: str) -> RunSpec:
+        spec = RunSpec(workload, build_schedule(workload), self._run_options, label=label)
+        if not self._folder:
+            return spec
+        out = self._folder / folder_name
+        return replace(spec, out=out, study=link_to_study(self._folder, "capacity search", out, label))
 
     def _describe(self, level: float) -> str:
         if self._levels.search == "concurrency":
@@ -277,8 +285,7 @@ class CapacitySearch:
         alone = traffic.model_copy(update={"arrival": Arrival(concurrency=1), "turns": turns})
         length = {"requests": count, "duration": None, "min_requests": None, "max_concurrency": None}
         idle = workload.model_copy(update=length | {"classes": [alone]})
-        out = self._folder / f"{len(self.probes) + 1:02}-idle" if self._folder else None
-        spec = RunSpec(idle, build_schedule(idle), self._run_options, out, "One request at a time")
+        spec = self._spec_for(idle, f"{len(self.probes) + 1:02}-idle", "One request at a time")
         verdict = judge_load([self._run(spec, None)[0]], steady_only=False)
         if verdict.passed or not verdict.significant:
             return False

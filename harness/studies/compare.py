@@ -1,6 +1,7 @@
 """`cbench compare`: what changed between runs, and whether it is a regression."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from cbench.harness.analysis.comparison import (
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import milliseconds, number, percent, suggestion
+from cbench.harness.formatting import UNIT_FORMATS, percent, suggestion
 from cbench.harness.metrics import METRICS
-from cbench.harness.results.folder import INFO, check_unused, new_folder
+from cbench.harness.results.folder import INFO, REPORT, check_unused, new_folder
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import (
     ComparedSide,
@@ -30,6 +31,7 @@ from cbench.harness.results.studies import (
 )
 from cbench.harness.results.vllm_results import read_vllm_results
 from cbench.harness.studies.output import write_study
+from cbench.harness.studies.overlay import are_sweeps, overlay
 from cbench.harness.studies.points import point_metrics
 
 GATED = (
@@ -41,17 +43,24 @@ GATED = (
     "goodput_per_s",
     "attainment",
 )
-_FORMATS = {"ms": milliseconds, "per_s": number, "fraction": percent}
 
 
 def compare(
-    names: Sequence[str], out: Path | None = None, metrics: Sequence[str] = (), min_effect: float = 0.05
+    names: Sequence[str],
+    out: Path | None = None,
+    metrics: Sequence[str] = (),
+    min_effect: float = 0.05,
+    prices: Sequence[float] = (),
 ) -> tuple[Path, CompareResult]:
     """Compares each later side with the first. `metrics` are those that may regress."""
     if len(names) < 2:
         raise BadInput("compare needs at least two runs, like: cbench compare results/before results/after")
     if unknown := sorted(set(metrics) - set(METRICS)):
         raise BadInput(f"--metric {unknown[0]} is not known; {suggestion(unknown[0], METRICS)}")
+    if are_sweeps(names):
+        return overlay(names, out, prices)
+    if prices:
+        raise BadInput("--price is for comparing sweeps over --concurrency; leave it out")
     check_unused(out)
     sides = [_Side(name) for name in names]
     result = CompareResult(
@@ -62,6 +71,9 @@ def compare(
         notes=_notes(sides),
     )
     folder = new_folder(out, "compare")
+    result.reports = {
+        side.name: os.path.relpath(side.paths[0] / REPORT, folder) for side in sides if side.paths[0].is_dir()
+    }
     write_study(folder, result)
     return folder, result
 
@@ -153,7 +165,7 @@ def _slo_regression(a: _Side, b: _Side, name: str, *, has_classes: bool) -> Regr
 
 def _metric_regression(traffic_class: str | None, name: str, change: MetricChange) -> Regression:
     metric = METRICS[name]
-    show, whose = _FORMATS[metric.unit], f" of {traffic_class}" if traffic_class else ""
+    show, whose = UNIT_FORMATS[metric.unit], f" of {traffic_class}" if traffic_class else ""
     message = f"{metric.label}{whose} went from {show(change.a)} to {show(change.b)}"
     return Regression(_qualified(traffic_class, name), traffic_class, name, change.change, message)
 

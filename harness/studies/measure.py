@@ -38,6 +38,7 @@ class RunSpec:
     options: RunOptions = field(default_factory=RunOptions)
     out: Path | None = None
     label: str = "Running"
+    study: files.StudyLink | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class _Recorder:
         target.prepare(schedule)
         self._target, self._spec, self._should_stop = target, spec, should_stop
         self.info = run_info(workload, schedule, target, spec.options)
+        self.info.study = spec.study
         self.live = LiveMetrics(self.info.classes, schedule.num_requests, schedule.offered_s or workload.duration)
         self.stop = threading.Event()
         self.failed = False

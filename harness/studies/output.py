@@ -1,14 +1,14 @@
 """Writes what is derived from a run's records or a study's result: summaries, histograms and reports."""
 
+import os
 from pathlib import Path
-
-import msgspec
 
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.metrics import HEADLINE_LATENCIES
+from cbench.harness.report.page import write_page, write_shared_script
 from cbench.harness.report.run_page import run_page
-from cbench.harness.report.study_pages import STUDY_PAGES
+from cbench.harness.report.study_pages import study_page
 from cbench.harness.results import folder as files
 from cbench.harness.results.histograms import write_histograms
 from cbench.harness.results.run import read_run, write_records
@@ -16,19 +16,26 @@ from cbench.harness.results.studies import Study
 from cbench.harness.results.summary import Summary
 
 
-def rebuild_run(folder: Path) -> Summary:
-    return write_run(folder, request_metrics(read_run(folder)), with_records=(folder / files.JOURNAL).exists())
+def rebuild_run(folder: Path, *, standalone: bool = False) -> Summary:
+    metrics = request_metrics(read_run(folder))
+    return write_run(folder, metrics, with_records=(folder / files.JOURNAL).exists(), standalone=standalone)
 
 
-def write_run(folder: Path, metrics: RequestMetrics, *, with_records: bool) -> Summary:
+def write_run(folder: Path, metrics: RequestMetrics, *, with_records: bool, standalone: bool = False) -> Summary:
     if with_records:
         write_records(folder, metrics.run, metrics.good)
     summary = summarize(metrics)
     files.write_json(folder / files.SUMMARY, summary)
     latencies = ((name, metrics.latencies(name, metrics.all_rows)) for name in HEADLINE_LATENCIES)
     write_histograms(folder, metrics.run.info, latencies)
-    files.write_text(folder / files.REPORT, run_page(metrics, msgspec.to_builtins(summary)))
+    write_page(run_page(metrics, summary, standalone=standalone), folder / files.REPORT)
     return summary
+
+
+def link_to_study(study_folder: Path, kind: str, run_folder: Path, label: str) -> files.StudyLink:
+    """For a run's RunSpec. Its report then links back to the study, and uses the study's one copy of Plotly."""
+    write_shared_script(study_folder)
+    return files.StudyLink(kind, label, os.path.relpath(study_folder, run_folder))
 
 
 def checkpoint_study(folder: Path, study: Study) -> None:
@@ -42,4 +49,4 @@ def write_study(folder: Path, study: Study) -> None:
 
 
 def write_study_report(folder: Path, study: Study) -> None:
-    files.write_text(folder / files.REPORT, STUDY_PAGES[study.kind](msgspec.to_builtins(study)))
+    write_page(study_page(study), folder / files.REPORT)

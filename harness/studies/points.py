@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import astuple
 
 from cbench.harness.analysis.statistics import half_width
-from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILES
+from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILE_LIMITS, PERCENTILES
 from cbench.harness.results.studies import PointClass, PointMetrics
 from cbench.harness.results.summary import ClassSlo, SteadyState, Summary
 
@@ -37,7 +37,7 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         output_tokens_per_s=mean(lambda summary: summary.throughput.output_tokens_per_s),
         offered_per_s=mean(lambda summary: summary.client.achieved_rate_per_s),
         steady_state=_mean_steady_state(summaries),
-        latency_ms={name: latency_ms(name) for name in HEADLINE_LATENCIES},
+        latency_ms={name: latency_ms(name) for name in dict.fromkeys((*HEADLINE_LATENCIES, *PERCENTILE_LIMITS))},
         worst_ratio=mean(_worst_ratio) or 0.0,
         noise=_noise(summaries),
         top_cause=first.causes[0].label if first.causes else None,

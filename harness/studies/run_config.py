@@ -1,7 +1,7 @@
 """What is recorded of a run before it starts: its configuration as data, and the same facts described for readers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -28,12 +28,13 @@ class RunOptions:
     starved_after_s: float | None = None
     gpus: int | None = None  # behind a URL
     probe: ProbeResult | None = None
+    tags: dict[str, str] = field(default_factory=dict)
 
 
 def run_options(options: StudyOptions) -> RunOptions:
     starved_after = options.source.starved_after
     starved_after_s = parsed("--starved-after", starved_after, parse_duration) if starved_after else None
-    return RunOptions(options.source.same_prompts, starved_after_s, options.target.gpus)
+    return RunOptions(options.source.same_prompts, starved_after_s, options.target.gpus, tags=options.source.tags())
 
 
 def cbench_version() -> str:
@@ -57,6 +58,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
         offered_s=schedule.offered_s,
         concurrency=sum(stream.concurrency for stream in schedule.measured) or None,
         starved_after_s=options.starved_after_s,
+        tags=options.tags,
         warnings=warnings + (probe_warnings(options.probe) if options.probe else []),
     )
 

@@ -27,7 +27,8 @@ from cbench.harness.results.studies import (
 from cbench.harness.results.summary import Summary
 from cbench.harness.studies.grid import LADDER, GridPoint, budget_ladder, grid_points, split_axes, workload_at
 from cbench.harness.studies.measure import RunResult, RunSpec, measure
-from cbench.harness.studies.output import checkpoint_study, write_study
+from cbench.harness.studies.output import checkpoint_study, link_to_study, write_study
+from cbench.harness.studies.overlay import parse_prices
 from cbench.harness.studies.parallel import measure_all
 from cbench.harness.studies.point_capacity import CapacityTask, find_capacities
 from cbench.harness.studies.points import limits_ms, point_metrics
@@ -58,6 +59,7 @@ class SweepOptions:
     shortlist: int | None = None
     resume: bool = False
     check: bool = False
+    price: str | None = None  # dollars for a GPU-hour
 
 
 def sweep(options: StudyOptions, how: SweepOptions, progress: Progress) -> tuple[Path, SweepResult]:
@@ -83,6 +85,11 @@ class _Sweep:
         options, axes = split_axes(options, how.vary)
         self._how, self._progress, self._out = how, progress, options.out
         self._choice, self._run_options, self._notes = options.choice(), run_options(options), list[str]()
+        self._prices = parse_prices(how.price)
+        if len(self._prices) > 1:
+            raise BadInput("--price takes one price in a sweep, like --price 2.5")
+        if self._prices and self._choice.is_external and not self._run_options.gpus:
+            raise BadInput("--price is for one GPU, so it needs --gpus: how many stand behind the server")
         if how.shortlist and self._choice.is_external:
             raise BadInput("--shortlist simulates the bundled engine, so it cannot go with --url or --serve-cmd")
         if axes.get("token_budget") == [LADDER]:
@@ -226,7 +233,8 @@ class _Sweep:
         for place, (runs, folder) in enumerate(todo, 1):
             point = runs.grid_point
             spec = replace(self._specs[point.workload_keys], out=folder, label=f"{place}/{len(todo)} {point.label}")
-            jobs.append((choice.with_settings(point.settings), spec))
+            link = link_to_study(self._folder, "sweep", folder, point.label)
+            jobs.append((choice.with_settings(point.settings), replace(spec, study=link)))
         self._checkpoint()
         self._progress.log(_estimate([spec for _, spec in jobs], choice))
         outcomes = self._simulate(jobs) if choice.simulate else self._measure(jobs)
@@ -315,6 +323,7 @@ class _Sweep:
             config=first.config if first else None,
             contract=first.contract if first else None,
             limits_ms=limits_ms(first) if first else {},
+            price_per_gpu_hour=next(iter(self._prices), None),
             probe=self._probe,
             fingerprint=digest(self._inputs),
             inputs=self._inputs,

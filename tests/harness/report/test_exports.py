@@ -23,7 +23,7 @@ def test_text_stays_text_in_a_spreadsheet(exported):
 
 def test_the_markdown_summary_has_the_verdict_and_whole_tables(exported):
     text = (exported.folder / "summary.md").read_text()
-    assert "(simulated)" in text and "**The SLO was missed" in text and "| a\\|b\\* | 2 of 2 |" in text
+    assert "(simulated)" in text and "**SLO missed" in text and "| a\\|b\\* | 2 of 2 |" in text
 
 
 def test_the_perfetto_trace_has_every_step_and_no_overlap_on_a_track(exported):
@@ -32,6 +32,6 @@ def test_the_perfetto_trace_has_every_step_and_no_overlap_on_a_track(exported):
         if event["ph"] == "X":
             tracks[event["pid"], event["tid"]].append(event)
     assert len(tracks[1, 1]) == len(exported.steps) and "preempted" in {
-        e["name"] for own in tracks.values() for e in own
+        e["name"] for events in tracks.values() for e in events
     }
-    assert all(a["ts"] + a["dur"] <= b["ts"] for own in tracks.values() for a, b in pairwise(own))
+    assert all(a["ts"] + a["dur"] <= b["ts"] for events in tracks.values() for a, b in pairwise(events))

@@ -71,7 +71,7 @@ def test_replies_that_changed_are_counted(cbench, mock):
     assert (found["replies"], found["repeats"]) == (
         {"compared": 5, "identical": 3},
         [2, 2],
-    ) and "2 of 5 replies differ" in done.out
+    ) and "2 of 5 responses differ" in done.out
 
 
 @pytest.mark.parametrize("starts", [{}, {"start_times": [100 + n / 10 for n in range(50)]}])

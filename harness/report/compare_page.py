@@ -1,0 +1,239 @@
+"""The report of `cbench compare`, of runs or of sweeps."""
+
+from pathlib import PurePath
+
+from cbench.harness.formatting import UNIT_FORMATS, UNKNOWN, as_flags, number, percent, pluralize, value_range
+from cbench.harness.metrics import METRICS
+from cbench.harness.report import study_tables as shared
+from cbench.harness.report.charts import GREEN, GREY, RED, Axis, Chart, Line, Series, rounded
+from cbench.harness.report.configuration import describe_target, format_value, label, without_restatements
+from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.page import Page, Section
+from cbench.harness.report.sweep_page import point_table
+from cbench.harness.report.throughput_chart import NamedSweep, per_gpu, per_user, throughput_charts, total
+from cbench.harness.results.studies import ComparedSide, CompareResult, Comparison, MetricChange
+
+_TONES: dict[str, Tone] = {"better": "good", "worse": "bad"}
+_UNCLEAR = {"no_change": "no change", "too_little_data": "too little data", None: "not significant"}
+_MAX_NAMED = 4
+
+
+def compare_page(study: CompareResult) -> Page:
+    if study.sweeps:
+        return _sweeps_page(study)
+    sections = [Section("Changes", [chart for c in study.comparisons if (chart := _change_chart(c)).series])]
+    by_class = [
+        _metric_table(f"{_short(comparison.b)}: the class {name}", metrics)
+        for comparison in study.comparisons
+        for name, metrics in comparison.classes.items()
+    ]
+    return Page(_overview(study), [*sections, Section("By class", tables=by_class)])
+
+
+def _short(name: str) -> str:
+    return ",".join(PurePath(part).name or part for part in name.split(","))
+
+
+def _label(name: str) -> str:
+    """For a metric, which may follow its class and a dot."""
+    traffic_class, _, metric = name.rpartition(".")
+    text = METRICS[metric].label if metric in METRICS else metric.replace("slo", "the SLO").replace("_", " ")
+    return f"{text} of {traffic_class}" if traffic_class else text
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
+
+
+def _by_size(comparison: Comparison, verdict: str) -> list[str]:
+    """The metrics with this verdict, the largest change first."""
+    changes = dict(comparison.metrics)
+    for name, metrics in comparison.classes.items():
+        changes |= {f"{name}.{metric}": change for metric, change in metrics.items()}
+    chosen = [(name, change.change) for name, change in changes.items() if change.verdict == verdict]
+    chosen.sort(key=lambda pair: -abs(pair[1] or 0))
+    return [_label(name) + ("" if change is None else f" ({_signed(change)})") for name, change in chosen]
+
+
+def _signed(change: float) -> str:
+    return f"{change:+,.0%}" if abs(change) >= 0.0995 else f"{change:+.1%}"
+
+
+def _headline(comparison: Comparison, name: str) -> tuple[str, str]:
+    worse, better = _by_size(comparison, "worse"), _by_size(comparison, "better")
+    rest = sentences(f"Worse: {_listed(worse)}." if worse else None, f"Better: {_listed(better)}." if better else None)
+    if comparison.regressions:
+        details = comparison.regression_details
+        largest = details[0].message.rstrip(".") if details else _listed(list(map(_label, comparison.regressions)))
+        others = f", and {pluralize(len(details) - 1, 'more regression')}" if len(details) > 1 else ""
+        return f"{name} regressed: {largest}{others}.", rest
+    if worse or better:
+        kinds = [f"{word} on {found[0]}" for word, found in (("worse", worse), ("better", better)) if found]
+        return f"{name} is {' and '.join(kinds)}.", rest
+    if comparison.too_little_data:
+        return f"Too little data to say whether {name} differs.", ""
+    return f"{name} shows no significant change.", ""
+
+
+def _sides(study: CompareResult) -> dict[str, ComparedSide]:
+    return {name: side for c in study.comparisons for name, side in zip((c.a, c.b), c.sides, strict=False)}
+
+
+def _warnings(study: CompareResult) -> list[str]:
+    warnings = []
+    for comparison in study.comparisons:
+        name, responses = _short(comparison.b), comparison.responses
+        if comparison.too_little_data:
+            metrics = _listed(list(map(_label, comparison.too_little_data)))
+            warnings.append(
+                f"Too little data to rule out a regression of {percent(study.min_effect)} in {name}, on {metrics}. "
+                "Use longer runs or --repeats."
+            )
+        if responses and responses.identical < responses.compared:
+            warnings.append(
+                f"{responses.compared - responses.identical:,} of {responses.compared:,} responses differ in {name}."
+            )
+        if reason := next((change.reason for change in comparison.metrics.values() if change.reason), None):
+            warnings.append(f"Some metrics of {name} get no verdict: {reason}.")
+    sides_by_message: dict[str, list[str]] = {}
+    for name, side in _sides(study).items():
+        for warning in side.warnings:
+            sides_by_message.setdefault(warning.message, []).append(_short(name))
+    warnings += [f"{' and '.join(sides)}: {message}" for message, sides in sides_by_message.items()]
+    return [*warnings, *study.notes]
+
+
+def _overview(study: CompareResult) -> Overview:
+    comparisons = sorted(study.comparisons, key=lambda comparison: not comparison.regressions)
+    headlines = [_headline(comparison, _short(comparison.b)) for comparison in comparisons]
+    models = dict.fromkeys(filter(None, (side.config.target.model for side in _sides(study).values())))
+    tables = [_regression_table(study), _run_table(study)]
+    for comparison in study.comparisons:
+        title = f"{_short(comparison.b)} against {_short(comparison.a)}"
+        tables += [_difference_table(comparison), _metric_table(title, comparison.metrics, _method(comparison, study))]
+    return Overview(
+        title="Comparison",
+        subtitle=" · ".join([*models, f"against {comparisons[0].a}"]),
+        verdict=" ".join(verdict for verdict, _ in headlines),
+        tone="bad" if comparisons[0].regressions else "plain",
+        simulated=study.simulated,
+        explanation=headlines[0][1],
+        warnings=_warnings(study),
+        tables=[table for table in tables if table.rows],
+    )
+
+
+def _regression_table(study: CompareResult) -> Table:
+    rows: list[Row] = [
+        [_short(comparison.b), Cell(regression.message, "bad")]
+        for comparison in study.comparisons
+        for regression in comparison.regression_details
+    ]
+    note = f"Significant, and larger than {percent(study.min_effect)}; the largest first."
+    return Table("Regressions", [], rows, note, numeric=False)
+
+
+def _run_table(study: CompareResult) -> Table:
+    rows: dict[str, Row] = {}
+    for comparison in study.comparisons:
+        for index, name in enumerate((comparison.a, comparison.b)):
+            link = Cell(name, link=study.reports.get(name, ""))
+            side = comparison.sides[index] if comparison.sides else None
+            facts = [describe_target(side.config.target), verdict_cell(side.met)] if side else [UNKNOWN, UNKNOWN]
+            rows["AB"[index] + name] = ["AB"[index], link, str(comparison.repeats[index]), *facts]
+    return Table("Runs", ["", "folder", "runs", "target", "SLO"], list(rows.values()), numeric=False)
+
+
+def _method(comparison: Comparison, study: CompareResult) -> str:
+    responses = comparison.responses
+    return sentences(
+        "Paired request by request." if comparison.paired else "Not paired, since the schedules differ.",
+        f"Intervals are at {percent(study.confidence)} confidence.",
+        f"{responses.identical:,} of {responses.compared:,} responses are identical." if responses else None,
+    )
+
+
+def _verdict_text(change: MetricChange) -> str:
+    if change.verdict != "unclear":
+        return change.verdict
+    return "no verdict" if change.reason else _UNCLEAR[change.evidence]
+
+
+def _metric_table(title: str, metrics: dict[str, MetricChange], note: str = "") -> Table:
+    rows: list[Row] = []
+    for name, change in metrics.items():
+        format_ = UNIT_FORMATS[METRICS[name].unit] if name in METRICS else number
+        relative = UNKNOWN if change.change is None else _signed(change.change)
+        verdict = Cell(_verdict_text(change), _TONES.get(change.verdict, "plain"), change.reason or "")
+        interval = value_range(change.low, change.high, format_)
+        rows.append([_label(name), format_(change.a), format_(change.b), relative, interval, verdict])
+    return Table(title, ["", "A", "B", "change", "interval of B − A", ""], rows, note)
+
+
+def _difference_table(comparison: Comparison) -> Table:
+    differences = comparison.contract_differences
+    rows: list[Row] = [
+        [label(tuple(key.split("."))), format_value(differences[key].a), format_value(differences[key].b)]
+        for key in without_restatements(differences)
+    ]
+    title = f"What differs in {_short(comparison.b)}"
+    return Table(title, ["setting", "A", "B"], rows or [["nothing", "", ""]], numeric=False)
+
+
+def _change_chart(comparison: Comparison) -> Chart:
+    known = {name: change for name, change in comparison.metrics.items() if change.change is not None}
+    series = []
+    for style, verdict in ((GREEN, "better"), (RED, "worse"), (GREY, "unclear")):
+        if shown := {name: change for name, change in known.items() if change.verdict == verdict}:
+            changes = shown.values()
+            series.append(
+                Series(
+                    "not significant" if verdict == "unclear" else verdict,
+                    rounded(100 * change.difference / change.a for change in changes),
+                    [_label(name) for name in shown],
+                    style,
+                    "markers",
+                    x_low=rounded(None if c.low is None else 100 * c.low / c.a for c in changes),
+                    x_high=rounded(None if c.high is None else 100 * c.high / c.a for c in changes),
+                )
+            )
+    x = Axis(f"change from {_short(comparison.a)}", "percent")
+    y = Axis("", "category", categories=[_label(name) for name in reversed(known)])
+    return Chart(comparison.b, x, y, series, [Line("x", 0, "")], wide=True, height=120 + 22 * len(known))
+
+
+def _sweeps_page(study: CompareResult) -> Page:
+    sweeps = [NamedSweep(_short(side.name), side.result, side.price_per_gpu_hour) for side in study.sweeps]
+    if len({named.name for named in sweeps}) < len(sweeps):
+        sweeps = [named._replace(name=side.name) for named, side in zip(sweeps, study.sweeps, strict=True)]
+    knows_gpus = all(any(map(per_gpu, named.sweep.points)) for named in sweeps)
+    unit = "output tokens/s per GPU" if knows_gpus else "output tokens/s"
+    rate = per_gpu if knows_gpus else total
+    rows: list[Row] = []
+    peaks = {}
+    for (name, sweep, _), side in zip(sweeps, study.sweeps, strict=True):
+        row: Row = [Cell(name, detail=shared.subtitle(sweep), link=study.reports.get(side.name, ""))]
+        passing = [point for point in sweep.points if point.status == "complete" and point.met is not False]
+        if best := max(passing, key=lambda point: rate(point) or 0, default=None):
+            peaks[name] = rate(best) or 0
+            rows.append([*row, as_flags(best.settings), number(rate(best)), number(per_user(best))])
+        else:
+            rows.append([*row, "no point meets the SLO", UNKNOWN, UNKNOWN])
+    within = " within the SLO" if any(shared.has_slo(named.sweep) for named in sweeps) else ""
+    ranking = ", ".join(f"{name} {number(peaks[name])}" for name in sorted(peaks, key=lambda name: -peaks[name]))
+    warnings = [
+        f"{name}: {text}" for name, sweep, _ in sweeps for text in shared.study_warnings(sweep, sweep.points, "point")
+    ]
+    overview = Overview(
+        title="Comparison of sweeps",
+        subtitle=" · ".join(named.name for named in sweeps),
+        verdict=f"Peak {unit}{within}: {ranking}." if peaks else "No point of any sweep meets its SLO.",
+        tone="plain" if peaks else "bad",
+        simulated=study.simulated,
+        explanation="These are the best points measured; the differences are not tested for significance.",
+        warnings=[*study.notes, *warnings],
+        tables=[Table(f"Best point of each sweep{within}", ["sweep", "settings", unit, "tokens/s per user"], rows)],
+    )
+    tables = [point_table(sweep, sweep.points, name, link_prefix=None, price=price) for name, sweep, price in sweeps]
+    return Page(overview, [Section("Points", tables=tables)], list(throughput_charts(sweeps)))

@@ -1,0 +1,100 @@
+"""The requests of a run, packed for the page's table and timeline (templates/requests.js)."""
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+
+from cbench.harness.analysis.causes import CAUSES, split_misses
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.arrays import Mask
+from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
+from cbench.harness.report.charts import Line, limit_lines
+from cbench.harness.report.page import PackedArray, pack_array
+from cbench.harness.report.phases import PHASES, request_phases
+from cbench.harness.results.summary import Summary
+
+MAX_REQUESTS = 100_000
+_MAX_ERROR_TEXTS, _MAX_ERROR_LENGTH = 1000, 300
+_SLOWEST = 200  # for each latency, in a run that has to be sampled
+
+
+class RequestData(Struct):
+    columns: dict[str, PackedArray]
+    dictionaries: dict[str, list[str]]  # the texts for which a column holds codes
+    latencies: dict[str, PackedArray]  # in milliseconds, by label
+    phases: dict[str, PackedArray]
+    sort_by: str
+    ttft_limits: list[Line]
+
+
+def request_data(metrics: RequestMetrics, summary: Summary) -> RequestData:
+    table, slos = metrics.table, [group.slo for group in summary.classes.values()]
+    names = [
+        name
+        for name in REQUEST_LATENCIES
+        if (LATENCIES[name].headline and table[f"{name}_s"].notna().any()) or LATENCIES[name].min_limit_s
+    ]
+    shown, phases = _sample(metrics, names), request_phases(metrics)
+    errors = table["error"].fillna("").astype(str).str.slice(0, _MAX_ERROR_LENGTH)
+    errors = errors.where(errors.isin(["", *errors.unique()[:_MAX_ERROR_TEXTS]]), "see requests.parquet")
+    texts = {
+        "class": table["class"],
+        "outcome": table["outcome"],
+        "error": errors,
+        "slo": _slo_texts(metrics),
+        "cause": _main_causes(metrics, summary),
+    }
+    columns = {
+        "id": pack_array(np.flatnonzero(shown), "uint32"),
+        "arrival_s": pack_array(metrics["scheduled_s"][shown], "float64"),
+        "prompt_tokens": pack_array(
+            table["prompt_tokens"].fillna(table["asked_prompt_tokens"]).to_numpy()[shown], "float32"
+        ),
+        "output_tokens": pack_array(metrics["output_tokens"][shown], "float32"),
+        "preemptions": pack_array(metrics["preemptions"][shown], "float32"),
+        "num_phases": pack_array(np.bincount(phases.row, minlength=len(table))[shown], "uint32"),
+    }
+    dictionaries = {"phase": list(PHASES)}
+    for name, values in texts.items():
+        codes, unique = pd.factorize(values[shown], sort=True)
+        columns[name], dictionaries[name] = pack_array(codes, "uint8" if len(unique) < 256 else "uint32"), list(unique)
+    is_shown = shown[phases.row]
+    limiting = (summary.slo.limiting or "") if summary.slo.met is False else ""
+    return RequestData(
+        columns=columns,
+        dictionaries=dictionaries,
+        latencies={LATENCIES[name].label: pack_array(metrics[f"{name}_s"][shown] * 1e3, "float32") for name in names},
+        phases={
+            "phase": pack_array(phases.phase[is_shown], "uint8"),
+            "end_s": pack_array((phases.end_s - metrics["scheduled_s"][phases.row])[is_shown], "float32"),
+        },
+        sort_by=LATENCIES[limiting if limiting in names else "e2e"].label,
+        ttft_limits=limit_lines("y", [slo.limits_ms.get("ttft") for slo in slos]),
+    )
+
+
+def _sample(metrics: RequestMetrics, latencies: list[str]) -> Mask:
+    """An even sample, with the slowest requests by each latency."""
+    count = len(metrics.table)
+    if count <= MAX_REQUESTS:
+        return metrics.all_rows
+    shown = np.zeros(count, bool)
+    shown[np.linspace(0, count - 1, MAX_REQUESTS - _SLOWEST * len(latencies)).astype(int)] = True
+    for name in latencies:
+        shown[metrics.table[f"{name}_s"].nlargest(_SLOWEST).index] = True
+    return shown
+
+
+def _slo_texts(metrics: RequestMetrics) -> pd.Series:
+    verdicts = metrics.verdicts
+    exceeded = np.full(len(metrics.table), "", object)
+    for name, rows in verdicts.exceeded.items():
+        exceeded[rows] += f", over the {LATENCIES[name].label} limit"
+    return pd.Series(np.where(verdicts.missed, "FAIL" + exceeded, np.where(verdicts.counted, "PASS", "")))
+
+
+def _main_causes(metrics: RequestMetrics, summary: Summary) -> pd.Series:
+    causes = pd.Series("", metrics.table.index, object)
+    if summary.causes:
+        causes[metrics.verdicts.missed] = split_misses(metrics).idxmax(axis=1).map(CAUSES).to_numpy()
+    return causes

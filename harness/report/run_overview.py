@@ -1,0 +1,235 @@
+"""A run's first screen: the verdict, the headline metrics, and the tables of latencies and classes."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from cbench.harness.formatting import (
+    UNKNOWN,
+    capitalize,
+    milliseconds,
+    number,
+    per_second,
+    percent,
+    pluralize,
+    value_range,
+)
+from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES, percentile_name
+from cbench.harness.report.configuration import describe_target
+from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.results.summary import ClassSlo, GroupSummary, Interval, PercentileResult, SloResult, Summary
+
+
+def tail_percentile(latency: str) -> str:
+    """The percentile that stands for a latency where there is room for only one."""
+    return "p99" if LATENCIES[latency].per_event else "p95"
+
+
+def tail_label(latency: str) -> str:
+    return f"{LATENCIES[latency].label} {tail_percentile(latency)}"
+
+
+def limit_label(limit: str) -> str:
+    """For a name such as ttft, p99_ttft or queue_growth."""
+    if limit in LATENCIES:
+        return LATENCIES[limit].label
+    percentile, _, latency = limit.partition("_")
+    return f"{LATENCIES[latency].label} {percentile}" if latency in LATENCIES else limit.replace("_", " ")
+
+
+def column_latencies(limits: Iterable[str]) -> list[str]:
+    """The latencies of tables with a row for each class or point: all headline ones but the server's queue time."""
+    limited = {limit if limit in LATENCIES else limit.partition("_")[2] for limit in limits}
+    return [name for name in LATENCIES if name in limited or (name in HEADLINE_LATENCIES and name != "queue")]
+
+
+def format_date(iso: str) -> str:
+    return f"{datetime.fromisoformat(iso):%Y-%m-%d %H:%M %Z}".strip()
+
+
+def format_tags(tags: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in tags.items())
+
+
+def overview(summary: Summary, title: str | None = None) -> Overview:
+    verdict, tone = _verdict(summary)
+    facts = [describe_target(summary.config.target), format_date(summary.started), format_tags(summary.tags)]
+    tables = [_latency_table(summary), _class_table(summary), _percentile_table(summary)]
+    return Overview(
+        title=title or summary.name,
+        subtitle=" · ".join(filter(None, facts)),
+        verdict=verdict,
+        tone=tone,
+        simulated=summary.config.target.simulated,
+        explanation=_explanation(summary),
+        tiles=_tiles(summary),
+        warnings=[warning.message for warning in summary.warnings],
+        tables=[table for table in tables if table.rows],
+    )
+
+
+def _verdict(summary: Summary) -> tuple[str, Tone]:
+    slo, requests = summary.slo, summary.requests
+    partial = "" if summary.status == "complete" else " in this partial run"
+    if not requests.ok and not requests.cancelled:
+        return "No request succeeded.", "bad"
+    if slo.met is None or slo.worst_class is None:
+        declared = any(group.slo.limits_ms or group.slo.percentiles for group in summary.classes.values())
+        why = "No request with an SLO finished." if declared else "No SLO was declared."
+        return f"{requests.ok:,} of {pluralize(requests.scheduled, 'request')} succeeded{partial}. {why}", "plain"
+    worst = summary.classes[slo.worst_class].slo
+    if limit := worst.percentiles.get(slo.limiting or ""):
+        measured = (
+            f"{limit_label(slo.limiting or '')} {_percentile_value(limit)} (limit {milliseconds(limit.limit_ms)})"
+        )
+    else:
+        measured = f"{percent(worst.attainment)} attainment"
+        measured += f" (target {percent(worst.target)})" if worst.target else ""
+    if len(summary.classes) > 1:
+        with_slo = sum(group.slo.met is not None for group in summary.classes.values())
+        measured += f" in {'the worst class,' if with_slo > 1 else 'the class'} {slo.worst_class}"
+    return (f"SLO met{partial}: {measured}.", "good") if slo.met else (f"SLO missed{partial}: {measured}.", "bad")
+
+
+def _percentile_value(limit: PercentileResult) -> str:
+    return "infinite, from failures" if limit.value_ms is None and not limit.met else milliseconds(limit.value_ms)
+
+
+def _explanation(summary: Summary) -> str:
+    if summary.slo.met is not False:
+        return ""
+    exceeded = summary.slo.broken or {}
+    counts = [f"{count:,} exceeded the {limit_label(name)} limit" for name, count in exceeded.items() if count]
+    if summary.requests.failed:
+        counts.append(f"{summary.requests.failed:,} failed or were rejected")
+    top = summary.causes[0] if summary.causes else None
+    return sentences(
+        f"Of {pluralize(summary.requests.scheduled, 'request')}, {' and '.join(counts)}." if counts else None,
+        f"Main cause ({percent(top.share)}): {top.label}." if top else None,
+        (f"Try {top.options}." if top.options else top.advice) if top else None,
+    )
+
+
+def _interval(interval: Interval | None, format_: Callable[[float], str]) -> str:
+    return value_range(interval.low, interval.high, format_) if interval else ""
+
+
+def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
+    slo, requests, steady = summary.slo, summary.requests, summary.steady_state
+    tiles = []
+    if slo.attainment is not None and slo.worst_class is not None:
+        if steady and steady.goodput_per_s is not None:
+            detail = f"steady state; whole run {per_second(slo.goodput_per_s)}"
+            tiles.append(("Goodput", Cell(per_second(steady.goodput_per_s), detail=detail)))
+        else:
+            tiles.append(("Goodput", Cell(per_second(slo.goodput_per_s))))
+        worst = summary.classes[slo.worst_class]
+        whose = slo.worst_class if len(summary.classes) > 1 else ""
+        detail = ", ".join(filter(None, [whose, _interval(worst.intervals.get("attainment"), percent)]))
+        tiles.append(("Attainment", Cell(percent(worst.slo.attainment), detail=detail)))
+    whole_run = summary.throughput.output_tokens_per_s
+    if steady:
+        output = Cell(number(steady.output_tokens_per_s), detail=f"steady state; whole run {number(whole_run)}")
+    else:
+        output = Cell(number(whole_run))
+    tiles.append(("Output tokens/s", output))
+    for name in ("ttft", "itl"):
+        stats = summary.latency_ms[name]
+        tail = milliseconds(stats.at(tail_percentile(name)))
+        tiles.append((tail_label(name), Cell(tail, detail=f"p50 {milliseconds(stats.p50)}")))
+    if (preemptions := summary.engine.preemptions) is not None:
+        recomputed = summary.engine.recomputed_tokens
+        detail = f"{pluralize(recomputed, 'token')} recomputed" if recomputed else ""
+        tiles.append(("Preemptions", Cell(number(preemptions), detail=detail)))
+    others = [name for name in requests.__struct_fields__ if name not in ("ok", "scheduled")]
+    detail = ", ".join(f"{getattr(requests, name):,} {name}" for name in others if getattr(requests, name))
+    rate = summary.client.achieved_rate_per_s
+    detail = f"of {requests.scheduled:,}; {detail or (f'sent at {per_second(rate)}' if rate else 'sent at once')}"
+    return [*tiles, ("Succeeded", Cell(f"{requests.ok:,}", detail=detail))]
+
+
+def _limit_at(slo: ClassSlo, latency: str, statistic: str) -> float | None:
+    """The limit on this percentile, or else the limit on each request."""
+    on_percentile = slo.percentiles.get(f"{statistic}_{latency}")
+    return on_percentile.limit_ms if on_percentile else slo.limits_ms.get(latency)
+
+
+def _latency_cell(value: float | None, limit: float | None, detail: str = "") -> Cell:
+    if value is not None and limit is not None and value > limit:
+        return Cell(f"▲ {milliseconds(value)}", "bad", detail)
+    return Cell(milliseconds(value), detail=detail)
+
+
+def _latency_table(summary: Summary) -> Table:
+    slos = [group.slo for group in summary.classes.values()]
+    rows: list[Row] = []
+    for name, latency in LATENCIES.items():
+        limits = {slo.limits_ms.get(name) for slo in slos}
+        if not latency.headline and limits == {None}:
+            continue
+        row: Row = [latency.label]
+        for statistic in (*PERCENTILES, "max"):
+            shared = {_limit_at(slo, name, statistic) for slo in slos}
+            interval = _interval(summary.intervals.get(percentile_name(name, statistic)), milliseconds)
+            value = summary.latency_ms[name].at(statistic)
+            row.append(_latency_cell(value, shared.pop() if len(shared) == 1 else None, interval))
+        if any(slo.limits_ms for slo in slos):
+            row.append("by class" if len(limits) > 1 else "" if None in limits else milliseconds(*limits))
+        rows.append(row)
+    requests, queue = summary.requests, summary.latency_ms["queue"]
+    texts = [cell.text for row in rows for cell in row if isinstance(cell, Cell)]
+    note = sentences(
+        f"Over the {requests.ok:,} of {pluralize(requests.scheduled, 'request')} that succeeded.",
+        "▲ is over its limit." if any("▲" in text for text in texts) else None,
+        f"{UNKNOWN} is unknown." if UNKNOWN in texts else None,
+        f"The server's metrics give a mean queue time of {milliseconds(queue.mean)}."
+        if queue.p50 is None and queue.mean is not None
+        else None,
+    )
+    return Table("Latency", ["", *PERCENTILES, "max", "limit"][: len(rows[0])], rows, note)
+
+
+def group_table(title: str, groups: list[tuple[str, GroupSummary, SloResult]], note: str = "") -> Table:
+    """A row for each class or replica."""
+    class_slos = [slo for _, _, slo in groups if isinstance(slo, ClassSlo)]
+    latencies = column_latencies(limit for slo in class_slos for limit in (*slo.limits_ms, *slo.percentiles))
+    has_slo = any(slo.attainment is not None for _, _, slo in groups)
+    rows: list[Row] = []
+    for name, group, slo in groups:
+        row: Row = [name, f"{group.requests.ok:,} of {group.requests.scheduled:,}"]
+        if has_slo:
+            target = f"target {percent(slo.target)}" if isinstance(slo, ClassSlo) and slo.target else ""
+            row += [
+                "none" if slo.attainment is None else verdict_cell(slo.met),
+                Cell(percent(slo.attainment), detail=target),
+                number(slo.goodput_per_s),
+            ]
+        for latency in latencies:
+            statistic = tail_percentile(latency)
+            limit = _limit_at(slo, latency, statistic) if isinstance(slo, ClassSlo) else None
+            detail = f"limit {milliseconds(limit)}" if limit else ""
+            row.append(_latency_cell(group.latency_ms[latency].at(statistic), limit, detail))
+        rows.append(row)
+    slo_header = ["SLO", "attainment", "goodput/s"] if has_slo else []
+    return Table(title, ["", "succeeded", *slo_header, *map(tail_label, latencies)], rows, note)
+
+
+def _class_table(summary: Summary) -> Table:
+    groups = [(name, group, group.slo) for name, group in summary.classes.items()]
+    fairness = summary.fairness
+    note = f"Jain's fairness index over tenants' output tokens: {fairness.index:.2f}; 1 is fair." if fairness else ""
+    return group_table("Classes", [*groups] if len(groups) > 1 else [], note)
+
+
+def _percentile_table(summary: Summary) -> Table:
+    rows: list[Row] = [
+        [
+            f"{name}: {limit_label(key)}" if len(summary.classes) > 1 else capitalize(limit_label(key)),
+            _percentile_value(limit),
+            milliseconds(limit.limit_ms),
+            verdict_cell(limit.met),
+        ]
+        for name, group in summary.classes.items()
+        for key, limit in group.slo.percentiles.items()
+    ]
+    note = "Here a failed request counts as infinitely slow."
+    return Table("Limits on percentiles", ["", "measured", "limit", "SLO"], rows, note)

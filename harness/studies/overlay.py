@@ -1,0 +1,66 @@
+"""`cbench compare` of sweeps over concurrency, which draws them on one chart."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from cbench.harness.errors import BadInput
+from cbench.harness.report.throughput_chart import is_concurrency_sweep, per_gpu
+from cbench.harness.results.folder import REPORT, check_unused, new_folder
+from cbench.harness.results.studies import ComparedSweep, CompareResult, SweepResult, read_study, study_kind
+from cbench.harness.studies.output import write_study
+
+
+def parse_prices(text: str | None) -> list[float]:
+    """Dollars for a GPU-hour, separated by commas. Each may follow a GPU's name, as `cbench plan` takes them."""
+    try:
+        prices = [float(part.rpartition("=")[2].strip().removeprefix("$")) for part in text.split(",")] if text else []
+    except ValueError:
+        prices = [math.nan]
+    if not all(0 < price < math.inf for price in prices):
+        raise BadInput(f"--price {text}: write the dollars that a GPU costs for an hour, like --price 2.5")
+    return prices
+
+
+def are_sweeps(names: Sequence[str]) -> bool:
+    return all(study_kind(Path(name)) == "sweep" for name in names)
+
+
+def overlay(names: Sequence[str], out: Path | None, prices: Sequence[float]) -> tuple[Path, CompareResult]:
+    """`prices` are for a GPU-hour: one for all, or one for each sweep. Without any, each keeps the one it was given."""
+    if len(prices) not in (0, 1, len(names)):
+        raise BadInput(f"--price has {len(prices)} values for {len(names)} sweeps; give one for all, or one for each")
+    check_unused(out)
+    sweeps = []
+    for index, name in enumerate(names):
+        sweep = read_study(Path(name), "sweep")
+        assert isinstance(sweep, SweepResult)
+        if not is_concurrency_sweep(sweep):
+            raise BadInput(f"{name} is not a sweep over --concurrency; name the folders of the runs inside it")
+        sweeps.append(ComparedSweep(name, prices[index % len(prices)] if prices else sweep.price_per_gpu_hour, sweep))
+    folder = new_folder(out, "compare")
+    result = CompareResult(
+        comparisons=[],
+        simulated=any(side.result.simulated for side in sweeps),
+        notes=_notes(sweeps),
+        sweeps=sweeps,
+        reports={name: os.path.relpath(Path(name, REPORT), folder) for name in names},
+    )
+    write_study(folder, result)
+    return folder, result
+
+
+def _notes(sweeps: list[ComparedSweep]) -> list[str]:
+    notes, first = [], sweeps[0].result
+    for side in sweeps:
+        if not any(map(per_gpu, side.result.points)):
+            notes.append(f"{side.name} was run without --gpus, so it has no throughput per GPU and no cost.")
+        if side.result.limits_ms != first.limits_ms:
+            notes.append(
+                f"{side.name} has another SLO than {sweeps[0].name}; the chart shades the stricter TPOT limit."
+            )
+        lengths = [(sweep.contract or {}).get("length_distributions") for sweep in (first, side.result)]
+        if lengths[0] != lengths[1]:
+            notes.append(f"The first points of {sweeps[0].name} and {side.name} have different lengths.")
+    return notes

@@ -1,0 +1,76 @@
+// Helpers for the other scripts, and the behaviour that every page has: links to other reports, and tables that fit.
+
+function element(tag, properties = {}, ...children) {
+  const created = Object.assign(document.createElement(tag), properties);
+  created.append(...children);
+  return created;
+}
+
+const escapeHtml = (text) => element("span", { textContent: text }).innerHTML;
+const nextTask = () => new Promise((resolve) => setTimeout(resolve));
+const embeddedJson = (parent) => JSON.parse(parent.querySelector(":scope > script").textContent);
+
+// These follow formatting.py.
+const numberFormat = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const countFormat = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const known = (format) => (value) => (value === null || !Number.isFinite(value) ? "–" : format(value));
+const FORMATS = {
+  number: known((value) => (Math.abs(value) >= 99.95 ? countFormat : numberFormat).format(value)),
+  ms: known((ms) => (Math.abs(ms) >= 999.5 ? `${FORMATS.number(ms / 1000)} s` : `${FORMATS.number(+ms.toFixed(2))} ms`)),
+  time: known((seconds) => `${+seconds.toFixed(3)} s`),
+  percent: known((value) => (value >= 99.95 && value < 100 ? ">99.9%" : value > 0 && value < 0.05 ? "<0.1%" : `${+value.toFixed(1)}%`)),
+  dollars: known((value) => `$${FORMATS.number(value)}`),
+  category: String,
+};
+
+async function gunzip(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).arrayBuffer();
+}
+
+// The inverse of page.pack_array.
+const ARRAYS = { uint8: Uint8Array, uint32: Uint32Array, float32: Float32Array, float64: Float64Array };
+const unpackArray = async ({ dtype, data }) => new ARRAYS[dtype](await gunzip(data));
+const unpackArrays = async (packed) =>
+  Object.fromEntries(await Promise.all(Object.entries(packed).map(async ([name, array]) => [name, await unpackArray(array)])));
+
+// A report may be sent without the folder around it, so a link checks for its page before leaving this one.
+function pageExists(href) {
+  return new Promise((resolve) => {
+    const settle = (exists) => () => (probe.remove(), resolve(exists));
+    const probe = element("link", { rel: "preload", as: "script", href, onload: settle(true), onerror: settle(false) });
+    document.head.append(probe);
+  });
+}
+
+function setUpLinks() {
+  const isInItsFolder = decodeURIComponent(location.pathname).endsWith(document.body.dataset.path);
+  for (const link of document.querySelectorAll("a[data-page]")) {
+    const fallback = document.getElementById(link.hash.slice(1));
+    if (isInItsFolder) link.href = link.dataset.page;
+    link.addEventListener("click", async (event) => {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      if (await pageExists(link.dataset.page)) return location.assign(link.dataset.page);
+      const text = ` The full report, ${decodeURIComponent(link.dataset.page)}, was not sent with this file.`;
+      const parent = fallback ?? link.parentElement;
+      if (!parent.querySelector(".missing")) parent.append(element("small", { className: "missing" }, text));
+      if (fallback) Object.assign(fallback, { open: true }).scrollIntoView();
+    });
+  }
+}
+
+// A table that is wider than the screen is laid out as one block for each row.
+function fitTables() {
+  for (const table of document.querySelectorAll("table")) {
+    table.classList.remove("stacked");
+    table.classList.toggle("stacked", table.offsetWidth > table.parentElement.clientWidth + 1);
+  }
+}
+
+setUpLinks();
+fitTables();
+addEventListener("resize", fitTables);
+addEventListener("toggle", fitTables, true);

@@ -1,0 +1,234 @@
+// The views of single requests: the sortable table, TTFT by arrival, and the timeline. request_data.py packs the data.
+
+const PAGE_ROWS = 12;
+const MAX_DOTS = 1500;
+const TIMELINE_ROWS = 80;
+const MAX_TIMELINE_ROWS = 500; // when preempted requests need more
+const PHASE_STYLES = {
+  "in the client": [COLOURS[4], "."],
+  queued: [COLOURS[1], "/"],
+  "queued or prefill": [COLOURS[1], "/"],
+  prefill: [COLOURS[2], "|"],
+  decode: [COLOURS[0], ""],
+  preempted: [RED, "x"],
+  refused: [GREY, "\\"],
+  failed: [GREY, "+"],
+};
+
+class Requests {
+  static async load(data) {
+    const requests = Object.assign(new Requests(), data);
+    [requests.columns, requests.latencies, requests.phases] = await Promise.all([data.columns, data.latencies, data.phases].map(unpackArrays));
+    requests.rows = Array.from(requests.columns.id.keys());
+    requests.firstPhase = new Uint32Array(requests.rows.length + 1);
+    requests.columns.num_phases.forEach((count, row) => (requests.firstPhase[row + 1] = requests.firstPhase[row] + count));
+    return requests;
+  }
+
+  text(name, row) {
+    return this.dictionaries[name][this.columns[name][row]];
+  }
+
+  missed(row) {
+    return this.text("slo", row).startsWith("FAIL");
+  }
+
+  end(row) {
+    return this.columns.arrival_s[row] + (this.columns.num_phases[row] ? this.phases.end_s[this.firstPhase[row + 1] - 1] : 0);
+  }
+
+  phasesOf(row) {
+    const [arrival, phases] = [this.columns.arrival_s[row], []];
+    for (let index = this.firstPhase[row]; index < this.firstPhase[row + 1]; index++) {
+      const start = phases.at(-1)?.end ?? arrival;
+      phases.push({ name: this.dictionaries.phase[this.phases.phase[index]], start, end: arrival + this.phases.end_s[index] });
+    }
+    return phases;
+  }
+
+  title(row) {
+    return `request ${this.columns.id[row]}${this.dictionaries.class.length > 1 ? ` (${this.text("class", row)})` : ""}`;
+  }
+}
+
+const describePhase = ({ name, start, end }) => `${name} for ${FORMATS.ms((end - start) * 1e3)}, from ${FORMATS.time(start)}`;
+const evenSample = (rows, count) => (rows.length <= count ? rows : Array.from({ length: count }, (_, i) => rows[Math.floor((i * rows.length) / count)]));
+
+function requestDetail(requests, row) {
+  const phases = requests.phasesOf(row);
+  const [start, end] = [requests.columns.arrival_s[row], requests.end(row)];
+  const bar = element("div", { className: "phases" });
+  for (const phase of phases) {
+    const style = `flex: ${(phase.end - phase.start) / (end - start || 1)}; background: ${PHASE_STYLES[phase.name][0]}`;
+    bar.append(element("span", { title: describePhase(phase), style }));
+  }
+  const facts = { SLO: requests.text("slo", row), "Main cause": requests.text("cause", row), Error: requests.text("error", row) };
+  const sentences = Object.entries(facts).filter(([, text]) => text).map(([label, text]) => `${label}: ${text}.`);
+  const zoom = element("button", { type: "button" }, "Show on the charts");
+  zoom.onclick = () => {
+    const margin = Math.max((end - start) / 10, 0.005);
+    timeCharts.zoom([start - margin, end + margin]);
+    document.getElementById("timeline").scrollIntoView({ block: "end" });
+  };
+  const swatch = (name) => element("span", { style: `color: ${PHASE_STYLES[name][0]}` }, "█ ");
+  const list = element("ul", {}, ...phases.map((phase) => element("li", {}, swatch(phase.name), describePhase(phase))));
+  return [element("p", {}, element("strong", {}, `${requests.title(row)}. `), sentences.join(" ")), bar, list, zoom];
+}
+
+function tableColumns(requests) {
+  const { columns, latencies, dictionaries } = requests;
+  const numeric = (label, values, format) => ({ label, key: (row) => values[row], text: (row) => format(values[row]) });
+  const textual = (label, name) => ({ label, key: (row) => columns[name][row], text: (row) => requests.text(name, row) });
+  return [
+    numeric("id", columns.id, String),
+    dictionaries.class.length > 1 && textual("class", "class"),
+    numeric("arrival", columns.arrival_s, FORMATS.time),
+    numeric("prompt tokens", columns.prompt_tokens, FORMATS.number),
+    numeric("output tokens", columns.output_tokens, FORMATS.number),
+    ...Object.entries(latencies).map(([label, values]) => numeric(label, values, FORMATS.ms)),
+    columns.preemptions.some(Boolean) && numeric("preemptions", columns.preemptions, FORMATS.number),
+    textual("outcome", "outcome"),
+    dictionaries.slo.some(Boolean) && { ...textual("SLO", "slo"), text: (row) => requests.text("slo", row).slice(0, 4) },
+  ].filter(Boolean);
+}
+
+// Returns a function that opens a request by its row.
+function setUpTable(root, requests) {
+  const columns = tableColumns(requests);
+  const filters = {
+    all: () => true,
+    missed: (row) => requests.missed(row),
+    preempted: (row) => requests.columns.preemptions[row] > 0,
+    failed: (row) => requests.text("outcome", row) !== "ok",
+  };
+  const [filter, previous, next] = root.querySelectorAll("select, .controls button");
+  const state = { column: columns.find(({ label }) => label === requests.sort_by) ?? columns[0], sign: -1, page: 0, open: null, rows: [] };
+
+  function sort() {
+    const keys = Float64Array.from(requests.rows, (row) => state.sign * state.column.key(row));
+    keys.forEach((key, row) => Number.isNaN(key) && (keys[row] = Infinity)); // unknown values go last
+    state.rows = requests.rows.filter(filters[filter.value]).sort((a, b) => keys[a] - keys[b] || a - b);
+    state.page = 0;
+  }
+
+  function headerCell(column) {
+    const isSorted = column === state.column;
+    const button = element("button", { type: "button" }, column.label + (isSorted ? (state.sign < 0 ? " ↓" : " ↑") : ""));
+    button.onclick = () => {
+      Object.assign(state, { column, sign: isSorted ? -state.sign : -1 });
+      sort();
+      draw();
+      root.querySelector("th[aria-sort] button").focus();
+    };
+    return element("th", { scope: "col", ariaSort: isSorted ? (state.sign < 0 ? "descending" : "ascending") : null }, button);
+  }
+
+  function bodyRows(row) {
+    const cells = columns.slice(1).map((column) => {
+      const cell = element("td", { className: column.label === "SLO" && requests.missed(row) ? "bad" : "" }, column.text(row));
+      cell.dataset.label = column.label;
+      return cell;
+    });
+    const button = element("button", { type: "button", ariaExpanded: String(state.open === row) }, `#${columns[0].text(row)}`);
+    const line = element("tr", {}, element("th", { scope: "row" }, button), ...cells);
+    line.onclick = () => {
+      state.open = state.open === row ? null : row;
+      draw();
+      root.querySelector("[aria-expanded=true]")?.focus({ preventScroll: true });
+    };
+    if (state.open !== row) return [line];
+    return [line, element("tr", { className: "detail" }, element("td", { colSpan: columns.length }, ...requestDetail(requests, row)))];
+  }
+
+  function draw() {
+    const [first, total] = [state.page * PAGE_ROWS, state.rows.length];
+    const last = Math.min(first + PAGE_ROWS, total);
+    root.querySelector("thead tr").replaceChildren(...columns.map(headerCell));
+    root.querySelector("tbody").replaceChildren(...state.rows.slice(first, last).flatMap(bodyRows));
+    root.querySelector("output").textContent = total ? `${FORMATS.number(first + 1)} to ${FORMATS.number(last)} of ${FORMATS.number(total)}` : "none";
+    [previous.disabled, next.disabled] = [!first, last === total];
+    fitTables();
+  }
+
+  filter.onchange = () => (sort(), draw());
+  previous.onclick = () => (state.page--, draw());
+  next.onclick = () => (state.page++, draw());
+  filter.onchange();
+
+  return (row) => {
+    filter.value = "all";
+    sort();
+    Object.assign(state, { open: row, page: Math.floor(state.rows.indexOf(row) / PAGE_ROWS) });
+    draw();
+    root.querySelector(".detail").scrollIntoView({ block: "center" });
+  };
+}
+
+function ttftFigure(requests, [from, to], caption) {
+  const [arrivals, ttft] = [requests.columns.arrival_s, requests.latencies.TTFT];
+  const inRange = requests.rows.filter((row) => arrivals[row] >= from && arrivals[row] <= to && ttft[row] >= 0);
+  const slowest = Float32Array.from(inRange, (row) => ttft[row]).sort().at(-100) ?? 0;
+  const shown = [...new Set([...evenSample(inRange, MAX_DOTS), ...inRange.filter((row) => ttft[row] > slowest)])];
+  const series = (name, style, symbol, rows) => {
+    const points = { x: rows.map((row) => arrivals[row]), y: rows.map((row) => ttft[row]), notes: rows.map((row) => requests.title(row)) };
+    return { name, style, symbol, size: 5, mode: "markers", labels: [], ids: rows, ...points };
+  };
+  const withSlo = (prefix) => shown.filter((row) => requests.text("slo", row).slice(0, 4) === prefix);
+  const all = [series("PASS", 0, "circle", withSlo("PASS")), series("FAIL", 3, "x", withSlo("FAIL")), series("no SLO", 6, "circle-open", withSlo(""))];
+  caption.textContent = shown.length < inRange.length ? `${FORMATS.number(shown.length)} of ${FORMATS.number(inRange.length)} requests, the slowest among them. Zoom in for more.` : "";
+  const axes = { x: { title: "arrival", unit: "time" }, y: { title: "TTFT", unit: "ms", scale: "log" } };
+  return toFigure({ ...axes, series: all.filter(({ x }) => x.length), lines: requests.ttft_limits, regions: [] });
+}
+
+function timelineFigure(requests, [from, to], caption) {
+  const overlapping = requests.rows.filter((row) => requests.columns.arrival_s[row] <= to && requests.end(row) >= from);
+  const preemptionsOf = (row) => requests.phasesOf(row).filter(({ name, start, end }) => name === "preempted" && start <= to && end >= from);
+  const preempted = overlapping.filter((row) => requests.columns.preemptions[row] > 0 && preemptionsOf(row).length);
+  const chosen = new Set(evenSample(preempted, MAX_TIMELINE_ROWS));
+  for (const rows of [overlapping.filter((row) => requests.missed(row)), overlapping])
+    for (const row of evenSample(rows.filter((other) => !chosen.has(other)), Math.max(TIMELINE_ROWS - chosen.size, 0))) chosen.add(row);
+  const rows = [...chosen].sort((a, b) => a - b);
+  const bars = rows.flatMap((row, y) => requests.phasesOf(row).map((phase) => ({ ...phase, row, y })));
+  const pointsOf = (items) => ({
+    y: items.map(({ y }) => y),
+    customdata: items.map(({ row }) => row),
+    hovertext: items.map((item) => escapeHtml(`${requests.title(item.row)}: ${describePhase(item)}`)),
+    hoverinfo: "text",
+  });
+  const data = Object.entries(PHASE_STYLES).map(([name, [color, shape]]) => {
+    const items = bars.filter((bar) => bar.name === name);
+    const marker = { color, line: { width: 0 }, pattern: { shape, size: 5, solidity: 0.25, fillmode: "overlay" } };
+    const extent = { base: items.map(({ start }) => start), x: items.map(({ start, end }) => end - start), width: 0.8 };
+    return { type: "bar", orientation: "h", name, marker, ...extent, ...pointsOf(items) };
+  });
+  // These phases can be too short to see as bars.
+  const marks = { preemption: ["preempted", "start", "x", RED], refusal: ["refused", "end", "square", GREY], failure: ["failed", "end", "diamond", GREY] };
+  for (const [name, [phase, edge, symbol, color]] of Object.entries(marks)) {
+    const items = bars.filter((bar) => bar.name === phase);
+    data.push({ name, mode: "markers", marker: { color, symbol, size: 7 }, x: items.map((item) => item[edge]), ...pointsOf(items) });
+  }
+
+  const count = (some) => FORMATS.number(some.reduce((sum, row) => sum + preemptionsOf(row).length, 0));
+  caption.textContent = [
+    `${FORMATS.number(rows.length)} of the ${FORMATS.number(overlapping.length)} requests in this range`,
+    preempted.length ? `, with ${count(rows)} of its ${count(preempted)} preemptions.` : ".",
+    rows.length < overlapping.length ? " Preempted requests and misses come first; zoom in for the rest." : "",
+  ].join("");
+  const ticks = evenSample([...rows.keys()], 12);
+  const yaxis = { title: { text: "request id" }, range: [rows.length, -1], tickvals: ticks, ticktext: ticks.map((y) => String(requests.columns.id[rows[y]])), showgrid: false, zeroline: false };
+  return { data: data.filter(({ x }) => x.length), layout: { barmode: "overlay", xaxis: makeAxis({ title: "time", unit: "time" }, []).layout, yaxis } };
+}
+
+(async () => {
+  const root = document.getElementById("requests");
+  if (!root) return;
+  const requests = await Requests.load(embeddedJson(root));
+  const openRequest = setUpTable(root, requests);
+  if (!(await plotlyReady)) return;
+  for (const [id, figureFor] of [["ttft-by-arrival", ttftFigure], ["timeline", timelineFigure]]) {
+    await nextTask();
+    const [plot, caption] = document.querySelectorAll(`#${id} .chart, #${id} figcaption`);
+    await timeCharts.add(plot, (range) => figureFor(requests, range, caption));
+    plot.on("plotly_click", ({ points }) => openRequest(points[0].customdata));
+  }
+})();

@@ -1,0 +1,63 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cbench as api
+from cbench.harness.analysis.change_points import change_points
+
+RELEASED_RUN = Path(__file__).parents[2] / "fixtures" / "format-1" / "run"
+
+
+def noisy(rng, levels):
+    return np.array(levels) + rng.normal(0, 0.03, len(levels))
+
+
+@pytest.mark.parametrize("count", [3, 8, 40])
+def test_noise_alone_is_rarely_called_a_change(count):
+    rng = np.random.default_rng(0)
+    assert sum(bool(change_points(noisy(rng, [0.0] * count), 0.01)) for _ in range(300)) <= 9
+
+
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        ([0] * 8 + [0.3] * 5, [8]),
+        ([0] * 10 + [0.3], [10]),
+        ([0] * 6 + [0.3] * 4 + [0] * 6, [6, 10]),
+        ([0] * 6 + [0.5] + [0] * 6, []),
+    ],
+    ids=["a step", "the newest run", "a regression that was reverted", "an outlier"],
+)
+def test_a_change_is_placed_where_it_began(levels, expected):
+    rng = np.random.default_rng(0)
+    assert sum(change_points(noisy(rng, levels), 0.01) == expected for _ in range(100)) >= 90
+
+
+def test_history_marks_the_run_that_slowed_down_and_keeps_configurations_apart(cbench):
+    workload = cbench.workload(name="nightly", slo={"tpot": "12ms"})
+
+    def night(number, step_ms, *flags):
+        words = ("--workload", workload, "--simulate", cbench.profile(step_ms=step_ms), "--seed", number, *flags)
+        cbench("run", *words, "--tag", f"commit=c{number}", "--out", f"runs/night-{number}")
+
+    for number, step_ms in enumerate([10, 10.1, 9.9, 13, 13.1]):
+        night(number, step_ms)
+    night(5, 10, "--max-seqs", 1)
+    shutil.copytree(RELEASED_RUN, "runs/released")
+    shutil.copytree("runs/night-0", "runs/damaged")
+    Path("runs/damaged/summary.json").write_text("{}")
+
+    done = cbench.into_folder("history", "runs")
+    groups = {len(group["runs"]): group for group in done.json("history")["groups"] if group["name"] == "nightly"}
+    assert groups[1]["settings"] == {"engine_options.max_seqs": 1} and not groups[1]["changes"]
+    assert {(change["run"], change["verdict"]) for change in groups[5]["changes"]} == {(3, "worse")}
+    assert "changed at night-3 (commit=c3)" in done.out and "damaged is left out" in done.out
+    assert "7 runs in 3 configurations" in (done.folder / "report.html").read_text()
+    assert {"commit": "c5"} in [run["tags"] for group in api.load(done.folder).groups for run in group["runs"]]
+
+
+def test_bad_tags_and_folders_get_a_message(cbench):
+    assert "KEY=VALUE" in cbench.simulate("--tag", "nightly", code=2).err
+    assert "holds no complete run" in cbench("history", cbench.home, code=2).err
