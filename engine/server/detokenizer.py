@@ -57,18 +57,23 @@ class IncrementalDetokenizer:
     def take_text(self, *, last: bool = False) -> str:
         """The new text that is certain to be part of the response."""
         text = self._text
-        end = len(text) if last or not self._stop else len(text) - self._partial_stop_length()
+        if last or not self._stop:
+            self._text = ""
+            return text
+        end = len(text) - self._partial_stop_length()
         self._text = text[end:]
         return text[:end]
 
     def _append(self, text: str) -> None:
-        self._pending = []
+        self._pending.clear()
         self._text += text
-        if not self._stop or len(self.token_ids) <= self._min_tokens:
-            return
+        if self._stop and len(self.token_ids) > self._min_tokens:
+            self._check_stop(len(text))
+
+    def _check_stop(self, num_new_chars: int) -> None:
         matches = []
         for stop in self._stop:
-            start = self._text.find(stop, max(len(self._text) - len(text) - len(stop) + 1, 0))
+            start = self._text.find(stop, max(len(self._text) - num_new_chars - len(stop) + 1, 0))
             if start >= 0:
                 matches.append((start, start + len(stop)))
         if matches:

@@ -73,7 +73,12 @@ class Generation:
             if not was_stopped:
                 self._stop_in_engine()
         elif self._stream and len(self._events) < _MAX_HELD_EVENTS:
-            self._events.append(self._event(self._choice(detokenizer.take_text())))
+            text = detokenizer.take_text()
+            if self._return_token_ids:
+                self._events.append(self._event(self._choice(text)))
+            else:
+                output_tokens = len(detokenizer.token_ids) if self._options.continuous_usage_stats else None
+                self._events.append(self._builder.token_event(text, output_tokens))
 
     def flush(self) -> None:
         """Writes to the transport itself, since waking the handler's task would cost more than making the event."""

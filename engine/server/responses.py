@@ -83,6 +83,7 @@ class ResponseBuilder:
         self._model, self._created, self._prompt_tokens = model, int(time.time()), prompt_tokens
         self._chat, self._stream = chat, stream
         self._role: str | None = "assistant"
+        self._head = self._tail = b""
 
     def choice(self, text: str) -> Choice:
         if not self._chat:
@@ -97,6 +98,22 @@ class ResponseBuilder:
 
     def completion(self, choices: list[Choice], usage: Usage | None, stats: RequestStats | None = None) -> Completion:
         return Completion(self.id, self._object, self._created, self._model, choices, usage, stats)
+
+    def token_event(self, text: str, output_tokens: int | None) -> bytes:
+        """A chunk in the middle of a stream, with running usage if `output_tokens` is given.
+
+        This runs for every token, so all that comes before the text is encoded once.
+        """
+        if not self._head:
+            first_usage = None if output_tokens is None else self.usage(output_tokens)
+            first = sse_event(self.completion([self.choice(text)], first_usage))
+            self._head, _, tail = sse_event(self.completion([self.choice("")], None)).rpartition(b'""')
+            self._tail = tail.removesuffix(b"}\n\n")
+            return first
+        if output_tokens is None:
+            return b"%b%b%b}\n\n" % (self._head, _encode(text), self._tail)
+        usage = _encode(Usage(self._prompt_tokens, output_tokens, self._prompt_tokens + output_tokens))
+        return b'%b%b%b,"usage":%b}\n\n' % (self._head, _encode(text), self._tail, usage)
 
 
 def sse_event(body: Struct) -> bytes:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import psutil
 import pytest
 
-from benchmarks.server import Server, read_streams
+from benchmarks.server import CHECKOUT, Server, free_server, read_streams
 from cbench.engine.server.schema import UNSUPPORTED
 from tests.support.commands import wait_until
 from tests.support.free_engine import EOS, TEMPLATE, serving_free, write_checkpoint
@@ -163,6 +163,13 @@ def test_a_prompt_of_megabytes_is_refused_before_it_reaches_the_scheduler(server
     assert "context of 8192" in error["message"]
 
 
+@pytest.mark.cuda
+def test_the_benchmark_of_the_servers_ceiling_runs(model):
+    with free_server(CHECKOUT, model, 256) as server:
+        streamed = read_streams(server, 256, 200)
+    assert (streamed.events, streamed.tokens) == (51_200, 51_200) and streamed.seconds > 0
+
+
 def test_256_streams_get_an_event_for_each_token(server):
     streamed = read_streams(Server(server.port, psutil.Process(server.process.pid)), 256, 100)
     assert (streamed.events, streamed.tokens) == (25_600, 25_600)
@@ -200,3 +207,14 @@ def test_a_full_queue_answers_429(model):
         running.request("POST", "/v1/completions", json.dumps(LONG_STREAM))
         assert running.getresponse().status == 200
         assert post(server, ABC | {"stream": True}, status=429)["error"]["code"] == "queue_full"
+
+
+@pytest.mark.parametrize("return_token_ids", [False, True])
+def test_a_chat_stream_names_its_role_once_and_counts_as_it_goes(server, return_token_ids):
+    fields = {"messages": [{"role": "user", "content": "x" * 25}], "max_tokens": 4, "request_id": '""%b'}
+    fields |= {"stream": True, "stream_options": {"continuous_usage_stats": True}, "return_token_ids": return_token_ids}
+    chunks = events(send(server, fields, CHAT)[1])
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    assert deltas == [{"role": "assistant", "content": "!"}, {"content": '"'}, {"content": "#"}, {"content": "$"}]
+    assert [chunk["usage"]["total_tokens"] for chunk in chunks] == [34, 35, 36, 37]
+    assert {(chunk["id"], chunk["object"]) for chunk in chunks} == {('chatcmpl-""%b', "chat.completion.chunk")}
