@@ -6,10 +6,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import IO
 
 import msgspec
@@ -19,16 +19,18 @@ from cbench._processes import describe_exit
 from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.server.ipc import Failed, Launch, Listening
+from cbench.harness.client.address import Address
 from cbench.harness.client.fetch import fetch
 from cbench.harness.client.options import ClientOptions
+from cbench.harness.client.redaction import secrets_in_command
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.results.config import TargetConfig, TargetKind
 from cbench.harness.targets import watchdog
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.host import hardware
+from cbench.harness.targets.readiness import wait_until_serving
 
-_MAX_START_S = 1800.0
 _STOP_GRACE_S = 10.0  # from SIGTERM to SIGKILL
 _MAX_LOG_BYTES = 16 << 20
 _LOG_TAIL_CHARS = 1500
@@ -116,14 +118,9 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     url = (url or "http://127.0.0.1:{port}").replace("{port}", port)
+    client = _with_secrets_of(words, client)
     [address] = client.addresses([url])
-
-    def answers() -> bool:
-        with suppress(OSError):
-            return fetch(address, f"{address.api_path}/models")[0] < 500
-        return False
-
-    if answers():
+    if _answers(address):
         raise BadInput(
             f"a server already answers at {address}; stop it, or put {{port}} in --serve-cmd and leave out --url"
         )
@@ -132,12 +129,25 @@ def commanded_server(words: Sequence[str], url: str | None, client: ClientOption
     command += [word.replace("{port}", port) for word in words]
     with _running(words[0], command, None, reports=False) as process:
         process.redact = address.redact
-        deadline = time.monotonic() + _MAX_START_S
-        while not answers():
-            if (ending := process.exit_reason()) or time.monotonic() > deadline:
-                raise CbenchError(address.redact(ending or f"{words[0]} did not answer at {address} within 30 minutes"))
-            time.sleep(0.2)
+        wait_until_serving(words[0], address, client.model, process.exit_reason, log)
         yield StartedServer(process, url, client, log, "endpoint")
+
+
+def _with_secrets_of(words: Sequence[str], client: ClientOptions) -> ClientOptions:
+    """Servers log their arguments and environment. The command's own --api-key is sent if the user set no other."""
+    secrets = [*client.secrets, *secrets_in_command(words)]
+    secrets += [value for name, value in os.environ.items() if name.endswith(("API_KEY", "HF_TOKEN", "HUB_TOKEN"))]
+    options = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    api_key = next((value for name, value in pairwise(options) if name == "--api-key"), None)
+    return replace(client, secrets=secrets, api_key=client.api_key or api_key)
+
+
+def _answers(address: Address) -> bool:
+    """A 5xx may come from a gateway that stands in front of the server to be started."""
+    try:
+        return fetch(address, f"{address.api_path}/models").status < 500
+    except OSError:
+        return False
 
 
 @contextmanager
