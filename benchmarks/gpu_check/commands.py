@@ -65,7 +65,6 @@ def simulator(device: Device) -> Iterator[Row]:
 
         def sweep(name: str, *flags: object) -> list[Point]:
             grid = ["--workload", workload, "--slo", "none", "--token-budget", ",".join(map(str, budgets))]
-            grid += ["--capacity-time", "0s"]  # the points' latencies are wanted, and not their ranking
             result = cbench("sweep", *grid, *flags, out=Path(scratch, name), result="sweep.json")
             return sorted(msgspec.convert(result["points"], list[Point]), key=lambda p: p.settings["token_budget"])
 
