@@ -56,7 +56,9 @@ def simulator(device: Device) -> Iterator[Row]:
     budgets, prompt, output, seconds = ([512, 2048, 4096], 1024, 64, 10) if device.is_gpu else ([16, 64], 24, 4, 1)
     engine = engine_flags(device, model)
     profile.unlink(missing_ok=True)
-    timed([*CBENCH, "calibrate", *engine, "--token-budget", budgets[-1], "--duration", 4 * seconds, "--out", profile])
+    timed(
+        [*CBENCH, "calibrate", *engine, f"--token-budget={budgets[-1]}", f"--duration={4 * seconds}s", "--out", profile]
+    )
     yield Row(f"calibrated profile of {model}", profile.name)
 
     with tempfile.TemporaryDirectory() as scratch:

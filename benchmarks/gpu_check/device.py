@@ -1,7 +1,9 @@
 """The device under test: a GPU, or the CPU with a tiny model."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -38,6 +40,8 @@ class Device:
 
     def start(self, options: EngineOptions) -> Runtime:
         """The CUDA path, with noise in the whole KV cache: zeros would hide a wrong address, and run faster."""
+        if not self.is_gpu:
+            _fix_interpreter_loops()
         runtime = start(options, find_checkpoint(options), kernels=True)
         if runtime.facts["fallback"]:
             raise RuntimeError(f"the fast path failed at start-up: {runtime.facts['fallback']}")
@@ -50,3 +54,20 @@ class Device:
         result: Result = "met" if (value <= limit if at_most else value >= limit) else "short"
         wanted = f"{'<=' if at_most else '>='} {limit:{spec}}"
         return Row(name, format(value, spec), wanted, result if self.is_gpu else "", value)
+
+
+@cache
+def _fix_interpreter_loops() -> None:
+    """Triton 3.6's interpreter takes a loop's bounds with int() of a one-element array, which NumPy 2.4 refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    if not triton.__version__.startswith("3.6."):
+        return
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index

@@ -17,6 +17,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 WHEELS = CHECKOUT / ".wheels"
 # What such a machine already has. Every other dependency in pyproject.toml is downloaded, with what it requires.
 PREINSTALLED = {
+    "aiohappyeyeballs",
     "aiohttp",
     "charset-normalizer",
     "huggingface-hub",

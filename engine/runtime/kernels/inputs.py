@@ -40,7 +40,7 @@ def attention_configs(
         return AttentionConfig(block_m, block_n, block_m // shape.group, num_workers, num_warps, num_stages=5)
 
     if dtype == torch.float32:  # no tensor cores, so large tiles would spill registers
-        return config(16, 16, 2, 4), config(32, 16, 2, 8)
+        return config(16, 16, 2, 8), config(32, 16, 2, 8)
     if padded_head_dim(shape) > 128:
         return config(16, 32, 2, 4), config(64, 32, 1, 4)
     return config(16, 64, 2, 4), config(128, 64, 1, 8)

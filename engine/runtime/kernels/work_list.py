@@ -54,7 +54,8 @@ def plan_attention(batch: ForwardBatch, query_starts: Ints, query_lens: Ints, co
 
     # An item begins wherever a tile or a worker's share begins.
     cuts = _equal_cuts(starts, ends, config.num_workers)
-    bounds = np.union1d(starts, cuts)
+    bounds = np.sort(np.concatenate([starts, cuts]))
+    bounds = np.append(bounds[:-1][bounds[:-1] != bounds[1:]], bounds[-1])  # np.unique, but several times faster
     tile = ends.searchsorted(bounds[:-1], side="right")
     num_splits = np.bincount(tile)
     is_partial = num_splits[tile] > 1
