@@ -78,14 +78,14 @@ function addReferences(chart, axes, data, layout) {
   };
   for (const { axis, value, label } of chart.lines) {
     const at = axes[axis].place(value);
-    const place = { textposition: axis === "x" ? "start" : "end", textangle: 0, xanchor: "right", yanchor: "bottom" };
+    const place = { textposition: "end", textangle: 0, xanchor: "right", yanchor: "bottom" };
     const text = { text: escapeHtml(label), ...place, font: { size: 11, color: GREY } };
     layout.shapes.push({ type: "line", ...span(axis, at, at), layer: "above", line: { color: GREY, dash: "dot", width: 1.5 }, label: text });
     const anchor = data.find((trace) => trace.x.length) ?? { x: [], y: [] };
     data.push({ x: [anchor.x[0]], y: [anchor.y[0]], [axis]: [at], mode: "markers", opacity: 0, hoverinfo: "skip" });
   }
   for (const { low, high, label } of chart.regions) {
-    const text = { text: escapeHtml(label), textposition: "top right", font: { size: 11, color: COLOURS[2] } };
+    const text = { text: escapeHtml(label), textposition: `${chart.x.unit === "time" ? "bottom" : "top"} right`, font: { size: 11, color: COLOURS[2] } };
     const ends = span("x", axes.x.place(low), axes.x.place(high));
     layout.shapes.push({ type: "rect", ...ends, fillcolor: "rgba(0,158,115,0.11)", line: { width: 0 }, label: text });
   }
@@ -128,7 +128,7 @@ function plotFigure(plot, { data, layout }) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { family: getComputedStyle(document.body).fontFamily, size: 12 },
-    margin: { l: 64, r: 20, t: 16, b: 40 },
+    margin: { l: 64, r: 20, t: 20, b: 40 },
     showlegend: false,
     hovermode: "closest",
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger should scroll the page

@@ -72,7 +72,7 @@ function requestDetail(requests, row) {
   };
   const swatch = (name) => element("span", { style: `color: ${PHASE_STYLES[name][0]}` }, "█ ");
   const list = element("ul", {}, ...phases.map((phase) => element("li", {}, swatch(phase.name), describePhase(phase))));
-  return [element("p", {}, element("strong", {}, `${requests.title(row)}. `), sentences.join(" ")), bar, list, zoom];
+  return [element("p", {}, element("strong", {}, `${requests.title(row).replace("r", "R")}. `), sentences.join(" ")), bar, list, zoom];
 }
 
 function tableColumns(requests) {
@@ -174,7 +174,7 @@ function ttftFigure(requests, [from, to], caption) {
     return { name, style, symbol, size: 5, mode: "markers", labels: [], ids: rows, ...points };
   };
   const withSlo = (prefix) => shown.filter((row) => requests.text("slo", row).slice(0, 4) === prefix);
-  const all = [series("PASS", 0, "circle", withSlo("PASS")), series("FAIL", 3, "x", withSlo("FAIL")), series("no SLO", 6, "circle-open", withSlo(""))];
+  const all = [series("no SLO", 6, "circle-open", withSlo("")), series("PASS", 0, "circle", withSlo("PASS")), series("FAIL", 3, "x", withSlo("FAIL"))];
   caption.textContent = shown.length < inRange.length ? `${FORMATS.number(shown.length)} of ${FORMATS.number(inRange.length)} requests, the slowest among them. Zoom in for more.` : "";
   const axes = { x: { title: "arrival", unit: "time" }, y: { title: "TTFT", unit: "ms", scale: "log" } };
   return toFigure({ ...axes, series: all.filter(({ x }) => x.length), lines: requests.ttft_limits, regions: [] });

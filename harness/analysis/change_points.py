@@ -53,6 +53,17 @@ def _best_segmentations(values: Floats) -> list[tuple[float, list[int]]]:
     return fits
 
 
+def shifts_among(values: Floats, candidates: list[int], significance: float) -> list[int]:
+    """Those of the given change points at which this series shifts too, by a t-test with the pooled variance."""
+    segments, degrees = np.split(values, candidates), len(values) - len(candidates) - 1
+    variance = max(sum(len(segment) * segment.var() for segment in segments) / max(degrees, 1), _MIN_NOISE**2)
+    return [
+        start
+        for start, (a, b) in zip(candidates, pairwise(segments), strict=True)
+        if fdtrc(1, degrees, (b.mean() - a.mean()) ** 2 / variance / (1 / len(a) + 1 / len(b))) < significance
+    ]
+
+
 def levels(values: Floats, starts: list[int]) -> list[float]:
     """The median of each segment."""
     return [float(np.median(values[start:end])) for start, end in pairwise([0, *starts, len(values)])]

@@ -72,7 +72,7 @@ def _overview(study: CapacityResult, probes: list[CapacityProbe]) -> Overview:
     whose = f" of the class {study.limiting_class}" if study.limiting_class and len(study.limits_ms) > 1 else ""
     explanation = sentences(
         study.limiting and f"The limit that breaks first is {limit_label(study.limiting)}{whose}.",
-        f"It fails at {number(_load(failure))} {unit} ({failure.reason})." if failure else None,
+        f"It fails at {number(_load(failure))} {unit}: {failure.reason}." if failure else None,
         f"Main cause of misses there: {failure.top_cause}." if failure and failure.top_cause else None,
     )
     expected = ["partial", "queue_growing", "not_converged"]  # a search seeks out overload and stops probes early

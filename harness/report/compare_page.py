@@ -68,6 +68,9 @@ def _headline(comparison: Comparison, name: str) -> tuple[str, str]:
         largest = details[0].message.rstrip(".") if details else _listed(list(map(_label, comparison.regressions)))
         others = f", and {pluralize(len(details) - 1, 'more regression')}" if len(details) > 1 else ""
         return f"{name} regressed: {largest}{others}.", rest
+    if [side.met for side in comparison.sides] == [True, False]:
+        why = "Their loads or limits differ, so that does not count as a regression."
+        return f"{name} misses its SLO, which {_short(comparison.a)} met.", sentences(why, rest)
     if worse or better:
         kinds = [f"{word} on {found[0]}" for word, found in (("worse", worse), ("better", better)) if found]
         return f"{name} is {' and '.join(kinds)}.", rest

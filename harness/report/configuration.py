@@ -83,7 +83,8 @@ def without_restatements(keys: Collection[str]) -> list[str]:
     return [
         key
         for key in keys
-        if not any(f"engine_options.{option}" in keys for option in _RESTATED.get(key.partition(".")[0], ()))
+        if key.partition(".")[0] not in _HIDDEN
+        and not any(f"engine_options.{option}" in keys for option in _RESTATED.get(key.partition(".")[0], ()))
     ]
 
 
@@ -96,7 +97,7 @@ def label(key: Key) -> str:
 
 
 def _words(name: str) -> str:
-    words = [_LABELS.get(word, word) for word in name.split("_")]
+    words = [_LABELS.get(word, word) for word in name.replace("_per_s", "/s").split("_")]
     return " ".join([*words[:-1], f"({words[-1]})"] if len(words) > 1 and words[-1] in ("s", "ms") else words)
 
 
@@ -108,7 +109,7 @@ def format_value(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
-        return f"{value:,}" if value >= 10_000 else str(value)
+        return f"{value:,}" if value >= 10**7 else str(value)
     if isinstance(value, float):
         return number(value) if abs(value) >= 1000 else f"{value:.4g}"
     return UNKNOWN if value is None else str(value)

@@ -99,18 +99,23 @@ def _explanation(summary: Summary) -> str:
         return ""
     exceeded = summary.slo.broken or {}
     counts = [f"{count:,} exceeded the {limit_label(name)} limit" for name, count in exceeded.items() if count]
-    if summary.requests.failed:
-        counts.append(f"{summary.requests.failed:,} failed or were rejected")
+    groups = [group.requests for group in summary.classes.values() if group.slo.met is not None]
+    if failed := sum(group.failed for group in groups):
+        counts.append(f"{failed:,} failed or were rejected")
+    with_slo = sum(group.scheduled for group in groups)
+    whose = pluralize(with_slo, "request") + (" with an SLO" if with_slo < summary.requests.scheduled else "")
     top = summary.causes[0] if summary.causes else None
     return sentences(
-        f"Of {pluralize(summary.requests.scheduled, 'request')}, {' and '.join(counts)}." if counts else None,
+        f"Of {whose}, {' and '.join(counts)}." if counts else None,
         f"Main cause ({percent(top.share)}): {top.label}." if top else None,
         (f"Try {top.options}." if top.options else top.advice) if top else None,
     )
 
 
 def _interval(interval: Interval | None, format_: Callable[[float], str]) -> str:
-    return value_range(interval.low, interval.high, format_) if interval else ""
+    if not interval:
+        return ""
+    return "unbounded" if not interval.low and interval.high is None else value_range(*interval, format_)
 
 
 def _tiles(summary: Summary) -> list[tuple[str, Cell]]:

@@ -6,13 +6,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
-from cbench.harness.analysis.change_points import change_points, levels
+from cbench.harness.analysis.change_points import change_points, levels, shifts_among
+from cbench.harness.arrays import Floats
 from cbench.harness.errors import BadInput
 from cbench.harness.metrics import HEADLINE_LATENCIES, METRICS, percentile_name
 from cbench.harness.report.configuration import leaves, without_restatements
@@ -146,21 +148,35 @@ def _entry(run: _Run, out: Path) -> HistoryRun:
 
 
 def _changes(runs: list[HistoryRun]) -> list[HistoryChange]:
-    """By run, and the largest first."""
-    names = [name for name in METRICS if all(name in run.metrics for run in runs)]
-    changes = []
-    for name in names:
-        values = np.array([run.metrics[name] for run in runs])
-        if METRICS[name].unit == "fraction":
-            scaled = np.arcsin(np.sqrt(values))  # evens out the variance of a proportion
-        else:  # the offset keeps a queue time of microseconds, or a goodput of zero, from dominating
-            scaled = np.log(values + (1.0 if METRICS[name].unit == "ms" else 0.01 * values.max() + 1e-9))
-        starts = change_points(scaled, _SIGNIFICANCE / len(names))
-        medians = levels(values, starts)
-        for start, before, after in zip(starts, medians, medians[1:], strict=False):
+    """By run, and the largest first. Once one metric has placed a change, the others are tested there too."""
+    series = {
+        name: np.array([run.metrics[name] for run in runs])
+        for name in METRICS
+        if all(name in run.metrics for run in runs)
+    }
+    scaled = {name: _scaled(name, values) for name, values in series.items()}
+
+    def above_min_effect(name: str, starts: list[int]) -> Iterator[HistoryChange]:
+        for start, (before, after) in zip(starts, pairwise(levels(series[name], starts)), strict=True):
             if abs(after - before) > _MIN_EFFECT * before:
                 is_better = (after > before) == METRICS[name].higher_is_better
-                changes.append(HistoryChange(start, name, before, after, "better" if is_better else "worse"))
-    return sorted(
-        changes, key=lambda change: (change.run, -abs(math.log((change.after + 1e-9) / (change.before + 1e-9))))
-    )
+                yield HistoryChange(start, name, before, after, "better" if is_better else "worse")
+
+    found = {
+        name: list(above_min_effect(name, change_points(scaled[name], _SIGNIFICANCE / len(series)))) for name in series
+    }
+    starts = sorted({change.run for changes in found.values() for change in changes})
+    changes = [
+        change
+        for name in series
+        for change in found[name] or above_min_effect(name, shifts_among(scaled[name], starts, _SIGNIFICANCE))
+    ]
+    return sorted(changes, key=lambda c: (c.run, -abs(math.log((c.after + 1e-9) / (c.before + 1e-9)))))
+
+
+def _scaled(name: str, values: Floats) -> Floats:
+    """To a scale on which noise does not depend on the level."""
+    if METRICS[name].unit == "fraction":
+        return np.arcsin(np.sqrt(values))
+    # The offset keeps a queue time of microseconds, or a goodput of zero, from dominating.
+    return np.log(values + (1.0 if METRICS[name].unit == "ms" else 0.01 * values.max() + 1e-9))

@@ -41,7 +41,7 @@ def move(page, group, label, stop):
 
 
 def test_a_run_under_kv_pressure_leads_from_the_verdict_to_the_cause(cbench, visit):
-    done = cbench.simulate("--kv-tokens", 1100, **LOAD)
+    done = cbench.simulate("--kv-tokens", 1100, **LOAD | {"slo": {"ttft": "300ms", "tpot": "12ms"}})
     page, preemptions = visit(done.folder), done.summary["engine"]["preemptions"]
 
     assert page.inner_text("#verdict").startswith("SLO missed") and page.inner_text(".badge") == "Simulated"
