@@ -56,7 +56,7 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
     ]
     samples = Series(objective.ratios).effective_samples(objective.exceeded)
     budget = max(objective.error_budget, _MIN_ERROR_BUDGET)
-    fraction = (objective.exceeded.sum() + 0.5) / (len(objective.exceeded) + 1)
+    fraction = (objective.exceeded.mean() * samples + budget) / (samples + 1)  # keeps the log odds finite
     verdict = LoadVerdict(
         passed=objective.met and not growing,
         significant=False,

@@ -34,7 +34,7 @@ MAX_LEVELS = 24
 _LEVEL_ERROR = 0.03  # a probe is long enough once its noise is worth this fraction of the load
 _MIN_SLOPE, _DEFAULT_SLOPE, _MAX_SLOPE = 1.0, 5.0, 20.0  # of the log odds of a miss against the log of the load
 _BOUND_STEPS = (1.07, 1.13, 1.3, 1.8)  # how far from the bracket a significant verdict is looked for
-_SIZE_GROWTH = 3
+_SIZE_GROWTH, _BOUND_SIZE_FACTOR = 1.25, 2
 _IDLE_REQUESTS, _IDLE_SIMULATED_REQUESTS = 20, 400
 
 
@@ -57,6 +57,7 @@ class Level:
     level: float
     verdict: LoadVerdict
     probe: CapacityProbe
+    size: int = 0  # the requests behind its verdict
 
 
 class CapacitySearch:
@@ -159,36 +160,37 @@ class CapacitySearch:
         return is_adjacent or high <= low * (1 + self._options.precision)
 
     def test(self, level: float, *, for_bound: bool = False) -> Level:
-        """Longer and longer runs at one level, until the verdict is significant or as precise as is needed."""
+        """Longer and longer runs at one level, until their verdict is significant or as precise as is needed."""
         levels, options = self._levels, self._options
         level = _rounded(level) if levels.search == "rate" else round(level)
-        size, replications = self._first_size(level), list[RequestMetrics]()
+        size, max_size = self._first_size(level), options.max_size
+        if for_bound:  # a level that needs far more is too close to the capacity, and the next one is further out
+            max_size = min(max_size, _BOUND_SIZE_FACTOR * max(tested.size for tested in self.tested))
+        replications, total = list[RequestMetrics](), 0
         while True:
             spec = self._spec(level, size)
             metrics, summary = self._run(spec, _stop_rule(spec.schedule))
-            replications = [metrics] if levels.is_stationary else [*replications, metrics]
-            verdict = judge_load(replications, steady_only=levels.is_stationary)
-            was_too_short = verdict.passed and verdict.ramp_up_s > 1.5 * levels.ramp_up_s and not verdict.covers_ramp_up
+            verdict = judge_load([*replications, metrics], steady_only=levels.is_stationary)
+            was_too_short = verdict.passed and not verdict.covers_ramp_up and verdict.ramp_up_s > 1.5 * levels.ramp_up_s
             if verdict.passed:
                 levels.ramp_up_s = max(1.1 * verdict.ramp_up_s, levels.ramp_up_s / 2)
-            size = max(size, sum(run.run.info.planned_requests or 0 for run in replications))
-            can_grow = size < options.max_size and (levels.is_stationary or levels.can_replicate)
+            if verdict.covers_ramp_up:
+                replications.append(metrics)
+            total += levels.judged_size(spec.schedule)
+            can_go_on = 1.3 * total < max_size and (levels.is_stationary or levels.can_replicate)
             is_enough = verdict.significant or (not for_bound and self._is_precise(level, verdict))
-            is_final = (is_enough or not can_grow or options.paired) and not was_too_short
+            is_final = (is_enough or not can_go_on or options.paired) and not was_too_short
             if is_final or summary:
-                probe = self._record(spec, metrics, summary, level, verdict if is_final else None)
+                probe = self._record(spec, metrics, summary, level, verdict if is_final else None, total)
             if is_final:
-                offered = probe.rate_per_s if levels.search == "rate" else level
-                self.tested.append(Level(offered, verdict, probe))
+                self.tested.append(Level(probe.rate_per_s if levels.search == "rate" else level, verdict, probe, total))
                 return self.tested[-1]
-            size = min(size * _SIZE_GROWTH, max(options.max_size, options.min_size))
+            size = max(min(round(_SIZE_GROWTH * total), max_size - total), options.min_size)
 
     def _first_size(self, level: float) -> int:
-        """A level close to one that stayed in doubt will not be settled by a much shorter run."""
-        in_doubt = [t for t in self.tested if not t.verdict.significant and abs(math.log(t.level / level)) < 0.05]
-        if self._options.paired or not in_doubt:
-            return self._options.min_size
-        return min(max(self._options.min_size, in_doubt[-1].probe.requests or 0), self._options.max_size)
+        """A level close to one that needed a long test will not be settled by a much shorter run."""
+        nearby = [tested.size // 4 for tested in self.tested if abs(math.log(tested.level / level)) < 0.1]
+        return self._options.min_size if self._options.paired else max([self._options.min_size, *nearby])
 
     def _is_precise(self, level: float, verdict: LoadVerdict) -> bool:
         if not verdict.covers_ramp_up and verdict.passed:
@@ -242,7 +244,7 @@ class CapacitySearch:
         return request_metrics(read_run(result.folder)), result.summary
 
     def _record(
-        self, spec: RunSpec, metrics: RequestMetrics, summary: Summary | None, level: float, verdict: LoadVerdict | None
+        self, spec: RunSpec, metrics: RequestMetrics, summary: Summary | None, level: float, verdict: LoadVerdict | None, size: int
     ) -> CapacityProbe:
         if spec.out and not summary:
             summary = self.summary = save(spec, metrics)
@@ -262,7 +264,7 @@ class CapacitySearch:
             reason=f"stopped early: {reason}" if stopped_early and verdict and reason else reason,
             significant=bool(verdict and verdict.significant),
             stopped_early=stopped_early,
-            requests=schedule.num_requests,
+            requests=size,
         )
         self.probes.append(probe)
         doubt = ", within noise" if verdict and not verdict.significant and not self._options.paired else ""

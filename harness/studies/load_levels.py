@@ -6,6 +6,7 @@ from typing import Literal
 from cbench.harness.errors import BadInput
 from cbench.harness.studies.run_config import period_s, session_think_s
 from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 Search = Literal["rate", "concurrency"]
@@ -61,6 +62,13 @@ class LoadLevels:
             return steady_s + self.ramp_up_s
         cycles = max(math.ceil(steady_s / self.period_s), _MIN_CYCLES) + math.ceil(self.ramp_up_s / self.period_s)
         return cycles * self.period_s
+
+    def judged_size(self, schedule: Schedule) -> int:
+        """The requests of a probe that come after its ramp-up."""
+        requests = schedule.num_requests or 0
+        if not self.is_stationary or not schedule.offered_s:
+            return requests
+        return round(requests * max(1 - self.ramp_up_s / schedule.offered_s, 0.5))
 
     def at(self, level: float, size: int, seed: int) -> Workload:
         length: dict[str, object]
