@@ -6,7 +6,6 @@ capacity without cbench's scheduler, schedules or statistics.
 
 import argparse
 import heapq
-import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +15,12 @@ import numpy as np
 from scipy.optimize import brentq
 
 from benchmarks.common import print_table
+from benchmarks.simulation import simulator
 from cbench.harness.arrays import Floats
 from cbench.harness.studies.capacity import CapacityOptions, search_capacity
 from cbench.harness.studies.load_levels import LoadLevels
 from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run_config import RunOptions
-from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from
 
 SERVICE_S, ATTAINMENT = 0.01, 0.9
@@ -87,7 +86,10 @@ class Case:
 def cases(scale_s: float) -> dict[str, Case]:
     """`scale_s` is the think time, and the length of a burst and of the pause after it."""
     pause, rate = f"{scale_s}s", {"rate": START_RATE}
-    classes = [{"name": "chat", "arrival": {"rate": 40}}, {"name": "batch", "arrival": {"rate": 20, "cv": 3}, "slo": None}]
+    classes = [
+        {"name": "chat", "arrival": {"rate": 40}},
+        {"name": "batch", "arrival": {"rate": 20, "cv": 3}, "slo": None},
+    ]
     sessions = {"arrival": rate, "turns": {"count": 5, "think": pause}}
     return {
         "Poisson": Case({"arrival": rate}, 0.2, lambda rate: ttfts(renewal(rate))),
@@ -107,8 +109,7 @@ def search(case: Case, seed: int, folder: Path) -> tuple[float, float, float, in
         (folder / "trace.csv").write_text("\n".join(["timestamp_s,input_length,output_length", *rows]))
         keys = {"trace": str(folder / "trace.csv")}
     workload = workload_from(keys | {"seed": seed, "slo": {"ttft": f"{case.limit_s}s"}}, "the benchmark")
-    choice = TargetChoice(simulate=str(folder / "profile.json"), settings={"max_seqs": 1})
-    with choice.open(workload, print) as target:
+    with simulator({"step_ms": SERVICE_S * 1e3}, max_seqs=1) as choice, choice.open(workload, print) as target:
         levels = LoadLevels(workload)
         found = search_capacity(target, levels, CapacityOptions(), RunOptions(), None, Progress(), START_RATE, 1.25)
     requests = sum(probe.requests or 0 for probe in found.probes)
@@ -123,7 +124,6 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="Default: all kinds of workload.")
     args, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "profile.json").write_text(json.dumps({"step_ms": SERVICE_S * 1e3}))
         for name, case in cases(args.scale).items():
             if args.names and name not in args.names:
                 continue

@@ -5,7 +5,7 @@ from cbench._checkout import CHECKOUT
 if CHECKOUT:
     __path__.append(str(CHECKOUT))
 
-from cbench.harness.api import Result, StudyResult, capacity, compare, history, load, run, sweep
+from cbench.harness.api import Result, StudyResult, capacity, compare, history, load, run, sweep, tune
 from cbench.harness.errors import BadInput, CbenchError
 
-__all__ = ["BadInput", "CbenchError", "Result", "StudyResult", "capacity", "compare", "history", "load", "run", "sweep"]
+__all__ = ["BadInput", "CbenchError", "Result", "StudyResult", "capacity", "compare", "history", "load", "run", "sweep", "tune"]

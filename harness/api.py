@@ -157,6 +157,14 @@ def capacity(
     return _load_study(capacity_study(_study_options(workload, options), how, Progress())[0], "capacity")
 
 
+def tune(workload: WorkloadSource = None, **options: Any) -> StudyResult:
+    """Do what `cbench tune` does. Engine options that are given stay fixed."""
+    from cbench.harness.studies.progress import Progress
+    from cbench.harness.studies.tune import tune as tune_study
+
+    return _load_study(tune_study(_study_options(workload, options), Progress())[0], "tune")
+
+
 def compare(
     *runs: Result | StudyResult | StrPath,
     out: StrPath | None = None,

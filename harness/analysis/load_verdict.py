@@ -20,7 +20,7 @@ _MAX_GROWTH = 0.01  # seconds of latency gained each second, which is also the f
 _MAX_GROWTH_BOUND = 0.03
 _RAMP_UP_GROWTH = 0.25  # faster growth is overload, even before the load has built up
 _MIN_ERROR_BUDGET = 1e-3  # no run could show that a budget of 0 is met
-_GROSS_SLO_SCALE = 10.0
+_CLEAR_RATIO, _GROSS_SLO_SCALE = 0.8, 10.0
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _is_clearly_met(objective: Objective) -> bool:
     # Latencies far below their limit say more than the count of misses does.
     has_enough = binomial_interval(fraction, len(objective.ratios), _CONFIDENCE)[1] <= budget
     has_converged = samples >= MIN_EFFECTIVE_SAMPLES or series.quantile(1) < 0.5
-    return has_enough and has_converged and series.quantile_interval(1 - budget, _CONFIDENCE)[1] <= 1
+    return has_enough and has_converged and series.quantile_interval(1 - budget, _CONFIDENCE)[1] <= _CLEAR_RATIO
 
 
 def _is_clearly_missed(objective: Objective) -> bool:

@@ -127,3 +127,25 @@ def capacity(
     show_study(result, folder)
     if check and not result.low:
         raise typer.Exit(SLO_MISSED)
+
+
+def tune(
+    source: WorkloadFlags,
+    overrides: WorkloadOverrides,
+    target: TargetFlags,
+    engine: EngineFlags,
+    out: Out = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if no settings meet the SLO.")] = False,
+) -> None:
+    """Search the token budget, the batch size, the policy and more for the highest capacity, in simulation.
+
+    Engine options that you give stay fixed. Without --simulate, it first calibrates on the bundled engine.
+    """
+    from cbench.harness.studies.tune import tune as tune_study
+
+    folder, result = tune_study(
+        StudyOptions(source, overrides, target, given_settings(engine), out), TerminalProgress()
+    )
+    show(study_page(result).overview, folder / REPORT)
+    if check and not result.best:
+        raise typer.Exit(SLO_MISSED)

@@ -78,64 +78,79 @@ class CapacitySearch:
         self.probes: list[CapacityProbe] = []
         self.notes: list[str] = []
         self.summary: Summary | None = None  # of the last probe that was written
-        self.low: Level | None = None  # the highest that passed
-        self.high: Level | None = None  # the lowest that failed
+        self._bracketing: list[Level] = []  # without the tests that only bound the interval
         self.runs = 0
         self.on_probe: Callable[[], None] = lambda: None
 
-    def run(self, level: float, stride: float) -> None:
-        self._bisect(level, stride)
-        if self.low and not self._options.paired:
-            self._find_bounds()
+    @property
+    def high(self) -> Level | None:
+        """The lowest level that failed."""
+        return min((end for end in self._bracketing if not end.verdict.passed), key=_by_level, default=None)
 
-    def assume(self, level: float, *, passed: bool) -> None:
-        """Takes the verdict of a run that has already been made."""
-        known = Level(_rounded(level), LoadVerdict(passed, False), CapacityProbe(rate_per_s=level, folder=""))
-        self.low, self.high = (known, None) if passed else (None, known)
+    @property
+    def low(self) -> Level | None:
+        """The highest level below that which passed."""
+        ceiling = self.high.level if self.high else math.inf
+        return max((end for end in self._bracketing if end.level < ceiling), key=_by_level, default=None)
 
     @property
     def interval(self) -> Bounds:
         """Between the nearest levels whose verdicts are significant."""
-        if not self.low:
+        if not (low := self.low):
             return Bounds()
-        significant = [tested for tested in self.tested if tested.verdict.significant]
-        # A queue that may still grow slowly means that the load may be too high by as much.
-        passes = [
-            t.level / (1 + t.verdict.growth_bound)
-            for t in significant
-            if t.verdict.passed and t.level <= self.low.level
-        ]
-        failures = [t.level for t in significant if not t.verdict.passed and t.level > self.low.level]
+        passes, failures = [], []
+        for tested in self.tested:
+            if not tested.verdict.significant or self._is_too_short(tested):
+                continue
+            if tested.verdict.passed and tested.level <= low.level:
+                # A queue that may still grow slowly means that the load may be too high by as much.
+                passes.append(self._step(tested.level, 1 / (1 + tested.verdict.growth_bound)))
+            elif not tested.verdict.passed and tested.level > low.level:
+                failures.append(tested.level)
         return Bounds(_rounded(max(passes)) if passes else None, min(failures, default=None))
 
-    def _bisect(self, level: float, stride: float) -> None:
+    def assume(self, level: float, *, passed: bool) -> None:
+        """Takes the verdict of a run that has already been made."""
+        probe = CapacityProbe(rate_per_s=level, folder="")
+        self._bracketing.append(Level(_rounded(level), LoadVerdict(passed, False), probe))
+
+    def run(self, level: float, stride: float) -> None:
         """Strides out until a pass and a failure bracket the capacity, then halves the bracket."""
         options = self._options
         while time.monotonic() < options.deadline:
             if len(self.tested) >= MAX_LEVELS:
                 self.notes.append(f"The search ended after {MAX_LEVELS} levels of load.")
-                return
+                break
             tested = self.test(min(level, options.max_level))
-            self.low, self.high = (tested, self.high) if tested.verdict.passed else (self.low, tested)
-            if self.low and self.high:
-                if self._is_narrow(self.low.level, self.high.level):
-                    return
-                level = math.sqrt(self.low.level * self.high.level)
-            elif self.low:
+            self._bracketing.append(tested)
+            low, high = self.low, self.high
+            if low and high and not self._is_narrow(low.level, high.level):
+                level = math.sqrt(low.level * high.level)
+            elif low and high:
+                if not (doubtful := next(filter(self._is_too_short, (low, high)), None)):
+                    break
+                self._bracketing.remove(doubtful)
+                level, stride = doubtful.level, 1.1
+            elif low:
                 if level >= options.max_level or "client_behind" in tested.probe.warnings:
                     limit = "its upper limit" if level >= options.max_level else "what this client can measure"
                     self.notes.append(f"The search ended at {limit} with no failure, so the capacity may be higher.")
-                    return
-                level, stride = self._step(tested.level, stride), min(stride**2, 2.0)
+                    break
+                level, stride = self._step(low.level, stride), min(stride**3, 2.0)
             elif self._is_lowest(tested):
-                return
+                break
             else:
-                level, stride = self._step(tested.level, 1 / stride), min(stride**2, 3.0)
+                level, stride = self._step(tested.level, 1 / stride), min(stride**3, 3.0)
+        if not options.paired:
+            self._find_bounds()
+
+    def _is_too_short(self, tested: Level) -> bool:
+        """A short run can be lucky and not show it. The long tests near it tell how slowly this system converges."""
+        return self._levels.is_stationary and 2 * tested.size < self._size_of_neighbours(tested.level)
 
     def _find_bounds(self) -> None:
         """Probes outwards from the bracket until each side has a significant verdict."""
-        assert self.low
-        if not self.high:
+        if not self.low or not self.high:
             return
         low, high = self.low.level, self.high.level
         for step in _BOUND_STEPS:
@@ -163,7 +178,7 @@ class CapacitySearch:
         """Longer and longer runs at one level, until their verdict is significant or as precise as is needed."""
         levels, options = self._levels, self._options
         level = _rounded(level) if levels.search == "rate" else round(level)
-        size, max_size = self._first_size(level), options.max_size
+        size, max_size = max(options.min_size, self._size_of_neighbours(level)), options.max_size
         if for_bound:  # a level that needs far more is too close to the capacity, and the next one is further out
             max_size = min(max_size, _BOUND_SIZE_FACTOR * max(tested.size for tested in self.tested))
         replications, total = list[RequestMetrics](), 0
@@ -187,10 +202,10 @@ class CapacitySearch:
                 return self.tested[-1]
             size = max(min(round(_SIZE_GROWTH * total), max_size - total), options.min_size)
 
-    def _first_size(self, level: float) -> int:
+    def _size_of_neighbours(self, level: float) -> int:
         """A level close to one that needed a long test will not be settled by a much shorter run."""
         nearby = [tested.size // 4 for tested in self.tested if abs(math.log(tested.level / level)) < 0.1]
-        return self._options.min_size if self._options.paired else max([self._options.min_size, *nearby])
+        return 0 if self._options.paired else max(nearby, default=0)
 
     def _is_precise(self, level: float, verdict: LoadVerdict) -> bool:
         if not verdict.covers_ramp_up and verdict.passed:
@@ -244,7 +259,13 @@ class CapacitySearch:
         return request_metrics(read_run(result.folder)), result.summary
 
     def _record(
-        self, spec: RunSpec, metrics: RequestMetrics, summary: Summary | None, level: float, verdict: LoadVerdict | None, size: int
+        self,
+        spec: RunSpec,
+        metrics: RequestMetrics,
+        summary: Summary | None,
+        level: float,
+        verdict: LoadVerdict | None,
+        size: int,
     ) -> CapacityProbe:
         if spec.out and not summary:
             summary = self.summary = save(spec, metrics)
@@ -293,6 +314,10 @@ class CapacitySearch:
             return False
         self.notes.append(f"Even one request at a time misses the SLO, with {verdict.reason}; loosen the limits.")
         return True
+
+
+def _by_level(tested: Level) -> float:
+    return tested.level
 
 
 def _rounded(level: float) -> float:

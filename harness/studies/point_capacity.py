@@ -2,24 +2,27 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import number, pluralize, seconds
-from cbench.harness.results.folder import slug
+from cbench.harness.results.folder import slug, write_json
 from cbench.harness.results.studies import PointCapacity
 from cbench.harness.studies.capacity_search import CapacitySearch, SearchOptions
 from cbench.harness.studies.load_levels import LoadLevels
 from cbench.harness.studies.measure import RunSpec
 from cbench.harness.studies.parallel import run_tasks
+from cbench.harness.studies.probe import run_probe
 from cbench.harness.studies.progress import Progress
 from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.spec.workload import Workload
 
-_PRECISION, _MEASURED_PRECISION = 0.015, 0.05
-_STRIDE = 1.3
-_MIN_REQUESTS, _MAX_REQUESTS, _TOKENS = 1500, 6000, 600_000
+_PRECISION, _MEASURED_PRECISION = 0.02, 0.05
+_STRIDE, _START_FRACTION = 1.3, 0.85
+_CALIBRATION_S = 120.0
+_MIN_REQUESTS, _MAX_REQUESTS, _TOKENS = 1500, 4000, 200_000
 _MEASURED_PROBES = 4  # for each point, in the default time
 
 
@@ -48,23 +51,38 @@ def find_capacities(
     return _measure_all(tasks, folder, budget_s, progress)
 
 
+def calibrated_choice(choice: TargetChoice, workload: Workload, folder: Path, progress: Progress) -> TargetChoice:
+    """The simulator in place of the bundled engine, on a cost profile that is calibrated once into `folder`."""
+    profile = folder / "profile.json"
+    if not profile.exists():
+        from cbench.harness.studies.calibrate import calibrate
+
+        write_json(profile, calibrate(choice.engine(workload), _CALIBRATION_S, progress.log))
+    return replace(choice, simulate=str(profile))
+
+
 def _simulate_all(tasks: list[CapacityTask], progress: Progress) -> tuple[list[PointCapacity | None], list[str]]:
+    """The first point's capacity is where the others' searches start."""
     progress.log(f"Simulating the capacity of {pluralize(len(tasks), 'point')}.")
-    client, capacities, notes = tasks[0].choice.client, list[PointCapacity | None]([None] * len(tasks)), []
-    for index, outcome in run_tasks([partial(_simulate, task) for task in tasks], client.workers, client.ray):
+    client, first = tasks[0].choice.client, _simulate(tasks[0], None)
+    others = [partial(_simulate, task, first.rate_per_s) for task in tasks[1:]]
+    outcomes = [first, *(outcome for _, outcome in sorted(run_tasks(others, client.workers, client.ray)))]
+    capacities, notes = list[PointCapacity | None](), []
+    for task, outcome in zip(tasks, outcomes, strict=True):
+        capacities.append(None if isinstance(outcome, CbenchError) else outcome)
         if isinstance(outcome, CbenchError):
-            notes.append(f"The capacity of {tasks[index].label} is unknown: {outcome}.")
-        else:
-            capacities[index] = outcome
-            progress.log(f"{tasks[index].label}: capacity {number(outcome.rate_per_s)}/s")
+            notes.append(f"The capacity of {task.label} is unknown: {outcome}.")
     return capacities, notes
 
 
-def _simulate(task: CapacityTask) -> PointCapacity:
-    levels = LoadLevels(task.spec.workload)
+def _simulate(task: CapacityTask, start: float | None) -> PointCapacity:
+    levels, stride = LoadLevels(task.spec.workload), 1 + _PRECISION
     with task.choice.open(levels.workload, lambda _: None) as target:
+        if not start:
+            saturated = run_probe(target, levels.workload, lambda _: None, saturate=True).saturated_rate_per_s
+            start, stride = _START_FRACTION * (saturated or levels.declared_level), 1.15
         search = CapacitySearch(target, levels, paired_options(levels), task.spec.options)
-        search.run(levels.declared_level * (_STRIDE if task.met else 1 / _STRIDE), _STRIDE)
+        search.run(start, stride)
     return PointCapacity(search.low.level if search.low else None, search.high.level if search.high else None, True)
 
 

@@ -30,7 +30,7 @@ from cbench.harness.studies.measure import RunResult, RunSpec, measure
 from cbench.harness.studies.output import checkpoint_study, link_to_study, write_study
 from cbench.harness.studies.overlay import parse_prices
 from cbench.harness.studies.parallel import measure_all
-from cbench.harness.studies.point_capacity import CapacityTask, find_capacities
+from cbench.harness.studies.point_capacity import CapacityTask, calibrated_choice, find_capacities
 from cbench.harness.studies.points import limits_ms, point_metrics
 from cbench.harness.studies.probe import check_consent, probe_warnings, resolve, run_probe
 from cbench.harness.studies.progress import Progress
@@ -44,7 +44,6 @@ from cbench.harness.workload.spec.overrides import with_rate
 
 _BUDGET_SWEEP_RATE = "90%"
 _START_S = 10.0  # a guess at a server's start and a run's drain, for the estimate
-_CALIBRATION_S = 120.0
 _NEEDED_TO_START = ("model", "random_weights", "device")
 
 WorkloadKeys = tuple[tuple[str, str], ...]
@@ -177,15 +176,12 @@ class _Sweep:
 
     def _shortlist(self) -> dict[int, SweepPoint | None]:
         """The best simulated points by their place in the grid, each with its prediction."""
-        profile = self._choice.simulate or str(self._folder / "profile.json")
         self._checkpoint()
-        if not self._choice.simulate and not Path(profile).exists():
-            from cbench.harness.studies.calibrate import calibrate
-
-            engine = self._choice.engine(self._workload)
-            files.write_json(Path(profile), calibrate(engine, _CALIBRATION_S, self._progress.log))
+        choice = self._choice
+        if not choice.simulate:
+            choice = calibrated_choice(choice, self._workload, self._folder, self._progress)
         self._simulated_points = [self._point_runs(point, self._folder / "simulated", 1) for point in self._grid]
-        self._run_points(self._simulated_points, replace(self._choice, simulate=profile))
+        self._run_points(self._simulated_points, choice)
         points = [runs.point for runs in self._simulated_points]
         return {points.index(point): point for point in ranked(points)[: self._how.shortlist]}
 

@@ -8,7 +8,7 @@ from tests.support.commands import TINY
 
 
 @pytest.mark.parametrize(
-    "command", ["run", "sweep", "capacity", "compare", "report", "export", "workload", "calibrate", "serve"]
+    "command", ["run", "sweep", "capacity", "tune", "compare", "report", "export", "workload", "calibrate", "serve"]
 )
 def test_each_command_is_listed_and_has_help(cbench, command):
     assert command in cbench("--help").out and f"Usage: cbench {command}" in cbench(command, "-h").out

@@ -1,34 +1,78 @@
+"""Each server here is simple enough that arithmetic gives its capacity."""
+
 import pytest
 
+from tests.support.commands import CBENCH, started
 from tests.support.mock_server import Whole, steady
+
+# One request at a time, in 100 ms: 10 a second is all there is.
+QUEUE = {"terms": {"step_ms": 100}, "prompt_tokens": 4, "output_tokens": 1, "slo": {"ttft": "2s"}}
+CONSTANT = {"process": "constant", "rate": 1}
 
 
 def capacity(cbench, *flags, code=0, **keys):
-    keys = {"requests": None, "duration": "60s", "arrival": {"rate": 1}} | keys
-    done = cbench.simulate(*flags, command="capacity", code=code, **keys)
+    keys = QUEUE | {"requests": None, "duration": "60s", "arrival": CONSTANT} | keys
+    done = cbench.simulate("--max-seqs", 1, *flags, command="capacity", code=code, **keys)
     return done, done.json("capacity")
 
 
-@pytest.mark.parametrize("process", ["constant", "poisson"])
-def test_a_queue_that_grows_slowly_is_no_pass(cbench, process):
-    """Two slots and five steps a request serve 40 a second. The limit is so loose that only growth can fail."""
-    _, found = capacity(
-        cbench, "--max-seqs", 2, output_tokens=5, arrival={"process": process, "rate": 1}, slo={"ttft": "1h"}
-    )
-    assert found["rate_per_s"] == pytest.approx(40, rel=0.05) and found["low"] < found["high"] <= 1.03 * found["low"]
-    assert len(found["probes"]) <= 8 and any("grew" in (probe["reason"] or "") for probe in found["probes"])
+def holds(found, truth):
+    return found["interval"]["low"] <= truth <= found["interval"]["high"] < 1.35 * found["interval"]["low"]
 
 
-def test_a_fractional_capacity_that_the_slo_sets(cbench):
-    """In M/D/1, a share of arrivals equal to the load has to wait. So 70% wait for nothing at 30% of 0.5 a second."""
-    keys = {"output_tokens": 2, "slo": {"ttft": "1s", "attainment": 0.7}, "terms": {"step_ms": 1000}}
-    _, found = capacity(cbench, "--max-seqs", 1, "--rate", 0.4, **keys)
-    assert found["rate_per_s"] == pytest.approx(0.15, rel=0.05) and "stopped early" in found["probes"][0]["reason"]
+def test_a_queue_that_grows_slowly_is_no_pass(cbench):
+    _, found = capacity(cbench, slo={"ttft": "1h"})
+    assert found["rate_per_s"] == pytest.approx(10, rel=0.03) and holds(found, 10)
+    assert found["low"] < found["high"] <= 1.03 * found["low"] and found["limiting"] == "queue_growth"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slo", [{"ttft": "100ms", "attainment": 0.7}, {"p70_ttft": "100ms"}])
+def test_a_capacity_that_the_slo_sets(cbench, slo):
+    """In M/D/1, a fraction of arrivals equal to the load has to wait. So 70% wait for nothing at 30% load."""
+    _, found = capacity(cbench, "--rate", 8, arrival={"rate": 1}, slo=slo)
+    assert found["rate_per_s"] == pytest.approx(3, rel=0.1) and holds(found, 3) and found["limiting"] == next(iter(slo))
+    assert found["probes"][0]["stopped_early"] and "stopped early" in found["probes"][0]["reason"]
+
+
+def test_probes_last_until_later_turns_have_piled_up(cbench):
+    _, found = capacity(cbench, "--precision", "8%", turns={"count": 5, "think": "60s"}, slo={"ttft": "1m"})
+    assert found["rate_per_s"] == pytest.approx(2, rel=0.1) and holds(found, 2)
+    assert found["requests_per_s"] == pytest.approx(5 * found["rate_per_s"], rel=0.01)
+
+
+@pytest.mark.slow
+def test_probes_cover_whole_cycles_of_a_burst_in_any_class(cbench):
+    """During a burst the server gets 1 + 2 × 1 parts of a total rate of 2 parts."""
+    classes = [{"name": "chat"}, {"name": "batch", "arrival": {"rate": 1, "on": "5m", "off": "5m"}, "slo": None}]
+    _, found = capacity(cbench, "--precision", "8%", classes=classes)
+    assert 5.8 < found["rate_per_s"] < 10 * 2 / 3 and found["limiting_class"] == "chat"
+
+
+def test_a_trace_reports_the_rate_that_its_replayed_part_offered(cbench):
+    """Its first 300 rows come at 1 a second, and the whole trace at nearly 2."""
+    trace = cbench.trace(*((n, 4, 1) for n in range(301)), *((300 + n / 100, 4, 1) for n in range(1, 300)))
+    done, found = capacity(cbench, "--requests", 300, **trace | {"duration": None})
+    probe = next(probe for probe in found["probes"] if probe["rate_per_s"] == found["rate_per_s"])
+    assert found["rate_per_s"] == pytest.approx(10, rel=0.05)
+    assert probe["offered_per_s"] == pytest.approx(found["rate_per_s"], rel=0.01) and "requests/s" in done.out
+
+
+def test_the_most_users(cbench):
+    """The last of n users waits n steps for its token."""
+    _, found = capacity(cbench, "--search", "concurrency", slo={"ttft": "1.25s"})
+    assert (found["concurrency"], found["low"], found["high"]) == (12, 12, 13)
+    assert found["requests_per_s"] == pytest.approx(10, rel=0.01)
 
 
 def test_when_no_rate_passes_it_says_so(cbench):
-    done, found = capacity(cbench, "--check", slo={"tpot": "5ms"}, code=3)
-    assert found["rate_per_s"] is None and len(found["probes"]) == 2 and "No rate keeps the SLO" in done.out
+    done, found = capacity(cbench, "--check", slo={"ttft": "5ms"}, code=3)
+    assert found["rate_per_s"] is None and len(found["probes"]) == 2 and "one request at a time" in done.out
+
+
+def test_it_says_why_probes_are_longer_than_asked(cbench):
+    _, found = capacity(cbench, "--requests", 100, "--precision", "50%")
+    assert any("not the workload's 100" in note for note in found["notes"])
 
 
 def test_it_needs_an_slo_and_an_open_loop(cbench):
@@ -36,14 +80,16 @@ def test_it_needs_an_slo_and_an_open_loop(cbench):
     assert "--rate" in cbench.run(command="capacity", slo={"ttft": "1s"}, code=2).err
 
 
+def test_a_search_that_takes_long_on_a_real_server_says_so_first(cbench, mock):
+    server = mock()
+    workload = cbench.workload(arrival={"rate": 1}, turns={"count": 5, "think": "60s"}, slo={"ttft": "1s"})
+    with started(*CBENCH, "capacity", "--workload", workload, "--url", server.url) as process:
+        assert "An honest answer takes long" in process.stderr.readline()
+
+
 def test_an_endpoint_is_left_to_drain_between_probes(cbench, mock):
     def script(sent):
-        is_too_soon = (
-            len(server.load) > 1
-            and not sent.is_trial
-            and sent.time - server.load[-9:][0].time < 0.08
-            and len(server.load) > 9
-        )
+        is_too_soon = not sent.is_trial and len(server.load) > 9 and sent.time - server.load[-9].time < 0.08
         return Whole(429, "slow down") if is_too_soon else steady()(sent)
 
     server = mock(script)  # it takes 100 a second

@@ -92,3 +92,23 @@ def test_a_detailed_vllm_result_is_read(cbench, starts):
     )
     (cbench.home / "v.json").write_text('{"duration": 1}')
     assert "--save-detailed" in cbench("compare", "v.json", "v.json", code=2).err
+
+
+def test_a_small_class_that_loses_its_slo_fails_the_gate(cbench):
+    classes = [{"name": "bulk", "slo": {"e2e": "1h"}, "priority": 1}, {"name": "chat", "arrival": {"rate": 1}}]
+    before, after = (
+        cbench.simulate("--max-seqs", 3, "--policy", policy, classes=classes, **LOAD) for policy in ("priority", "fcfs")
+    )
+    done, [found] = compare(cbench, before, after, "--check", code=3)
+    assert found["metrics"]["attainment"]["change"] > -0.05 and found["regressions"][0] == "chat.slo"
+    assert "went from met to missed" in done.out
+    compare(cbench, after, before, "--check", "--metric", "attainment")
+
+
+def test_no_change_is_told_from_too_little_data(cbench):
+    base, same, other = (
+        cbench.simulate("--max-seqs", 4, "--seed", seed, **LOAD | {"requests": 60}) for seed in (0, 0, 1)
+    )
+    assert compare(cbench, base, same, "--check")[1][0]["metrics"]["ttft_p95_ms"]["evidence"] == "no_change"
+    done, [found] = compare(cbench, base, other, "--check", "--metric", "ttft_p95_ms")
+    assert found["too_little_data"] == ["ttft_p95_ms"] and "too little data" in done.err.lower()

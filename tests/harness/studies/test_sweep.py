@@ -1,9 +1,12 @@
 import json
 import shlex
 import signal
+from pathlib import Path
 
+import psutil
 import pytest
 
+import cbench as api
 from tests.support.commands import CBENCH, TINY, started, wait_until
 
 LOAD = {"requests": 200, "arrival": {"rate": 10}, "output_tokens": 50, "slo": {"ttft": "200ms", "tpot": "30ms"}}
@@ -11,11 +14,13 @@ COSTS = {"sequence_ms": 0.5}
 
 
 def sweep(cbench, *flags, code=0, **keys):
-    done = cbench.simulate("--workers", 1, *flags, command="sweep", terms=COSTS, code=code, **LOAD | keys)
+    done = cbench.simulate(
+        "--workers", 1, "--capacity-time", "0s", *flags, command="sweep", terms=COSTS, code=code, **LOAD | keys
+    )
     return done, done.json("sweep")
 
 
-def test_the_best_point_keeps_the_slo_with_the_highest_goodput(cbench):
+def test_the_best_point_meets_the_slo_with_the_highest_goodput(cbench):
     done, found = sweep(cbench, "--max-seqs", "2,32", "--batching", "static,continuous", "--workers", 2)
     assert len(found["points"]) == 4 and found["best"]["settings"] == {"batching": "continuous", "max_seqs": 32}
     schedules = {
@@ -24,9 +29,30 @@ def test_the_best_point_keeps_the_slo_with_the_highest_goodput(cbench):
     assert len(schedules) == 1 and "--batching continuous --max-seqs 32" in done.out
 
 
-def test_equal_goodput_is_settled_by_the_margin_and_shown_as_a_tie(cbench):
+def test_without_capacities_equal_goodput_is_settled_by_the_margin(cbench):
     _, found = sweep(cbench, "--token-budget", "32,512", prompt_tokens=64, arrival={"rate": 2})
     assert found["best"]["settings"] == {"token_budget": 512} and [p["tie"] for p in found["points"]] == [True, False]
+
+
+@pytest.mark.parametrize("by", ["goodput", "capacity"])
+def test_points_that_serve_all_the_load_are_told_apart_by_capacity(cbench, by):
+    """A request takes one step of 10 ms, which holds 1, 2 or, under a budget of 32 tokens, again 2 of them."""
+    keys = {"arrival": {"process": "constant", "rate": 10}, "output_tokens": 1}
+    flags = ("--max-seqs", "1,2,8", "--token-budget", 32, "--by", by, "--workers", 1)
+    done = cbench.simulate(*flags, command="sweep", **LOAD | keys)
+    found = done.json("sweep")
+    assert [point["capacity"]["rate_per_s"] for point in found["points"]] == pytest.approx([100, 200, 200], rel=0.04)
+    assert found["best"]["settings"]["max_seqs"] > 1 and sum(point["tie"] for point in found["points"]) == 1
+    assert "highest simulated capacity" in done.out and "Tied" in found["reason"]
+
+
+def test_any_workload_key_can_be_swept_from_python(cbench):
+    vary = {"arrival.cv": [1, 3]}
+    result = api.sweep(cbench.workload(**LOAD), simulate=cbench.profile(), vary=vary, output_len=[2, 3], workers=1)
+    assert result.points["settings.arrival.cv"].tolist() == [1, 3, 1, 3]
+    runs = [api.load(result.folder / folder) for folder in result.points["folder"]]
+    assert [run.requests["output_tokens"].max() for run in runs] == [2, 2, 3, 3]
+    assert runs[1].summary["contract"]["burstiness"] > 2 * runs[0].summary["contract"]["burstiness"]
 
 
 def test_a_point_that_starves_a_request_is_not_the_best(cbench):
@@ -38,13 +64,13 @@ def test_a_point_that_starves_a_request_is_not_the_best(cbench):
     )
 
 
-def test_every_class_must_keep_its_own_slo(cbench):
+def test_every_class_must_meet_its_slo(cbench):
     classes = [{"name": "bulk", "slo": {"e2e": "1h"}, "priority": 1}, {"name": "rare", "arrival": {"rate": 0.5}}]
     _, found = sweep(cbench, "--max-seqs", 4, "--policy", "fcfs,priority", "--starved-after", "1h", classes=classes)
     assert found["points"][0]["attainment"] > 0.9 and found["best"]["settings"] == {"policy": "priority"}
 
 
-def test_when_no_point_keeps_the_slo_there_is_no_best(cbench):
+def test_when_no_point_meets_the_slo_there_is_no_best(cbench):
     done, found = sweep(cbench, "--rate", "5,10", "--check", slo={"tpot": "1ms"}, code=3)
     assert (
         found["best"] is None
@@ -59,7 +85,7 @@ def test_without_an_slo_points_are_ranked_by_throughput(cbench):
 
 
 def test_a_bare_token_budget_sweeps_a_ladder_near_saturation(cbench):
-    done = cbench.into_folder("sweep", "--token-budget", "--simulate", "l4", "--requests", 60, "--workers", 1)
+    done = cbench.into_folder("sweep", "--token-budget", "--simulate", "l4", "--requests", 60, "--capacity-time", "0s")
     points = done.json("sweep")["points"]
     assert [point["settings"]["token_budget"] for point in points] == [
         32,
@@ -108,6 +134,41 @@ def test_an_interrupted_sweep_resumes_without_repeating_what_it_has(cbench, mock
         2,
     ]
     assert (cbench.home / "s" / "2-rate=10" / "repeat-1.partial-1" / "requests.parquet").exists()
+
+
+@pytest.mark.parametrize("changed", ["the cost profile", "the trace", "the model"])
+def test_a_sweep_does_not_resume_on_other_inputs(cbench, changed):
+    profile, trace = cbench.profile(), cbench.trace((0, 4, 2), (1, 4, 2))
+    words = ["sweep", "--workload", cbench.workload(**trace), "--simulate", profile, "--max-seqs", "1,2", "--out", "s"]
+    cbench(*words, "--workers", 1)
+    if changed == "the cost profile":
+        profile.write_text('{"step_ms": 11}')
+    elif changed == "the trace":
+        Path(trace["trace"]["path"]).write_text("timestamp_s,input_length,output_length\n0,4,2\n2,4,2")
+    else:
+        words += ["--model", "qwen3-0.6b"]
+    assert f": {changed} changed" in cbench(*words, "--resume", code=2).err
+
+
+def test_a_running_sweep_is_not_resumed_and_a_killed_one_reports_its_finished_points(cbench, mock):
+    words = ["sweep", "--workload", cbench.workload(), "--url", mock().url, "--rate", "100,0.01", "--out", "s"]
+    with started(*CBENCH, *words) as process:
+        wait_until((cbench.home / "s" / "2-rate=0.01" / "journal.bin").exists)
+        assert "still running" in cbench(*words, "--resume", code=2).err
+        assert "the URL changed" in cbench(*words[:4], mock().url, *words[5:], "--resume", code=2).err
+        process.kill()
+    cbench("report", "s")
+    assert api.load("s").points["status"].tolist() == ["complete", "pending"]
+
+
+def test_a_killed_worker_fails_only_its_own_point(cbench):
+    words = ["--workload", cbench.workload(), "--simulate", cbench.profile(), "--max-seqs", "1,2,3", "--workers", 2]
+    with started(*CBENCH, "sweep", *words, "--out", "s") as process:
+        wait_until(psutil.Process(process.pid).children)[0].kill()
+        assert process.wait(120) == 0
+    points = api.load("s").points
+    assert sorted(points["status"]) == ["complete", "complete", "failed"]
+    assert "SIGKILL" in points["error"].dropna().iloc[0]
 
 
 def test_a_shortlist_is_simulated_first_and_then_measured(cbench):

@@ -1,0 +1,105 @@
+"""`tune` beside a fine grid of token budgets, batch sizes and policies. All of it is simulated.
+
+Every point of the grid has its capacity found as `sweep --by capacity` does. The grid's best point and tune's choice are then
+both measured again on longer runs with another seed.
+"""
+
+import argparse
+from dataclasses import dataclass, replace
+from itertools import product
+
+from benchmarks.common import print_table
+from benchmarks.simulation import simulator
+from cbench.harness.formatting import as_flags
+from cbench.harness.studies.capacity_search import CapacitySearch, SearchOptions
+from cbench.harness.studies.load_levels import LoadLevels
+from cbench.harness.studies.point_capacity import paired_options
+from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.studies.tune_search import Settings, TuneSearch
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.spec.files import workload_from
+
+COSTS = {"step_ms": 8, "tokens_ms": [[1000, 40]], "sequence_ms": 0.15}
+BUDGETS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096)
+MAX_SEQS = (4, 8, 12, 16, 24, 32, 48, 64)
+OUTPUT = {"dist": "uniform", "min": 4, "max": 28}
+
+
+@dataclass(frozen=True)
+class Case:
+    keys: dict[str, object]
+    policies: tuple[str, ...] = ("fcfs",)
+
+
+CASES = {
+    "a limit on stalls": Case(
+        {"prompt_tokens": {"dist": "uniform", "min": 50, "max": 750}, "slo": {"ttft": "400ms", "max_itl": "25ms"}}
+    ),
+    "TTFT against TPOT": Case(
+        {"prompt_tokens": {"dist": "uniform", "min": 20, "max": 300}, "slo": {"ttft": "150ms", "tpot": "16ms"}}
+    ),
+    "chat beside a batch tenant": Case(
+        {
+            "classes": [
+                {"name": "chat", "prompt_tokens": 80, "priority": 0, "slo": {"ttft": "80ms", "tpot": "25ms"}},
+                {"name": "batch", "prompt_tokens": 1500, "priority": 1, "arrival": {"rate": 1}, "slo": {"e2e": "5s"}},
+            ]
+        },
+        ("fcfs", "priority"),
+    ),
+}
+
+
+def capacity(choice: TargetChoice, levels: LoadLevels, options: SearchOptions, start: float) -> tuple[float, int]:
+    """With the number of runs that it took."""
+    with choice.open(levels.workload, print) as target:
+        search = CapacitySearch(target, levels, options, RunOptions())
+        search.run(start, 1.03)
+    return search.low.level if search.low else 0.0, search.runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="Default: all cases.")
+    names, rows = parser.parse_args().names or CASES, []
+    for name in names:
+        case = CASES[name]
+        keys = {"requests": 1000, "arrival": {"rate": 10}, "output_tokens": OUTPUT} | case.keys
+        levels = LoadLevels(workload_from(dict(keys), name))
+        with simulator(COSTS) as choice:
+            search = TuneSearch(choice, levels, RunOptions(), Progress())
+            search.run(levels.declared_level)
+            print(name, as_flags(search.best), search.rate_of(search.best), search.runs, flush=True)
+            grid: list[Settings] = [
+                {"policy": policy, "token_budget": budget, "max_seqs": max_seqs}
+                for policy, budget, max_seqs in product(case.policies, BUDGETS, MAX_SEQS)
+            ]
+            # A point that fails at the best rate so far cannot be the best, so its own capacity is not needed.
+            best, best_rate, options = grid[0], levels.declared_level, paired_options(levels)
+            for settings in grid:
+                with choice.with_settings(settings).open(levels.workload, print) as target:
+                    passes = (
+                        CapacitySearch(target, levels, options, RunOptions()).test(best_rate * 1.005).verdict.passed
+                    )
+                if passes:
+                    best = settings
+                    best_rate = max(
+                        best_rate, capacity(choice.with_settings(best), levels, options, best_rate * 1.005)[0]
+                    )
+            longer = replace(options, min_size=5 * options.min_size, max_size=5 * options.min_size, precision=0.005)
+            other_seed = LoadLevels(workload_from(keys | {"seed": 1}, name))
+            rates = [capacity(choice.with_settings(s), other_seed, longer, best_rate)[0] for s in (best, search.best)]
+        found = [
+            f"{as_flags(settings)}: {rate:.4g}/s" for settings, rate in zip((best, search.best), rates, strict=True)
+        ]
+        rows.append(
+            [name, len(grid), found[0], len(search.candidates), search.runs, found[1], f"{rates[1] / rates[0]:.1%}"]
+        )
+        print(*rows[-1], flush=True)
+    print("\nSimulated:\n")
+    print_table(["case", "grid points", "grid's best", "tune's settings", "tune's runs", "tune's best", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""`cbench tune`: the engine options with the highest capacity, with no grid given."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from cbench.harness.errors import BadInput, CbenchError
+from cbench.harness.formatting import as_flags, option_words
+from cbench.harness.options.study import StudyOptions
+from cbench.harness.results.config import Setting
+from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.results.studies import CapacityResult, TunedSettings, TuneResult
+from cbench.harness.studies.capacity import CapacityOptions, search_capacity
+from cbench.harness.studies.load_levels import LoadLevels
+from cbench.harness.studies.output import write_study
+from cbench.harness.studies.parallel import run_tasks
+from cbench.harness.studies.point_capacity import calibrated_choice
+from cbench.harness.studies.probe import probe_warnings, resolve, run_probe
+from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.run import require_slo
+from cbench.harness.studies.run_config import RunOptions, run_options
+from cbench.harness.studies.tune_search import SERVER_FLAGS, Settings, TuneSearch
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.schedule.build import sample_schedule
+from cbench.harness.workload.spec.workload import Workload
+
+_START_FRACTION = 0.7  # of the saturated rate
+
+
+def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
+    """Engine options that the user gave stay fixed. The search is always simulated."""
+    workload, choice = options.workload(), options.choice()
+    require_slo(workload, "tune")
+    check_unused(options.out)
+    if choice.is_external:
+        raise BadInput(
+            "tune cannot restart a server at --url; fit a cost profile with cbench calibrate --url and tune with "
+            "--simulate, or sweep the server's flags with cbench sweep --serve-cmd"
+        )
+    if sample_schedule(workload).offered_s is None:
+        raise BadInput(f"tune ranks by rate, and {workload.name} is closed or offline; give a first rate like --rate 2")
+    choice.check(workload)
+    folder, notes = new_folder(options.out, f"{workload.name}-tune"), []
+    if not choice.simulate:
+        choice = calibrated_choice(choice, workload, folder, progress)
+        notes.append("The search is simulated, on a cost profile calibrated on this machine's engine (profile.json).")
+    with choice.open(workload, progress.log) as target:
+        probe = run_probe(target, workload, progress.log, saturate=True)
+    workload, probe = resolve(workload, probe, simulated=True)
+    probe.rates.clear()  # the search sets its own rates
+    with_probe = replace(run_options(options), probe=probe)
+    search = TuneSearch(choice, LoadLevels(workload), with_probe, progress)
+    search.run(_START_FRACTION * (probe.saturated_rate_per_s or 1))
+
+    progress.log("Confirming the capacity on other seeds.")
+    finalists = {"best": search.best, "default": search.default}
+    if search.best == search.default:
+        del finalists["default"]
+    tasks = [
+        partial(_confirm, choice.with_settings(settings), workload, with_probe, folder / name, search.rate_of(settings))
+        for name, settings in finalists.items()
+    ]
+    confirmed = {}
+    for index, outcome in run_tasks(tasks, choice.client.workers):
+        if isinstance(outcome, CbenchError):
+            raise outcome
+        confirmed[list(finalists)[index]] = outcome
+    best = _tuned(search.best, confirmed["best"], "best")
+    default = _tuned(search.default, confirmed["default"], "default") if "default" in confirmed else best
+    if best is not default and (best.rate_per_s or 0) <= (default.rate_per_s or 0):
+        notes.append(f"On other seeds {as_flags(best.settings)} did no better than the defaults, so they stay.")
+        best = default
+    shown = confirmed[best.folder or "best"]
+    result = TuneResult(
+        name=workload.name,
+        status="complete",
+        simulated=True,
+        best=best if best.rate_per_s else None,
+        baseline=default,
+        candidates=search.candidates,
+        runs=search.runs,
+        notes=list(
+            dict.fromkeys([*notes, *_missing_flags(best), *(w.message for w in probe_warnings(probe)), *shown.notes])
+        ),
+        config=shown.config,
+        contract=shown.contract,
+        limits_ms=shown.limits_ms,
+    )
+    write_study(folder, result)
+    return folder, result
+
+
+def _confirm(
+    choice: TargetChoice, workload: Workload, options: RunOptions, folder: Path, rate: float
+) -> CapacityResult:
+    folder.mkdir()
+    with choice.open(workload, lambda _: None) as target:
+        return search_capacity(target, LoadLevels(workload), CapacityOptions(), options, folder, Progress(), rate, 1.05)
+
+
+def _tuned(settings: Settings, capacity: CapacityResult, folder: str) -> TunedSettings:
+    return TunedSettings(
+        settings=dict(settings),
+        options=option_words(settings),
+        vllm_options=_server_words(settings, "vllm"),
+        sglang_options=_server_words(settings, "sglang"),
+        rate_per_s=capacity.rate_per_s,
+        interval=capacity.interval,
+        limiting=capacity.limiting,
+        folder=folder,
+    )
+
+
+def _server_flag(name: str, value: Setting, server: str) -> str | None:
+    flags = SERVER_FLAGS[server]
+    return flags.get(f"{name}={value}", flags.get(name))
+
+
+def _server_words(settings: Settings, server: str) -> list[str]:
+    flags = ((_server_flag(name, value, server) or "").format(value) for name, value in settings.items())
+    return " ".join(flags).split()
+
+
+def _missing_flags(best: TunedSettings) -> list[str]:
+    notes = []
+    for server, label in (("vllm", "vLLM"), ("sglang", "SGLang")):
+        if missing := {name: v for name, v in best.settings.items() if _server_flag(name, v, server) is None}:
+            notes.append(f"{label} has no flag for {as_flags(missing)}; --runtime {server} searches only what it has.")
+    return notes

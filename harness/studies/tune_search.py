@@ -1,0 +1,168 @@
+"""A pattern search over the engine's options, on one shared schedule.
+
+A candidate costs one run, at a rate just above the leader's capacity. Only one that comes closer to the SLO there has its
+own capacity found.
+"""
+
+import math
+from collections.abc import Iterator
+
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import as_flags, number, option_words
+from cbench.harness.results.config import Setting
+from cbench.harness.results.studies import TuneCandidate
+from cbench.harness.studies.capacity_search import CapacitySearch
+from cbench.harness.studies.load_levels import LoadLevels
+from cbench.harness.studies.point_capacity import paired_options
+from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.targets.choice import TargetChoice
+
+Settings = dict[str, Setting]
+
+# By an option's name, or by NAME=VALUE. An empty flag is the server's default.
+SERVER_FLAGS = {
+    "vllm": {
+        "token_budget": "--max-num-batched-tokens {}",
+        "max_seqs": "--max-num-seqs {}",
+        "policy=fcfs": "",
+        "policy=priority": "--scheduling-policy priority",
+        "prefill=chunked": "",
+        "on_full=recompute": "",
+    },
+    "sglang": {
+        "token_budget": "--chunked-prefill-size {}",
+        "max_seqs": "--max-running-requests {}",
+        "policy=fcfs": "",
+        "policy=priority": "--enable-priority-scheduling --schedule-low-priority-values-first",
+        "prefill=chunked": "--enable-mixed-chunk",
+        "prefill=first": "",
+        "on_full=recompute": "",
+    },
+}
+_RANGES = {"token_budget": (16, 65_536), "max_seqs": (1, 4096)}
+_STEPS = (4.0, 2.0, 2**0.5, 2**0.25)
+_PRECISION = 0.015
+_MIN_GAIN = 0.98  # in the SLO scale
+_MAX_CANDIDATES = 80
+
+
+class TuneSearch:
+    def __init__(self, choice: TargetChoice, levels: LoadLevels, options: RunOptions, progress: Progress) -> None:
+        self._choice, self._levels, self._run_options, self._progress = choice, levels, options, progress
+        with choice.open(levels.workload, progress.log) as target:
+            engine = target.config().engine_options or {}
+        self._choices = _categorical_choices(levels, engine, fixed=choice.settings)
+        self._engine_defaults = engine
+        self.default: Settings = {name: engine[name] for name in _RANGES if name not in choice.settings}
+        if not self.default and not self._choices:
+            raise BadInput("every option that tune searches is given; leave out those that it should choose")
+        self.best = self.default
+        self.runs = 0
+        self._candidates: dict[str, TuneCandidate] = {}
+        self._capacity = 0.0  # the leader's
+        self._test_rate = 0.0
+        self._slo_scale = math.inf  # the leader's, at the test rate
+
+    @property
+    def candidates(self) -> list[TuneCandidate]:
+        return list(self._candidates.values())
+
+    def rate_of(self, settings: Settings) -> float:
+        return self._candidate(settings).rate_per_s or self._test_rate
+
+    def run(self, rate: float) -> None:
+        self._test_rate = rate
+        self._challenge(self.default, stride=1.25)
+        self._try_choices()
+        while True:  # other numbers can change the best policy, and another policy the best numbers
+            for step in _STEPS:
+                self._climb(step)
+            before = self.best
+            self._try_choices()
+            if self.best == before:
+                return
+
+    def _try_choices(self) -> None:
+        for name, values in self._choices.items():
+            for value in values:
+                changed = {key: setting for key, setting in self.best.items() if key != name}
+                self._challenge(changed if value == self._engine_defaults[name] else changed | {name: value})
+
+    def _climb(self, step: float) -> None:
+        """Moves in the first direction that helps, and tries that direction first again."""
+        directions = [{name: factor} for name in _RANGES if name in self.default for factor in (step, 1 / step)]
+        if len(directions) > 2 and step == _STEPS[1]:  # along a ridge, neither option helps alone
+            directions += [dict.fromkeys(_RANGES, step), dict.fromkeys(_RANGES, 1 / step)]
+        while helped := next((move for move in directions if self._challenge(self._moved(move))), None):
+            directions.sort(key=lambda move: move is not helped)
+
+    def _moved(self, factors: dict[str, float]) -> Settings:
+        settings = dict(self.best)
+        for name, factor in factors.items():
+            value, (lowest, highest) = float(str(settings[name])) * factor, _RANGES[name]
+            unit = 2 ** max(math.floor(math.log2(value)) - 3, 0)  # round numbers, such as 1,408 and not 1,448
+            settings[name] = min(max(round(value / unit) * unit, lowest), highest)
+        if "max_seqs" in settings and "token_budget" in settings:
+            settings["max_seqs"] = min(int(str(settings["max_seqs"])), int(str(settings["token_budget"])))
+        return settings
+
+    def _candidate(self, settings: Settings) -> TuneCandidate:
+        new = TuneCandidate(settings=settings, options=option_words(settings))
+        return self._candidates.setdefault(repr(sorted(settings.items())), new)
+
+    def _challenge(self, settings: Settings, stride: float = 1 + 2 * _PRECISION) -> bool:
+        """Whether these settings take the lead."""
+        if len(self._candidates) >= _MAX_CANDIDATES or self._candidate(settings).tested_at_per_s:
+            return False
+        candidate, is_first = self._candidate(settings), len(self._candidates) == 1
+        options = paired_options(self._levels, _PRECISION)
+        with self._choice.with_settings(settings).open(self._levels.workload, lambda _: None) as target:
+            search = CapacitySearch(target, self._levels, options, self._run_options)
+            verdict = search.test(self._test_rate).verdict
+            candidate.tested_at_per_s = self._test_rate
+            candidate.slo_scale = verdict.slo_scale if math.isfinite(verdict.slo_scale) else None
+            if verdict.passed or is_first:
+                search.assume(self._test_rate, passed=verdict.passed)
+                search.run(self._test_rate * (stride if verdict.passed else 1 / stride), stride)
+                leads = True
+            else:  # it may be as good, with more room to improve
+                is_closer = verdict.slo_scale < _MIN_GAIN * self._slo_scale
+                leads = is_closer and (not self._capacity or search.test(self._capacity).verdict.passed)
+            self.runs += search.runs
+        if leads:
+            self.best, self._slo_scale = settings, verdict.slo_scale
+            if search.low:
+                above = search.tested[-1] if not search.high else search.high
+                self._capacity, self._test_rate = search.low.level, max(above.level, search.low.level * 1.005)
+                self._slo_scale = above.verdict.slo_scale
+            elif is_first:  # no rate passes: look for settings that meet the SLO at a light load
+                self._test_rate /= 3
+                self._slo_scale = math.inf
+            candidate.rate_per_s = self._capacity or None
+            self._progress.log(f"{as_flags(settings)}: capacity {number(candidate.rate_per_s)}/s")
+        return leads
+
+
+def _categorical_choices(levels: LoadLevels, engine: Settings, fixed: Settings) -> dict[str, list[Setting]]:
+    """Only the policies that the workload gives something to go on, and only what the simulated server has."""
+    classes = levels.workload.all_classes()
+
+    def policies() -> Iterator[str]:
+        yield "fcfs"
+        if len({traffic.priority or 0 for traffic in classes}) > 1:
+            yield "priority"
+        if len({traffic.tenant or traffic.name for traffic in classes}) > 1:
+            yield "fair"
+        if any(traffic.deadline for traffic in classes):
+            yield "deadline"
+
+    choices: dict[str, list[Setting]] = {
+        "batching": ["continuous"],
+        "policy": list(policies()),
+        "prefill": ["chunked", "whole", "first"],
+        "on_full": ["recompute", "swap", "wait"],
+    }
+    flags = SERVER_FLAGS.get(str(engine.get("runtime")))
+    choices = {name: [v for v in values if not flags or f"{name}={v}" in flags] for name, values in choices.items()}
+    return {name: values for name, values in choices.items() if name not in fixed and set(values) - {engine[name]}}
