@@ -1,7 +1,7 @@
 """`tune` beside a fine grid of token budgets, batch sizes and policies. All of it is simulated.
 
-Every point of the grid has its capacity found as `sweep --by capacity` does. The grid's best point and tune's choice are then
-both measured again on longer runs with another seed.
+The grid's best point is found on one shared schedule, as `sweep --by capacity` does. It and tune's choice are then both
+measured again on longer runs with another seed.
 """
 
 import argparse

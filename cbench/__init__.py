@@ -8,4 +8,16 @@ if CHECKOUT:
 from cbench.harness.api import Result, StudyResult, capacity, compare, history, load, run, sweep, tune
 from cbench.harness.errors import BadInput, CbenchError
 
-__all__ = ["BadInput", "CbenchError", "Result", "StudyResult", "capacity", "compare", "history", "load", "run", "sweep", "tune"]
+__all__ = [
+    "BadInput",
+    "CbenchError",
+    "Result",
+    "StudyResult",
+    "capacity",
+    "compare",
+    "history",
+    "load",
+    "run",
+    "sweep",
+    "tune",
+]

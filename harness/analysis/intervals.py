@@ -18,9 +18,10 @@ from cbench.harness.results.summary import Interval
 
 NUM_BATCHES = 10
 _MIN_BATCHES = 5
-MIN_EFFECTIVE_SAMPLES = 10.0
+MIN_EFFECTIVE_SAMPLES = 12.0
 # A latency that varies little is bounded by fewer samples, since a queue that could run away would show as spread.
 _NARROW_SPREAD, _MIN_NARROW_SAMPLES = 2.0, 1.5
+_HIGH_OCCUPANCY = 0.72  # of max_seqs: the batch is bound to fill in a longer run
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class RunEstimates:
         )
         if LATENCIES[name].includes_queue:
             high = max(high, series.quantile(0.5) + self._unseen_queue_s(fraction))
+            length_factor = max(length_factor, self._occupancy_length_factor)
         if length_factor > 1 or (self.is_overloaded and LATENCIES[name].includes_queue):
             high = math.inf
         value_ms, low_ms, high_ms = (round(1e3 * max(end, 0.0), 6) for end in (value, low, high))
@@ -91,6 +93,14 @@ class RunEstimates:
         error = math.sqrt((1 + z**2 / 2) / occupancy.effective_samples())
         waiting = occupancy.values.mean() + (z + margin * error) * occupancy.values.std() - engine.max_seqs
         return float(max(waiting, 0) * (self.metrics.goodput_span_s or 0) / len(occupancy.values))
+
+    @cached_property
+    def _occupancy_length_factor(self) -> float:
+        """Near saturation the queue forms when the batch fills, so the run must show many swings of its occupancy."""
+        engine, occupancy = self.metrics.run.info.config.target.engine, self._occupancy
+        if not engine or not occupancy or occupancy.values.mean() < _HIGH_OCCUPANCY * engine.max_seqs:
+            return 0.0
+        return MIN_EFFECTIVE_SAMPLES / occupancy.effective_samples()
 
     @cached_property
     def _occupancy(self) -> Series | None:

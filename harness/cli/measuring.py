@@ -146,6 +146,6 @@ def tune(
     folder, result = tune_study(
         StudyOptions(source, overrides, target, given_settings(engine), out), TerminalProgress()
     )
-    show(study_page(result).overview, folder / REPORT)
+    show_study(result, folder)
     if check and not result.best:
         raise typer.Exit(SLO_MISSED)

@@ -31,9 +31,9 @@ from cbench.harness.workload.spec.units import MAX_RATE
 from cbench.harness.workload.spec.workload import Workload
 
 MAX_LEVELS = 24
-_LEVEL_ERROR = 0.03  # a probe is long enough once its noise is worth this fraction of the load
+_LEVEL_ERROR = 0.045  # a probe is long enough once its noise is worth this fraction of the load
 _MIN_SLOPE, _DEFAULT_SLOPE, _MAX_SLOPE = 1.0, 5.0, 20.0  # of the log odds of a miss against the log of the load
-_BOUND_STEPS = (1.07, 1.13, 1.3, 1.8)  # how far from the bracket a significant verdict is looked for
+_BOUND_STEPS = (1.1, 1.15, 1.3, 1.8)  # how far from the bracket a significant verdict is looked for
 _SIZE_GROWTH, _BOUND_SIZE_FACTOR = 1.25, 2
 _IDLE_REQUESTS, _IDLE_SIMULATED_REQUESTS = 20, 400
 
@@ -211,7 +211,7 @@ class CapacitySearch:
         if not verdict.covers_ramp_up and verdict.passed:
             return False
         if verdict.effective_samples < MIN_EFFECTIVE_SAMPLES:  # only close to saturation does a long run stay so
-            return verdict.growth_error <= _LEVEL_ERROR / 4 and verdict.growth_error >= _LEVEL_ERROR / 40
+            return _LEVEL_ERROR / 50 <= verdict.growth_error <= _LEVEL_ERROR / 5
         return verdict.log_odds_error / self._slope(level, verdict) <= _LEVEL_ERROR
 
     def _slope(self, level: float, verdict: LoadVerdict) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from cbench.harness.errors import CbenchError
-from cbench.harness.formatting import number, pluralize, seconds
+from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.results.folder import slug, write_json
 from cbench.harness.results.studies import PointCapacity
 from cbench.harness.studies.capacity_search import CapacitySearch, SearchOptions

@@ -1,7 +1,7 @@
 """A pattern search over the engine's options, on one shared schedule.
 
-A candidate costs one run, at a rate just above the leader's capacity. Only one that comes closer to the SLO there has its
-own capacity found.
+A candidate costs one run, at a rate just above the leader's capacity. Only one that comes closer to the SLO there has
+its own capacity found.
 """
 
 import math
