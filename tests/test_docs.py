@@ -39,7 +39,7 @@ def small(words, url):
     words = [url + "/v1" * word.endswith("/v1") if "://" in word else word for word in without(words, "--ray", ">")]
     if words[0] == "calibrate":
         return [*words, *TINY, "--duration", "2s"]
-    if words[0] not in ("run", "sweep", "capacity"):
+    if words[0] not in ("run", "sweep", "capacity", "tune"):
         return words
     words += ["--requests", 6, "--set", "warmup=0s", "--set", "output_tokens=3", "--set", "prompt_tokens=20"]
     if words[0] == "capacity":
