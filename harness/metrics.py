@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from cbench.harness.arrays import Floats, Ints
+from cbench.harness.arrays import Floats, Ints, Mask
 
 PERCENTILES = {"p50": 50, "p95": 95, "p99": 99}
 
@@ -21,6 +21,7 @@ class Timings:
     first_answer_s: Floats
     ended_s: Floats
     output_tokens: Floats
+    buffered: Mask  # its tokens arrived together, so the times between them mean nothing
     # As the server reports them.
     queue_s: Floats
     preemptions: Floats
@@ -45,16 +46,18 @@ class Timings:
 
     @cached_property
     def decode_tokens(self) -> Floats:
-        """Output tokens after the first event. NaN for a response that came in one event."""
+        """Output tokens after the first event. NaN for a response that came in one event or was buffered."""
         tokens = self.output_tokens - self._per_request(self.event_tokens[self._first_events])
-        return np.where((self.num_events > 1) & (tokens > 0), tokens, np.nan)
+        return np.where((self.num_events > 1) & (tokens > 0) & ~self.buffered, tokens, np.nan)
 
     @cached_property
     def gaps_s(self) -> Floats:
-        """The gap before each event. NaN before a request's first."""
+        """The gap before each event. NaN before a request's first, and in a buffered response."""
         gaps = np.empty(len(self.event_times))
         np.subtract(self.event_times[1:], self.event_times[:-1], out=gaps[1:])
         gaps[self._first_events] = np.nan
+        if self.buffered.any():
+            gaps[np.repeat(self.buffered, self.num_events)] = np.nan
         return gaps
 
     @cached_property
@@ -86,6 +89,7 @@ class Latency:
     per_event: bool = False  # the formula gives a value for each event, and percentiles pool them
     ok_only: bool = True  # percentiles cover only the requests that succeeded
     includes_queue: bool = False  # it grows without bound under overload
+    needs_streaming: bool = False  # a buffered response has no value, and misses any limit on it
     min_limit_s: float | None = None  # an SLO can limit it; a relative limit below this would measure jitter
     lower_bound: Formula | None = None  # for a request that was cut short; by default the formula
 
@@ -102,13 +106,20 @@ _LATENCIES = (
     ),
     Latency("ttft_from_send", "TTFT from send", lambda t: t.first_token_s - t.sent_s, headline=False),
     Latency("first_answer", "Time to first answer token", lambda t: t.first_answer_s - t.scheduled_s, headline=False),
-    Latency("itl", "ITL", lambda t: t.gaps_s, per_event=True, min_limit_s=0.002),
-    Latency("tpot", "TPOT", lambda t: (t.last_token_s - t.first_token_s) / t.decode_tokens, min_limit_s=0.002),
+    Latency("itl", "ITL", lambda t: t.gaps_s, per_event=True, needs_streaming=True, min_limit_s=0.002),
+    Latency(
+        "tpot",
+        "TPOT",
+        lambda t: (t.last_token_s - t.first_token_s) / t.decode_tokens,
+        needs_streaming=True,
+        min_limit_s=0.002,
+    ),
     Latency(
         "max_itl",
         "Max ITL",
         lambda t: t.max_gap_s,
         headline=False,
+        needs_streaming=True,
         min_limit_s=0.02,
         lower_bound=lambda t: np.fmax(t.max_gap_s, t.ended_s - t.last_token_s),
     ),

@@ -75,8 +75,6 @@ def _prefix_hit_rate(table: pd.DataFrame, samples: pd.DataFrame | None) -> float
         return float(reported["cached_tokens"].sum() / reported["prompt_tokens"].sum())
     if queries := _increase(samples, "prefix_queries"):
         return (_increase(samples, "prefix_hits") or 0) / queries
-    if samples is not None and "prefix_hit_rate" in samples and (samples["time_s"] > 0).any():
-        return float(samples["prefix_hit_rate"][samples["time_s"] > 0].mean())
     return None
 
 

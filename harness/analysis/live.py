@@ -69,6 +69,7 @@ def record_timings(records: Sequence[Record]) -> Timings:
         first_answer_s=column("first_answer_s"),
         ended_s=column("ended_s"),
         output_tokens=column("output_tokens"),
+        buffered=np.array([record.buffered for record in records], bool),
         queue_s=server_column("queue_s"),
         preemptions=server_column("preemptions"),
         preempted_s=server_column("preempted_s"),

@@ -88,6 +88,8 @@ def _samples_with_failures(metrics: RequestMetrics, rows: Mask, limit: Percentil
     """A failed request is infinitely slow. One that was cut short counts as it does towards attainment."""
     outcomes, timings = metrics.outcomes, metrics.timings
     failed = rows & outcomes.failed
+    if LATENCIES[limit.latency].needs_streaming:
+        failed |= rows & timings.buffered
     if LATENCIES[limit.latency].per_event:
         values = LATENCIES[limit.latency].formula(timings)
         values = np.where(np.repeat(rows & ~failed, timings.num_events), values, np.nan)

@@ -92,6 +92,7 @@ def request_metrics(run: Run) -> RequestMetrics:
         first_answer_s=column("first_answer_s"),
         ended_s=column("ended_s"),
         output_tokens=column("output_tokens"),
+        buffered=requests["buffered"].to_numpy(bool),
         queue_s=column("queue_s"),
         preemptions=column("preemptions"),
         preempted_s=column("preempted_s"),

@@ -51,6 +51,8 @@ def latency_so_far(name: str, timings: Timings, outcomes: Outcomes) -> Floats:
     """A request that was cut short has exceeded a limit if it had already waited past it."""
     latency = LATENCIES[name]
     values = latency.formula(timings)
+    if latency.needs_streaming:
+        values = np.where(timings.buffered, np.inf, values)
     if latency.lower_bound and outcomes.cut_short.any():
         return np.where(outcomes.cut_short, latency.lower_bound(timings), values)
     return values
@@ -65,7 +67,7 @@ def check_requests(timings: Timings, outcomes: Outcomes, classes: list[ClassInfo
         limits_s[name] = np.array([limits.get(name, np.inf) for limits in class_limits])[class_ids]
         values = latency_so_far(name, timings, outcomes)
         exceeded[name] = values > limits_s[name] + TOLERANCE_S
-        slo_scale = np.fmax(slo_scale, values / limits_s[name])
+        slo_scale = np.fmax(slo_scale, np.where(np.isfinite(limits_s[name]), values, 0) / limits_s[name])
     exceeded_any = np.any(list(exceeded.values()), axis=0)
     within_limits = has_slo & ~exceeded_any
     return Verdicts(

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.formatting import milliseconds, number, percent, pluralize
+from cbench.harness.analysis.response_warnings import response_warnings
+from cbench.harness.formatting import milliseconds, number, pluralize
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.summary import Summary
 
 _MIN_LAG_MS, _LAG_FRACTION_OF_TTFT = 5.0, 0.05
-_RATE_DRIFT, _LENGTH_DRIFT, _UNASKED_HITS = 0.1, 0.02, 0.05
+_RATE_DRIFT = 0.1
 _MIN_SAMPLES = {"p95": 20, "p99": 100}  # with fewer, not one request lies beyond the percentile
 
 
 def run_warnings(metrics: RequestMetrics, summary: Summary) -> list[RunWarning]:
-    checks = (_ending, _client, _failures, _load, _lengths, _cache, _samples)
+    checks = (_ending, _client, _failures, _load, response_warnings, _samples)
     return [*(warning for check in checks for warning in check(metrics, summary)), *metrics.run.info.warnings]
 
 
@@ -73,33 +74,6 @@ def _load(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
         why = "the schedule is too short for its arrival process" if was_on_time else "sends were held back"
         yield RunWarning(
             "rate_drift", f"The load was {number(sent)} requests/s and not the declared {number(declared)}: {why}."
-        )
-
-
-def _lengths(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
-    ok = metrics.table[metrics.outcomes.ok]
-    hints = {
-        "prompt": "--tokenizer makes text prompts exact",
-        "output": "the server does not honour ignore_eos, or it is off",
-    }
-    for kind, hint in hints.items():
-        asked, got = ok[[f"asked_{kind}_tokens", f"{kind}_tokens"]].dropna().to_numpy(float).T
-        if np.abs(got - asked).sum() > _LENGTH_DRIFT * asked.sum():
-            means = f"{number(got.mean())} tokens on average, and {number(asked.mean())} were asked for"
-            yield RunWarning(f"{kind}_length_drift", f"{kind.capitalize()}s had {means}: {hint}.")
-    if (ok["counted_by"] == "events").any() and summary.config.target.kind == "endpoint":
-        yield RunWarning(
-            "tokens_estimated", "The server gave no token counts, so each event counts as one token; give --tokenizer."
-        )
-
-
-def _cache(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
-    hit_rate = summary.engine.prefix_hit_rate or 0
-    if hit_rate > _UNASKED_HITS and not summary.config.shared_prefixes:
-        yield RunWarning(
-            "unasked_cache_hits",
-            f"{percent(hit_rate)} of prompt tokens came from the server's prefix cache, though the workload shares no "
-            "prefix. That lowers TTFT.",
         )
 
 

@@ -16,7 +16,7 @@ from cbench.harness.results.records import RecordBatch, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard, WorkloadRequest
 from cbench.harness.workload.schedule.schedule import Schedule
 
-_TICK_S = 0.02  # how often the event loop's lag is sampled
+_TICK_S = 0.02  # how often the lag of the event loop and of its reads is sampled
 _TICKS_PER_BATCH = 5
 _MAX_SENDS_PER_TURN = 32  # then the event loop gets to read
 
@@ -132,7 +132,8 @@ class Driver:
             for _ in range(_TICKS_PER_BATCH):
                 due = monotonic() + _TICK_S
                 await asyncio.sleep(_TICK_S)
-                self._batch.loop_lag_s.append(max(monotonic() - due, 0))
+                read_lags = [pool.reader.take_lag_s() for pool in self._pools if pool.reader]
+                self._batch.loop_lag_s.append(max(monotonic() - due, 0, *read_lags))
             for pool in self._pools:
                 pool.close_idle(monotonic())
             self._flush()

@@ -37,6 +37,7 @@ class TimestampingReader:
         self._all, self._urgent = select.epoll(), select.epoll()
         self._connections: dict[int, Readable] = {}
         self._timer: asyncio.Handle | None = None  # set while polling
+        self._lag_s = 0.0
         self._loop.add_reader(self._all.fileno(), self._poll)
 
     def add(self, connection: Readable) -> None:
@@ -56,6 +57,11 @@ class TimestampingReader:
                 self._urgent.register(connection.fd, select.EPOLLIN)
             else:
                 self._urgent.unregister(connection.fd)
+
+    def take_lag_s(self) -> float:
+        """How long a packet had waited when it was read: the worst of those sampled since the last call."""
+        lag_s, self._lag_s = self._lag_s, 0.0
+        return lag_s
 
     def close(self) -> None:
         if self._timer:
@@ -101,6 +107,8 @@ class TimestampingReader:
                 connection.feed(data, timestamp)
             else:
                 connection.on_closed(None)
+        if reads:
+            self._lag_s = max(self._lag_s, now - timestamp)
         for connection, failure in failed:
             connection.on_closed(failure)
 

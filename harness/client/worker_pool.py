@@ -20,7 +20,7 @@ from cbench.harness.workload.schedule.schedule import Schedule
 WORKER_TOKENS_PER_S, WORKER_REQUESTS_PER_S, WORKER_STREAMS = 25_000, 1_000, 500
 
 _MAX_SILENCE_S = 10.0  # a live worker reports ten times a second
-_MAX_START_S = 120.0
+_MAX_START_S = 120
 _POLL_S = 0.2
 
 
@@ -55,8 +55,8 @@ class WorkerPool:
         self._lost: dict[int, str] = {}
         self._inbox: queue.Queue[tuple[int, RecordBatch | None]] = queue.Queue()
         self._lead_s = lead_s - job.schedule.start_s
-        watchdog = threading.Timer(_MAX_START_S, self._kill_all)
-        watchdog.start()
+        self._start_timed_out, started = False, threading.Event()
+        threading.Thread(target=self._kill_all_unless, args=(started,), daemon=True).start()
         try:
             for _ in range(size):
                 self.workers.append(new_worker())
@@ -67,11 +67,11 @@ class WorkerPool:
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
-                reason = f"it took over {_MAX_START_S:g} s" if watchdog.finished.is_set() else error
+                reason = f"it took over {_MAX_START_S:g} s" if self._start_timed_out else error
                 raise CbenchError(f"a load worker could not start: {reason}") from error
             raise
         finally:
-            watchdog.cancel()
+            started.set()
 
     @property
     def failure(self) -> str | None:
@@ -120,7 +120,11 @@ class WorkerPool:
         for worker in self.workers:
             worker.close()
 
-    def _kill_all(self) -> None:
+    def _kill_all_unless(self, started: threading.Event) -> None:
+        """Waits a second at a time, so that suspending this process does not use up the time."""
+        if any(started.wait(1) for _ in range(_MAX_START_S)):
+            return
+        self._start_timed_out = True
         for worker in self.workers:
             worker.kill()
 

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-CLOSE, HANG = object(), object()
+CLOSE, HANG, DROP = object(), object(), object()
 DONE = b"data: [DONE]\n\n"
 
 
@@ -40,6 +40,7 @@ class Sent:
     headers: dict
     body: dict
     time: float
+    is_on_reused_connection: bool
 
     @property
     def is_trial(self):
@@ -70,7 +71,7 @@ def steady(first_ms=0, gap_ms=0, extra_prompt=0):
 
 
 class MockServer:
-    """A script gives a Whole, or pieces of a stream as (milliseconds from the request, bytes or CLOSE or HANG)."""
+    """A script gives a Whole, DROP, or pieces of a stream as (ms from the request, bytes or CLOSE or HANG)."""
 
     def __init__(self, script=None, routes=None, owned_by="somebody", models=("m",), tls=None, port=0):
         self.script, self.sent, self.asked = script or steady(), [], []
@@ -105,12 +106,13 @@ class MockServer:
     async def _serve(self, reader, writer):
         try:
             with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
-                while await self._answer(reader, writer):
-                    pass
+                is_reused = False
+                while await self._answer(reader, writer, is_reused):
+                    is_reused = True
         finally:
             writer.close()
 
-    async def _answer(self, reader, writer):
+    async def _answer(self, reader, writer, is_reused):
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         path, headers = first.split()[1], {k.lower(): v for k, v in (line.split(": ", 1) for line in lines)}
         data = await reader.readexactly(int(headers.get("content-length", 0)))
@@ -119,8 +121,11 @@ class MockServer:
             found = self.routes.get(path.partition("?")[0], Whole(404, "no such route"))
             found = found() if callable(found) else found
             return self._write_whole(writer, found if isinstance(found, Whole) else Whole(200, found))
-        self.sent.append(sent := Sent(path, headers, json.loads(data), time.monotonic()))
-        if isinstance(pieces := self.script(sent), Whole):
+        self.sent.append(sent := Sent(path, headers, json.loads(data), time.monotonic(), is_reused))
+        pieces = self.script(sent)
+        if pieces is DROP:
+            return False
+        if isinstance(pieces, Whole):
             return self._write_whole(writer, pieces)
         self.in_flight += 1
         self.peak = max(self.peak, self.in_flight)
