@@ -99,7 +99,7 @@ def _class_data(
 
 def _stops(values_s: Floats, declared_s: list[float]) -> Floats:
     """Round limits from below the lowest value to above the highest, the declared ones, and infinity."""
-    known = np.concatenate([values_s[values_s > 0], declared_s])
+    known = np.concatenate([values_s[(values_s > 0) & np.isfinite(values_s)], declared_s])
     if not len(known):
         return np.array([np.inf])
     in_range = (known.min() / 1.5 <= _ROUND_LIMITS_S) & (known.max() * 3 >= _ROUND_LIMITS_S)

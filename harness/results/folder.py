@@ -1,4 +1,4 @@
-"""Result folders: where they go, and the facts of a run that its records do not hold."""
+"""Result folders: where they go, and what run.json holds."""
 
 import re
 from collections.abc import Iterator
@@ -166,7 +166,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Refuses what a newer release wrote."""
+    """Refuses a file of a newer format version."""
     try:
         content = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
     except (OSError, msgspec.DecodeError) as error:

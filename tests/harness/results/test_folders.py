@@ -66,6 +66,13 @@ def test_the_summary_and_report_are_rebuilt_from_the_records(cbench):
     assert "damaged" in cbench("report", done.folder, code=2).err
 
 
+@pytest.mark.parametrize("name", ["run", "sweep", "capacity", "tune", "compare", "history"])
+@pytest.mark.parametrize("content", ["{}", "[]", ""])
+def test_a_result_file_with_nothing_in_it_gets_a_message(cbench, name, content):
+    (cbench.home / f"{name}.json").write_text(content)
+    assert f"{name}.json" in cbench("report", cbench.home, code=2).err
+
+
 def test_earlier_results_are_never_overwritten(cbench):
     words = ("run", "--workload", cbench.workload(), "--simulate", cbench.profile())
     for _ in range(3):
