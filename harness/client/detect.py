@@ -62,6 +62,8 @@ def detect_server(addresses: list[Address], options: ClientOptions) -> Server:
         if is_router:
             metrics_urls = []
 
+    metrics_urls = list({str(url): url for url in metrics_urls}.values())  # a repeated URL must not count twice
+
     info = _get(address, f"{address.root_path}/cbench/info") if dialect.name == "cbench" else b""
     meta = entry["meta"] if isinstance(entry.get("meta"), dict) else {}
     is_one_engine = not is_router and len(metrics_urls) <= len(addresses)

@@ -60,6 +60,4 @@ class ClientOptions:
             address = parse_address(parts._replace(path="").geturl(), headers, api_key, self.proxy)
             path = parts.path.rstrip("/")
             found.append((address, default_path if path in ("", "/v1") else path))
-        if len({address.origin + path for address, path in found}) < len(found):
-            raise BadInput("--metrics-url names one replica twice, which would count its metrics twice")
         return found
