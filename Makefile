@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-slow test-cuda lint gpu-check gpu-wheels
+.PHONY: setup demo test test-slow test-cuda test-servers test-floors lint gpu-check gpu-wheels
 
 setup: $(VENV)/.installed .lint
 
@@ -21,7 +21,7 @@ demo: setup
 
 # The tests start many processes, which should not each compile the source again.
 test: setup
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m "not cuda and not slow"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m "not cuda and not slow and not servers"
 
 test-slow: setup
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -ra -m slow
@@ -29,6 +29,19 @@ test-slow: setup
 # Needs no GPU: it compiles the kernels for real ones, and runs them and the GPU check in Triton's interpreter.
 test-cuda: setup
 	$(BIN)/pytest -n 2 --dist loadfile -ra -m cuda
+
+# Installs Ollama, Dynamo and vllm-router in ~/.cache/cbench-ci, and runs them where only loopback can be reached.
+test-servers: setup
+	$(BIN)/python -m tests.servers.install
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest -ra -m servers tests/servers
+
+# The tests that reach most of the libraries' surface, with each dependency at its declared floor.
+FLOOR_TESTS := tests/engine/server tests/engine/sim/test_models.py tests/harness/targets/test_endpoint.py \
+	$(addprefix tests/harness/,analysis cli client report results workload studies/test_compare.py)
+
+test-floors: setup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python tests/floors.py $(VENV)/floors \
+		-n 2 --dist loadgroup -m "not cuda and not slow" $(FLOOR_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,0 +1,51 @@
+"""vllm-router in front of two `cbench serve`. It forwards every route in turn, /metrics too."""
+
+import pytest
+
+from tests.servers.install import ROUTER
+from tests.servers.support import get, metric
+from tests.support.commands import CBENCH, TINY
+
+pytestmark = pytest.mark.servers
+URL = "http://127.0.0.1:8200"
+REPLICAS = ["http://127.0.0.1:8201", "http://127.0.0.1:8202"]
+EACH_REPLICA = [word for replica in REPLICAS for word in ("--metrics-url", f"{replica}/metrics")]
+KV_PRESSURE = {"requests": 16, "prompt_tokens": 100, "output_tokens": 600}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def router(start):
+    for replica in REPLICAS:
+        port = replica.rpartition(":")[2]
+        serve = (*CBENCH, "serve", *TINY, "--kv-tokens", 1024, "--port", port)
+        start(f"replica-{port}", *serve, ready=lambda replica=replica: get(f"{replica}/health"))
+    flags = ("--host", "127.0.0.1", "--port", 8200, "--prometheus-port", 8203, "--policy", "round_robin")
+    flags += ("--worker-urls", *REPLICAS, "--worker-startup-check-interval", 1)
+    start("router", ROUTER / "bin/vllm-router", *flags, ready=lambda: get(f"{URL}/health"))
+
+
+def total(name, **labels):
+    return sum(metric(replica, name, **labels) for replica in REPLICAS)
+
+
+def test_preemptions_scraped_from_each_replica_equal_their_own_counts(cbench):
+    before = [metric(replica, "cbench_preemptions_total") for replica in REPLICAS]
+    done = cbench.run("--url", URL, *EACH_REPLICA, **KV_PRESSURE)
+    each = [metric(replica, "cbench_preemptions_total") - n for replica, n in zip(REPLICAS, before, strict=True)]
+    assert done.summary["requests"]["ok"] == 16 and set(done.requests["output_tokens"]) == {600}
+    assert done.summary["engine"]["preemptions"] == done.requests["preemptions"].sum() == sum(each) > 0
+
+
+def test_one_replicas_old_preemptions_are_not_taken_for_the_runs(cbench):
+    cbench.run("--url", REPLICAS[0], **KV_PRESSURE)
+    before = total("cbench_preemptions_total")
+    done = cbench.run("--url", URL, requests=7, arrival={"process": "constant", "rate": 3})
+    assert total("cbench_preemptions_total") == before and not (done.summary["engine"] or {}).get("preemptions")
+    assert "--metrics-url" in done.warnings["engine_metrics_unattributed"]
+
+
+def test_a_refusal_keeps_its_outcome_and_the_replicas_message(cbench):
+    before = total("cbench_requests_total", reason="cache_too_small")
+    done = cbench.run("--url", URL, *EACH_REPLICA, **cbench.trace((0, 10, 5), (0, 2000, 5), (0, 10, 5)))
+    assert done.requests["outcome"].tolist() == ["ok", "rejected", "ok"] and "KV cache" in done.requests["error"][1]
+    assert total("cbench_requests_total", reason="cache_too_small") - before == 1
