@@ -111,7 +111,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except EngineError as error:
         failure = engine_failed(error)
     except ApiError as error:
-        failure = error
+        failure = error.with_traceback(None)  # its frames would keep the body in memory until a full collection
     response = json_response(failure.body, failure.status)
     if request.content.exception():  # the rest of the body cannot be told from the next request
         response.force_close()
