@@ -4,7 +4,16 @@ import pandas as pd
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import milliseconds, percent, pluralize
-from cbench.harness.results.summary import Summary
+from cbench.harness.results.folder import Advice, AdviceResult
+from cbench.harness.results.summary import Cause, Summary
+
+
+def run_advice(stored: AdviceResult | None, causes: list[Cause]) -> AdviceResult:
+    """The advice that was tested. Where no test was possible, the rule of thumb against the main cause."""
+    if stored and stored.was_tested:
+        return stored
+    options = causes[0].options if causes else None
+    return AdviceResult([Advice(options.split())] if options else [], stored.note if stored else "")
 
 
 def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import asdict
 
-from cbench.harness.analysis.advice import evidence
+from cbench.harness.analysis.advice import evidence, run_advice
 from cbench.harness.analysis.causes import rank_causes
 from cbench.harness.analysis.engine_stats import engine_stats, scraped_queue_time
 from cbench.harness.analysis.fairness import fairness
@@ -84,6 +84,9 @@ def summarize(metrics: RequestMetrics) -> Summary:
     )
     if summary.causes is None:
         summary.evidence = evidence(metrics, summary)
+    elif summary.slo.met is False:
+        found = run_advice(info.advice, summary.causes)
+        summary.advice, summary.advice_note, summary.overload = found.advice, found.note or None, found.overload
     with_slo = [found for name, found in class_estimates.items() if info.classes[name].has_slo]
     summary.warnings = run_warnings(metrics, summary) + convergence_warnings([estimates, *with_slo], window)
     return summary

@@ -108,8 +108,20 @@ def _explanation(summary: Summary) -> str:
     return sentences(
         f"Of {whose}, {' and '.join(counts)}." if counts else None,
         f"Main cause ({percent(top.share)}): {top.label}." if top else None,
-        (f"Try {top.options}." if top.options else top.advice) if top else None,
+        _advice(summary) or (top.advice if top else None),
     )
+
+
+def _advice(summary: Summary) -> str:
+    best = summary.advice[0] if summary.advice else None
+    if best is None:
+        return summary.advice_note or ""
+    options = " ".join(best.options)
+    if not best.tested:
+        return sentences(f"Try {options} (a rule of thumb, not tested).", summary.advice_note)
+    if best.meets_slo:
+        return f"Try {options}: a simulated replay meets the SLO, with {percent(best.attainment)} attainment."
+    return sentences(summary.advice_note, f"The best was {options}, with {percent(best.attainment)} attainment.")
 
 
 def _interval(interval: Interval | None, format_: Callable[[float], str]) -> str:

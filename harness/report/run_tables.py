@@ -4,7 +4,7 @@ from msgspec.structs import asdict
 
 from cbench.harness.formatting import capitalize, milliseconds, number, percent, seconds
 from cbench.harness.metrics import LATENCIES, PERCENTILES
-from cbench.harness.report.content import Cell, Row, Table
+from cbench.harness.report.content import Cell, Row, Table, verdict_cell
 from cbench.harness.report.run_overview import column_latencies, group_table
 from cbench.harness.results.summary import Summary
 
@@ -45,7 +45,18 @@ def cause_tables(summary: Summary) -> list[Table]:
     ]
     note = "Each miss has the same weight, split by its time in the phases that its exceeded limits cover."
     header = ["cause", "share", "main cause of", "rule of thumb"]
-    return [Table("Why requests missed", header, rows, note, numeric=False)] if rows else []
+    return [Table("Why requests missed", header, rows, note, numeric=False), *_advice_tables(summary)] if rows else []
+
+
+def _advice_tables(summary: Summary) -> list[Table]:
+    rows: list[Row] = [
+        [" ".join(advice.options), percent(advice.attainment), verdict_cell(advice.meets_slo)]
+        for advice in summary.advice
+        if advice.tested
+    ]
+    costs = "the same cost model" if summary.config.target.simulated else "step costs fitted to this run's step log"
+    note = f"Each was tested by replaying this run's requests in the simulator, with {costs}."
+    return [Table("Advice", ["options", "simulated attainment", "SLO"], rows, note, numeric=False)] if rows else []
 
 
 def count_tables(summary: Summary) -> list[Table]:

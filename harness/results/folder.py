@@ -79,6 +79,20 @@ class StudyLink(Struct):
     root: str  # the study's folder, relative to the run's
 
 
+class Advice(Struct):
+    options: list[str]  # command-line words to add to the run's
+    attainment: float | None = None  # in a simulated replay with them
+    tested: bool = False
+    meets_slo: bool | None = None
+
+
+class AdviceResult(Struct):
+    advice: list[Advice] = []  # best first
+    note: str = ""  # how it was tested, or why nothing helps
+    overload: float | None = None  # the run's load over the load at which the best settings meet the SLO
+    was_tested: bool = True
+
+
 class RunInfo(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
@@ -94,6 +108,7 @@ class RunInfo(Struct, kw_only=True):
     ended_s: float | None = None
     starved_after_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None
+    advice: AdviceResult | None = None
     warnings: list[RunWarning] = field(default_factory=list, name="notices")
     tags: dict[str, str] = {}
     study: StudyLink | None = None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from cbench.harness.results.config import Contract, RunConfig
-from cbench.harness.results.folder import FORMAT_VERSION, RunWarning, Status
+from cbench.harness.results.folder import FORMAT_VERSION, Advice, RunWarning, Status
 
 
 class Interval(NamedTuple):
@@ -190,4 +190,7 @@ class Summary(GroupSummary, kw_only=True):
     errors: list[ErrorGroup]
     causes: list[Cause] | None
     evidence: list[str] = []
+    advice: list[Advice] = []  # best first
+    advice_note: str | None = None
+    overload: float | None = None
     warnings: list[RunWarning] = []

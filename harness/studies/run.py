@@ -1,5 +1,6 @@
 """`cbench run`: one target on one workload."""
 
+import time
 from dataclasses import replace
 
 from cbench.harness.errors import BadInput
@@ -37,7 +38,14 @@ def run(options: StudyOptions, progress: Progress, *, repeats: int = 1, check: b
         vllm_run.wait_until_ready(choice, spec, vllm.ready_check_timeout_sec)
 
     def measure_once(spec: RunSpec) -> RunResult:
+        began = time.monotonic()
         result = measure(target, spec, progress)
+        if result.summary.slo.met is False and result.summary.causes is not None and not result.failure:
+            from cbench.harness.studies.advice import add_advice  # it imports pandas
+
+            progress.log("The SLO was missed. Testing other settings in the simulator.")
+            summary = add_advice(result.folder, spec.workload, spec.schedule, choice, time.monotonic() - began)
+            result = replace(result, summary=summary)
         vllm_run.report_like_vllm(typed, result_flags, spec, result.folder, progress.log)
         return result
 

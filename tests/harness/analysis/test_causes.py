@@ -31,7 +31,7 @@ SLOW_DECODES = {"arrival": {"process": "constant", "rate": 8}, "slo": {"tpot": "
 def test_the_top_cause_is_the_planted_one_and_its_advice_raises_goodput(cbench, flags, keys, terms, causes):
     before = cbench.simulate(*flags.split(), terms=COSTS | terms, **LOAD | keys)
     top = before.summary["causes"][0]
-    assert top["cause"] in causes and top["try"] in before.out
+    assert top["cause"] in causes
     after = cbench.simulate(*flags.split(), *top["try"].split(), terms=COSTS | terms, **LOAD | keys)
     assert after.summary["slo"]["goodput_per_s"] > 1.1 * before.summary["slo"]["goodput_per_s"]
 

@@ -1,0 +1,76 @@
+"""Advice is checked by following it."""
+
+import pytest
+
+import cbench as api
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.sim.machine import find_machine
+from cbench.harness.results.run import read_run
+from cbench.harness.studies import advice
+from cbench.harness.studies.replay import fit_profile
+
+COSTS = {"tokens_ms": [[1000, 100]], "sequence_ms": 0.05}
+CHAT = {"arrival": {"rate": 6}, "prompt_tokens": 100, "output_tokens": 40, "slo": {"ttft": "300ms", "max_itl": "100ms"}}
+BURSTS = {"name": "batch", "arrival": {"process": "gamma", "rate": 1, "cv": 3}, "prompt_tokens": 6000}
+
+
+def follow(cbench, flags, **keys):
+    before = cbench.simulate(*flags, terms=COSTS, **keys)
+    first = before.summary["advice"][0]
+    after = cbench.simulate(*flags, *first["options"], terms=COSTS, **keys)
+    assert not before.summary["slo"]["met"] and after.summary["slo"]["met"] and after.summary["advice"] == []
+    assert first["tested"] and first["meets_slo"] and first["attainment"] == after.summary["slo"]["attainment"]
+    return before, first["options"]
+
+
+def test_two_limits_at_once_are_both_lifted_and_the_advice_is_kept_with_the_run(cbench):
+    before, options = follow(cbench, ["--max-seqs", 2, "--kv-tokens", 256, "--max-queue", 500], requests=80, **CHAT)
+    assert sorted(options[::2]) == ["--kv-tokens", "--max-seqs"]
+    assert " ".join(options) in " ".join(before.out.split())
+    (before.folder / "summary.json").unlink()
+    cbench("report", before.folder)
+    assert api.load(before.folder).summary["advice"] == before.json("summary")["advice"] == before.summary["advice"]
+    assert " ".join(options) in (before.folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("priority", [1, None])
+def test_a_class_beside_long_prompts_needs_a_policy_and_a_smaller_budget(cbench, priority):
+    classes = [{"name": "chat", **CHAT}, BURSTS | ({"priority": priority} if priority else {})]
+    _, options = follow(cbench, [], requests=120, classes=classes)
+    assert {"--policy", "--token-budget"} <= set(options)
+
+
+def test_a_long_run_is_searched_on_its_worst_part_and_confirmed_whole(cbench, monkeypatch):
+    monkeypatch.setattr(advice, "_REQUEST_S", 1.0)
+    follow(cbench, ["--max-seqs", 2], requests=400, **CHAT | {"turns": 2, "prefix": 32})
+
+
+def test_overload_is_named_with_its_size(cbench):
+    # Prefill alone takes 0.1 s a request, so no setting serves more than 10 a second.
+    keys = {"arrival": {"process": "constant", "rate": 20}, "prompt_tokens": 1000, "output_tokens": 1}
+    done = cbench.simulate(terms=COSTS, requests=150, slo={"ttft": "300ms"}, **keys)
+    assert done.summary["overload"] == pytest.approx(2.2, abs=0.25) and "overload" in done.out
+    assert not any(found["meets_slo"] for found in done.summary["advice"])
+
+
+def test_a_limit_that_no_load_meets_is_not_called_overload(cbench):
+    summary = cbench.simulate(terms=COSTS, requests=20, **CHAT | {"slo": {"tpot": "5ms"}}).summary
+    assert (summary["advice"], summary["overload"]) == ([], None) and "looser limit" in summary["advice_note"]
+
+
+def test_the_points_of_a_sweep_get_only_an_untested_rule_of_thumb(cbench):
+    done = cbench.simulate("--max-seqs", "1,64", command="sweep", terms=COSTS, requests=40, **CHAT)
+    found = [entry for path in done.folder.rglob("summary.json") for entry in api.load(path.parent).summary["advice"]]
+    assert [(entry["tested"], entry["attainment"]) for entry in found] == [(False, None)]
+
+
+def test_costs_fitted_to_a_step_log_give_the_runs_own_latencies(cbench, tmp_path):
+    terms = COSTS | {"context_token_ms": 0.002, "host_ms": 1}
+    keys = CHAT | {"requests": 60, "slo": None, "prompt_tokens": {"dist": "uniform", "min": 20, "max": 900}}
+    measured, path = cbench.simulate(terms=terms, **keys), tmp_path / "fitted.json"
+    path.write_text(fit_profile([read_run(measured.folder)]).model_dump_json())
+    assert find_machine(str(path), EngineOptions()).profile.source.kind == "calibrated"
+    replayed = cbench.run("--simulate", path, "--token-budget", 2048, **keys)
+    for name in ("ttft", "tpot"):
+        real = measured.summary["latency_ms"][name]["mean"]
+        assert replayed.summary["latency_ms"][name]["mean"] == pytest.approx(real, rel=0.02)
