@@ -1,5 +1,6 @@
 """The report of `cbench compare`, of runs or of sweeps."""
 
+import math
 from pathlib import PurePath
 
 from cbench.harness.formatting import UNIT_FORMATS, UNKNOWN, as_flags, number, percent, pluralize, value_range
@@ -46,14 +47,24 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MAX_NAMED]) + more
 
 
-def _by_size(comparison: Comparison, verdict: str) -> list[str]:
-    """The metrics with this verdict, the largest change first."""
+def _significant_changes(comparison: Comparison) -> dict[str, list[str]]:
+    """By verdict, each with the largest first. The verdict of the very largest comes first too."""
     changes = dict(comparison.metrics)
     for name, metrics in comparison.classes.items():
         changes |= {f"{name}.{metric}": change for metric, change in metrics.items()}
-    chosen = [(name, change.change) for name, change in changes.items() if change.verdict == verdict]
-    chosen.sort(key=lambda pair: -abs(pair[1] or 0))
-    return [_label(name) + ("" if change is None else f" ({_signed(change)})") for name, change in chosen]
+
+    def size(name: str) -> tuple[bool, float]:
+        low, high = sorted((changes[name].a, changes[name].b))
+        is_part_of_ttft = name.rpartition(".")[2].startswith("queue")
+        return not is_part_of_ttft, high / low if low > 0 else math.inf
+
+    by_verdict: dict[str, list[str]] = {}
+    for name in sorted(changes, key=size, reverse=True):
+        change = changes[name]
+        if change.verdict != "unclear":
+            text = _label(name) + ("" if change.change is None else f" ({_signed(change.change)})")
+            by_verdict.setdefault(change.verdict, []).append(text)
+    return by_verdict
 
 
 def _signed(change: float) -> str:
@@ -61,8 +72,10 @@ def _signed(change: float) -> str:
 
 
 def _headline(comparison: Comparison, name: str) -> tuple[str, str]:
-    worse, better = _by_size(comparison, "worse"), _by_size(comparison, "better")
-    rest = sentences(f"Worse: {_listed(worse)}." if worse else None, f"Better: {_listed(better)}." if better else None)
+    changes = _significant_changes(comparison)
+    rest = " ".join(
+        f"{word.capitalize()}: {_listed(changes[word])}." for word in ("worse", "better") if word in changes
+    )
     if comparison.regressions:
         details = comparison.regression_details
         largest = details[0].message.rstrip(".") if details else _listed(list(map(_label, comparison.regressions)))
@@ -71,8 +84,8 @@ def _headline(comparison: Comparison, name: str) -> tuple[str, str]:
     if [side.met for side in comparison.sides] == [True, False]:
         why = "Their loads or limits differ, so that does not count as a regression."
         return f"{name} misses its SLO, which {_short(comparison.a)} met.", sentences(why, rest)
-    if worse or better:
-        kinds = [f"{word} on {found[0]}" for word, found in (("worse", worse), ("better", better)) if found]
+    if changes:
+        kinds = [f"{verdict} on {names[0]}" for verdict, names in changes.items()]
         return f"{name} is {' and '.join(kinds)}.", rest
     if comparison.too_little_data:
         return f"Too little data to say whether {name} differs.", ""

@@ -13,9 +13,7 @@ from cbench.harness.report.page import PackedArray, pack_array
 from cbench.harness.report.phases import PHASES, request_phases
 from cbench.harness.results.summary import Summary
 
-MAX_REQUESTS = 100_000
 _MAX_ERROR_TEXTS, _MAX_ERROR_LENGTH = 1000, 300
-_SLOWEST = 200  # for each latency, in a run that has to be sampled
 
 
 class RequestData(Struct):
@@ -27,14 +25,14 @@ class RequestData(Struct):
     ttft_limits: list[Line]
 
 
-def request_data(metrics: RequestMetrics, summary: Summary) -> RequestData:
+def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -> RequestData:
     table, slos = metrics.table, [group.slo for group in summary.classes.values()]
     names = [
         name
         for name in REQUEST_LATENCIES
         if (LATENCIES[name].headline and table[f"{name}_s"].notna().any()) or LATENCIES[name].min_limit_s
     ]
-    shown, phases = _sample(metrics, names), request_phases(metrics)
+    shown, phases = _sample(metrics, names, max_requests), request_phases(metrics)
     errors = table["error"].fillna("").astype(str).str.slice(0, _MAX_ERROR_LENGTH)
     errors = errors.where(errors.isin(["", *errors.unique()[:_MAX_ERROR_TEXTS]]), "see requests.parquet")
     texts = {
@@ -73,15 +71,17 @@ def request_data(metrics: RequestMetrics, summary: Summary) -> RequestData:
     )
 
 
-def _sample(metrics: RequestMetrics, latencies: list[str]) -> Mask:
-    """An even sample, with the slowest requests by each latency."""
-    count = len(metrics.table)
-    if count <= MAX_REQUESTS:
+def _sample(metrics: RequestMetrics, latencies: list[str], size: int) -> Mask:
+    """The slowest requests by each latency, preempted ones up to half the sample, and an even spread of the rest."""
+    if len(metrics.table) <= size:
         return metrics.all_rows
-    shown = np.zeros(count, bool)
-    shown[np.linspace(0, count - 1, MAX_REQUESTS - _SLOWEST * len(latencies)).astype(int)] = True
+    shown = np.zeros(len(metrics.table), bool)
     for name in latencies:
-        shown[metrics.table[f"{name}_s"].nlargest(_SLOWEST).index] = True
+        shown[metrics.table[f"{name}_s"].nlargest(size // 100).index] = True
+    for candidates, total in ((metrics.timings.preemptions > 0, size // 2), (metrics.all_rows, size)):
+        rows = np.flatnonzero(candidates & ~shown)
+        count = min(total - int(shown.sum()), len(rows))
+        shown[rows[np.linspace(0, len(rows) - 1, count).astype(int)]] = True
     return shown
 
 

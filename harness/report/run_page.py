@@ -6,11 +6,13 @@ from cbench.harness.report.configuration import configuration_tables
 from cbench.harness.report.content import Cell, sentences
 from cbench.harness.report.page import SHARED_SCRIPT, Page, Section
 from cbench.harness.report.phases import has_inferred_preemptions
-from cbench.harness.report.request_data import MAX_REQUESTS, request_data
+from cbench.harness.report.request_data import request_data
 from cbench.harness.report.run_overview import overview
 from cbench.harness.report.what_if import MAX_CLASSES, what_if
 from cbench.harness.results.folder import REPORT
 from cbench.harness.results.summary import Summary
+
+_MAX_REQUESTS, _MAX_REQUESTS_IN_A_STUDY = 100_000, 2000
 
 
 def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> Page:
@@ -20,21 +22,7 @@ def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> 
     if metrics.outcomes.ok.any() and len(summary.classes) <= MAX_CLASSES:
         sections.append(Section("Try other limits", what_if=what_if(metrics, summary)))
     if len(metrics.table):
-        inferred = "This run stored only how many preemptions each request had; they are drawn in its longest gaps."
-        sampled = f"This page holds {MAX_REQUESTS:,} of {len(metrics.table):,} requests, the slowest among them."
-        note = sentences(
-            "Click a heading to sort, and a row for its timeline and cause.",
-            sampled if len(metrics.table) > MAX_REQUESTS else None,
-        )
-        sections += [
-            Section(
-                "Over time",
-                list(run_charts.over_time(metrics, summary)),
-                note=inferred if has_inferred_preemptions(metrics) else "",
-                end_s=run_charts.run_end_s(metrics),
-            ),
-            Section("Requests", requests=request_data(metrics, summary), note=note),
-        ]
+        sections += _request_sections(metrics, summary, shares_script=study is not None and not standalone)
     sections += [
         Section("Latency distributions", list(run_charts.distributions(metrics, summary))),
         Section("Counts", small_tables=run_tables.count_tables(summary), tables=run_tables.breakdown_tables(summary)),
@@ -48,3 +36,23 @@ def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> 
         parent=Cell(f"← Back to the {study.kind}", link=f"{study.root}/{REPORT}"),
         shared_script=None if standalone else f"{study.root}/{SHARED_SCRIPT}",
     )
+
+
+def _request_sections(metrics: RequestMetrics, summary: Summary, *, shares_script: bool) -> list[Section]:
+    count, max_requests = len(metrics.table), _MAX_REQUESTS_IN_A_STUDY if shares_script else _MAX_REQUESTS
+    sampled = inferred = None
+    if count > max_requests:
+        sampled = (
+            f"This page holds {max_requests:,} of the {count:,} requests: the slowest, the preempted and a sample."
+        )
+        sampled += " cbench report on this run's folder makes one with more." if shares_script else ""
+    if has_inferred_preemptions(metrics):
+        inferred = "This run stored only how many preemptions each request had; they are drawn in its longest gaps."
+    charts, usage = (
+        list(run_charts.over_time(metrics, summary)),
+        "Click a heading to sort, and a row for its timeline and cause.",
+    )
+    return [
+        Section("Over time", charts, note=sentences(sampled, inferred), end_s=run_charts.run_end_s(metrics)),
+        Section("Requests", requests=request_data(metrics, summary, max_requests), note=sentences(usage, sampled)),
+    ]

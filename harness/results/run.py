@@ -219,7 +219,7 @@ def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:
 
 
 def write_records(folder: Path, run: Run, good: pd.Series) -> None:
-    """Replaces the journal with Parquet files."""
+    """Replaces the journal with Parquet files, which zstd compresses better without dictionary encoding."""
     frame, events = run.requests.assign(good=good), run.events
     names = [*_FIRST_COLUMNS, *(name for name in frame if name not in _FIRST_COLUMNS)]
     kinds = _RECORD_COLUMNS | _SERVER_COLUMNS | _PREEMPTION_COLUMNS | {"id": _INT, "class": _TEXT, "good": pa.bool_()}
@@ -238,12 +238,12 @@ def write_records(folder: Path, run: Run, good: pd.Series) -> None:
     for name, extra in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
         if extra is not None:
             with replacing(folder / name) as path:
-                extra.to_parquet(path, compression="zstd", index=False)
+                extra.to_parquet(path, compression="zstd", use_dictionary=False, index=False)
     files.write_json(folder / files.INFO, run.info)
     # Written last, so that where requests.parquet exists, the other files are whole.
     with (
         replacing(folder / files.REQUESTS) as path,
-        pq.ParquetWriter(path, row_group(0, 0).schema, compression="zstd") as out,
+        pq.ParquetWriter(path, row_group(0, 0).schema, compression="zstd", use_dictionary=False) as out,
     ):
         for first, end in pairwise(edges):
             out.write_table(row_group(first, end))
