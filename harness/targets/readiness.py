@@ -16,7 +16,10 @@ _MAX_REFUSED_S = 15.0  # an error that outlasts this is no sign of loading, and 
 _LOG_EVERY_S = 60.0
 _POLL_S = 0.2
 _LOADING_STATUSES = (408, 425, 429, 502, 503, 504, 529)
-_PROMPTS = {"/completions": {"prompt": "Hi"}, "/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]}}
+_PROMPTS: dict[str, dict[str, object]] = {
+    "/completions": {"prompt": "Hi"},
+    "/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+}
 
 
 class _Model(msgspec.Struct):
