@@ -22,7 +22,7 @@ Count = Annotated[int, Meta(ge=0, le=_MAX_COUNT)]
 # A response is buffered if so many of its tokens came with the first one that TPOT would be a tenth too low.
 _MIN_BUFFERED_TOKENS, _MIN_BUFFERED_SHARE = 4, 0.1
 _BURST_GAP_S = 0.00025  # events closer than this were not generated one after the other
-_MIN_DECODE_STEP_S = 0.001
+_MIN_DECODE_STEP_S, _MIN_HOLD_S = 0.001, 0.02  # a shorter wait for the first token cannot have hidden the burst
 
 
 class _Delta(Struct, gc=False):
@@ -250,7 +250,7 @@ def is_buffered(record: Record) -> bool:
         burst_tokens = burst * record.output_tokens / len(times)
     held = burst_tokens - tokens[0]  # TPOT already leaves out the first event's tokens
     is_large = held >= max(_MIN_BUFFERED_TOKENS, _MIN_BUFFERED_SHARE * record.output_tokens)
-    return is_large and wait_s >= held * _MIN_DECODE_STEP_S
+    return is_large and wait_s >= max(held * _MIN_DECODE_STEP_S, _MIN_HOLD_S)
 
 
 def _convert_valid_fields(fields: dict[str, object]) -> _Chunk:

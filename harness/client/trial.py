@@ -26,8 +26,7 @@ from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 _MAX_WAIT_S = 30.0
 _DEFAULT_VOCAB = 32_000
 _OUTPUT_TOKENS, _REASONING_OUTPUT_TOKENS = 2, 16  # OpenAI's reasoning models refuse fewer than 16
-_SHORT_PROMPT_TOKENS = 8
-_USUAL_TEMPLATE_TOKENS = 256
+_MAX_COMPLETIONS_TEMPLATE_TOKENS = 256  # more on that route is a gateway's doing, and is reported, not hidden
 _NO_ROUTE, _BAD_FIELD = (404, 405, 501), (400, 422)
 _TOO_LONG = re.compile(r"context|too long|too large|too many tokens|maximum.*(length|tokens)|exceed|must be <=", re.I)
 _TOO_FEW_OUTPUT_TOKENS = re.compile(
@@ -106,14 +105,16 @@ def negotiate(server: Server, options: ClientOptions, schedule: Schedule, tokeni
     chosen, template_tokens = trial.request_format, 0
     if not chosen.token_ids:
         template_tokens = trial.added_tokens
-        if template_tokens > _USUAL_TEMPLATE_TOKENS:  # a template adds as much to a short prompt; split words do not
-            template_tokens = send(chosen, _SHORT_PROMPT_TOKENS).added_tokens
-        if chosen.api == "chat" or trial.added_tokens <= _USUAL_TEMPLATE_TOKENS:
+        if template_tokens > 1:  # a template adds as much to a single word; words that split into tokens do not
+            single_word = send(chosen, 1)
+            if single_word.record.prompt_tokens:
+                template_tokens = min(template_tokens, single_word.added_tokens)
+        if chosen.api == "chat" or template_tokens <= _MAX_COMPLETIONS_TEMPLATE_TOKENS:
             chosen = replace(chosen, template_tokens=template_tokens)
     lacks_event_counts = trial.record.outcome == "ok" and not trial.response.has_event_counts
     if lacks_event_counts and chosen.dialect.return_token_ids:  # a router may strip continuous_usage_stats
         with_ids = replace(chosen, return_token_ids=True)
-        if send(with_ids, _SHORT_PROMPT_TOKENS).response.token_ids:
+        if send(with_ids, 1).response.token_ids:
             chosen = with_ids
     if trial.record.counted_by == "events" and tokenizer():
         chosen = replace(chosen, keep_text=True)

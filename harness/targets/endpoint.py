@@ -73,11 +73,15 @@ class Endpoint:
             reset_cache(self.server)
         self._warnings += self._request_warnings(schedule)
         completed = sent = 0
+        is_bundled = self.config().kind == "bundled"
 
         def count_and_deliver(batch: RecordBatch) -> None:
             nonlocal completed, sent
             completed += sum(record.outcome == "ok" for record in batch.records)
             sent += sum(1 + record.resent for record in batch.records)
+            if is_bundled:  # nothing stands between it and the client, so a burst is the engine's own
+                for record in batch.records:
+                    record.buffered = False
             on_batch(batch)
 
         pool = self._start_workers(schedule, salt)

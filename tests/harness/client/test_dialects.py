@@ -156,3 +156,9 @@ def test_a_refused_trial_ends_the_run_with_the_message_and_a_fix(cbench, mock, a
 
 def test_one_of_several_models_must_be_chosen(cbench, mock):
     assert "a, b" in cbench.run("--url", mock(models="ab").url, code=2).err
+
+
+@pytest.mark.parametrize(("tokens_per_word", "template", "expected"), [(1, 30, 30), (1, 500, 500), (3, 0, 2)])
+def test_words_that_split_into_tokens_are_not_taken_for_a_template(mock, tokens_per_word, template, expected):
+    server = mock(lambda sent: steady(extra_prompt=template + (tokens_per_word - 1) * sent.prompt_tokens)(sent))
+    assert prepared(server.url, api="chat").config().client.template_tokens == expected
