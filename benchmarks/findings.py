@@ -108,7 +108,7 @@ class Experiments:
         }
         overload = self.sweep("overload", {**mixed, "arrival": {"rate": rate, "cv": 3}}, *grid, setup.overload_max_seqs)
         print_speedups("mixed and bursty, overloaded", overload)
-        print_metrics("every size", overload, "offered/s", "output tokens/s", "batch occupancy %", "goodput/s")
+        print_metrics("every size", overload, "offered/s", "output tokens/s", "batch occupancy %", "attainment %")
 
         rate = f"{0.6 * best_median(overload, 'requests/s'):.3g}"
         loaded = self.sweep("load", {**mixed, "arrival": {"rate": rate, "cv": 3}}, *grid, setup.max_seqs)

@@ -105,9 +105,9 @@ INLINE void microkernel(int rows, Format format, Matrix out, Matrix addend, Matr
 // out[rows][PANEL] = addend + x[rows][depth] @ panel[depth][PANEL], for up to TILE_ROWS rows.
 // Each sum runs in the same order for any number of rows, so a token's result does not depend on its batch.
 static void matmul_tile(long rows, Format format, Matrix out, Matrix addend, Matrix x, Panel panel, long depth) {
-#define CASE(ROWS)                                                                      \
-    case ROWS:                                                                          \
-        if (ROWS > TILE_ROWS) break;                                                    \
+#define CASE(ROWS)                                                                         \
+    case ROWS:                                                                             \
+        if (ROWS > TILE_ROWS) break;                                                       \
         if (format == BFLOAT16) microkernel(ROWS, BFLOAT16, out, addend, x, panel, depth); \
         if (format == FLOAT16) microkernel(ROWS, FLOAT16, out, addend, x, panel, depth);   \
         if (format == FLOAT32) microkernel(ROWS, FLOAT32, out, addend, x, panel, depth);   \

@@ -154,7 +154,7 @@ static void paged_attention(const void *arguments, long index) {
     }
 
     for (long start = 0; start <= last_position; start += KEY_CHUNK) {
-        long keys = MIN(KEY_CHUNK, last_position + 1 - start), padded_keys = CEIL_DIV(keys, PANEL) * PANEL;
+        long keys = MIN(KEY_CHUNK, last_position + 1 - start);
         // scores = q @ keys.T, while the same tokens' values are prefetched.
         for (long j = 0; j < keys; j += PANEL) {
             const float *left = keys_at(step, last_token, kv_head, start + j);
@@ -164,11 +164,13 @@ static void paged_attention(const void *arguments, long index) {
             matmul_tile(tile.rows, FLOAT32, out, (Matrix){zeros, 0}, (Matrix){q[0], padded_dim}, panel, dim);
         }
         for (long r = 0; r < tile.rows; r++) {
-            long visible = MIN(keys, batch->positions[tokens[r]] + 1 - start);
-            for (long j = MAX(visible, 0); j < padded_keys; j++) scores[r][j] = -INFINITY;
-            float chunk_max = max_of(scores[r], padded_keys), m_new = MAX(m_i[r], chunk_max);
+            // The causal mask. A row's width depends on its position alone, and so does the order of its sum.
+            long visible = MAX(0, MIN(keys, batch->positions[tokens[r]] + 1 - start));
+            long width = CEIL_DIV(visible, PANEL) * PANEL;
+            for (long j = visible; j < MAX(width, keys); j++) scores[r][j] = j < width ? -INFINITY : 0;
+            float chunk_max = max_of(scores[r], width), m_new = MAX(m_i[r], chunk_max);
             float alpha = vector_exp((m_i[r] - m_new) * scale);
-            l_i[r] = l_i[r] * alpha + exp_and_sum(scores[r], padded_keys, m_new, scale);
+            l_i[r] = l_i[r] * alpha + exp_and_sum(scores[r], width, m_new, scale);
             m_i[r] = m_new;
 #pragma omp simd
             for (long i = 0; i < padded_dim; i++) acc[r][i] *= alpha;
