@@ -5,7 +5,7 @@ from cbench._checkout import CHECKOUT
 if CHECKOUT:
     __path__.append(str(CHECKOUT))
 
-from cbench.harness.api import Result, StudyResult, capacity, compare, history, load, run, sweep, tune
+from cbench.harness.api import Result, StudyResult, calibrate, capacity, compare, history, load, run, sweep, tune
 from cbench.harness.errors import BadInput, CbenchError
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "CbenchError",
     "Result",
     "StudyResult",
+    "calibrate",
     "capacity",
     "compare",
     "history",

@@ -165,6 +165,19 @@ def tune(workload: WorkloadSource = None, **options: Any) -> StudyResult:
     return _load_study(tune_study(_study_options(workload, options), Progress())[0], "tune")
 
 
+def calibrate(out: StrPath, *, duration: str = "2m", **options: Any) -> Path:
+    """Do what `cbench calibrate` does. Returns the profile's file, which `simulate=` takes."""
+    from cbench.harness.options.workload import parsed
+    from cbench.harness.studies.calibrate import calibrate as calibrate_study
+    from cbench.harness.studies.progress import Progress
+    from cbench.harness.workload.spec.units import parse_duration
+
+    given = _study_options(None, options)
+    choice = given.target.choice(given.settings)
+    calibrate_study(choice, Path(out), parsed("duration", duration, parse_duration), Progress().log)
+    return Path(out)
+
+
 def compare(
     *runs: Result | StudyResult | StrPath,
     out: StrPath | None = None,

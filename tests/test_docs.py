@@ -38,7 +38,7 @@ def small(words, url):
     """Every --url becomes the test's own server. Ray has a test of its own, in a network namespace."""
     words = [url + "/v1" * word.endswith("/v1") if "://" in word else word for word in without(words, "--ray", ">")]
     if words[0] == "calibrate":
-        return [*words, *TINY, "--duration", "2s"]
+        return [*words, *(() if "--url" in words else TINY), "--duration", "2s"]
     if words[0] not in ("run", "sweep", "capacity", "tune"):
         return words
     words += ["--requests", 6, "--set", "warmup=0s", "--set", "output_tokens=3", "--set", "prompt_tokens=20"]

@@ -30,6 +30,7 @@ _KERNEL_PRIORS = {
     "dequantize_rows": (30, 1, 200),
     "activation_passes": (12, 2, 60),
     "attention_flops_share": (0.55, 0.2, 0.8),
+    "fp8_attention_factor": (1.3, 1.0, 2.0),
     "decode_query_rows": (32, 1, 128),
     "expert_flops_factor": (0.6, 0.2, 1.0),
     "weight_only_expert_factor": (0.7, 0.3, 1.0),
@@ -61,8 +62,8 @@ _SERIES_POINTS = 20  # a longer series counts as this many points
 _OUTLIER_SCALE = 0.08
 
 
-def as_constants(logs: Floats) -> Constants:
-    values = iter(float(f"{value:.10g}") for value in np.exp(logs))
+def as_constants(logs: Floats, digits: int = 12) -> Constants:
+    values = iter(float(f"{value:.{digits}g}") for value in np.exp(logs))
     kernels = KernelCosts(**{name: next(values) for name in _KERNEL_PRIORS})
     runtimes = {runtime: RuntimeCosts(**{name: next(values) for name in _RUNTIME_PRIORS}) for runtime in RUNTIME_NAMES}
     return Constants(kernels, runtimes)
@@ -122,7 +123,7 @@ class Fit:
                 predicted[indices, 1] += profile.request_ms + profile.prompt_token_ms * self._prompts[indices]
         return predicted
 
-    def solve(self, held_out: str | None = None, start: Floats = _GUESS, max_evaluations: int = 25) -> Floats:
+    def solve(self, held_out: str | None = None) -> Floats:
         """The logarithms of the constants that fit every series but `held_out`."""
         kept = np.array([point.series != held_out for point in self._points])
         weights = np.concatenate([(self._weights * kept[:, None]).ravel(), np.zeros(len(_GUESS))])
@@ -135,7 +136,7 @@ class Fit:
             return np.where(is_prior, [squares, np.ones_like(spread), np.zeros_like(spread)], robust)
 
         bounds = (_LOW, _HIGH)
-        return least_squares(self._residuals, start, self._jacobian, bounds, loss=loss, max_nfev=max_evaluations).x
+        return least_squares(self._residuals, _GUESS, self._jacobian, bounds, loss=loss, ftol=1e-4, max_nfev=30).x
 
     def _residuals(self, logs: Floats) -> Floats:
         errors = np.nan_to_num(np.log(self.predict(as_constants(logs)) / self.measured))

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.gpu_fit.measurements import Point
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.profile import Profile
+from cbench.engine.sim.profile import Curve, Profile
 from cbench.harness.arrays import Floats
 
 COLUMNS = ("prefill_tokens", "decode_tokens", "sequences", "samples", "context_tokens", "attention_pairs")
@@ -77,7 +77,7 @@ def _schedule(point: Point, step_s: Callable[[Step], float]) -> tuple[list[Step]
             waiting.extend(planned_ahead)
             planned_ahead = []
 
-        step, started = Step(), []
+        step, started = Step(), list[int]()
         budget = deployment.token_budget - (0 if prefill_first else len(decoding))
         while waiting and budget > 0 and len(decoding) + len(started) < deployment.max_seqs:
             request = waiting[0]
@@ -142,8 +142,8 @@ def step_times_ms(profile: Profile, steps: Floats) -> Floats:
     tokens, window = prefill + decodes, profile.window_tokens
     ms = (
         profile.step_ms
-        + np.interp(tokens, *zip((0, 0), *profile.tokens_ms, strict=True))
-        + np.interp(samples, *zip((0, 0), *profile.samples_ms, strict=True))
+        + _interpolate(profile.tokens_ms, tokens)
+        + _interpolate(profile.samples_ms, samples)
         + profile.sequence_ms * sequences
         + profile.context_token_ms * context
         + profile.attention_pair_ms * pairs
@@ -152,3 +152,8 @@ def step_times_ms(profile: Profile, steps: Floats) -> Floats:
     )
     ms = np.maximum(ms, profile.launch_ms * ((prefill > 0) & (tokens > profile.graph_tokens)))
     return np.maximum(ms, profile.host_ms + profile.host_sequence_ms * sequences)
+
+
+def _interpolate(curve: Curve, counts: Floats) -> Floats:
+    knots, times_ms = np.transpose([(0, 0), *curve])
+    return np.interp(counts, knots, times_ms)

@@ -113,7 +113,9 @@ class _Roofline:
         """For one query of a prompt and one key, in one layer."""
         model = self._model
         width = model.head_dim + (model.latent.value_dim if model.latent else model.head_dim)
-        return 2 * model.heads / self._tp * width * self._attention_flop_ms()
+        in_fp8 = self._deployment.kv_bytes == 1 and self._gpu.fp8_tflops
+        speedup = self._kernels.fp8_attention_factor if in_fp8 else 1
+        return 2 * model.heads / self._tp * width * self._attention_flop_ms() / speedup
 
     def _native_tflops(self, quantization: str) -> float | None:
         """None where the GPU cannot multiply in that format, so that only the weights are quantized."""

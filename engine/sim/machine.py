@@ -13,6 +13,7 @@ from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost_model import estimate_profile
 from cbench.engine.sim.deployment import WEIGHT_BYTES, Deployment, check_fit
+from cbench.engine.sim.error_bands import find_band, held_out_errors
 from cbench.engine.sim.files import read_simulated
 from cbench.engine.sim.hardware import GPU, GPUS
 from cbench.engine.sim.hf_config import find_architecture
@@ -60,12 +61,18 @@ def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants) -> Machi
         dtype="bfloat16" if options.dtype == "auto" else options.dtype,
         max_context=model.max_context,
         kv_tokens=options.kv_tokens or deployment.default_kv_tokens(),
+        error_band=find_band(deployment, held_out_errors().groups, _unmeasured_options(options)),
         kv_token_bytes=deployment.kv_layer_bytes * model.layers * deployment.tp,
     )
     if options.eager:  # without graphs and overlap, the host launches every kernel of every step
         profile = profile.model_copy(update={"host_ms": profile.host_ms + profile.launch_ms, "launch_ms": 0})
     options = options.model_copy(update={"quantization": deployment.quantization})
     return _machine(profile.model_copy(update={"source": source}), options)
+
+
+def _unmeasured_options(options: EngineOptions) -> list[str]:
+    in_use = {"--speculate": options.speculate, "--eager": options.eager, "swapping": options.may_swap}
+    return [name for name, is_used in in_use.items() if is_used]
 
 
 def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:

@@ -1,6 +1,7 @@
 """A cost profile: the time of a step, as a sum of terms."""
 
 from bisect import bisect_left
+from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -18,7 +19,8 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class ErrorBand(_Strict):
+@dataclass(frozen=True)
+class ErrorBand:
     """Where real / simulated fell for 80% of held-out measurements, and the range that those covered."""
 
     tpot: tuple[Ratio, Ratio]
@@ -27,7 +29,7 @@ class ErrorBand(_Strict):
     prompt_tokens: tuple[float, float]
     output_tokens: tuple[float, float]
     max_running: float
-    extrapolated: list[str] = []  # the ways in which the deployment differs from all of them
+    extrapolated: list[str] = field(default_factory=list)  # the ways in which the deployment differs from all of them
 
 
 class Source(_Strict):

@@ -72,6 +72,7 @@ class KernelCosts(msgspec.Struct, frozen=True):
     dequantize_rows: float  # expanding a quantized weight to 16 bits costs as much as multiplying this many rows by it
     activation_passes: float  # trips of a token's hidden state through memory in a layer, for norms and residuals
     attention_flops_share: float
+    fp8_attention_factor: float  # on top of that, for prompts with an FP8 KV cache on a GPU that multiplies in FP8
     decode_query_rows: float  # decode attention pads the query heads of a KV head to this many rows
     expert_flops_factor: float  # the experts' grouped multiplications against one large one
     weight_only_expert_factor: float  # on top of that, where their weights must be expanded first

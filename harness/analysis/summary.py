@@ -12,6 +12,7 @@ from cbench.harness.analysis.engine_stats import engine_stats, scraped_queue_tim
 from cbench.harness.analysis.fairness import fairness
 from cbench.harness.analysis.intervals import RunEstimates, convergence_warnings
 from cbench.harness.analysis.objectives import Objective, objectives, worst
+from cbench.harness.analysis.prediction_error import add_prediction_error
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.steady_state import (
     latency_growth,
@@ -89,6 +90,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         summary.advice, summary.advice_note, summary.overload = found.advice, found.note or None, found.overload
     with_slo = [found for name, found in class_estimates.items() if info.classes[name].has_slo]
     summary.warnings = run_warnings(metrics, summary) + convergence_warnings([estimates, *with_slo], window)
+    add_prediction_error(metrics, summary)
     return summary
 
 

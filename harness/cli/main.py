@@ -24,7 +24,7 @@ _COMMANDS = {
     "report": ("results", "Rebuild a folder's summary and report."),
     "export": ("results", "Write CSV, Markdown or a Perfetto trace."),
     "workload": ("workloads", "List, show and fit workloads and traces."),
-    "calibrate": ("serving", "Fit a cost profile to this machine."),
+    "calibrate": ("serving", "Fit a cost profile to a server, for --simulate."),
     "serve": ("serving", "Serve the bundled engine over HTTP."),
 }
 _ABOUT = "How much load a language-model server can take, which settings to ship, and why requests miss their SLO."

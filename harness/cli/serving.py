@@ -1,4 +1,4 @@
-"""The commands that start the bundled engine for its own sake."""
+"""`cbench serve` and `cbench calibrate`."""
 
 import os
 from pathlib import Path
@@ -8,11 +8,10 @@ import typer
 
 from cbench.harness.cli.terminal import TerminalProgress, err, tell
 from cbench.harness.client.address import is_loopback
-from cbench.harness.errors import BadInput
 from cbench.harness.formatting import percent
 from cbench.harness.options.engine import EngineFlags, given_settings
+from cbench.harness.options.target import TargetFlags
 from cbench.harness.options.workload import parsed
-from cbench.harness.results.folder import write_json
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.workload.spec.units import parse_duration
@@ -48,21 +47,27 @@ def serve(
 
 def calibrate(
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="The cost profile to write.")],
+    target: TargetFlags,
     engine: EngineFlags,
-    duration: Annotated[str, typer.Option(metavar="TIME", help="How long to time steps.")] = "2m",
+    duration: Annotated[str, typer.Option(metavar="TIME", help="About how long to send load.")] = "2m",
 ) -> None:
-    """Time real steps of the bundled engine, and fit a cost profile for --simulate."""
-    from cbench.harness.studies.calibrate import calibrate as fit_profile
+    """Fit a cost profile for --simulate to a server at --url, or to the bundled engine.
 
-    options, budget_s = engine_options(given_settings(engine)), parsed("--duration", duration, parse_duration)
-    if file.exists():
-        raise BadInput(f"--out {file} exists, and nothing is overwritten; name a new file")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    profile = fit_profile(options, budget_s, TerminalProgress().log)
-    write_json(file, profile)
-    error = profile["source"]["held_out_error"]
-    tell(
-        f"On {error['steps']:,.0f} steps that it was not fitted to, the profile's error is {percent(error['median'])} "
-        f"at the median and {percent(error['p95'])} at p95, and {error['total']:+.1%} in total time."
-    )
+    With --url, say how the server is set up with --token-budget and --max-seqs.
+    """
+    from cbench.harness.studies.calibrate import calibrate as calibrate_study
+
+    choice, duration_s = target.choice(given_settings(engine)), parsed("--duration", duration, parse_duration)
+    error = calibrate_study(choice, file, duration_s, TerminalProgress().log).source.held_out_error
+    if "steps" in error:
+        tell(
+            f"On {error['steps']:,.0f} steps that it was not fitted to, the profile's error is "
+            f"{percent(error['median'])} at the median and {percent(error['p95'])} at p95, "
+            f"and {error['total']:+.1%} in total time."
+        )
+    else:
+        tell(
+            f"On {error['requests']:,.0f} requests that it was not fitted to, the profile's error is "
+            f"{error['median_tpot']:+.1%} in median TPOT and {error['median_ttft']:+.1%} in median TTFT."
+        )
     tell(f"Wrote {file}; use it with --simulate {file}", "bold")

@@ -75,7 +75,8 @@ def _overview(study: CapacityResult, probes: list[CapacityProbe]) -> Overview:
         f"It fails at {number(_load(failure))} {unit}: {failure.reason}." if failure else None,
         f"Main cause of misses there: {failure.top_cause}." if failure and failure.top_cause else None,
     )
-    expected = ["partial", "queue_growing", "not_converged"]  # a search seeks out overload and stops probes early
+    # A search seeks out the limit and overload, and stops probes early.
+    expected = ["partial", "queue_growing", "not_converged", "too_close_to_call"]
     return Overview(
         title=f"{study.name}: capacity",
         subtitle=shared.subtitle(study),

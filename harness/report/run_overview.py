@@ -16,7 +16,16 @@ from cbench.harness.formatting import (
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES, percentile_name
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
-from cbench.harness.results.summary import ClassSlo, GroupSummary, Interval, PercentileResult, SloResult, Summary
+from cbench.harness.results.config import TargetConfig
+from cbench.harness.results.summary import (
+    ClassSlo,
+    GroupSummary,
+    Interval,
+    PercentileResult,
+    PredictionError,
+    SloResult,
+    Summary,
+)
 
 
 def tail_percentile(latency: str) -> str:
@@ -52,6 +61,8 @@ def format_tags(tags: dict[str, str]) -> str:
 
 def overview(summary: Summary, title: str | None = None) -> Overview:
     verdict, tone = _verdict(summary)
+    if summary.slo.too_close_to_call:
+        verdict, tone = f"{verdict} Too close to call.", "plain"
     facts = [describe_target(summary.config.target), format_date(summary.started), format_tags(summary.tags)]
     tables = [_latency_table(summary), _class_table(summary), _percentile_table(summary)]
     return Overview(
@@ -60,10 +71,20 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
         verdict=verdict,
         tone=tone,
         simulated=summary.config.target.simulated,
-        explanation=_explanation(summary),
+        explanation=sentences(_explanation(summary), describe_band(summary.prediction_error, summary.config.target)),
         tiles=_tiles(summary),
         warnings=[warning.message for warning in summary.warnings],
         tables=[table for table in tables if table.rows],
+    )
+
+
+def describe_band(error: PredictionError | None, target: TargetConfig) -> str | None:
+    if error is None or target.error_band is None:
+        return None
+    tpot, ttft = (f"{low:.2f} to {high:.2f}" for low, high in (error.tpot, error.ttft))
+    return (
+        f"Expect a real server's TPOT at {tpot} times the simulated one, and its TTFT at {ttft} times "
+        f"(80% band, from {target.error_band.basis})."
     )
 
 

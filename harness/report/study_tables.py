@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from cbench.harness.analysis.prediction_error import prediction_error
 from cbench.harness.formatting import milliseconds, number, percent, pluralize
 from cbench.harness.metrics import LATENCIES, PERCENTILES
 from cbench.harness.report.charts import Axis, Chart, Series, Value, limit_lines, rounded
 from cbench.harness.report.configuration import configuration_tables, describe_target
 from cbench.harness.report.content import Cell, Row, Table, sentences
 from cbench.harness.report.page import Section
-from cbench.harness.report.run_overview import column_latencies, limit_label, tail_label, tail_percentile
+from cbench.harness.report.run_overview import column_latencies, describe_band, limit_label, tail_label, tail_percentile
 from cbench.harness.results.studies import LoadStudy, PointMetrics
 
 # Studies store only the codes of their runs' warnings.
@@ -25,6 +26,7 @@ _WARNINGS = {
     "eager_fallback": "the engine's fast path was not available",
     "engine_metrics_partial": "engine metrics cover only some replicas",
     "engine_metrics_unattributed": "engine metrics were left out, since their replica is unknown",
+    "extrapolated": "the simulation lay outside the measured range, so its error band is widened",
     "failures": "requests failed or were rejected",
     "few_samples": "there were too few samples for p99",
     "multi_token_events": "events carried several tokens each",
@@ -38,8 +40,9 @@ _WARNINGS = {
     "requests_resent": "the server dropped requests, which were sent again",
     "server_not_idle": "the server was not idle at the start",
     "tokens_estimated": "token counts are estimates",
+    "too_close_to_call": "the verdict was too close to call: it flips within the simulator's error band",
     "unasked_cache_hits": "the prefix cache was hit, though no prefix is shared",
-    "uncalibrated": "costs are estimated from a data sheet, not calibrated",
+    "uncalibrated": "costs come from a data sheet and public measurements, not from your server",
 }
 _INFORMATIONAL = ("relative", "probe_bounded", "trace")  # the study's own notes cover these
 
@@ -65,7 +68,14 @@ def study_warnings(
     from_runs = [
         f"In {count} of {pluralize(len(points), noun)}, {_describe_warning(code)}." for code, count in counts.items()
     ]
-    return [*partial, *from_runs, *study.notes]
+    return [*partial, *from_runs, *study.notes, *_error_band(study, is_extrapolated="extrapolated" in counts)]
+
+
+def _error_band(study: LoadStudy, *, is_extrapolated: bool) -> list[str]:
+    if study.config is None or (band := study.config.target.error_band) is None:
+        return []
+    error = prediction_error(band, is_extrapolated=is_extrapolated or bool(band.extrapolated))
+    return [describe_band(error, study.config.target) or ""]
 
 
 def subtitle(study: LoadStudy) -> str:

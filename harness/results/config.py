@@ -6,6 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from cbench.engine.sim.profile import ErrorBand
+
 Setting = bool | int | float | str | dict[str, float] | None
 TargetKind = Literal["bundled", "endpoint", "simulator", "vllm bench serve"]
 
@@ -55,6 +57,7 @@ class TargetConfig(Struct, kw_only=True, dict=True):
     gpus: int | None = None
     hardware: Hardware | str | None = None  # a simulated device has only a name
     cost_profile: str | None = None  # where a simulation's costs come from
+    error_band: ErrorBand | None = None  # of a simulation, before any widening
     runtime: dict[str, Any] | None = None  # what the server says of itself
     engine_options: dict[str, Setting] | None = None  # of a cbench engine, with its defaults filled in
     kv_bytes: int | None = None

@@ -92,6 +92,7 @@ class RunSlo(SloResult, kw_only=True):
     limiting: str | None = None  # the limit of that class that is most exceeded, such as ttft or p99_ttft
     slo_scale: float | None = None  # the factor on all limits at which the SLO is just met
     queue_growth: float | None = None  # seconds of delay gained each second
+    too_close_to_call: bool | None = None  # a simulated verdict would flip within the error band
 
 
 class GroupSummary(Struct, kw_only=True):
@@ -170,6 +171,13 @@ class Cause(Struct):
     advice: str = ""
 
 
+class PredictionError(Struct):
+    """Where real / simulated fell in 80% of comparable measurements, as [low, high]."""
+
+    tpot: tuple[float, float]
+    ttft: tuple[float, float]
+
+
 class Summary(GroupSummary, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
@@ -187,6 +195,7 @@ class Summary(GroupSummary, kw_only=True):
     fairness: Fairness | None
     by_prompt_length: list[PromptLengthBucket]
     intervals: dict[str, Interval]
+    prediction_error: PredictionError | None = None
     errors: list[ErrorGroup]
     causes: list[Cause] | None
     evidence: list[str] = []

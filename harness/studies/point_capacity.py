@@ -55,9 +55,9 @@ def calibrated_choice(choice: TargetChoice, workload: Workload, folder: Path, pr
     """The simulator in place of the bundled engine, on a cost profile that is calibrated once into `folder`."""
     profile = folder / "profile.json"
     if not profile.exists():
-        from cbench.harness.studies.calibrate import calibrate
+        from cbench.harness.studies.calibrate import calibrate_bundled
 
-        write_json(profile, calibrate(choice.engine(workload), _CALIBRATION_S, progress.log))
+        write_json(profile, calibrate_bundled(choice.engine(workload), _CALIBRATION_S, progress.log).model_dump())
     return replace(choice, simulate=str(profile))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.fit import fit_host_terms, fit_terms
+from cbench.engine.sim.fit import fit_host_terms, fit_steps
 from cbench.engine.sim.machine import Machine, find_machine, profile_machine
 from cbench.engine.sim.profile import Profile, Source
 from cbench.harness.analysis.objectives import objectives
@@ -84,7 +84,7 @@ def fit_profile(runs: Sequence[Run]) -> Profile:
         "draft_acceptance": sum(step.accepted_tokens for step in steps) / drafts if drafts else 0.5,
     }
     has_decodes = sum(1 for step in steps if step.decode_tokens) > 2
-    return Profile(**fit_terms(steps)).model_copy(update=terms | (fit_host_terms(steps) if has_decodes else {}))
+    return fit_steps(steps).model_copy(update=terms | (fit_host_terms(steps) if has_decodes else {}))
 
 
 def _http_s(run: Run) -> float:

@@ -35,12 +35,16 @@ class Simulated:
         source, config = self._machine.profile.source, engine_config(self._machine.describe())
         config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
         config.gpus = self._machine.options.tp if source.gpu else None
+        config.error_band = source.error_band
         return config
 
     def take_warnings(self) -> list[RunWarning]:
         profile, notices = self._machine.profile, []
         if profile.source.kind == "data sheet":
-            text = f"Uncalibrated: costs come from the {profile.source.hardware}'s data sheet, not from a measurement."
+            text = (
+                f"Uncalibrated: costs come from the {profile.source.hardware}'s data sheet and public measurements. "
+                "cbench calibrate --url measures your own server."
+            )
             notices.append(RunWarning("uncalibrated", text))
         if self._machine.options.speculate:
             share = percent(profile.draft_acceptance)

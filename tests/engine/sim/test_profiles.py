@@ -1,12 +1,9 @@
-import json
-
 import numpy as np
 import pytest
 
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.fit import fit_terms, prediction_error
+from cbench.engine.sim.fit import fit_steps, step_errors
 from cbench.engine.sim.profile import Profile, interpolate
-from tests.support.commands import TINY
 
 
 def test_a_curve_runs_from_zero_through_its_points_and_on():
@@ -22,9 +19,9 @@ def test_the_fit_recovers_a_known_machine_from_noisy_steps():
         step.context_tokens = prefill + decodes * int(random.integers(500))
         step.duration_s = truth.device_s(step) * random.normal(1, 0.05)
         steps.append(step)
-    fitted = Profile(**fit_terms(steps[:1000]))
+    fitted = fit_steps(steps[:1000])
     assert max(abs(fitted.device_s(step) / truth.device_s(step) - 1) for step in steps[1000:]) < 0.05
-    assert prediction_error(fitted, steps[1000:])["median"] == pytest.approx(0.034, abs=0.01)
+    assert step_errors(fitted, steps[1000:])["median"] == pytest.approx(0.034, abs=0.01)
 
 
 @pytest.mark.parametrize("window", [0, 40])
@@ -51,11 +48,3 @@ def test_a_bad_profile_is_refused(cbench, text, message):
     (cbench.home / "p.json").write_text(text)
     error = cbench.run("--simulate", "p.json", code=2).err
     assert "p.json" in error and message in error
-
-
-def test_calibration_writes_a_profile_of_its_model(cbench):
-    assert "not fitted to" in cbench("calibrate", *TINY, "--duration", "3s", "--out", "p.json").out
-    source = json.loads((cbench.home / "p.json").read_text())["source"]
-    assert (source["kind"], source["model"]) == ("calibrated", "tiny") and source["held_out_error"]["steps"] > 10
-    assert cbench.run("--simulate", "p.json").summary["contract"]["token_budget"] == 512
-    assert "describes tiny" in cbench.run("--simulate", "p.json", "--model", "qwen3-0.6b", code=2).err

@@ -1,0 +1,101 @@
+"""How far to trust a simulated GPU: the held-out errors of the public measurements that are most like it."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+
+from cbench.engine.sim.deployment import Deployment
+from cbench.engine.sim.models import Architecture
+from cbench.engine.sim.profile import ErrorBand
+from cbench.engine.sim.runtimes import RUNTIMES
+
+Range = tuple[float, float]
+
+_LARGE_MODEL_PARAMETERS = 50e9
+_RANGE_TOLERANCE = 1.5  # a size within this factor of the measured ones counts as measured
+_WIDENING_POWER = 1.5
+
+
+class ErrorGroup(msgspec.Struct, frozen=True):
+    """Measurements of one kind of model. `tpot` and `ttft` are 80% prediction intervals of real / simulated."""
+
+    runtime: str | None  # None for all of them
+    kind: str
+    points: int
+    tpot: Range
+    ttft: Range
+    gpus: list[str]
+    quantizations: list[str]
+    parameters: Range
+    prompt_tokens: Range
+    output_tokens: Range
+    max_running: float
+
+
+class HeldOutErrors(msgspec.Struct, frozen=True):
+    groups: list[ErrorGroup]  # the most specific first
+    tpot: Range  # of all measurements
+    ttft: Range
+
+
+@cache
+def held_out_errors() -> HeldOutErrors:
+    """As benchmarks/accuracy.py wrote them."""
+    return msgspec.json.decode(files("cbench.engine.sim").joinpath("errors.json").read_bytes(), type=HeldOutErrors)
+
+
+def model_kind(model: Architecture) -> str:
+    if model.experts:
+        return "MoE models"
+    return "large dense models" if model.parameters >= _LARGE_MODEL_PARAMETERS else "small dense models"
+
+
+def find_band(deployment: Deployment, groups: Sequence[ErrorGroup], unmeasured: Sequence[str] = ()) -> ErrorBand:
+    """From the most specific group that covers the deployment, or else the one that comes nearest."""
+    kind = model_kind(deployment.model)
+    alike = [group for group in groups if group.kind == kind and group.runtime in (deployment.runtime, None)]
+    group = min(alike, key=lambda group: len(_deployment_differences(deployment, group)))
+    servers = RUNTIMES[group.runtime].title if group.runtime else "several servers"
+    return ErrorBand(
+        tpot=group.tpot,
+        ttft=group.ttft,
+        basis=f"{group.points} public measurements of {kind} on {servers}",
+        prompt_tokens=group.prompt_tokens,
+        output_tokens=group.output_tokens,
+        max_running=group.max_running,
+        extrapolated=[*_deployment_differences(deployment, group), *unmeasured],
+    )
+
+
+def _deployment_differences(deployment: Deployment, group: ErrorGroup) -> list[str]:
+    model, quantization = deployment.model, deployment.quantization
+    differs = {
+        f"the runtime {deployment.runtime}": group.runtime != deployment.runtime,
+        f"the {deployment.gpu.name}": deployment.gpu.name not in group.gpus,
+        f"{'16-bit' if quantization == 'none' else quantization} weights": quantization not in group.quantizations,
+        f"a model of {model.parameters / 1e9:.3g}B parameters": _is_outside(model.parameters, group.parameters),
+        "latent attention": model.latent is not None,
+    }
+    return [difference for difference, applies in differs.items() if applies]
+
+
+def load_differences(band: ErrorBand, prompt_tokens: float, output_tokens: float, running: float) -> list[str]:
+    """How a load, given by its mean lengths and its largest batch, lies outside the band's measurements."""
+    differs = {
+        f"prompts of {prompt_tokens:,.0f} tokens": _is_outside(prompt_tokens, band.prompt_tokens),
+        f"outputs of {output_tokens:,.0f} tokens": _is_outside(output_tokens, band.output_tokens),
+        f"{running:,.0f} running sequences": _is_outside(running, (0, band.max_running)),
+    }
+    return [difference for difference, applies in differs.items() if applies]
+
+
+def widen(band: Range, overall: Range) -> Range:
+    """Half as wide again, and at least the band of all measurements. A rule of caution: nothing there was measured."""
+    low, high = band
+    return min(low, low**_WIDENING_POWER, overall[0]), max(high, high**_WIDENING_POWER, overall[1])
+
+
+def _is_outside(value: float, measured: Range) -> bool:
+    return not measured[0] / _RANGE_TOLERANCE <= value <= measured[1] * _RANGE_TOLERANCE
