@@ -5,7 +5,6 @@ import ssl
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import msgspec
 
@@ -19,6 +18,17 @@ from cbench.harness.errors import BadInput, CbenchError
 _IDENTITY_SCRAPES = 4  # each on a new connection, which a load balancer sends to its next replica
 _OPENAI_OWNERS = ("system", "openai-internal")
 _ROUTER_ROUTES = {"/workers": "workers", "/list_workers": "urls"}  # vllm-router's and sglang-router's lists
+
+
+class _ModelCard(msgspec.Struct):
+    """An entry of /v1/models. Servers put values of any type in these fields."""
+
+    id: object = None
+    owned_by: object = None
+    parent: object = None  # of a LoRA adapter
+    max_model_len: object = None
+    context_window: object = None
+    meta: object = None
 
 
 @dataclass(frozen=True)
@@ -39,15 +49,15 @@ def detect_server(addresses: list[Address], options: ClientOptions) -> Server:
     """Every address must answer. Replicas are assumed to be alike, so the first one is described."""
     dialect = dialect_named(options.dialect) if options.dialect else None
     listings = [_list_models(address) for address in addresses]
-    address, entries = addresses[0], listings[0]
+    address, cards = addresses[0], listings[0]
     model = options.model or address.azure_deployment
-    entry = entries.get(model or "") or next(iter(entries.values()), {})
-    dialect = dialect or _recognize(address, entry, {str(other.get("owned_by")) for other in entries.values()})
-    base_models = [name for name, other in entries.items() if not other.get("parent")]
+    card = cards.get(model or "") or next(iter(cards.values()), _ModelCard())
+    dialect = dialect or _recognize(address, card, {str(other.owned_by) for other in cards.values()})
+    base_models = [name for name, other in cards.items() if not other.parent]
     if model is None and len(base_models) > 1 and dialect.name not in ("vllm", "sglang"):  # these list aliases too
         names = address.redact(", ".join(base_models[:20]))
         raise BadInput(f"{address} has several models; choose one with --model: {names}")
-    model = model or next(iter(entries), None)
+    model = model or next(iter(cards), None)
 
     is_router = dialect.name != "openai" and any(_count_router_workers(other) > 1 for other in addresses)
     metrics_urls, metrics_error = [], None
@@ -65,14 +75,14 @@ def detect_server(addresses: list[Address], options: ClientOptions) -> Server:
     metrics_urls = list({str(url): url for url in metrics_urls}.values())  # a repeated URL must not count twice
 
     info = _get(address, f"{address.root_path}/cbench/info") if dialect.name == "cbench" else b""
-    meta = entry["meta"] if isinstance(entry.get("meta"), dict) else {}
+    meta = card.meta if isinstance(card.meta, dict) else {}
     is_one_engine = not is_router and len(metrics_urls) <= len(addresses)
     return Server(
         addresses=addresses,
         dialect=dialect,
-        models=list(entries),
+        models=list(cards),
         model=model,
-        max_context=_size(entry.get("max_model_len") or entry.get("context_window")),
+        max_context=_size(card.max_model_len or card.context_window),
         vocab=_size(_as_object(info).get("vocab") or meta.get("n_vocab")),
         engine_info=info if info and is_one_engine else None,
         is_router=is_router,
@@ -114,7 +124,7 @@ def reset_cache(server: Server) -> None:
             )
 
 
-def _list_models(address: Address) -> dict[str, dict[str, Any]]:
+def _list_models(address: Address) -> dict[str, _ModelCard]:
     try:
         status, body = fetch(address, f"{address.api_path}/models")
     except OSError as error:
@@ -125,9 +135,9 @@ def _list_models(address: Address) -> dict[str, dict[str, Any]]:
     listing = _as_object(body).get("data") if status == 200 else None
     if not isinstance(listing, list):
         return {}
-    entries = {str(entry["id"]): entry for entry in listing if isinstance(entry, dict) and entry.get("id")}
-    entries.pop("unknown", None)  # sglang-router's name for a model that it could not identify
-    return entries
+    cards = [msgspec.convert(entry, _ModelCard) for entry in listing if isinstance(entry, dict)]
+    # sglang-router lists a model that it could not identify as "unknown".
+    return {str(card.id): card for card in cards if card.id and card.id != "unknown"}
 
 
 def _connection_hint(error: OSError, address: Address) -> str:
@@ -144,14 +154,14 @@ def _connection_hint(error: OSError, address: Address) -> str:
     return f"check the port, and whether it should be {'http' if address.tls else 'https'}://"
 
 
-def _recognize(address: Address, entry: dict[str, Any], owners: set[str]) -> Dialect:
+def _recognize(address: Address, card: _ModelCard, owners: set[str]) -> Dialect:
     if address.is_azure or address.host == "api.openai.com":
         return DIALECTS["openai"]
     for dialect in DIALECTS.values():
-        if entry.get("owned_by") in dialect.owned_by:
+        if card.owned_by in dialect.owned_by:
             return dialect
     if owners & set(_OPENAI_OWNERS):  # NIM also says "system". Gateways say "openai", whatever stands behind them
-        is_nim = "max_model_len" in entry or any(
+        is_nim = card.max_model_len or any(
             _get(address, address.api_path + route) for route in ("/health/ready", "/metrics")
         )
         return DIALECTS["nim" if is_nim else "openai"]
@@ -212,7 +222,7 @@ def _get(address: Address, path: str) -> bytes:
     return b""
 
 
-def _as_object(body: bytes) -> dict[str, Any]:
+def _as_object(body: bytes) -> dict[str, object]:
     with suppress(ValueError, RecursionError):
         decoded = msgspec.json.decode(body)
         if isinstance(decoded, dict):
