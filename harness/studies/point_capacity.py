@@ -9,6 +9,7 @@ from pathlib import Path
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.results.folder import slug, write_json
+from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import PointCapacity
 from cbench.harness.studies.capacity_search import CapacitySearch, SearchOptions
 from cbench.harness.studies.load_levels import LoadLevels
@@ -16,12 +17,14 @@ from cbench.harness.studies.measure import RunSpec
 from cbench.harness.studies.parallel import run_tasks
 from cbench.harness.studies.probe import run_probe
 from cbench.harness.studies.progress import Progress
+from cbench.harness.studies.replay import fit_profile
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.workload import Workload
 
 _PRECISION, _MEASURED_PRECISION = 0.02, 0.05
 _STRIDE, _START_FRACTION = 1.3, 0.85
 _CALIBRATION_S = 120.0
+_COST_OPTIONS = ("model", "random_weights", "device", "dtype", "eager", "threads")
 _MIN_REQUESTS, _MAX_REQUESTS, _TOKENS = 1500, 4000, 200_000
 _MEASURED_PROBES = 4  # for each point, in the default time
 
@@ -48,7 +51,27 @@ def find_capacities(
         return [], []
     if tasks[0].choice.simulate:
         return _simulate_all(tasks, progress)
-    return _measure_all(tasks, folder, budget_s, progress)
+    if budget_s or tasks[0].choice.is_external or not _share_their_costs(tasks):
+        return _measure_all(tasks, folder, budget_s, progress)
+    profile = folder / "fitted-profile.json"
+    write_json(profile, fit_profile([read_run(path) for task in tasks for path in task.folders]).model_dump())
+    capacities, notes = _simulate_all([_on_profile(task, profile) for task in tasks], progress)
+    note = f"Capacities are simulated, on costs fitted to these runs' step logs ({profile.name})"
+    return capacities, [f"{note}; --capacity-time measures them.", *notes]
+
+
+def _share_their_costs(tasks: list[CapacityTask]) -> bool:
+    """Whether the points differ only in how they schedule, so that one cost profile describes them all."""
+    engines = [task.choice.engine(task.spec.workload) for task in tasks]
+    return all(getattr(engine, name) == getattr(engines[0], name) for engine in engines for name in _COST_OPTIONS)
+
+
+def _on_profile(task: CapacityTask, profile: Path) -> CapacityTask:
+    workload = task.spec.workload
+    settings = {name: value for name, value in task.choice.settings.items() if name not in _COST_OPTIONS}
+    defaults = {name: value for name, value in workload.engine.items() if name.replace("-", "_") not in _COST_OPTIONS}
+    spec = replace(task.spec, workload=workload.model_copy(update={"engine": defaults}))
+    return replace(task, choice=replace(task.choice, simulate=str(profile), settings=settings), spec=spec)
 
 
 def calibrated_choice(choice: TargetChoice, workload: Workload, folder: Path, progress: Progress) -> TargetChoice:

@@ -1,5 +1,6 @@
 """`cbench sweep`: one schedule at every point of a grid of settings and loads."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -254,12 +255,15 @@ class _Sweep:
             yield from measure_all(runs, self._choice.client.workers, self._choice.client.ray)
 
     def _measure(self, jobs: list[tuple[TargetChoice, RunSpec]]) -> Iterator[tuple[int, RunResult | CbenchError]]:
-        for _, group in groupby(range(len(jobs)), key=lambda index: (jobs[index][0], jobs[index][1].workload.engine)):
-            left = list(group)
+        by_server = groupby(range(len(jobs)), key=lambda index: (jobs[index][0], jobs[index][1].workload.engine))
+        groups = [list(group) for _, group in by_server]
+        for place, left in enumerate(groups):
             while left:  # a server that fails takes one point with it, and is started again
-                choice, spec = jobs[left[0]]
+                (choice, spec), began = jobs[left[0]], time.monotonic()
                 try:
                     with choice.open(spec.workload, self._progress.log) as target:
+                        if place == 0:
+                            self._log_start_time(time.monotonic() - began, len(groups) - 1)
                         while left:
                             result = measure(target, jobs[left[0]][1], self._progress)
                             yield left.pop(0), result
@@ -269,6 +273,11 @@ class _Sweep:
                 except CbenchError as error:
                     if left:
                         yield left.pop(0), error
+
+    def _log_start_time(self, start_s: float, starts_left: int) -> None:
+        if starts_left and start_s > _START_S:
+            added = f"{pluralize(starts_left, 'more start')} will add about {seconds(starts_left * start_s)}"
+            self._progress.log(f"The server took {seconds(start_s)} to start, so {added}.")
 
     def _find_capacities(self) -> None:
         """Of every point under --by capacity, and otherwise of those that goodput cannot tell apart."""
