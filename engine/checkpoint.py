@@ -41,6 +41,8 @@ def find_shape(model: str) -> ModelShape:
 
 def find_checkpoint(options: EngineOptions) -> Checkpoint:
     """Downloads what is missing, and the weights only once the architecture is known to be supported."""
+    if options.replicas > 1 or options.router != "round-robin":
+        raise OptionError("--replicas and --router need --simulate; for real replicas, start each and repeat --url")
     if options.deployment_options:
         flag = "--" + options.deployment_options[0].replace("_", "-")
         raise OptionError(f"{flag} has no effect on the bundled engine; it goes with a simulated GPU: --simulate h100")

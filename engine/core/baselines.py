@@ -4,6 +4,7 @@ from array import array
 
 from cbench.engine.core.config import EngineOptions, Limits, blocks_for
 from cbench.engine.core.outputs import PADDING, Blocker, Plan, ScheduledRequest, Step, TokenOutput
+from cbench.engine.core.policies import SchedulingPolicy
 from cbench.engine.core.request import Cancel, Reason, Request
 from cbench.engine.core.scheduler import Scheduler
 
@@ -48,8 +49,8 @@ class PaddedScheduler(StaticScheduler):
     Padding is real work for the executor. It goes on the right, where no live token attends to it.
     """
 
-    def __init__(self, options: EngineOptions, limits: Limits) -> None:
-        super().__init__(options.model_copy(update={"prefix_cache": False}), limits)
+    def __init__(self, options: EngineOptions, limits: Limits, policy: SchedulingPolicy | None = None) -> None:
+        super().__init__(options.model_copy(update={"prefix_cache": False}), limits, policy)
         self._rows: dict[Request, int] = {}  # each member, and how much of its padded prompt is scheduled
         self._finished: dict[Request, tuple[Reason, str]] = {}
         self._width = 0

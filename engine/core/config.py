@@ -1,9 +1,10 @@
-"""What the user asks of the engine, and the limits that this becomes on a device."""
+"""The engine's options, and the limits that they resolve to on a device."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from cbench.engine.core.errors import OptionError
 
@@ -31,9 +32,9 @@ class EngineOptions(BaseModel):
     eager: bool = Field(False, description="Plain torch only: no kernels, C step, graphs, overlap or packed weights.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads for the model. Default: from the cores.")
     batching: Literal["continuous", "static", "dynamic", "padded"] = Field(
-        "continuous", description="Admit at every step, or run one group at a time as a baseline."
+        "continuous", description="Admit at every step, or run one batch at a time as a baseline."
     )
-    batch_wait: float = Field(0.1, ge=0, description="How long dynamic batching waits for a full group.")
+    batch_wait: float = Field(0.1, ge=0, description="How long dynamic batching waits for a full batch.")
     token_budget: int | None = Field(
         None, ge=1, le=1 << 20, description="Most tokens in one step. Default: 512 on the CPU, 2048 on a GPU."
     )
@@ -47,7 +48,9 @@ class EngineOptions(BaseModel):
         "chunked", description="Prompts fill what decodes leave, are never split, or run alone ahead of decodes."
     )
     prefill_chunk: int | None = Field(None, ge=1, description="Most tokens of one prompt in a chunked step.")
-    policy: Literal["fcfs", "priority", "deadline", "fair"] = Field("fcfs", description="Who is served first.")
+    policy: str = Field(
+        "fcfs", description="Who is served first: fcfs, priority, deadline, fair, or your own as FILE.py:Class."
+    )
     tenant_weights: dict[str, Annotated[float, Field(gt=0)]] = Field(
         {}, description="A tenant's share under the fair policy, as NAME=WEIGHT. Repeat it for each. Default: 1."
     )
@@ -61,7 +64,9 @@ class EngineOptions(BaseModel):
         "recompute", description="What happens when the KV cache is full."
     )
     max_wait: float | None = Field(None, ge=0, description="A request that has waited this long goes first.")
-    max_preemptions: int | None = Field(None, ge=0, description="A request preempted this often is spared.")
+    max_preemptions: int | None = Field(
+        None, ge=0, description="A request preempted this often is not preempted again."
+    )
     max_queue: int | None = Field(None, ge=0, description="Most waiting requests; more are answered with 429.")
     prefix_cache: bool = Field(True, description="Reuse the KV blocks of a prompt's known prefix.")
     speculate: int = Field(0, ge=0, le=16, description="Draft up to N tokens a step from the request's own n-grams.")
@@ -73,6 +78,22 @@ class EngineOptions(BaseModel):
     runtime: Literal["cbench", "vllm", "sglang", "trtllm"] = Field(
         "cbench", description="The server whose costs, overheads and default settings are simulated."
     )
+    replicas: int = Field(1, ge=1, le=1024, description="Simulated copies of the engine, behind --router.")
+    router: Literal["round-robin", "least-loaded", "prefix"] = Field(
+        "round-robin", description="How requests are shared among the replicas."
+    )
+
+    @field_validator("policy")
+    @classmethod
+    def _check_policy(cls, policy: str) -> str:
+        if not re.fullmatch(r"fcfs|priority|deadline|fair|.+\.py:\w+", policy):
+            raise ValueError(f"{policy!r} is not one of fcfs, priority, deadline and fair, or FILE.py:Class")
+        return policy
+
+    @property
+    def policy_file(self) -> str:
+        """Empty for a built-in policy."""
+        return self.policy.rpartition(":")[0]
 
     @property
     def deployment_options(self) -> list[str]:
@@ -102,7 +123,7 @@ class EngineOptions(BaseModel):
 
 @dataclass(frozen=True)
 class PreemptionCosts:
-    """What `--on-full auto` weighs. A swap's figures cover the way out and back."""
+    """What `--on-full auto` weighs. A swap's times cover the swap-out and the swap-in."""
 
     swap_s: float = 0.0
     swap_token_s: float = 0.0
@@ -114,7 +135,7 @@ class PreemptionCosts:
 
 @dataclass(frozen=True)
 class Limits:
-    """What an executor can hold. It tells the scheduler all that the scheduler knows of the device."""
+    """What an executor can hold. This is all that the scheduler knows of the device."""
 
     token_budget: int
     max_seqs: int

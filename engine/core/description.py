@@ -1,8 +1,8 @@
 """An engine's description of itself, as `GET /cbench/info` returns it and a run stores it."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
@@ -19,7 +19,9 @@ class EngineDescription(Struct):
     runtime: dict[str, Any]  # device, dtype and kernels, or the simulator's cost profile
 
 
-def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime: dict[str, Any]) -> Any:
+def describe_engine(
+    options: EngineOptions, limits: Limits, vocab: int, runtime: Mapping[str, object]
+) -> EngineDescription:
     """The options with every device-dependent default filled in."""
     resolved = {
         "token_budget": limits.token_budget,
@@ -27,12 +29,11 @@ def describe_engine(options: EngineOptions, limits: Limits, vocab: int, runtime:
         "kv_tokens": limits.kv_tokens,
         "swap_tokens": limits.swap_blocks * BLOCK_SIZE,
     }
-    description = EngineDescription(
+    return EngineDescription(
         options=options.model_dump() | resolved,
         vocab=vocab,
         max_context=limits.max_context,
         kv_bytes=limits.kv_blocks * limits.block_bytes,
         swap_token_s=limits.costs.swap_token_s,
-        runtime=runtime,
+        runtime=dict(runtime),
     )
-    return msgspec.to_builtins(description)

@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar
 from cbench.engine.core.baselines import SCHEDULERS
 from cbench.engine.core.config import EngineOptions, Limits
 from cbench.engine.core.outputs import Output, Plan, Step
+from cbench.engine.core.policies import SchedulingPolicy
 from cbench.engine.core.request import Command, Submit
 from cbench.engine.core.scheduler import Scheduler
 
@@ -71,8 +72,10 @@ class EngineCore(Generic[Handle]):
         return now if in_flight or scheduler.requests else scheduler.next_wakeup()
 
 
-def make_scheduler(options: EngineOptions, executor: Executor[Handle]) -> Scheduler:
-    return SCHEDULERS[options.batching](options, executor.limits)
+def make_scheduler(
+    options: EngineOptions, executor: Executor[Handle], policy: SchedulingPolicy | None = None
+) -> Scheduler:
+    return SCHEDULERS[options.batching](options, executor.limits, policy)
 
 
 def run_loop(scheduler: Scheduler, executor: Executor[Handle], port: Port) -> None:

@@ -25,7 +25,7 @@ class RequestView(Struct, frozen=True, gc=False):
     deadline: float | None  # when the last token is due
 
 
-class Policy:
+class SchedulingPolicy:
     """First come, first served. Most other policies override only `priority`."""
 
     preemptive = False  # whether an arrival preempts running requests of a worse priority
@@ -62,14 +62,14 @@ class Policy:
         return []
 
 
-class Priority(Policy):
+class Priority(SchedulingPolicy):
     preemptive = True
 
     def priority(self, request: RequestView) -> float:
         return request.priority
 
 
-class EarliestDeadlineFirst(Policy):
+class EarliestDeadlineFirst(SchedulingPolicy):
     drops_late_requests = True
 
     def __init__(self, options: EngineOptions) -> None:
@@ -94,7 +94,7 @@ class EarliestDeadlineFirst(Policy):
         ]
 
 
-class VirtualTokenCounter(Policy):
+class VirtualTokenCounter(SchedulingPolicy):
     """The tenant that has been served the fewest tokens for its weight goes first (Sheng et al., OSDI 2024)."""
 
     has_fixed_order = False
@@ -142,8 +142,8 @@ class VirtualTokenCounter(Policy):
                 counters[tenant] += cost
 
 
-POLICIES: dict[str, type[Policy]] = {
-    "fcfs": Policy,
+POLICIES: dict[str, type[SchedulingPolicy]] = {
+    "fcfs": SchedulingPolicy,
     "priority": Priority,
     "deadline": EarliestDeadlineFirst,
     "fair": VirtualTokenCounter,
@@ -153,7 +153,7 @@ POLICIES: dict[str, type[Policy]] = {
 class WaitingQueue:
     """New, preempted and swapped requests. No operation scans the queue, so a long one does not slow a step."""
 
-    def __init__(self, policy: Policy, max_wait_s: float | None) -> None:
+    def __init__(self, policy: SchedulingPolicy, max_wait_s: float | None) -> None:
         self.since: OrderedDict[Request, float] = OrderedDict()  # when each began to wait, oldest first
         self._policy = policy
         self._max_wait_s = max_wait_s

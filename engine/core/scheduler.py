@@ -7,7 +7,7 @@ from cbench.engine.core import prompt_lookup
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
 from cbench.engine.core.kv_cache import KVCacheManager
 from cbench.engine.core.outputs import Blocker, Finished, Output, Plan, ScheduledRequest, Step, TokenOutput
-from cbench.engine.core.policies import OVERDUE, POLICIES, RequestView, WaitingQueue
+from cbench.engine.core.policies import OVERDUE, POLICIES, RequestView, SchedulingPolicy, WaitingQueue
 from cbench.engine.core.request import NO_SLOT, Cancel, Reason, Request, Submit, rejection
 
 _PAST_DEADLINE = "the request could no longer meet its deadline"
@@ -23,10 +23,10 @@ class Scheduler:
     `next_wakeup`, and builds on the other public methods.
     """
 
-    def __init__(self, options: EngineOptions, limits: Limits) -> None:
+    def __init__(self, options: EngineOptions, limits: Limits, policy: SchedulingPolicy | None = None) -> None:
         self.options = options
         self.limits = limits
-        self.policy = POLICIES[options.policy](options)
+        self.policy = policy or POLICIES[options.policy](options)
         self.cache = KVCacheManager(limits, prefix_caching=options.prefix_cache)
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue(self.policy, options.max_wait)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -76,7 +77,9 @@ def make_app(engine: EngineClient, launch: Launch, tokenizer: Tokenizer, api_key
         return web.Response(body=engine.metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def info(_: web.Request) -> web.Response:
-        return json_response(describe_engine(options, ready.limits, launch.checkpoint.shape.vocab, ready.runtime))
+        return json_response(
+            msgspec.to_builtins(describe_engine(options, ready.limits, launch.checkpoint.shape.vocab, ready.runtime))
+        )
 
     async def steps(request: web.Request) -> web.Response:
         after = request.query.get("after", "0")

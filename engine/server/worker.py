@@ -18,6 +18,7 @@ from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.outputs import Output, Step
 from cbench.engine.core.request import Command
 from cbench.engine.server.ipc import Failed, FrameDecoder, Launch, Ready, Update, frame
+from cbench.engine.user_policy import make_policy, policy_digest
 
 
 class SocketPort:
@@ -46,11 +47,12 @@ def run_engine(connection: socket.socket, launch: Launch) -> None:
     from cbench.engine.runtime.startup import start  # here, so that a torch that fails to import is reported too
 
     options = EngineOptions.model_validate(launch.options)
+    policy = make_policy(options)
     runtime = start(options, launch.checkpoint)
-    scheduler = make_scheduler(options, runtime.executor)
+    scheduler = make_scheduler(options, runtime.executor, policy)
     gc.collect()
     gc.freeze()  # a full collection would walk all of torch in the middle of a step
-    connection.sendall(frame(Ready(runtime.executor.limits, runtime.facts)))
+    connection.sendall(frame(Ready(runtime.executor.limits, {**runtime.facts, **policy_digest(options)})))
     run_loop(scheduler, runtime.executor, SocketPort(connection))
 
 

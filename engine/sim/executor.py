@@ -10,6 +10,7 @@ from cbench.engine.core.outputs import Plan, ScheduledRequest, Step
 from cbench.engine.core.request import Request
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.profile import Profile
+from cbench.engine.user_policy import make_policy
 
 Launched = tuple[float, list[int]]  # when the step ends, and its sampled tokens
 SAME_TIME_S = 1e-10  # a command this little ahead of the clock is due
@@ -89,7 +90,7 @@ class SimulatedEngine(EngineCore[Launched]):
 
     def __init__(self, machine: Machine, clock: VirtualClock, port: SimulatedPort) -> None:
         executor = SimulatedExecutor(machine.profile, machine.limits, clock, drafts=bool(machine.options.speculate))
-        super().__init__(make_scheduler(machine.options, executor), executor, port)
+        super().__init__(make_scheduler(machine.options, executor, make_policy(machine.options)), executor, port)
         self.clock = clock
 
     def plan_decodes(self) -> DecodePlan | None:

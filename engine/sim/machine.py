@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, PreemptionCosts
-from cbench.engine.core.description import describe_engine
+from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost_model import estimate_profile
@@ -19,6 +18,7 @@ from cbench.engine.sim.hardware import GPU, GPUS
 from cbench.engine.sim.hf_config import find_architecture
 from cbench.engine.sim.profile import Profile, Source
 from cbench.engine.sim.runtimes import RUNTIMES, Constants, fitted_constants
+from cbench.engine.user_policy import policy_digest
 
 VOCAB = 32_000
 _AMPLE_TOKENS = 1 << 22  # the cache and the context of a profile that names neither
@@ -30,11 +30,11 @@ class Machine:
     profile: Profile
     limits: Limits
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> EngineDescription:
         source = self.profile.source
         runtime = {"dtype": source.dtype, "overlap": self.limits.depth > 1, "profile": self.profile.model_dump()}
-        description = describe_engine(self.options, self.limits, VOCAB, runtime)
-        description["options"]["model"] = source.model
+        description = describe_engine(self.options, self.limits, VOCAB, runtime | policy_digest(self.options))
+        description.options["model"] = source.model
         return description
 
 

@@ -16,26 +16,33 @@ _VARYING = DecodeSteps.__struct_fields__[1:]
 
 
 class StepLog:
-    def __init__(self) -> None:
+    def __init__(self, *, with_replicas: bool) -> None:
         self.num_steps = 0
+        self.replica = 0  # whose steps are being added
+        self._with_replicas = with_replicas
+        self._replicas: list[int] = []
         self._rows: list[Step] = []
         self._bulk: dict[int, DecodeSteps] = {}  # by the index of the row that stands for them
 
     def append(self, step: Step) -> None:
         self._rows.append(step)
+        self._replicas.append(self.replica)
         self.num_steps += 1
 
     def extend(self, steps: DecodeSteps) -> None:
         self._bulk[len(self._rows)] = steps
         self._rows.append(steps.first)
+        self._replicas.append(self.replica)
         self.num_steps += len(steps.start_s)
 
-    def to_arrow_stream(self) -> bytes:
+    def take_arrow_stream(self) -> bytes:
+        """The steps added since the last call."""
         if not self.num_steps:
             return b""
         table, sink = pa.table(self._columns()), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema, options=_COMPRESSED) as stream:
             stream.write_table(table)
+        self.num_steps, self._rows, self._replicas, self._bulk = 0, [], [], {}
         return bytes(sink.getvalue())
 
     def _columns(self) -> dict[str, NDArray[Any]]:
@@ -43,6 +50,8 @@ class StepLog:
             name: np.array(values, object if dtype is str else dtype)
             for (name, dtype), values in zip(_DTYPES.items(), zip(*map(astuple, self._rows), strict=True), strict=True)
         }
+        if self._with_replicas:
+            columns["replica"] = np.array(self._replicas)
         if not self._bulk:
             return columns
         repeats, is_bulk = np.ones(len(self._rows), int), np.zeros(len(self._rows), bool)

@@ -1,6 +1,7 @@
 """Why requests missed their SLO: each miss's time, split by what the engine's step log says it was spent on."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from cbench.harness.analysis.advice import rule_of_thumb
 from cbench.harness.analysis.engine_stats import CACHE_REFUSALS
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Floats
+from cbench.harness.arrays import Floats, Ints
 from cbench.harness.results.summary import Cause
 
 CAUSES = {
@@ -58,7 +59,8 @@ def split_misses(metrics: RequestMetrics) -> pd.DataFrame:
     """A row for each miss, holding the seconds of only those phases that the limits it exceeded cover."""
     missed, engine = metrics.verdicts.missed, metrics.run.info.config.target.engine
     assert engine
-    misses, integrals = metrics.table[missed], _integrals(metrics.run.steps)
+    misses = metrics.table[missed]
+    integrals = _replica_integrals(metrics.run.steps, misses["replica"].to_numpy())
     limits_s = {name: limits[missed] for name, limits in metrics.verdicts.limits_s.items()}
     exceeded = {name: rows[missed] for name, rows in metrics.verdicts.exceeded.items()}
     first, last, max_itl = (misses[name].to_numpy() for name in ("first_token_s", "last_token_s", "max_itl_s"))
@@ -113,6 +115,22 @@ def _while_decoding(integrals: dict[str, Integral], start: Floats, end: Floats, 
     running = 1 - preempted / np.maximum(end - start, 1e-12)
     parts = pd.DataFrame({name: integrals[name](start, end) * running for name in ("others_prefill", "large_batch")})
     return parts.assign(own_decoding=(end - start) * running - parts.sum(axis=1), preempted=preempted)
+
+
+def _replica_integrals(steps: pd.DataFrame, replicas: Ints) -> dict[str, Integral]:
+    """Each miss is measured on the step log of the replica that served it."""
+    if "replica" not in steps:
+        return _integrals(steps)
+    by_replica = {replica: _integrals(log) for replica, log in steps.groupby("replica")}
+
+    def integral(name: str, begin: Floats, end: Floats) -> Floats:
+        seconds = np.zeros(len(replicas))
+        for replica, integrals in by_replica.items():
+            rows = replicas == replica
+            seconds[rows] = integrals[name](begin[rows], end[rows])
+        return seconds
+
+    return {name: partial(integral, name) for name in next(iter(by_replica.values()))}
 
 
 def _integrals(steps: pd.DataFrame) -> dict[str, Integral]:

@@ -29,7 +29,7 @@ def engine_stats(metrics: RequestMetrics) -> EngineStats:
         recomputed_tokens=_total(table["recomputed_tokens"]),
         starved=_starved(metrics),
         out_of_memory=int(table["code"].isin(CACHE_REFUSALS).sum()) if engine else None,
-        prefix_hit_rate=_prefix_hit_rate(table, samples),
+        prefix_hit_rate=prefix_hit_rate(table, samples),
         peak_running=_peak(gauges, "running"),
         peak_waiting=_peak(gauges, "waiting"),
         peak_kv_usage=_peak(gauges, "kv_usage"),
@@ -69,7 +69,7 @@ def _increase(samples: pd.DataFrame | None, counter: str) -> float | None:
     return float(increases.sum()) if increases.notna().any() else None
 
 
-def _prefix_hit_rate(table: pd.DataFrame, samples: pd.DataFrame | None) -> float | None:
+def prefix_hit_rate(table: pd.DataFrame, samples: pd.DataFrame | None) -> float | None:
     reported = table[["cached_tokens", "prompt_tokens", "first_token_s"]].dropna()
     if reported["prompt_tokens"].sum():
         return float(reported["cached_tokens"].sum() / reported["prompt_tokens"].sum())

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from cbench.harness.analysis.advice import evidence, run_advice
 from cbench.harness.analysis.causes import rank_causes
-from cbench.harness.analysis.engine_stats import engine_stats, scraped_queue_time
+from cbench.harness.analysis.engine_stats import engine_stats, prefix_hit_rate, scraped_queue_time
 from cbench.harness.analysis.fairness import fairness
 from cbench.harness.analysis.intervals import RunEstimates, convergence_warnings
 from cbench.harness.analysis.objectives import Objective, objectives, worst
@@ -63,6 +63,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         if len(info.classes) <= _MAX_CLASSES_WITH_INTERVALS:
             class_estimates[name] = estimates if is_alone else RunEstimates(metrics, rows, is_overloaded=False)
             classes[name].intervals = class_estimates[name].intervals()
+    replicas = _replicas(metrics)
     summary = Summary(
         **asdict(overall),
         name=info.name,
@@ -76,7 +77,8 @@ def summarize(metrics: RequestMetrics) -> Summary:
         engine=engine_stats(metrics),
         client=_client_stats(metrics),
         classes=classes,
-        replicas=_replicas(metrics),
+        replicas=replicas,
+        imbalance=_imbalance(metrics, len(replicas)),
         fairness=fairness(metrics),
         by_prompt_length=_by_prompt_length(metrics),
         intervals=estimates.intervals(),
@@ -162,12 +164,27 @@ def _run_slo(
 
 
 def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:
-    urls, replicas = metrics.run.info.config.target.urls or [], []
+    target, replicas = metrics.run.info.config.target, []
+    urls = target.urls or [f"replica {index}" for index in range(target.engine.replicas if target.engine else 1)]
     for index, url in enumerate(urls if len(urls) > 1 else []):
         rows = metrics.where("replica", index)
         slo = _group_slo(metrics, rows) if metrics.has_slo else SloResult()
-        replicas.append(ReplicaSummary(**asdict(group_summary(metrics, rows)), url=url, slo=slo))
+        replicas.append(
+            ReplicaSummary(
+                **asdict(group_summary(metrics, rows)),
+                url=url,
+                slo=slo,
+                prefix_hit_rate=prefix_hit_rate(metrics.table[rows], None),
+            )
+        )
     return replicas
+
+
+def _imbalance(metrics: RequestMetrics, num_replicas: int) -> float | None:
+    if not num_replicas:
+        return None
+    tokens = np.bincount(metrics["replica"], np.nan_to_num(metrics["prompt_tokens"]) + metrics["output_tokens"])
+    return float(tokens.max() * num_replicas / tokens.sum()) if tokens.sum() else None
 
 
 def _client_stats(metrics: RequestMetrics) -> ClientStats:

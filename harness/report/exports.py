@@ -105,10 +105,11 @@ def _step_events(steps: pd.DataFrame, origin_s: float) -> Iterator[TraceEvent]:
     for step in (row._asdict() for row in steps.itertuples(index=False)):
         kind = "decode" if not step["prefill_tokens"] else "mixed" if step["decode_tokens"] else "prefill"
         start_s, args = step["start_s"] - origin_s, {name: value for name, value in step.items() if value}
-        event = _span(_ENGINE, 1, kind, start_s, start_s + step["duration_s"], args)
+        event = _span(_ENGINE, 1 + step.get("replica", 0), kind, start_s, start_s + step["duration_s"], args)
         yield event
+        suffix = f", replica {step['replica']}" if "replica" in step else ""
         for name, fields in _STEP_COUNTERS.items():
-            yield TraceEvent("C", _ENGINE, name, {field: step[field] for field in fields}, ts=event.ts)
+            yield TraceEvent("C", _ENGINE, name + suffix, {field: step[field] for field in fields}, ts=event.ts)
 
 
 def _request_events(metrics: RequestMetrics, origin_s: float) -> Iterator[TraceEvent]:

@@ -53,7 +53,7 @@ def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
         yield Chart("Output tokens", _TIME, Axis("tokens/s"), [series], regions=regions)
     edges, engine = np.linspace(0, end_s, _BINS + 1), run.info.config.target.engine
     if run.steps is not None and len(run.steps) and engine:
-        counts, kv_usage = _from_step_log(run.steps, edges, engine.kv_tokens)
+        counts, kv_usage = _from_step_log(run.steps, edges, engine.kv_tokens * engine.replicas)
     else:
         in_flight = _mean_level(metrics.table["sent_s"], metrics.table["ended_s"], 1, edges)
         counts, kv_usage = _from_scraped_metrics(run.samples, max(float(edges[1]), 1.0))
@@ -74,6 +74,8 @@ def _from_step_log(steps: pd.DataFrame, edges: Floats, kv_tokens: int) -> tuple[
     ]
     used = steps["kv_used_tokens"] * 100 / kv_tokens
     kv_usage = [Series("KV cache", times, rounded(_mean_level(start, end, used, edges)))]
+    if "replica" in steps:  # the curve is that of all replicas together
+        used = np.interp(start, times, kv_usage[0].y)
     events = steps.assign(used=used)[steps["preemptions"] > 0]
     if len(events):
         if len(events) > _BINS:

@@ -90,11 +90,22 @@ def breakdown_tables(summary: Summary) -> list[Table]:
     errors: list[Row] = [[f"{group.count:,}", group.outcome, group.message] for group in summary.errors]
     tables = [
         Table("Errors", ["requests", "outcome", "message"], errors, numeric=False),
-        group_table("Replicas", [(replica.url, replica, replica.slo) for replica in summary.replicas]),
+        _replica_table(summary),
         _other_latencies(summary),
         _by_prompt_length(summary),
     ]
     return [table for table in tables if table.rows]
+
+
+def _replica_table(summary: Summary) -> Table:
+    note = (
+        f"The busiest got {summary.imbalance:.2f}× the mean of prompt and output tokens." if summary.imbalance else ""
+    )
+    table = group_table("Replicas", [(replica.url, replica, replica.slo) for replica in summary.replicas], note)
+    rows: list[Row] = [
+        [*row, percent(replica.prefix_hit_rate)] for row, replica in zip(table.rows, summary.replicas, strict=True)
+    ]
+    return Table(table.title, [*table.header, "prefix hit rate"], rows, note)
 
 
 def _other_latencies(summary: Summary) -> Table:

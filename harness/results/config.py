@@ -31,6 +31,7 @@ class EngineSettings(Struct):
     prefix_cache: bool
     max_queue: int | None = None
     tenant_weights: dict[str, float] = {}
+    replicas: int = 1
 
 
 class ClientConfig(Struct, kw_only=True):

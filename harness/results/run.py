@@ -185,6 +185,8 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
         lags_ms = np.percentile(loop_lags, [50, 95, 99, 100]) * 1e3
         info.loop_lag_ms = dict(zip(("p50", "p95", "p99", "max"), lags_ms.tolist(), strict=True))
     step_frame = pa.concat_tables(steps, promote_options="permissive").to_pandas() if steps else None
+    if step_frame is not None and "replica" in step_frame:  # a simulated replica may hand in its steps late
+        step_frame = step_frame.sort_values(["start_s", "replica"], ignore_index=True)
     if step_frame is not None and step_frame["start_s"].iloc[0] < 0:  # leave out the warm-up
         step_frame = step_frame[step_frame["start_s"] + step_frame["duration_s"] > 0].reset_index(drop=True)
     return Run(info, requests, ordered, step_frame, pd.DataFrame(samples) if samples else None)

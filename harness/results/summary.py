@@ -109,8 +109,9 @@ class ClassSummary(GroupSummary, kw_only=True):
 
 
 class ReplicaSummary(GroupSummary, kw_only=True):
-    url: str
+    url: str  # a simulated replica has only a name
     slo: SloResult
+    prefix_hit_rate: float | None = None
 
 
 class EngineStats(Struct, kw_only=True):
@@ -192,6 +193,7 @@ class Summary(GroupSummary, kw_only=True):
     client: ClientStats
     classes: dict[str, ClassSummary]
     replicas: list[ReplicaSummary]
+    imbalance: float | None = None  # the busiest replica's prompt and output tokens, over the mean
     fairness: Fairness | None
     by_prompt_length: list[PromptLengthBucket]
     intervals: dict[str, Interval]

@@ -44,6 +44,9 @@ def find_advice(
     run, began = metrics.run, time.process_time()
     if run.steps is None or len(run.steps) < (1 if choice.simulate else _MIN_FITTED_STEPS):
         return AdviceResult(note="The run has too few steps to test advice on.", was_tested=False)
+    engine = run.info.config.target.engine
+    if choice.is_external and engine and ":" in engine.policy:  # a file that a server names is never run
+        return AdviceResult(note="The server has a policy of its own, so no advice was tested.", was_tested=False)
     machines, max_kv_tokens = machine_factory(choice, workload, run), _max_kv_tokens(choice, workload, run)
     # A long run is searched on its worst part. Only the result is then replayed whole.
     whole_s = _REQUEST_S * len(run.requests) + _TOKEN_S * float(metrics["output_tokens"].sum())

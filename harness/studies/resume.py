@@ -26,7 +26,9 @@ def input_digests(
     client, settings = choice.client, choice.settings
     traces = sorted({c.rows.path for workload in workloads for c in workload.all_classes() if c.rows})
     models = [client.model, settings.get("model"), workloads[0].engine.get("model"), *axes.get("model", [])]
+    policies = [str(policy).rpartition(":")[0] for policy in (settings.get("policy"), *axes.get("policy", []))]
     inputs = {
+        "the policy's file": [_file_digest(path) for path in policies if path],
         "the workload": [dump_workload(workload) for workload in workloads],
         "the trace": [_file_digest(path) for path in traces],
         "the grid": (axes, plan),

@@ -125,7 +125,7 @@ class Endpoint:
             model=options.model or (server.model and redact(server.model)), runtime={"server": server.dialect.name}
         )
         if self.engine:
-            config = engine_config(msgspec.to_builtins(self.engine))
+            config = engine_config(self.engine)
         config.urls = list(map(str, server.addresses))
         config.client = ClientConfig(
             api=request_format.api,

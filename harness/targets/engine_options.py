@@ -1,11 +1,11 @@
 """Engine options as users spell them, in flags and under `engine:` in a workload file."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from pydantic import ValidationError
 
 from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.description import EngineDescription
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import TargetConfig
@@ -26,6 +26,8 @@ def engine_options(
             problem += "; lists are for cbench sweep"
         return BadInput(f"{flag(name) if name in flags else f'{source}: engine.{path}'}: {problem}")
 
+    if "policy" not in flags and ".py:" in str(given.get("policy")):
+        raise refuse("policy", "a workload file never runs code; name the file with --policy")
     for name in TIMES:
         try:
             if given.get(name) is not None:
@@ -38,12 +40,13 @@ def engine_options(
         raise refuse(*explain(EngineOptions, error)) from error
 
 
-def engine_config(description: dict[str, Any]) -> TargetConfig:
+def engine_config(description: EngineDescription) -> TargetConfig:
     """From what an engine says of itself."""
-    options = description["options"]
+    options = description.options
+    weights = " (random weights)" if options["random_weights"] else ""
     return TargetConfig(
-        model=options["model"] and options["model"] + (" (random weights)" if options["random_weights"] else ""),
-        runtime=description["runtime"],
+        model=f"{options['model']}{weights}" if options["model"] else None,
+        runtime=description.runtime,
         engine_options=options,
-        kv_bytes=description["kv_bytes"] or None,
+        kv_bytes=description.kv_bytes or None,
     )

@@ -4,8 +4,12 @@ import math
 from collections.abc import Callable
 from threading import Event
 
+from cbench.engine.core.errors import EngineError
+from cbench.engine.sim.cluster import Cluster
 from cbench.engine.sim.executor import SAME_TIME_S, SimulatedEngine, VirtualClock
 from cbench.engine.sim.machine import Machine
+from cbench.engine.user_policy import make_policy
+from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import percent
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import RunWarning
@@ -21,12 +25,16 @@ class Simulated:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        make_policy(machine.options)  # a file that cannot be loaded is refused before the run
 
     def prepare(self, schedule: Schedule) -> None:
         pass
 
     def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
-        simulate(schedule, self._machine, on_batch, stop)
+        try:
+            simulate(schedule, self._machine, on_batch, stop)
+        except EngineError as error:  # from a user's policy
+            raise CbenchError(str(error)) from error
 
     def wait_until_idle(self) -> None:
         pass
@@ -34,8 +42,8 @@ class Simulated:
     def config(self) -> TargetConfig:
         source, config = self._machine.profile.source, engine_config(self._machine.describe())
         config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
-        config.gpus = self._machine.options.tp if source.gpu else None
         config.error_band = source.error_band
+        config.gpus = self._machine.options.tp * self._machine.options.replicas if source.gpu else None
         return config
 
     def take_warnings(self) -> list[RunWarning]:
@@ -62,8 +70,15 @@ def simulate(
     """`bulk` advances over plain decode steps many at a time. It changes no result."""
     clock = VirtualClock(schedule.start_s)
     client = VirtualClient(schedule, machine, clock, on_batch)
-    engine = SimulatedEngine(machine, clock, client)
-    wakeup = math.inf
+    if machine.options.replicas > 1:
+        Cluster(machine, clock, client, bulk=bulk).run(stop.is_set)
+    else:
+        _run_engine(SimulatedEngine(machine, clock, client), client, stop, bulk=bulk)
+    client.close()
+
+
+def _run_engine(engine: SimulatedEngine, client: VirtualClient, stop: Event, *, bulk: bool) -> None:
+    clock, wakeup = engine.clock, math.inf
     while not (stop.is_set() or client.is_done()):
         due = client.next_due()
         if due > clock.now + SAME_TIME_S:
@@ -73,4 +88,3 @@ def simulate(
                 engine.fast_forward(decodes, due)
         now = clock.now + SAME_TIME_S
         wakeup = engine.step([*client.pop_cancels(now), *client.pop_arrivals(now)] if due <= now else ())
-    client.close()

@@ -58,7 +58,7 @@ class VirtualClient:
         self._in_flight: dict[int, _InFlight] = {}
         self._num_submitted = 0
         self._records: list[Record] = []
-        self._steps = StepLog()
+        self._steps = StepLog(with_replicas=machine.options.replicas > 1)
 
     def next_due(self) -> float:
         """When the next command is due, as far as is known now."""
@@ -80,6 +80,12 @@ class VirtualClient:
 
     def pop_arrivals(self, now: float) -> list[Submit]:
         return [self._submit(request) for request in self._dispatcher.pop_due(now)]
+
+    def routed(self, request_id: int, replica: int) -> None:
+        self._in_flight[request_id].record.replica = replica
+
+    def steps_are_from(self, replica: int) -> None:
+        self._steps.replica = replica
 
     def now(self) -> float:
         return self._clock.now
@@ -210,9 +216,9 @@ class VirtualClient:
         self._records.append(record)
 
     def _flush(self) -> None:
-        now, steps = self._clock.now, self._steps.to_arrow_stream()
+        now, steps = self._clock.now, self._steps.take_arrow_stream()
         self._on_batch(RecordBatch(now, self._records, in_flight=len(self._in_flight), heard_s=now, step_table=steps))
-        self._records, self._steps = [], StepLog()
+        self._records = []
 
 
 @cache

@@ -1,0 +1,76 @@
+import json
+import random
+
+import pytest
+
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.sim.cluster import Cluster
+from cbench.engine.sim.machine import find_machine
+from cbench.engine.sim.routers import ROUTERS
+from cbench.harness.targets import simulated
+from tests.support.simulations import random_case, run_in_memory
+
+
+def in_order(records, steps):
+    return sorted(records, key=lambda r: (r.traffic_class, r.index)), sorted(zip(*steps.values(), strict=True))
+
+
+def test_a_cluster_of_one_gives_the_same_records_as_a_lone_engine(tmp_path, monkeypatch):
+    def run_as_cluster(engine, client, stop, bulk):
+        Cluster(find_machine(str(path), EngineOptions(**options)), engine.clock, client).run(stop.is_set)
+
+    path = tmp_path / "profile.json"
+    for seed in range(30):
+        workload, options, profile = random_case(random.Random(seed))
+        path.write_text(json.dumps(profile))
+        # A lone engine's client acts only between steps, which changes what these two do within one.
+        workload.pop("max_concurrency", None)
+        for traffic in workload["classes"]:
+            traffic.pop("cancel", None)
+        alone = run_in_memory(workload, options, path)
+        with monkeypatch.context() as patch:
+            patch.setattr(simulated, "_run_engine", run_as_cluster)
+            assert run_in_memory(workload, options, path) == alone, seed
+
+
+def test_replicas_that_sleep_through_decode_steps_give_the_same_records_as_step_by_step(tmp_path):
+    path = tmp_path / "profile.json"
+    for seed in range(40):
+        rng = random.Random(seed)
+        workload, options, profile = random_case(rng)
+        path.write_text(json.dumps(profile))
+        options |= {"replicas": rng.choice([2, 3]), "router": rng.choice(list(ROUTERS))}
+        step_by_step = in_order(*run_in_memory(workload, options, path, bulk=False))
+        assert in_order(*run_in_memory(workload, options, path)) == step_by_step, seed
+
+
+@pytest.mark.parametrize(
+    ("router", "replicas", "queue_s"), [("round-robin", [0, 1, 0], 0.8), ("least-loaded", [0, 1, 1], 0)]
+)
+def test_least_loaded_avoids_the_replica_that_is_busy(cbench, router, replicas, queue_s):
+    rows = [(0, 10, 100), (0, 10, 5), (0.2, 10, 5)]
+    done = cbench.simulate("--replicas", 2, "--router", router, "--max-seqs", 1, **cbench.trace(*rows))
+    assert done.requests["replica"].tolist() == replicas and done.requests["queue_s"][2] == pytest.approx(queue_s)
+    assert done.summary["imbalance"] == pytest.approx((125 if queue_s else 110) / 70)
+    assert [row["requests"]["ok"] for row in done.summary["replicas"]] == [replicas.count(0), replicas.count(1)]
+    assert "replica 1" in (done.folder / "report.html").read_text()
+
+
+def test_the_prefix_router_keeps_a_session_with_its_cache(cbench):
+    keys = {"requests": 120, "arrival": {"rate": 5}, "prompt_tokens": 200, "turns": {"count": 4, "think": "1s"}}
+    alone, spread, routed = (
+        cbench.simulate(*flags, **keys).summary
+        for flags in ([], ["--replicas", 4], ["--replicas", 4, "--router", "prefix"])
+    )
+    assert routed["engine"]["prefix_hit_rate"] == alone["engine"]["prefix_hit_rate"] and routed["imbalance"] < 1.3
+    assert spread["engine"]["prefix_hit_rate"] < 0.7 * alone["engine"]["prefix_hit_rate"]
+
+
+def test_a_miss_is_explained_by_its_own_replica_and_gets_advice(cbench):
+    done = cbench.simulate("--replicas", 2, "--max-seqs", 1, requests=8, output_tokens=20, slo={"ttft": "100ms"})
+    assert done.summary["causes"][0]["cause"] == "slot" and done.summary["causes"][0]["share"] > 0.9
+    assert done.summary["advice"][0]["options"][0] == "--max-seqs"
+
+
+def test_real_replicas_are_not_pretended(cbench):
+    assert "need --simulate" in cbench.run("--model", "tiny", "--random-weights", "--replicas", 2, code=2).err
