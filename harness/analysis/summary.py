@@ -87,8 +87,8 @@ def summarize(metrics: RequestMetrics) -> Summary:
     )
     if summary.causes is None:
         summary.evidence = evidence(metrics, summary)
-    elif summary.slo.met is False:
-        found = run_advice(info.advice, summary.causes)
+    if summary.slo.met is False:
+        found = run_advice(info.advice, summary.causes or [])
         summary.advice, summary.advice_note, summary.overload = found.advice, found.note or None, found.overload
     with_slo = [found for name, found in class_estimates.items() if info.classes[name].has_slo]
     summary.warnings = run_warnings(metrics, summary) + convergence_warnings([estimates, *with_slo], window)

@@ -42,7 +42,7 @@ def find_advice(
     metrics: RequestMetrics, workload: Workload, schedule: Schedule, choice: TargetChoice, budget_s: float
 ) -> AdviceResult:
     run, began = metrics.run, time.process_time()
-    if run.steps is None or len(run.steps) < (1 if choice.simulate else _MIN_FITTED_STEPS):
+    if not choice.simulate and (run.steps is None or len(run.steps) < _MIN_FITTED_STEPS):
         return AdviceResult(note="The run has too few steps to test advice on.", was_tested=False)
     engine = run.info.config.target.engine
     if choice.is_external and engine and ":" in engine.policy:  # a file that a server names is never run

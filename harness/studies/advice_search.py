@@ -17,6 +17,7 @@ Changes = dict[str, Setting]  # engine options, and workload keys such as classe
 _ENOUGH_SLO_SCALE = 0.8  # advice that leaves a fifth of each limit to spare ends the search
 _MIN_GAIN = 0.005
 _MIN_TOKEN_BUDGET, _MAX_TOKEN_BUDGET, _MAX_SEQS = 16, 32_768, 4096
+_SMALL_TOKEN_BUDGET = 512
 _DECODE_LATENCIES = {"tpot", "itl", "max_itl"}
 
 
@@ -74,6 +75,8 @@ class AdviceSearch:
         machine = self._machine(best)
         assert machine
         if not best:
+            if result.peak_step_tokens == machine.limits.token_budget < _SMALL_TOKEN_BUDGET:
+                yield self._lifted_limits(result) | {"token_budget": _SMALL_TOKEN_BUDGET}
             yield self._lifted_limits(result)
         if "slot" in result.blockers and machine.limits.max_seqs < min(_MAX_SEQS, machine.limits.token_budget):
             yield {"max_seqs": min(4 * machine.limits.max_seqs, _MAX_SEQS)}

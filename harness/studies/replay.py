@@ -8,6 +8,7 @@ from threading import Event
 
 import msgspec
 import numpy as np
+import pandas as pd
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
@@ -113,8 +114,10 @@ def replay(run: Run, schedule: Schedule, machine: Machine, deadline: float) -> R
 
 def _judge(metrics: RequestMetrics) -> Replay | None:
     found, steps = objectives(metrics, metrics.all_rows), metrics.run.steps
-    if not found or steps is None or not len(steps):
+    if not found:
         return None
+    if steps is None or not len(steps):  # every request was rejected
+        steps = pd.DataFrame([msgspec.structs.asdict(Step())])
     missed = [objective for objective in found if not objective.met]
     scales = [objective.slo_scale for objective in found]
     exceeded = {name for name, rows in metrics.verdicts.exceeded.items() if rows.any()}
@@ -147,7 +150,7 @@ def at_load(schedule: Schedule, fraction: float) -> Schedule:
 
 
 def worst_part(schedule: Schedule, metrics: RequestMetrics, num_requests: int) -> Schedule:
-    """About `num_requests` of the schedule: the first stretch that has nearly as many misses as any."""
+    """About `num_requests` of the schedule: the first run of them that has nearly as many misses as any."""
     if schedule.offered_s is None or any(stream.arrivals is None for stream in schedule.streams):
         return replace(schedule, max_requests=num_requests)
     totals = np.concatenate([[0], np.cumsum(metrics.verdicts.missed)])

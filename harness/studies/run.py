@@ -40,7 +40,8 @@ def run(options: StudyOptions, progress: Progress, *, repeats: int = 1, check: b
     def measure_once(spec: RunSpec) -> RunResult:
         began = time.monotonic()
         result = measure(target, spec, progress)
-        if result.summary.slo.met is False and result.summary.causes is not None and not result.failure:
+        is_whole = not (result.was_interrupted or result.target_failed)
+        if is_whole and result.summary.slo.met is False and result.summary.config.target.engine:
             from cbench.harness.studies.advice import add_advice  # it imports pandas
 
             progress.log("The SLO was missed. Testing other settings in the simulator.")
