@@ -47,7 +47,7 @@ function describeClass(result) {
     form.append(element("fieldset", {}, group.legend, ...labels));
   }
 
-  // The sliders are the only state, so the figures agree with them whatever the browser restores.
+  // The sliders are the only state, so the results agree with them whatever the browser restores.
   function update() {
     const results = classes.map((group) => {
       const stops = group.inputs.map((input) => Number(input.value));

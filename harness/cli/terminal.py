@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 import rich.live
@@ -14,8 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from cbench.harness.analysis.live import LiveMetrics
-from cbench.harness.formatting import milliseconds, plain, seconds
-from cbench.harness.report.content import Overview, Table, sentences
+from cbench.harness.formatting import milliseconds, plain, pluralize, seconds
+from cbench.harness.report.content import Cell, Overview, Table, sentences
 from cbench.harness.report.run_overview import overview as run_overview
 from cbench.harness.results.folder import REPORT
 from cbench.harness.results.studies import Study
@@ -23,7 +24,7 @@ from cbench.harness.results.summary import Summary
 from cbench.harness.studies.progress import Progress
 
 _STYLES = {"good": "green", "bad": "red", "plain": ""}
-_LOG_EVERY_S, _SILENCE_S, _MAX_ROWS = 15.0, 10.0, 40
+_LOG_EVERY_S, _SILENCE_S, _MAX_ROWS, _MIN_LABEL_WIDTH = 15.0, 10.0, 40, 18
 
 out = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
 err = Console(highlight=False, stderr=True)
@@ -78,21 +79,33 @@ def _status(label: str, live: LiveMetrics) -> Group:
 
 
 def show_table(table: Table) -> None:
+    rows = table.cells()[:_MAX_ROWS]
+    header = table.header or [""] * len(rows[0])
+    widths = _column_widths(header, rows) if table.numeric else [None] * len(header)
     rich_table = rich.table.Table(
         box=box.SIMPLE_HEAD, show_header=bool(table.header), show_edge=False, pad_edge=False, collapse_padding=True
     )
-    rows = table.cells()
-    for index, name in enumerate(table.header or [""] * len(rows[0])):
-        rich_table.add_column(
-            Text(plain(name)), justify="right" if index and table.numeric else "left", overflow="fold"
-        )
-    for row in rows[:_MAX_ROWS]:
-        rich_table.add_row(*(Text(plain(cell.text), _STYLES[cell.tone]) for cell in row))
+    for name, width in zip(header, widths, strict=False):
+        rich_table.add_column(Text(plain(name)), justify="right" if width else "left", overflow="fold", width=width)
+    for row in rows:
+        rich_table.add_row(*(Text(plain(cell.text), _STYLES[cell.tone]) for cell in row[: len(widths)]))
     out.print()
     out.print(rich_table)
-    more = f"The report has {len(rows) - _MAX_ROWS} more rows." if len(rows) > _MAX_ROWS else None
-    if note := sentences(table.note, more):
+    left_out = {"more row": len(table.rows) - len(rows), "more column": len(header) - len(widths)}
+    more = " and ".join(pluralize(count, noun) for noun, count in left_out.items() if count)
+    if note := sentences(table.note, f"The report has {more}." if more else None):
         tell(note, "dim")
+
+
+def _column_widths(header: list[str], rows: list[list[Cell]]) -> list[int | None]:
+    """Numbers never wrap. Where room is short, labels and headings do, and then the last columns are left out."""
+    cell_widths = [max(len(cell.text) or 1 for cell in column) for column in zip(*rows, strict=True)]
+    widths = [max(width, len(name)) for width, name in zip(cell_widths, header, strict=True)]
+    if sum(widths) + 2 * len(widths) > out.width:
+        widths = [max([width, *map(len, name.split())]) for width, name in zip(cell_widths, header, strict=True)]
+        widths[0] = min(widths[0], _MIN_LABEL_WIDTH)
+    num_columns = sum(total <= out.width for total in accumulate(width + 2 for width in widths))
+    return [None, *widths[1 : max(num_columns, 2)]]
 
 
 def show_run(summary: Summary, folder: Path) -> None:

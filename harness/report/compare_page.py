@@ -183,8 +183,8 @@ def _metric_table(title: str, metrics: dict[str, MetricChange], note: str = "") 
         relative = UNKNOWN if change.change is None else _signed(change.change)
         verdict = Cell(_verdict_text(change), _TONES.get(change.verdict, "plain"), change.reason or "")
         interval = value_range(change.low, change.high, format_)
-        rows.append([_label(name), format_(change.a), format_(change.b), relative, interval, verdict])
-    return Table(title, ["", "A", "B", "change", "interval of B − A", ""], rows, note)
+        rows.append([_label(name), format_(change.a), format_(change.b), relative, verdict, interval])
+    return Table(title, ["", "A", "B", "change", "", "interval of B − A"], rows, note)
 
 
 def _difference_table(comparison: Comparison) -> Table:

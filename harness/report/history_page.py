@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import PurePath
 
 from cbench.harness.formatting import UNIT_FORMATS, capitalize, pluralize
 from cbench.harness.metrics import METRICS
@@ -73,8 +72,7 @@ def _title(group: HistoryGroup) -> str:
 
 
 def _run_name(run: HistoryRun) -> str:
-    name = PurePath(run.folder).name
-    return f"{name} ({format_tags(run.tags)})" if run.tags else name
+    return f"{run.name} ({format_tags(run.tags)})" if run.tags else run.name
 
 
 def _describe(change: HistoryChange) -> str:
@@ -89,7 +87,7 @@ def _run_table(group: HistoryGroup, first: int, title: str) -> Table:
     rows: list[Row] = []
     for index, run in enumerate(group.runs[first:], first):
         changes = {change.metric: change for change in group.changes if change.run == index}
-        row: Row = [Cell(PurePath(run.folder).name, link=f"{run.folder}/report.html"), format_date(run.started)]
+        row: Row = [Cell(run.name, link=f"{run.folder}/report.html"), format_date(run.started)]
         row += [*([format_tags(run.tags)] if has_tags else []), *([verdict_cell(run.met)] if has_slo else [])]
         for name in columns:
             text, change = UNIT_FORMATS[METRICS[name].unit](run.metrics.get(name)), changes.get(name)

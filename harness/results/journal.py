@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 import msgspec
 
@@ -37,21 +37,6 @@ _DECODERS: dict[bytes, Callable[[bytes], RecordBatch]] = {
     _BEGUN: lambda body: RecordBatch(0.0, begun=[_decode_record(body)]),
     _RECORD: lambda body: RecordBatch(0.0, records=[_decode_record(body)]),
 }
-
-
-def pack(batch: RecordBatch) -> bytes:
-    """A length-prefixed batch, for the pipe from a load worker."""
-    body = _encode(batch)
-    return len(body).to_bytes(_LENGTH_BYTES) + body
-
-
-def unpack(pipe: IO[bytes]) -> Iterator[RecordBatch]:
-    """Stops at a batch that was cut short, as when the worker dies."""
-    while size := int.from_bytes(pipe.read(_LENGTH_BYTES)):
-        try:
-            yield _decode_batch(pipe.read(size))
-        except msgspec.DecodeError:
-            return
 
 
 def _frame(kind: bytes, body: bytes) -> bytes:

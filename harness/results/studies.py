@@ -242,6 +242,7 @@ class CompareResult(Study, kw_only=True):
 
 
 class HistoryRun(Struct):
+    name: str  # its path within the folder of runs
     folder: str  # relative to the history's own folder
     started: str
     tags: dict[str, str]

@@ -70,7 +70,7 @@ def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]
     for identity, members in grouped:
         namesakes = [other for other, _ in grouped if other["workload"] == identity["workload"]]
         keys = dict.fromkeys(key for other in namesakes for key in _differences(identity, other))
-        entries = [_entry(run, out) for run in members[-MAX_RUNS:]]
+        entries = [_entry(run, folder, out) for run in members[-MAX_RUNS:]]
         if len(members) > MAX_RUNS:
             notes.append(f"Only the last {MAX_RUNS:,} of {len(members):,} runs of {identity['workload']} are shown.")
         settings = {key: identity.get(key) for key in without_restatements(keys)}
@@ -131,7 +131,7 @@ def _differences(a: dict[str, object], b: dict[str, object]) -> list[str]:
     return [key for key in a | b if not are_alike(key)]
 
 
-def _entry(run: _Run, out: Path) -> HistoryRun:
+def _entry(run: _Run, source: Path, out: Path) -> HistoryRun:
     summary = run.summary
     metrics = {
         percentile_name(name, percentile): summary.latency_ms[name].at(percentile)
@@ -144,7 +144,8 @@ def _entry(run: _Run, out: Path) -> HistoryRun:
     metrics["goodput_per_s"] = summary.slo.goodput_per_s
     metrics["attainment"] = min((value for value in attainments if value is not None), default=None)
     known = {name: value for name, value in metrics.items() if value is not None}
-    return HistoryRun(os.path.relpath(run.path, out), run.info.started, run.info.tags, summary.slo.met, known)
+    name = run.path.resolve().name if run.path == source else str(run.path.relative_to(source))
+    return HistoryRun(name, os.path.relpath(run.path, out), run.info.started, run.info.tags, summary.slo.met, known)
 
 
 def _changes(runs: list[HistoryRun]) -> list[HistoryChange]:
