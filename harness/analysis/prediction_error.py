@@ -20,8 +20,8 @@ def add_prediction_error(metrics: RequestMetrics, summary: Summary) -> None:
     band, ok = summary.config.target.error_band, metrics.outcomes.ok
     if band is None or not ok.any():
         return
-    lengths = (float(metrics[column][ok].mean()) for column in ("prompt_tokens", "output_tokens"))
-    differences = band.extrapolated + load_differences(band, *lengths, summary.engine.peak_running or 0)
+    prompt, output = (float(metrics[column][ok].mean()) for column in ("prompt_tokens", "output_tokens"))
+    differences = band.extrapolated + load_differences(band, prompt, output, summary.engine.peak_running or 0)
     error = summary.prediction_error = prediction_error(band, is_extrapolated=bool(differences))
     if differences:
         message = f"Outside the measured range, so the error band is widened: {', '.join(differences)}."
