@@ -1,6 +1,8 @@
 """How reading a workload grows with its size, and how quickly one past a limit is refused."""
 
+import argparse
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -55,10 +57,14 @@ def show(path: Path, exit_code: int = 0) -> Usage:
 
 
 def main() -> None:
-    rows = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression for the rows to measure")
+    only, rows = parser.parse_args().only, []
     with tempfile.TemporaryDirectory() as name:
 
         def measure(label: str, suffix: str, lines: Iterator[str], exit_code: int = 0) -> None:
+            if not re.search(only, label):
+                return
             path = Path(name, f"input.{suffix}")
             with path.open("w") as file:
                 file.writelines(lines)

@@ -38,6 +38,8 @@ def translate(options: StudyOptions, log: Callable[[str], None]) -> StudyOptions
         raise BadInput(f"--tokenizer-mode {vllm.tokenizer_mode} is not supported; give --tokenizer a tokenizer.json")
     if vllm.burstiness is not None and not vllm.burstiness > 0:
         raise BadInput("--burstiness must be above 0")
+    if vllm.metadata:
+        options = replace(options, source=replace(options.source, tag=[*vllm.metadata, *(options.source.tag or ())]))
     dataset_flags = [name for name in given if any(name in names for names in _DATASET_FLAGS.values())]
     source, overrides = options.source, options.overrides
     if source.workload or source.like or options.inline_workload is not None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -16,21 +17,24 @@ from cbench.harness.results.config import Contract, RunConfig, TargetConfig
 from cbench.harness.results.folder import ClassInfo, RunInfo, RunWarning
 from cbench.harness.results.records import Record, RecordBatch
 from cbench.harness.results.run import Run, run_from_batches
+from cbench.harness.workload.spec.units import MAX_SECONDS, MAX_TOKENS
 from cbench.harness.workload.spec.workload import DEFAULT_CLASS
 from cbench.harness.workload.traces.encoding import open_text
 
 _NEXT_VALUE = re.compile(r"\S")
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 
 class _Result(msgspec.Struct):
-    duration: float
-    input_lens: list[int]
-    output_lens: list[int]
-    ttfts: list[float]
-    itls: list[list[float]]
+    duration: _Seconds
+    input_lens: list[_Tokens]
+    output_lens: list[_Tokens]
+    ttfts: list[_Seconds]
+    itls: list[list[_Seconds]]
     errors: list[str | None] = []
     generated_texts: list[str | None] = []
-    start_times: list[float] = []
+    start_times: list[Annotated[float, msgspec.Meta(ge=0, le=1e12)]] = []
     model_id: str | None = None
     request_rate: float | str | None = None
     burstiness: float | None = None

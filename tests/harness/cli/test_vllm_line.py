@@ -28,7 +28,7 @@ def test_a_pasted_line_runs_with_vllm_s_meaning_and_writes_its_result_file(cbenc
         assert (sent.body["model"], sent.body["temperature"], sent.body["ignore_eos"]) == ("m", 0, True)
         assert (sent.headers["a"], sent.headers["b"]) == ("1", "2")
         assert sent.body["prompt"][:10] == server.load[2].body["prompt"][:10]
-    assert done.summary["slo"]["met"]
+    assert done.summary["slo"]["met"] and done.json("run")["tags"] == {"tp": "1", "gpu": "h100"}
 
     result = json.loads((cbench.home / "out/r.json").read_text())
     expected = {"model_id": "org/m", "backend": "vllm", "request_rate": "inf", "max_concurrency": 3, "gpu": "h100"}

@@ -36,7 +36,9 @@ def test_appended_results_with_the_last_one_s_settings_are_repeats_and_the_rest_
     assert len(runs) == 2 and "left out 2 results" in runs[-1].info.warnings[0].message
 
 
-@pytest.mark.parametrize("results", [[], [{"duration": 1}], [[1]], [RESULT | {"itls": []}]])
+@pytest.mark.parametrize(
+    "results", [[], [{"duration": 1}], [[1]], [RESULT | {"itls": []}], [RESULT | {"ttfts": [0.1, float("nan")]}]]
+)
 def test_a_file_without_details_is_refused(read, results):
     with pytest.raises(BadInput, match="--save-detailed"):
         read(*results)
