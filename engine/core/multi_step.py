@@ -8,8 +8,8 @@ this suits only one that computes nothing.
 import math
 from array import array
 from collections.abc import Iterable
-from itertools import accumulate
-from operator import sub
+from itertools import accumulate, groupby
+from operator import itemgetter, sub
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -149,8 +149,8 @@ def _advance_requests(scheduler: Scheduler, count: int, *, overlap: bool) -> tup
     """Give each running request `count` tokens. Returns the KV tokens allocated and the blocks evicted in each step."""
     cache, pool, tokens = scheduler.cache, scheduler.cache.device, array("i", bytes(4 * count))
     # Allocations and prefix caching must happen in their own order: which comes first decides what is evicted.
-    # Each event is (half step, place in the batch, tokens to cache or 0 for an allocation, request).
-    events: list[tuple[int, int, int, Request]] = []
+    # Each event is (step, whether it caches or allocates, place in the batch, tokens to cache, request).
+    events: list[tuple[int, bool, int, int, Request]] = []
     for place, request in enumerate(scheduler.running):
         computed = request.num_computed_tokens
         finished = computed - 1 if overlap else computed
@@ -158,21 +158,25 @@ def _advance_requests(scheduler: Scheduler, count: int, *, overlap: bool) -> tup
         request.tokens += tokens
         step = request.num_allocated_tokens - computed
         while step < count:
-            events.append((2 * step, place, 0, request))
+            events.append((step, False, place, 0, request))
             step += BLOCK_SIZE
         if request.num_hashed_tokens + BLOCK_SIZE > request.max_shared_tokens:
             request.num_hashed_tokens = (finished + count) // BLOCK_SIZE * BLOCK_SIZE
             continue
         for step in range(-(finished + 1) % BLOCK_SIZE, count, BLOCK_SIZE):
-            events.append((2 * step + 1, place, finished + step + 1, request))
+            events.append((step, True, place, finished + step + 1, request))
     allocated_tokens, evictions = [0] * count, [0] * count
     events.sort()
-    for half_step, _, num_full_tokens, request in events:
-        if num_full_tokens:
-            cache.cache_full_blocks(request, num_full_tokens)
-        else:
-            append_blocks(request, pool.allocate(1))
-            allocated_tokens[half_step // 2] += BLOCK_SIZE
-            evictions[half_step // 2] += pool.evictions
-            pool.evictions = 0
+    for is_caching, group in groupby(events, itemgetter(1)):
+        if is_caching:
+            for _, _, _, num_full_tokens, request in group:
+                cache.cache_full_blocks(request, num_full_tokens)
+            continue
+        allocations = list(group)
+        for (step, _, _, _, request), block in zip(allocations, pool.allocate(len(allocations)), strict=True):
+            append_blocks(request, [block])
+            allocated_tokens[step] += BLOCK_SIZE
+        for allocation in allocations[len(allocations) - pool.evictions :]:  # the pool evicts last
+            evictions[allocation[0]] += 1
+        pool.evictions = 0
     return allocated_tokens, evictions
