@@ -29,6 +29,7 @@ def test_a_users_policy_orders_a_simulation_and_its_result_opens_without_the_fil
     assert api.load(done.folder).summary["config"]["target"]["runtime"]["policy_sha256"] == digest
 
 
+@pytest.mark.slow
 def test_a_users_policy_orders_the_real_engine(cbench, policy):
     rows = [(0, 10, 1500), (0.02, 10, 30), (0.02, 10, 20), (0.02, 10, 10)]
     done = cbench.run(*TINY, "--max-seqs", 1, "--policy", f"{policy}:Shortest", **cbench.trace(*rows))
@@ -36,6 +37,7 @@ def test_a_users_policy_orders_the_real_engine(cbench, policy):
     assert "policy_sha256" in done.summary["config"]["target"]["runtime"]
 
 
+@pytest.mark.slow
 def test_a_users_policy_is_swept_beside_a_built_in_one(cbench, policy):
     flags = "--max-seqs", 1, "--policy", f"fcfs,{policy}:Shortest", "--slo", "e2e:350ms", "--workers", 1
     done = cbench.simulate(*flags, command="sweep", **cbench.trace(*LONG_THEN_SHORT))

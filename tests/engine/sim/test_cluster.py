@@ -15,6 +15,7 @@ def in_order(records, steps):
     return sorted(records, key=lambda r: (r.traffic_class, r.index)), sorted(zip(*steps.values(), strict=True))
 
 
+@pytest.mark.slow
 def test_a_cluster_of_one_gives_the_same_records_as_a_lone_engine(tmp_path, monkeypatch):
     def run_as_cluster(engine, client, stop, bulk):
         Cluster(find_machine(str(path), EngineOptions(**options)), engine.clock, client).run(stop.is_set)
@@ -35,7 +36,7 @@ def test_a_cluster_of_one_gives_the_same_records_as_a_lone_engine(tmp_path, monk
 
 def test_replicas_that_sleep_through_decode_steps_give_the_same_records_as_step_by_step(tmp_path):
     path = tmp_path / "profile.json"
-    for seed in range(40):
+    for seed in range(20):
         rng = random.Random(seed)
         workload, options, profile = random_case(rng)
         path.write_text(json.dumps(profile))

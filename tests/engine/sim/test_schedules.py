@@ -14,7 +14,7 @@ def column(done, name):
 
 
 @pytest.mark.parametrize(("batching", "start"), [("continuous", 0.5), ("static", 8.0), ("padded", 8.0)])
-def test_a_fourth_request_starts_when_a_slot_frees_or_the_group_ends(cbench, batching, start):
+def test_a_fourth_request_starts_when_a_sequence_or_the_batch_finishes(cbench, batching, start):
     done = cbench.simulate("--max-seqs", 3, "--batching", batching, **cbench.trace(*FOUR))
     assert column(done, "queue_s") == [0, 0, 0, start]
     assert column(done, "last_token_s") == ([8, 8, 8, 8.2] if batching == "padded" else [0.5, 2, 8, start + 0.2])
@@ -23,7 +23,7 @@ def test_a_fourth_request_starts_when_a_slot_frees_or_the_group_ends(cbench, bat
     assert done.summary["engine"]["slot_utilization"] == pytest.approx(1070 / 3 / steps)
 
 
-def test_dynamic_batching_waits_for_a_full_group_or_its_timer(cbench):
+def test_dynamic_batching_waits_for_a_full_batch_or_its_timer(cbench):
     rows = [(0, 10, 5), (0.1, 10, 5), (1, 10, 5)]
     done = cbench.simulate("--batching", "dynamic", "--max-seqs", 2, "--batch-wait", "300ms", **cbench.trace(*rows))
     assert column(done, "queue_s") == [0.1, 0, 0.3]
@@ -81,7 +81,7 @@ def overload(*classes):
         "duration": "20s",
         "output_tokens": 50,
         "classes": list(classes),
-    }  # 4 slots serve 8 a second
+    }  # 4 running sequences serve 8 a second
 
 
 def test_a_flood_does_not_starve_a_light_tenant_under_fair(cbench):
@@ -112,7 +112,7 @@ def test_max_wait_bounds_the_wait_of_low_priority(cbench):
 
 
 @pytest.mark.parametrize(("flags", "queue_s", "preemptions"), [((), 0, 1), (("--max-preemptions", 0), 0.9, 0)])
-def test_priority_preempts_unless_the_victim_is_spared(cbench, flags, queue_s, preemptions):
+def test_priority_preempts_unless_the_victim_is_at_its_preemption_limit(cbench, flags, queue_s, preemptions):
     low, high = (
         {"name": "low", "priority": 1, "output_tokens": 100, "requests": 1},
         stream("high", 10, requests=2, output_tokens=1),
@@ -122,13 +122,13 @@ def test_priority_preempts_unless_the_victim_is_spared(cbench, flags, queue_s, p
     assert done.summary["engine"]["preemptions"] == preemptions
 
 
-def test_the_earliest_deadline_goes_first_and_a_hopeless_one_is_dropped(cbench):
+def test_the_earliest_deadline_goes_first_and_one_past_its_deadline_is_dropped(cbench):
     classes = [
-        {"name": name, "deadline": due} for name, due in (("late", "2s"), ("soon", "550ms"), ("hopeless", "700ms"))
+        {"name": name, "deadline": due} for name, due in (("late", "2s"), ("soon", "550ms"), ("doomed", "700ms"))
     ]
     done = cbench.simulate("--max-seqs", 1, "--policy", "deadline", requests=3, output_tokens=50, classes=classes)
     requests = done.requests.set_index("class")
-    assert requests["outcome"].to_dict() == {"late": "ok", "soon": "ok", "hopeless": "rejected"}
+    assert requests["outcome"].to_dict() == {"late": "ok", "soon": "ok", "doomed": "rejected"}
     assert requests["last_token_s"][["soon", "late"]].tolist() == [0.5, 1.0]
 
 
@@ -154,7 +154,7 @@ def test_drafts_that_are_right_save_steps(cbench, acceptance):
     assert len(done.steps) == pytest.approx(200 / (1 + 3 * acceptance), abs=4) and "assumed_acceptance" in done.warnings
 
 
-def test_a_cancel_frees_its_slot_after_the_step_in_flight(cbench):
+def test_a_cancel_frees_its_sequence_after_the_step_in_flight(cbench):
     done = cbench.simulate("--max-seqs", 1, requests=2, output_tokens=100, cancel={"after": "255ms"})
     assert (column(done, "output_tokens"), done.summary["requests"]["cancelled"]) == ([25, 0], 2)
     assert done.summary["latency_ms"]["cancel_to_release"]["max"] == pytest.approx(5)

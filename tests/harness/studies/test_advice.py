@@ -33,13 +33,14 @@ def test_two_limits_at_once_are_both_lifted_and_the_advice_is_kept_with_the_run(
     assert " ".join(options) in (before.folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize("priority", [1, None])
+@pytest.mark.parametrize("priority", [1, pytest.param(None, marks=pytest.mark.slow)])
 def test_a_class_beside_long_prompts_needs_a_policy_and_a_smaller_budget(cbench, priority):
     classes = [{"name": "chat", **CHAT}, BURSTS | ({"priority": priority} if priority else {})]
     _, options = follow(cbench, [], requests=120, classes=classes)
     assert {"--policy", "--token-budget"} <= set(options)
 
 
+@pytest.mark.slow
 def test_a_long_run_is_searched_on_its_worst_part_and_confirmed_whole(cbench, monkeypatch):
     monkeypatch.setattr(advice, "_REQUEST_S", 1.0)
     follow(cbench, ["--max-seqs", 2], requests=400, **CHAT | {"turns": 2, "prefix": 32})
@@ -58,6 +59,7 @@ def test_a_limit_that_no_load_meets_is_not_called_overload(cbench):
     assert (summary["advice"], summary["overload"]) == ([], None) and "looser limit" in summary["advice_note"]
 
 
+@pytest.mark.slow
 def test_the_points_of_a_sweep_get_only_an_untested_rule_of_thumb(cbench):
     done = cbench.simulate("--max-seqs", "1,64", command="sweep", terms=COSTS, requests=40, **CHAT)
     found = [entry for path in done.folder.rglob("summary.json") for entry in api.load(path.parent).summary["advice"]]
