@@ -51,7 +51,12 @@ def small(words, url):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(commands(text) for _, text in blocks(page))], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name == "studies.md" else [])
+        for page in PAGES
+        if any(commands(text) for _, text in blocks(page))
+    ],
 )
 def test_the_examples_run(page, cbench, tiny_server, monkeypatch):
     (cbench.home / "vllm").write_text(STAND_IN_SERVER)

@@ -86,21 +86,27 @@ class RunEstimates:
 
     def _unseen_queue_s(self, fraction: float) -> float:
         """A lucky run never fills the batch. The normal tail of its occupancy says how long the queue could get."""
-        engine, occupancy = self.metrics.run.info.config.target.engine, self._occupancy
-        if not engine or not occupancy or occupancy.quantile(0.8) >= engine.max_seqs:
+        max_seqs, occupancy = self._max_seqs, self._occupancy
+        if not max_seqs or not occupancy or occupancy.quantile(0.8) >= max_seqs:
             return 0.0
         z, margin = ndtri(fraction), ndtri((1 + self._confidence) / 2)
         error = math.sqrt((1 + z**2 / 2) / occupancy.effective_samples())
-        waiting = occupancy.values.mean() + (z + margin * error) * occupancy.values.std() - engine.max_seqs
+        waiting = occupancy.values.mean() + (z + margin * error) * occupancy.values.std() - max_seqs
         return float(max(waiting, 0) * (self.metrics.goodput_span_s or 0) / len(occupancy.values))
 
     @cached_property
     def _occupancy_length_factor(self) -> float:
         """Near saturation the queue forms when the batch fills, so the run must show many swings of its occupancy."""
-        engine, occupancy = self.metrics.run.info.config.target.engine, self._occupancy
-        if not engine or not occupancy or occupancy.values.mean() < _HIGH_OCCUPANCY * engine.max_seqs:
+        max_seqs, occupancy = self._max_seqs, self._occupancy
+        if not max_seqs or not occupancy or occupancy.values.mean() < _HIGH_OCCUPANCY * max_seqs:
             return 0.0
         return MIN_EFFECTIVE_SAMPLES / occupancy.effective_samples()
+
+    @property
+    def _max_seqs(self) -> int | None:
+        """Over all replicas."""
+        engine = self.metrics.run.info.config.target.engine
+        return engine.max_seqs * engine.replicas if engine else None
 
     @cached_property
     def _occupancy(self) -> Series | None:
