@@ -53,7 +53,7 @@ def whole_run(device: Device) -> Iterator[Row]:
 def simulator(device: Device) -> Iterator[Row]:
     """Saves profile.json, and the real sweep as sweep.tar.gz."""
     model, profile = device.large_model, device.out / "profile.json"
-    budgets, prompt, output, seconds = ([512, 2048, 4096], 1024, 64, 10) if device.is_gpu else ([16, 64], 24, 4, 1)
+    budgets, prompt, output, seconds = ([512, 2048, 4096], 1024, 64, 10) if device.is_gpu else ([16, 64], 24, 16, 1)
     engine = engine_flags(device, model)
     profile.unlink(missing_ok=True)
     timed(
@@ -99,4 +99,4 @@ def errors(label: str, real_points: list[Point], simulated_points: list[Point]) 
             if real and simulated:
                 name = f"{label}, budget {real_point.settings['token_budget']}, {metric.upper()} {statistic}"
                 error = simulated / real - 1
-                yield Row(name, f"error {error:+.0%} (simulated {simulated:.1f} ms, real {real:.1f} ms)", value=error)
+                yield Row(name, f"error {error:+.0%} (simulated {simulated:.2f} ms, real {real:.2f} ms)", value=error)

@@ -113,8 +113,9 @@ def _check_sampler(runtime: Runtime, inputs: StepInputs) -> Row:
 
 @torch.inference_mode()
 def graphs(device: Device) -> Iterator[Row]:
+    """In float16. In bfloat16, rounding alone moves a hidden state by several percent, which would hide a fault."""
     torch.manual_seed(0)
-    runtime = device.start(device.options(device.small_model))
+    runtime = device.start(device.options(device.small_model, dtype="float16"))
     executor, limits, state = runtime.executor, runtime.executor.limits, runtime.executor.state
     state.apply(Plan(new_requests=[(slot, SamplingParams()) for slot in range(limits.max_seqs)]))
     eager, max_error, max_logit_gap = TorchRunner(runtime.model, state), 0.0, 0.0
@@ -134,8 +135,8 @@ def graphs(device: Device) -> Iterator[Row]:
             gaps = logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]
             max_logit_gap = max(max_logit_gap, float(gaps.nan_to_num(nan=1e9).max()))
             max_error = max(max_error, relative_error(hidden_states, eager.forward(batch)))
-    yield error_within(f"graphs against eager torch at {len(sizes)} bucket edges", max_error, 1e-1)
-    yield error_within("the LM head's graph picks the top logit, to within", max_logit_gap, 1e-1)
+    yield error_within(f"graphs against eager torch at {len(sizes)} bucket edges", max_error, 3e-2)
+    yield error_within("the LM head's graph picks the top logit, to within", max_logit_gap, 3e-2)
 
 
 @torch.inference_mode()
