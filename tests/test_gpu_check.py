@@ -41,6 +41,8 @@ def with_requirements(names):
 
 def repack_as_wheel(distribution, folder):
     tag = next(line[5:] for line in distribution.read_text("WHEEL").splitlines() if line.startswith("Tag: "))
+    if not tag.endswith("-any"):  # one that was built here, or has several tags, gets a tag that an index would serve
+        tag = f"{tag.rpartition('-')[0]}-manylinux2014_{os.uname().machine}"
     name = wheels.package_name(distribution.name).replace("-", "_")
     with zipfile.ZipFile(folder / f"{name}-{distribution.version}-{tag}.whl", "w", strict_timestamps=False) as wheel:
         for file in distribution.files:

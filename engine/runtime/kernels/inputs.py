@@ -42,7 +42,7 @@ def attention_configs(
     if dtype == torch.float32:  # no tensor cores, so large tiles would spill registers
         return config(16, 16, 2, 8), config(32, 16, 2, 8)
     if padded_head_dim(shape) > 128:
-        return config(16, 32, 2, 4), config(64, 32, 1, 4)
+        return config(16, 32, 2, 4), config(64, 16, 1, 4)
     return config(16, 64, 2, 4), config(128, 64, 1, 8)
 
 
