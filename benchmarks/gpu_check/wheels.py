@@ -71,7 +71,7 @@ def install_wheels(target: Path) -> None:
 def download(python_version: str, machine: str, extra: list[str]) -> None:
     requirements = [entry for entry in dependencies() if package_name(entry) not in PREINSTALLED]
     # pip matches a manylinux tag exactly, so each glibc up to 2.35 is named.
-    tags = ["manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 36))]
+    tags = ["manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, 36))]
     target = ["--only-binary=:all:", "--implementation=cp", f"--python-version={python_version}"]
     target += [f"--platform={tag}_{machine}" for tag in tags]
     with tempfile.TemporaryDirectory() as folder:
