@@ -35,9 +35,9 @@ test-servers: setup
 	$(BIN)/python -m tests.servers.install
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest -ra -m servers tests/servers
 
-# The tests that reach most of the libraries' surface, with each dependency at its declared floor.
+# Tests that use the libraries and need no model, with each dependency at its declared floor.
 FLOOR_TESTS := tests/engine/server tests/engine/sim/test_models.py tests/harness/targets/test_endpoint.py \
-	$(addprefix tests/harness/,analysis cli client report results workload studies/test_compare.py)
+	$(addprefix tests/harness/,analysis cli client results workload report/test_exports.py report/test_throughput_chart.py)
 
 test-floors: setup
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python tests/floors.py $(VENV)/floors \

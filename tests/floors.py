@@ -60,6 +60,7 @@ def main():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         install = [python, "-m", "pip", "install", "--quiet", "--prefer-binary", "--no-compile"]
         subprocess.run([*install, *requirements], check=True)
+        subprocess.run([*install, "--no-deps", "--editable", ROOT], check=True)
         stamp.write_text("\n".join(requirements))
     return subprocess.run([python, "-m", "pytest", "-p", "tests.floors", *sys.argv[2:]], cwd=ROOT).returncode
 

@@ -207,6 +207,7 @@ def _day_orders(cells: pa.ChunkedArray, trace: TraceConfig) -> list[bool]:
 def _parse_dates(cells: pa.ChunkedArray, day_first: bool) -> Floats:
     import pandas as pd  # slow to import, and needed only here
 
+    cells = pc.replace_substring_regex(cells, r"(:\d\d),(\d)", r"\1.\2")  # pandas 2 drops what follows a decimal comma
     with warnings.catch_warnings(action="ignore"):  # about the names of time zones, which are the same in every row
         dates = pd.to_datetime(cells.to_pandas(), format="mixed", dayfirst=day_first, errors="coerce", utc=True)
     return np.asarray((dates - dates.min()).dt.total_seconds(), float)

@@ -9,8 +9,9 @@ CUT_OFF = """[...document.querySelectorAll('table, td, th, figure')]
     .map(e => e.innerText.slice(0, 40))"""
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
+    """Not for longer: Playwright runs an event loop in this thread, and `asyncio.run` fails while it does."""
     with chromium() as opened:
         yield opened
 
