@@ -31,12 +31,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds measured.csv, models/ and traces/")
     parser.add_argument("--write", action="store_true", help="replace the shipped constants, error bands and plot")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="simulate only every Nth point of grade B")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     args = parser.parse_args()
 
     points = read_points(args.folder)
     with ProcessPoolExecutor(args.workers) as pool:
         constants, held_out = fit_constants(points, pool)
+        points = [p for p in points if p.grade == "A"] + [p for p in points if p.grade == "B"][:: args.every]
         results = list(pool.map(simulate, points, [held_out[point.series] for point in points], chunksize=8))
     predictions = [result for result in results if result]
     for point in (point for point, result in zip(points, results, strict=True) if not result):
