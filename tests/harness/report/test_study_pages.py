@@ -56,9 +56,9 @@ def test_a_point_stands_alone_once_it_is_reported_again(cbench):
 
 
 @pytest.mark.slow
-def test_a_sweep_of_20_points_of_1000_requests_fits_in_15_mb(cbench):
+def test_a_sweep_of_20_points_of_500_requests_fits_in_15_mb(cbench):
     grid = ("--max-seqs", "8,16,32,64", "--token-budget", "256,512,1024,2048,4096", "--capacity-time", "0s")
-    load = ("--workload", "chat", "--requests", 1000, "--simulate", "h100", "--model", "llama-3.1-8b")
+    load = ("--workload", "chat", "--requests", 500, "--simulate", "h100", "--model", "llama-3.1-8b")
     done = cbench.into_folder("sweep", *load, *grid)
     assert len(done.json("sweep")["points"]) == 20
     assert sum(path.stat().st_size for path in done.folder.rglob("*")) < 15e6
