@@ -101,8 +101,8 @@ def release() -> None:
 @contextmanager
 def in_process(options: EngineOptions) -> Iterator[Timer]:
     runtime = start(options, find_checkpoint(options))
-    if runtime.facts["fallback"]:
-        raise RuntimeError(f"the fast path failed: {runtime.facts['fallback']}")
+    if runtime.info["fallback"]:
+        raise RuntimeError(f"the fast path failed: {runtime.info['fallback']}")
 
     def timer(case: Case) -> Timing:
         prompts, executor = case.token_ids(runtime.model.shape.vocab), _TimedExecutor(runtime.executor)

@@ -13,8 +13,9 @@ os.environ.pop("OPENAI_API_KEY", None)
 os.environ.update(child_environment())  # processes that the tests start run this checkout
 
 # `make test` runs two lanes side by side. These tests only compute, and give way to the others, which watch a clock.
-COMPUTING = ("engine/core", "engine/runtime", "engine/sim/test_schedules", "harness/analysis", "harness/workload")
-COMPUTING += ("harness/studies/test_compare", "harness/report", "harness/results", "test_gpu_check")
+COMPUTING = ("engine/core", "engine/runtime", "harness/analysis", "harness/workload")
+COMPUTING += ("harness/studies/test_compare", "harness/studies/test_tune", "harness/studies/test_advice", "engine/sim")
+COMPUTING += ("harness/report", "harness/results", "test_gpu_check")
 IS_IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 if IS_IN_A_LANE:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would take the other lane's core

@@ -31,8 +31,8 @@ def start(config_module: str, options: Any, checkpoint: Any) -> SimpleNamespace:
     config, shape = import_module(config_module), checkpoint.shape
     kv_blocks = config.blocks_for(options.kv_tokens or 1 << 20)
     limits = config.Limits(*options.step_limits(gpu=True), shape.max_context, kv_blocks)
-    facts = {"device": "none", "gpu": None, "gpu_uuid": None, "dtype": "none", "fallback": None}
-    return SimpleNamespace(executor=FreeExecutor(limits, shape.vocab), facts=facts)
+    info = {"device": "none", "gpu": None, "gpu_uuid": None, "dtype": "none", "fallback": None}
+    return SimpleNamespace(executor=FreeExecutor(limits, shape.vocab), info=info)
 
 
 # The second layout, like `plan.entries` above, is that of release 0.1.0, the benchmark's baseline.

@@ -43,8 +43,8 @@ class Device:
         if not self.is_gpu:
             _fix_interpreter_loops()
         runtime = start(options, find_checkpoint(options), kernels=True)
-        if runtime.facts["fallback"]:
-            raise RuntimeError(f"the fast path failed at start-up: {runtime.facts['fallback']}")
+        if runtime.info["fallback"]:
+            raise RuntimeError(f"the fast path failed at start-up: {runtime.info['fallback']}")
         for blocks in runtime.executor.state.kv_cache.split(256):
             blocks.normal_()
         return runtime

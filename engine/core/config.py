@@ -36,18 +36,18 @@ class EngineOptions(BaseModel):
     )
     batch_wait: float = Field(0.1, ge=0, description="How long dynamic batching waits for a full batch.")
     token_budget: int | None = Field(
-        None, ge=1, le=1 << 20, description="Most tokens in one step. Default: 512 on the CPU, 2048 on a GPU."
+        None, ge=1, le=1 << 20, description="Maximum tokens in one step. Default: 512 on the CPU, 2048 on a GPU."
     )
     max_seqs: int | None = Field(
-        None, ge=1, le=1 << 14, description="Most sequences in one step. Default: 64 on the CPU, 256 on a GPU."
+        None, ge=1, le=1 << 14, description="Maximum sequences in one step. Default: 64 on the CPU, 256 on a GPU."
     )
     max_context: int | None = Field(
-        None, ge=2, description="Most prompt + output tokens in one request. Default: the model's context."
+        None, ge=2, description="Maximum prompt + output tokens in one request. Default: the model's context."
     )
     prefill: Literal["chunked", "whole", "first"] = Field(
         "chunked", description="Prompts fill what decodes leave, are never split, or run alone ahead of decodes."
     )
-    prefill_chunk: int | None = Field(None, ge=1, description="Most tokens of one prompt in a chunked step.")
+    prefill_chunk: int | None = Field(None, ge=1, description="Maximum tokens of one prompt in a chunked step.")
     policy: str = Field(
         "fcfs", description="Who is served first: fcfs, priority, deadline, fair, or your own as FILE.py:Class."
     )
@@ -67,7 +67,7 @@ class EngineOptions(BaseModel):
     max_preemptions: int | None = Field(
         None, ge=0, description="A request preempted this often is not preempted again."
     )
-    max_queue: int | None = Field(None, ge=0, description="Most waiting requests; more are answered with 429.")
+    max_queue: int | None = Field(None, ge=0, description="Maximum waiting requests; more are answered with 429.")
     prefix_cache: bool = Field(True, description="Reuse the KV blocks of a prompt's known prefix.")
     speculate: int = Field(0, ge=0, le=16, description="Draft up to N tokens a step from the request's own n-grams.")
     tp: int = Field(1, ge=1, le=1024, description="Simulated GPUs that share one copy of the model (tensor parallel).")

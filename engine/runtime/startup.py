@@ -32,7 +32,7 @@ Backend = Literal["triton", "compiled", "packed", "eager"]
 class Runtime:
     executor: ModelExecutor
     model: Model
-    facts: dict[str, str | int | bool | None]  # recorded in a result's run configuration
+    info: dict[str, str | int | bool | None]  # recorded in a result's run configuration
 
 
 def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | None = None) -> Runtime:
@@ -75,7 +75,7 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
         gc.collect()
     if executor is None:
         executor = _build(options, model, backend)
-    facts: dict[str, str | int | bool | None] = {
+    info: dict[str, str | int | bool | None] = {
         "device": str(device),
         "gpu": torch.cuda.get_device_name(device) if gpu else None,
         "gpu_uuid": f"GPU-{torch.cuda.get_device_properties(device).uuid}" if gpu else None,
@@ -89,7 +89,7 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
         "packed_weights": pack is not None,
         "fallback": fallback,
     }
-    return Runtime(executor, model, facts)
+    return Runtime(executor, model, info)
 
 
 def _build(options: EngineOptions, model: Model, backend: Backend) -> ModelExecutor:

@@ -52,7 +52,7 @@ def run_engine(connection: socket.socket, launch: Launch) -> None:
     scheduler = make_scheduler(options, runtime.executor, policy)
     gc.collect()
     gc.freeze()  # a full collection would walk all of torch in the middle of a step
-    connection.sendall(frame(Ready(runtime.executor.limits, {**runtime.facts, **policy_digest(options)})))
+    connection.sendall(frame(Ready(runtime.executor.limits, {**runtime.info, **policy_digest(options)})))
     run_loop(scheduler, runtime.executor, SocketPort(connection))
 
 

@@ -61,7 +61,7 @@ def record_timings(records: Sequence[Record]) -> Timings:
         return np.array([getattr(record, name) for record in records], float)
 
     def server_column(name: str) -> Floats:
-        return np.array([record.figures and getattr(record.figures, name) for record in records], float)
+        return np.array([record.server_stats and getattr(record.server_stats, name) for record in records], float)
 
     return Timings(
         scheduled_s=column("scheduled_s"),

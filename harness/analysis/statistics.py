@@ -80,13 +80,13 @@ class Series:
         """From order statistics. Where too few lie beyond, a queue's exponential tail gives the upper end."""
         value, tail = self.quantile(fraction), 1 - fraction
         samples = self.effective_samples(self.values > value + _RESOLUTION)
-        least, most = binomial_interval(tail, samples, confidence)
-        low, high = self.quantile(1 - most), self.quantile(1 - least)
+        min_tail, max_tail = binomial_interval(tail, samples, confidence)
+        low, high = self.quantile(1 - max_tail), self.quantile(1 - min_tail)
         if tail * samples < _MIN_TAIL_SAMPLES:
             start = self.quantile(_TAIL_START)
             excess = self._sorted[self._sorted > start + _RESOLUTION] - start
             if len(excess):
                 error = np.sqrt(len(self.values) / (samples * len(excess)))
                 scale = excess.mean() * (1 + ndtri((1 + confidence) / 2) * error)
-                high = max(high, value + float(scale * np.log(most / tail)))
+                high = max(high, value + float(scale * np.log(max_tail / tail)))
         return low, high

@@ -8,9 +8,11 @@ from typing import Any
 
 
 def flatten_groups(command: Callable[..., None]) -> Callable[..., None]:
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
-    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for name, parameter in own.items() if name not in groups]
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
+    flat = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY) for name, parameter in parameters.items() if name not in groups
+    ]
     for group in groups.values():
         flat += [
             inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=f.type)

@@ -161,7 +161,7 @@ class Response:
         record.output_tokens, record.prompt_tokens = total, usage.prompt_tokens or None
         if usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens is not None:
             self._server_stats().cached_tokens = usage.prompt_tokens_details.cached_tokens
-        record.figures = self._stats and _possible_stats(self._stats, record.prompt_tokens)
+        record.server_stats = self._stats and _possible_stats(self._stats, record.prompt_tokens)
         record.event_times, record.event_tokens = self.times.tobytes(), self.tokens.tobytes()
         record.first_answer_s = self.first_answer_s
         record.reply_digest = blake2b(self.text, digest_size=8).hexdigest() if self.times else None

@@ -56,7 +56,7 @@ class Record(Struct, array_like=True, gc=False):
     replica: int = 0
     event_times: bytes = b""  # float64
     event_tokens: bytes = b""  # int32
-    figures: ServerStats | None = None
+    server_stats: ServerStats | None = None
     text: str | None = None  # kept only until a tokenizer has counted it
     buffered: bool = False  # its tokens arrived together, so it has no TPOT and no ITL
     resent: bool = False  # a reused connection closed with no response, and the request was sent again

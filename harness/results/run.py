@@ -198,9 +198,11 @@ def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table
     for name, kind in _RECORD_COLUMNS.items():
         columns[name] = pa.array([getattr(record, name) for record in records], kind)
     for name, kind in _SERVER_COLUMNS.items():
-        columns[name] = pa.array([record.figures and getattr(record.figures, name) for record in records], kind)
+        columns[name] = pa.array(
+            [record.server_stats and getattr(record.server_stats, name) for record in records], kind
+        )
     for name, kind in _PREEMPTION_COLUMNS.items():
-        columns[name] = pa.array([getattr(record.figures, name, None) or None for record in records], kind)
+        columns[name] = pa.array([getattr(record.server_stats, name, None) or None for record in records], kind)
     return pa.table(columns)
 
 

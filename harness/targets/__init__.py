@@ -1,1 +1,1 @@
-"""What a schedule is played against: the bundled engine, an endpoint or the simulator."""
+"""What a schedule is run against: the bundled engine, an endpoint or the simulator."""

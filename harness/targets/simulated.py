@@ -47,18 +47,18 @@ class Simulated:
         return config
 
     def take_warnings(self) -> list[RunWarning]:
-        profile, notices = self._machine.profile, []
+        profile, warnings = self._machine.profile, []
         if profile.source.kind == "data sheet":
             text = (
                 f"Uncalibrated: costs come from the {profile.source.hardware}'s data sheet and public measurements. "
                 "cbench calibrate --url measures your own server."
             )
-            notices.append(RunWarning("uncalibrated", text))
+            warnings.append(RunWarning("uncalibrated", text))
         if self._machine.options.speculate:
             share = percent(profile.draft_acceptance)
             text = f"The simulator assumes that {share} of drafts are right; real text decides that."
-            notices.append(RunWarning("assumed_acceptance", text))
-        return notices
+            warnings.append(RunWarning("assumed_acceptance", text))
+        return warnings
 
     def server_log(self) -> str:
         return ""

@@ -187,7 +187,7 @@ class VirtualClient:
     def _finish(self, finished: Finished, now: float) -> None:
         flight = self._in_flight.pop(finished.id)
         record, time = flight.record, now + flight.delay_s
-        record.figures = ServerStats(*astuple(finished.stats))
+        record.server_stats = ServerStats(*astuple(finished.stats))
         if record.ended_s is None and time > flight.cancel_s:  # its client left during the last step
             self._end(flight, "cancelled", flight.cancel_s)
         elif record.ended_s is None:

@@ -1,4 +1,4 @@
-"""Says which requests are due, on any clock. Every target plays a schedule through this."""
+"""Says which requests are due, on any clock. Every target runs a schedule through this."""
 
 import heapq
 import math
@@ -66,7 +66,7 @@ class _Semaphore:
 
 @dataclass
 class _Cursor:
-    """How far a stream has been played."""
+    """How far a stream has been sent."""
 
     stream: RequestStream
     next_session: int

@@ -53,8 +53,8 @@ def start_kernels():
 
 
 def test_start_up_takes_the_fast_path_with_overlap():
-    facts = start_kernels().facts
-    assert (facts["attention"], facts["overlap"], facts["fallback"]) == ("triton", True, None)
+    info = start_kernels().info
+    assert (info["attention"], info["overlap"], info["fallback"]) == ("triton", True, None)
 
 
 def test_eager_attention_does_not_use_cudnn():
@@ -96,8 +96,8 @@ def test_a_broken_kernel_or_an_old_gpu_falls_back_loudly(owner, name, replacemen
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=7, minor=5))
     monkeypatch.setattr(owner, name, replacement)
     runtime = start_kernels()
-    assert reason in runtime.facts["fallback"] and reason in caplog.text
-    assert (runtime.facts["attention"], runtime.facts["overlap"]) == ("torch", False)
+    assert reason in runtime.info["fallback"] and reason in caplog.text
+    assert (runtime.info["attention"], runtime.info["overlap"]) == ("torch", False)
     assert len(play(runtime.executor, [Submit(0, [1, 2, 3], 4)]).replies[0]) == 4
 
 

@@ -171,7 +171,8 @@ def test_a_long_chat_template_is_allowed_for_in_lengths_and_cache_hits(cbench, m
 
 def test_cache_hits_beyond_the_template_are_warned_of_unless_the_workload_shares_a_prefix(cbench, mock):
     assert (
-        "50%" in warnings_of([record(figures=ServerStats(cached_tokens=50))], template_tokens=30)["unasked_cache_hits"]
+        "50%"
+        in warnings_of([record(server_stats=ServerStats(cached_tokens=50))], template_tokens=30)["unasked_cache_hits"]
     )
     hit = token("a", finish="stop") + usage(1, prompt_tokens_details={"cached_tokens": 8}) + DONE
     assert "unasked_cache_hits" not in cbench.run("--url", mock(lambda _: [(0, hit)]).url, prefix=8).warnings

@@ -58,7 +58,7 @@ def test_any_json_value_in_a_count_leaves_a_valid_record():
         assert response.finished_normally and len(record.event_times) == 3 * 8, fields
         assert record.output_tokens in (3, 4, 7) and record.prompt_tokens in (None, 3, 7, 16), fields
         assert np.frombuffer(record.event_tokens, np.int32).sum() == record.output_tokens
-        assert record.figures is None or record.figures.cached_tokens in (None, 0, 3, 7, 8)
+        assert record.server_stats is None or record.server_stats.cached_tokens in (None, 0, 3, 7, 8)
         msgspec.msgpack.decode(msgspec.msgpack.encode(RecordBatch(0.0, [record])), type=RecordBatch)
 
 
@@ -70,7 +70,7 @@ def test_an_impossible_field_is_unknown_and_the_others_stay(cached):
     }
     _, record = read(token("a", finish="length"), usage(3, **details))
     assert (record.output_tokens, record.prompt_tokens, record.counted_by) == (3, 16, "server")
-    assert record.figures is None or record.figures.cached_tokens is None
+    assert record.server_stats is None or record.server_stats.cached_tokens is None
 
 
 def test_a_count_for_each_event_that_is_not_cumulative_is_not_a_total():

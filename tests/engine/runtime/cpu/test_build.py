@@ -36,10 +36,10 @@ def test_without_a_compiler_the_engine_says_so_once_and_runs_in_torch(
     compiler, reason, start_tiny, monkeypatch, caplog
 ):
     compiled = start_tiny()
-    assert (compiled.facts["cpu_isa"], compiled.facts["fallback"]) == (supported_isas()[0], None)
+    assert (compiled.info["cpu_isa"], compiled.info["fallback"]) == (supported_isas()[0], None)
     monkeypatch.setenv("CC", compiler)
     fallback = start_tiny()
-    assert (fallback.facts["attention"], fallback.facts["cpu_isa"]) == ("torch", None)
-    assert reason in fallback.facts["fallback"] and caplog.text.count(reason) == 1
+    assert (fallback.info["attention"], fallback.info["cpu_isa"]) == ("torch", None)
+    assert reason in fallback.info["fallback"] and caplog.text.count(reason) == 1
     requests = [Submit(0, [1, 2, 3], 8)]
     assert play(fallback.executor, requests).replies == play(compiled.executor, requests).replies
