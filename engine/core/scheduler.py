@@ -96,7 +96,7 @@ class Scheduler:
                 request.stats.queue_s = max(step.start_s - request.arrival, 0.0)
         for scheduled in plan.scheduled:
             samples = scheduled.samples
-            tokens = sampled[position : position + samples]
+            tokens = [sampled[position]] if samples == 1 else sampled[position : position + samples]
             position += samples
             request = requests.get(scheduled.request_id)
             if request is None:  # padding, or it finished while this step was in flight
@@ -208,13 +208,12 @@ class Scheduler:
 
     def schedule_decodes(self) -> list[Request]:
         # max_seqs <= token_budget, so all decodes fit.
-        decodes, scheduled = [], self.plan.scheduled
-        for request in self.running:
+        decodes = [r for r in self.running if r.num_prefill_tokens <= r.num_computed_tokens < r.num_allocated_tokens]
+        scheduled = self.plan.scheduled
+        for request in decodes:
             start = request.num_computed_tokens
-            if request.num_prefill_tokens <= start < request.num_allocated_tokens:
-                request.num_computed_tokens = start + 1
-                scheduled.append(ScheduledRequest(request.id, request.slot, start, 1, request.tokens[start:], 1))
-                decodes.append(request)
+            request.num_computed_tokens = start + 1
+            scheduled.append(ScheduledRequest(request.id, request.slot, start, 1, request.tokens[start:], 1))
         self.policy.on_scheduled(decodes, 1)
         self.plan.step.decode_tokens = self.plan.step.sequences = len(decodes)
         return decodes
