@@ -1,7 +1,5 @@
-"""Large inputs: an hour of a trace in the simulator, a trace of 5 million rows, and a report of 100,000 requests."""
+"""Large inputs: a trace of 5 million rows, and a report of 100,000 requests."""
 
-import argparse
-import json
 import shutil
 import tempfile
 import time
@@ -48,9 +46,7 @@ def open_s(report: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trace", type=Path, help="AzureLLMInferenceTrace_conv.csv, from Azure/AzurePublicDataset")
-    trace, rows = parser.parse_args().trace, list[list[str]]()
+    rows: list[list[str]] = []
 
     def measure(name: str, *words: object) -> None:
         usage = timed([*CBENCH, *words])
@@ -58,10 +54,6 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, h100 = Path(name), ("--simulate", "h100", "--model", "llama-3.1-8b")
-        if trace:
-            measure("simulate the trace", "run", "--workload", trace, *h100, "--out", folder / "hour")
-            summary = json.loads((folder / "hour" / "summary.json").read_text())
-            rows[-1][0] += f": {summary['requests']['ok']:,} requests, {summary['engine']['steps']:,} steps"
         with ProcessPoolExecutor(1, get_context("spawn")) as writer:  # a child's peak memory starts from its parent's
             paths = writer.submit(write_traces, folder).result()
         for path in paths:
