@@ -75,7 +75,7 @@ def _from_step_log(steps: pd.DataFrame, edges: Floats, kv_tokens: int) -> tuple[
     used = steps["kv_used_tokens"] * 100 / kv_tokens
     kv_usage = [Series("KV cache", times, rounded(_mean_level(start, end, used, edges)))]
     if "replica" in steps:  # the curve is that of all replicas together
-        used = np.interp(start, times, kv_usage[0].y)
+        used = np.interp(start, _middles(edges), _mean_level(start, end, used, edges))
     events = steps.assign(used=used)[steps["preemptions"] > 0]
     if len(events):
         if len(events) > _BINS:
