@@ -199,13 +199,13 @@ def _with_errors(source: Source, fitted: list[Load], real: list[Load], simulated
         errors[f"median_{metric}"] = float(np.nanmedian(predicted) / np.nanmedian(measured) - 1)
         low, high = np.nanpercentile(measured / predicted, [10, 90]).tolist()
         bands[metric] = (min(max(low, 1e-3), 1.0), max(high, 1.0))
-    prompts, outputs = _joined(fitted, "prompts"), _joined(fitted, "outputs")
+    prompt, output = (float(_joined(fitted, name).max()) for name in ("prompts", "outputs"))
     band = ErrorBand(
         tpot=bands["tpot"],
         ttft=bands["ttft"],
         basis=f"{errors['requests']:,.0f} requests to this server that the calibration was not fitted on",
-        prompt_tokens=(1, prompts.max()),
-        output_tokens=(1, prompts.max() + outputs.max()),  # decodes were timed at contexts up to this length
+        prompt_tokens=(1.0, prompt),
+        output_tokens=(1.0, prompt + output),  # decodes were timed at contexts up to this length
         max_running=max(load.users for load in fitted),
     )
     return source.model_copy(update={"held_out_error": errors, "error_band": band})
