@@ -40,7 +40,7 @@ def with_requirements(names):
 
 
 def repack_as_wheel(distribution, folder):
-    tag = next(line[5:] for line in distribution.read_text("WHEEL").splitlines() if line.startswith("Tag: "))
+    tag = max(line[5:] for line in distribution.read_text("WHEEL").splitlines() if line.startswith("Tag: "))  # not py2
     if not tag.endswith("-any"):  # one that was built here, or has several tags, gets a tag that an index would serve
         tag = f"{tag.rpartition('-')[0]}-manylinux2014_{os.uname().machine}"
     name = wheels.package_name(distribution.name).replace("-", "_")
