@@ -1,11 +1,10 @@
 """How often `capacity` finds the long-run value, for each kind of workload. All of it is simulated.
 
 The server is one queue that takes 10 ms a request, so Lindley's recursion over millions of arrivals gives the true
-capacity without cbench's scheduler, schedules or statistics.
+capacity without cbench's scheduler, schedules or statistics. By default that recursion also serves the search's own probes.
 """
 
 import argparse
-import heapq
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,22 +15,17 @@ from scipy.optimize import brentq
 
 from benchmarks.common import print_table
 from benchmarks.simulation import simulator
+from benchmarks.single_queue import SERVICE_S, SingleQueueSearch, session_arrivals, ttfts
 from cbench.harness.arrays import Floats
-from cbench.harness.studies.capacity import CapacityOptions, search_capacity
+from cbench.harness.studies.capacity import CapacityOptions, search_options
+from cbench.harness.studies.capacity_search import CapacitySearch
 from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run_config import RunOptions
 from cbench.harness.workload.spec.files import workload_from
 
-SERVICE_S, ATTAINMENT = 0.01, 0.9
+ATTAINMENT = 0.9
 LONG_RUN, TRACE_ROWS = 3_000_000, 10_000
 START_RATE = 60.0
-
-
-def ttfts(arrivals: Floats) -> Floats:
-    """Lindley's recursion."""
-    backlog = np.arange(len(arrivals)) * SERVICE_S - arrivals
-    return backlog - np.minimum.accumulate(backlog) + SERVICE_S
 
 
 def renewal(rate: float, cv: float = 1.0, count: int = LONG_RUN, seed: int = 0) -> Floats:
@@ -59,14 +53,8 @@ def mixed_ttfts(rate: float) -> Floats:
 
 def session_ttfts(rate: float, turns: int, think_s: float) -> Floats:
     starts = renewal(rate, count=LONG_RUN // 20)
-    due, free_s, found = [(start, 1) for start in starts.tolist()], 0.0, []
-    while due[0][0] < starts[-1]:
-        arrival, turn = heapq.heappop(due)
-        free_s = max(free_s, arrival) + SERVICE_S
-        found.append(free_s - arrival)
-        if turn < turns:
-            heapq.heappush(due, (free_s + think_s, turn + 1))
-    return np.array(found[len(found) // 10 :])
+    arrivals, _ = session_arrivals(starts, turns, think_s, starts[-1])
+    return ttfts(arrivals)[len(arrivals) // 10 :]
 
 
 @dataclass(frozen=True)
@@ -101,8 +89,8 @@ def cases(scale_s: float) -> dict[str, Case]:
     }
 
 
-def search(case: Case, seed: int, folder: Path) -> tuple[float, float, float, int]:
-    """The capacity, its interval, and the number of requests in the decisive probes."""
+def search(case: Case, seed: int, folder: Path, search_type: type[CapacitySearch]) -> tuple[float, float, float, int]:
+    """The capacity, its interval, and the number of requests that were judged."""
     keys = case.keys | {"duration": "30s", "prompt_tokens": 4, "output_tokens": 1}
     if not case.keys:  # each seed records another trace of the same traffic
         rows = (f"{time:.6f},4,1" for time in waves(START_RATE, TRACE_ROWS, seed + 1))
@@ -111,9 +99,10 @@ def search(case: Case, seed: int, folder: Path) -> tuple[float, float, float, in
     workload = workload_from(keys | {"seed": seed, "slo": {"ttft": f"{case.limit_s}s"}}, "the benchmark")
     with simulator({"step_ms": SERVICE_S * 1e3}, max_seqs=1) as choice, choice.open(workload, print) as target:
         levels = LoadLevels(workload)
-        found = search_capacity(target, levels, CapacityOptions(), RunOptions(), None, Progress(), START_RATE, 1.25)
-    requests = sum(probe.requests or 0 for probe in found.probes)
-    return found.rate_per_s or 0, found.interval.low or 0, found.interval.high or np.inf, requests
+        found = search_type(target, levels, search_options(levels, CapacityOptions(), simulated=True), RunOptions())
+        found.run(START_RATE, 1.25)
+    rate, requests = found.low.level if found.low else 0.0, sum(tested.size for tested in found.tested)
+    return rate, found.interval.low or 0, found.interval.high or np.inf, requests
 
 
 def main() -> None:
@@ -121,6 +110,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=40)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=60, help="Seconds of think time, and of a burst or a pause.")
+    parser.add_argument("--simulator", action="store_true", help="Run the probes in the simulator, which is slower.")
     parser.add_argument("names", nargs="*", help="Default: all kinds of workload.")
     args, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
@@ -129,7 +119,9 @@ def main() -> None:
                 continue
             truth, results = case.true_capacity(), []
             for seed in range(args.first_seed, args.first_seed + args.seeds):
-                results.append(search(case, seed, Path(folder)))
+                results.append(
+                    search(case, seed, Path(folder), CapacitySearch if args.simulator else SingleQueueSearch)
+                )
                 print(f"{name}, seed {seed}: truth {truth:.3g}; found", *results[-1], flush=True)
             rate, low, high, requests = np.array(results).T
             errors, spans, holds = rate / truth - 1, high / np.maximum(low, 1e-9), (low <= truth) & (truth <= high)
