@@ -1,7 +1,7 @@
 """How often `capacity` finds the long-run value, for each kind of workload. All of it is simulated.
 
 The server is one queue that takes 10 ms a request, so Lindley's recursion over millions of arrivals gives the true
-capacity without cbench's scheduler, schedules or statistics. By default that recursion also serves the search's own probes.
+capacity without cbench's scheduler, schedules or statistics. By default that recursion also serves the probes.
 """
 
 import argparse

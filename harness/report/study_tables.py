@@ -103,7 +103,7 @@ def describe_limits(study: LoadStudy) -> str:
     }
     if len(study.limits_ms) > 1:
         text = "; ".join(f"{name}: {limits}" for name, limits in by_class.items())
-        return f"Limits: {text}. Attainment is that of the worst class." if text else ""
+        return f"Limits: {text}. Attainment and latencies are those of the worst class." if text else ""
     return "".join(f"Limits: {limits}." for limits in by_class.values())
 
 
@@ -114,7 +114,10 @@ def attainment(point: PointMetrics) -> float | None:
 
 
 def tail_latency(point: PointMetrics, latency: str, percentile: str | None = None) -> float | None:
-    return point.latency_ms.get(latency, {}).get(percentile or tail_percentile(latency))
+    """Of the worst class."""
+    worst = point.classes.get(point.worst_class or "")
+    latency_ms = worst.latency_ms if worst and worst.latency_ms else point.latency_ms
+    return latency_ms.get(latency, {}).get(percentile or tail_percentile(latency))
 
 
 def _latency_columns(study: LoadStudy) -> list[tuple[str, str]]:

@@ -31,6 +31,7 @@ class ProbeResult(Struct):
 class PointClass(Struct):
     attainment: float | None
     met: bool | None
+    latency_ms: dict[str, dict[str, float | None]] = {}  # where there are several classes
 
 
 class PointMetrics(Struct, kw_only=True):

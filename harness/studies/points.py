@@ -9,18 +9,18 @@ from msgspec.structs import astuple
 from cbench.harness.analysis.statistics import half_width
 from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILE_LIMITS, PERCENTILES
 from cbench.harness.results.studies import PointClass, PointMetrics
-from cbench.harness.results.summary import ClassSlo, SteadyState, Summary
+from cbench.harness.results.summary import ClassSlo, GroupSummary, SteadyState, Summary
 
 
 def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
     def mean(metric: Callable[[Summary], float | None]) -> float | None:
         return _mean([metric(summary) for summary in summaries])
 
-    def latency_ms(name: str) -> dict[str, float | None]:
-        return {p: _mean([summary.latency_ms[name].at(p) for summary in summaries]) for p in (*PERCENTILES, "max")}
-
     first = summaries[0]
     classes = {name: _mean_slo([summary.classes[name].slo for summary in summaries]) for name in first.classes}
+    if len(classes) > 1:
+        for name, group in classes.items():
+            group.latency_ms = _mean_latencies([summary.classes[name] for summary in summaries])
     verdicts = [group.met for group in classes.values() if group.met is not None]
     return PointMetrics(
         goodput_per_s=mean(lambda summary: summary.slo.goodput_per_s),
@@ -37,7 +37,7 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         output_tokens_per_s=mean(lambda summary: summary.throughput.output_tokens_per_s),
         offered_per_s=mean(lambda summary: summary.client.achieved_rate_per_s),
         steady_state=_mean_steady_state(summaries),
-        latency_ms={name: latency_ms(name) for name in dict.fromkeys((*HEADLINE_LATENCIES, *PERCENTILE_LIMITS))},
+        latency_ms=_mean_latencies(summaries),
         worst_ratio=mean(_worst_ratio) or 0.0,
         noise=_noise(summaries),
         top_cause=first.causes[0].label if first.causes else None,
@@ -55,6 +55,13 @@ def limits_ms(summary: Summary) -> dict[str, dict[str, float]]:
 def _mean(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None
+
+
+def _mean_latencies(repeats: Sequence[GroupSummary]) -> dict[str, dict[str, float | None]]:
+    return {
+        name: {p: _mean([group.latency_ms[name].at(p) for group in repeats]) for p in (*PERCENTILES, "max")}
+        for name in dict.fromkeys((*HEADLINE_LATENCIES, *PERCENTILE_LIMITS))
+    }
 
 
 def _mean_slo(repeats: list[ClassSlo]) -> PointClass:
