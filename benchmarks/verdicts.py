@@ -30,7 +30,8 @@ def verdicts(a: RequestMetrics, b: RequestMetrics) -> set[str]:
     """Over the whole run and over each class."""
     classes = list(a.run.info.classes)
     groups = [None, *classes] if len(classes) > 1 else [None]
-    return {change.verdict for name in groups for change in compare_metrics([a], [b], name).values()} - {"unclear"}
+    changes = [change for name in groups for change in compare_metrics([a], [b], name).values()]
+    return {change.verdict for change in changes if change.verdict != "unclear"}
 
 
 def main() -> None:

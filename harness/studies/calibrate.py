@@ -10,13 +10,13 @@ from cbench.engine.core.outputs import Step
 from cbench.engine.sim.fit import fit_host_terms, fit_steps, step_errors
 from cbench.engine.sim.profile import Profile, Source
 from cbench.engine.sim.runtimes import RUNTIMES
-from cbench.harness.analysis.latency_fit import load_of
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import EngineSettings, Hardware
 from cbench.harness.results.folder import write_json
 from cbench.harness.studies.calibrate_endpoint import calibrate_endpoint, steps_of
+from cbench.harness.studies.latency_fit import load_of
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.bursts import BurstResult, burst, run_burst
 from cbench.harness.targets.choice import TargetChoice, engine_errors

@@ -6,8 +6,8 @@ from cbench import BadInput, calibrate
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import profile_machine
 from cbench.engine.sim.profile import Profile, Source
-from cbench.harness.analysis.latency_fit import load_of
 from cbench.harness.studies.calibrate_endpoint import calibrate_endpoint
+from cbench.harness.studies.latency_fit import load_of
 from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.simulated import Simulated
 from tests.support.commands import TINY
