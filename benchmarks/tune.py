@@ -23,6 +23,7 @@ from cbench.harness.workload.spec.files import workload_from
 COSTS = {"step_ms": 8, "tokens_ms": [[1000, 40]], "sequence_ms": 0.15}
 BUDGETS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096)
 MAX_SEQS = (4, 8, 12, 16, 24, 32, 48, 64)
+SAMPLED_POINTS = 4  # whose whole capacity search is run, to count the runs that the grid would take
 OUTPUT = {"dist": "uniform", "min": 4, "max": 28}
 
 
@@ -87,6 +88,8 @@ def main() -> None:
                     best_rate = max(
                         best_rate, capacity(choice.with_settings(best), levels, options, best_rate * 1.005)[0]
                     )
+            sample = grid[len(MAX_SEQS) // 2 :: len(grid) // SAMPLED_POINTS + 1]
+            sampled_runs = [capacity(choice.with_settings(s), levels, options, best_rate)[1] for s in sample]
             longer = replace(options, min_size=5 * options.min_size, max_size=5 * options.min_size, precision=0.005)
             other_seed = LoadLevels(workload_from(keys | {"seed": 1}, name))
             rates = [capacity(choice.with_settings(s), other_seed, longer, best_rate)[0] for s in (best, search.best)]
@@ -94,11 +97,18 @@ def main() -> None:
             f"{as_flags(settings)}: {rate:.4g}/s" for settings, rate in zip((best, search.best), rates, strict=True)
         ]
         rows.append(
-            [name, len(grid), found[0], len(search.candidates), search.runs, found[1], f"{rates[1] / rates[0]:.1%}"]
+            [
+                name,
+                f"{len(grid)} × {sum(sampled_runs) / len(sample):.1f}",
+                found[0],
+                search.runs,
+                found[1],
+                f"{rates[1] / rates[0]:.1%}",
+            ]
         )
         print(*rows[-1], flush=True)
     print("\nSimulated:\n")
-    print_table(["case", "grid points", "grid's best", "tune's settings", "tune's runs", "tune's best", "ratio"], rows)
+    print_table(["case", "grid's points × runs", "grid's best", "tune's runs", "tune's best", "ratio"], rows)
 
 
 if __name__ == "__main__":

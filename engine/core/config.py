@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from cbench.engine.core.errors import OptionError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POLICY_NAMES = ("fcfs", "priority", "deadline", "fair")
 BLOCK_SIZE = 16
 
 
@@ -86,9 +88,11 @@ class EngineOptions(BaseModel):
     @field_validator("policy")
     @classmethod
     def _check_policy(cls, policy: str) -> str:
-        if not re.fullmatch(r"fcfs|priority|deadline|fair|.+\.py:\w+", policy):
-            raise ValueError(f"{policy!r} is not one of fcfs, priority, deadline and fair, or FILE.py:Class")
-        return policy
+        if policy in POLICY_NAMES or re.fullmatch(r".+\.py:\w+", policy):
+            return policy
+        close = get_close_matches(policy.lower(), POLICY_NAMES, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(POLICY_NAMES)}, or FILE.py:Class"
+        raise ValueError(f"{policy!r} is not known; {hint}")
 
     @property
     def policy_file(self) -> str:

@@ -97,12 +97,13 @@ def fit(
 @workload.command()
 def schema() -> None:
     """Print the JSON Schema of workload files, for editors."""
-    from cbench.engine.core.config import EngineOptions
+    from cbench.engine.core.config import POLICY_NAMES, EngineOptions
     from cbench.harness.targets.engine_options import TIMES
 
     content, engine = Workload.model_json_schema(), EngineOptions.model_json_schema()
     for name in TIMES:
         engine["properties"][name] = {"type": "string", "description": engine["properties"][name]["description"]}
+    engine["properties"]["policy"]["enum"] = POLICY_NAMES  # only the flag can name a file
     content["properties"]["engine"] = engine | {"description": "Defaults for the engine options."}
     print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **content}, indent=2))
 

@@ -11,6 +11,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.results.config import Setting
 from cbench.harness.results.run import Run
 from cbench.harness.studies.replay import MachineFactory, Replay, replay
+from cbench.harness.studies.server_flags import runtime_has
 from cbench.harness.workload.schedule.schedule import Schedule
 
 Changes = dict[str, Setting]  # engine options, and workload keys such as classes.1.priority
@@ -146,6 +147,8 @@ class AdviceSearch:
             yield {"policy": "priority", **priorities}
 
     def _machine(self, changes: Changes) -> Machine | None:
+        if not runtime_has(self._original.options.runtime, changes):
+            return None
         try:
             return self._machines({name: value for name, value in changes.items() if "." not in name})
         except (OptionError, BadInput):  # such as a token budget whose activations do not fit

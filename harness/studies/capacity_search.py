@@ -109,10 +109,10 @@ class CapacitySearch:
                 failures.append(tested.level)
         return Bounds(_rounded(max(passes)) if passes else None, min(failures, default=None))
 
-    def assume(self, level: float, *, passed: bool) -> None:
+    def assume(self, level: float, verdict: LoadVerdict) -> None:
         """Takes the verdict of a run that has already been made."""
         probe = CapacityProbe(rate_per_s=level, folder="")
-        self._bracketing.append(Level(_rounded(level), LoadVerdict(passed, False), probe))
+        self._bracketing.append(Level(_rounded(level), verdict, probe))
 
     def run(self, level: float, stride: float) -> None:
         """Strides out until a pass and a failure bracket the capacity, then halves the bracket."""
@@ -187,7 +187,8 @@ class CapacitySearch:
             metrics, summary = self._run(spec, _stop_rule(spec.schedule))
             verdict = judge_load([*replications, metrics], steady_only=levels.is_stationary)
             was_too_short = verdict.passed and not verdict.covers_ramp_up and verdict.ramp_up_s > 1.5 * levels.ramp_up_s
-            if verdict.passed:
+            # Paired probes keep their length unless it was too short, so that they keep their schedule.
+            if verdict.passed and not (options.paired and verdict.covers_ramp_up):
                 levels.ramp_up_s = max(1.1 * verdict.ramp_up_s, levels.ramp_up_s / 2)
             if verdict.covers_ramp_up:
                 replications.append(metrics)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from cbench.harness.analysis.load_verdict import LoadVerdict
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.results.folder import slug, write_json
@@ -133,6 +134,6 @@ def _measure(task: CapacityTask, parent: Path, budget_s: float, progress: Progre
         size, deadline = levels.declared_size, time.monotonic() + budget_s
         options = SearchOptions(size, size, _MEASURED_PRECISION, paired=True, deadline=deadline)
         search = CapacitySearch(target, levels, options, task.spec.options, home / f"search-{attempt}", progress)
-        search.assume(levels.declared_level, passed=task.met)
+        search.assume(levels.declared_level, LoadVerdict(task.met, significant=False))
         search.run(levels.declared_level * (_STRIDE if task.met else 1 / _STRIDE), _STRIDE)
     return PointCapacity(search.low.level if search.low else None, search.high.level if search.high else None, False)

@@ -303,6 +303,10 @@ class _Sweep:
         capacities: list[PointCapacity | None]
         capacities, notes = find_capacities(tasks, self._folder, self._how.capacity_time_s, self._progress)
         self._notes += notes
+        if any(capacities):
+            self._notes.append(
+                "These capacities come from short runs, to rank by. Size a deployment with cbench capacity."
+            )
         for runs, capacity in zip(chosen, capacities, strict=True):
             runs.point.capacity = capacity
 

@@ -6,6 +6,7 @@ its own capacity found.
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, number, option_words
@@ -16,35 +17,24 @@ from cbench.harness.studies.load_levels import LoadLevels
 from cbench.harness.studies.point_capacity import paired_options
 from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.studies.server_flags import runtime_has
 from cbench.harness.targets.choice import TargetChoice
 
 Settings = dict[str, Setting]
 
-# By an option's name, or by NAME=VALUE. An empty flag is the server's default.
-SERVER_FLAGS = {
-    "vllm": {
-        "token_budget": "--max-num-batched-tokens {}",
-        "max_seqs": "--max-num-seqs {}",
-        "policy=fcfs": "",
-        "policy=priority": "--scheduling-policy priority",
-        "prefill=chunked": "",
-        "on_full=recompute": "",
-    },
-    "sglang": {
-        "token_budget": "--chunked-prefill-size {}",
-        "max_seqs": "--max-running-requests {}",
-        "policy=fcfs": "",
-        "policy=priority": "--enable-priority-scheduling --schedule-low-priority-values-first",
-        "prefill=chunked": "--enable-mixed-chunk",
-        "prefill=first": "",
-        "on_full=recompute": "",
-    },
-}
 _RANGES = {"token_budget": (16, 65_536), "max_seqs": (1, 4096)}
 _STEPS = (4.0, 2.0, 2**0.5, 2**0.25)
 _PRECISION = 0.015
 _MIN_GAIN = 0.98  # in the SLO scale
-_MAX_CANDIDATES = 80
+_MAX_CANDIDATES = 100
+
+
+@dataclass
+class _Leader:
+    settings: Settings
+    capacity: float = 0.0
+    test_rate: float = 0.0  # just above its capacity
+    slo_scale: float = math.inf  # at that rate
 
 
 class TuneSearch:
@@ -57,31 +47,45 @@ class TuneSearch:
         self.default: Settings = {name: engine[name] for name in _RANGES if name not in choice.settings}
         if not self.default and not self._choices:
             raise BadInput("every option that tune searches is given; leave out those that it should choose")
-        self.best = self.default
         self.runs = 0
+        self._leader = _Leader(self.default)
         self._candidates: dict[str, TuneCandidate] = {}
-        self._capacity = 0.0  # the leader's
-        self._test_rate = 0.0
-        self._slo_scale = math.inf  # the leader's, at the test rate
+        self._tried: set[str] = set()  # since the search last started over
+
+    @property
+    def best(self) -> Settings:
+        return self._leader.settings
 
     @property
     def candidates(self) -> list[TuneCandidate]:
         return list(self._candidates.values())
 
     def rate_of(self, settings: Settings) -> float:
-        return self._candidate(settings).rate_per_s or self._test_rate
+        return self._candidate(settings).rate_per_s or self._leader.test_rate
 
     def run(self, rate: float) -> None:
-        self._test_rate = rate
+        self._leader.test_rate = rate
         self._challenge(self.default, stride=1.25)
         self._try_choices()
-        while True:  # other numbers can change the best policy, and another policy the best numbers
+        # A small budget and a small batch both trade TTFT for TPOT, and the one that is tried first can hide the other.
+        start, finishers = self._leader, []
+        for name in self.default:
+            self._leader, self._tried = start, {_key(start.settings)}
+            self._climb(_STEPS[0], [name])
+            self._climb(_STEPS[1], [name])
+            if finishers and self._leader.capacity == start.capacity and self._leader.slo_scale >= start.slo_scale:
+                continue
             for step in _STEPS:
-                self._climb(step)
-            before = self.best
+                self._climb(step, list(self.default))
+            finishers.append(self._leader)
+        self._leader = max(finishers, key=lambda leader: leader.capacity, default=start)
+        while True:  # other numbers can change the best policy, and another policy the best numbers
+            before = self._leader
             self._try_choices()
-            if self.best == before:
+            if self._leader is before:
                 return
+            for step in _STEPS:
+                self._climb(step, list(self.default))
 
     def _try_choices(self) -> None:
         for name, values in self._choices.items():
@@ -89,13 +93,17 @@ class TuneSearch:
                 changed = {key: setting for key, setting in self.best.items() if key != name}
                 self._challenge(changed if value == self._engine_defaults[name] else changed | {name: value})
 
-    def _climb(self, step: float) -> None:
+    def _climb(self, step: float, names: list[str]) -> None:
         """Moves in the first direction that helps, and tries that direction first again."""
-        directions = [{name: factor} for name in _RANGES if name in self.default for factor in (step, 1 / step)]
+        directions = [{name: factor} for name in names for factor in (step, 1 / step)]
         if len(directions) > 2 and step == _STEPS[1]:  # along a ridge, neither option helps alone
             directions += [dict.fromkeys(_RANGES, step), dict.fromkeys(_RANGES, 1 / step)]
-        while helped := next((move for move in directions if self._challenge(self._moved(move))), None):
+        while helped := next((move for move in directions if self._try_move(move)), None):
             directions.sort(key=lambda move: move is not helped)
+
+    def _try_move(self, factors: dict[str, float]) -> bool:
+        """A limit that does not bind changes nothing until it is far lower, so a tie is enough to move down."""
+        return self._challenge(self._moved(factors), wins_a_tie=max(factors.values()) < 1)
 
     def _moved(self, factors: dict[str, float]) -> Settings:
         settings = dict(self.best)
@@ -109,39 +117,47 @@ class TuneSearch:
 
     def _candidate(self, settings: Settings) -> TuneCandidate:
         new = TuneCandidate(settings=settings, options=option_words(settings))
-        return self._candidates.setdefault(repr(sorted(settings.items())), new)
+        return self._candidates.setdefault(_key(settings), new)
 
-    def _challenge(self, settings: Settings, stride: float = 1 + 2 * _PRECISION) -> bool:
+    def _challenge(self, settings: Settings, stride: float = 1 + 2 * _PRECISION, *, wins_a_tie: bool = False) -> bool:
         """Whether these settings take the lead."""
-        if len(self._candidates) >= _MAX_CANDIDATES or self._candidate(settings).tested_at_per_s:
+        if len(self._candidates) >= _MAX_CANDIDATES or _key(settings) in self._tried:
             return False
-        candidate, is_first = self._candidate(settings), len(self._candidates) == 1
+        self._tried.add(_key(settings))
+        candidate, leader, is_first = self._candidate(settings), self._leader, self.runs == 0
         options = paired_options(self._levels, _PRECISION)
         with self._choice.with_settings(settings).open(self._levels.workload, lambda _: None) as target:
             search = CapacitySearch(target, self._levels, options, self._run_options)
-            verdict = search.test(self._test_rate).verdict
-            candidate.tested_at_per_s = self._test_rate
+            verdict = search.test(leader.test_rate).verdict
+            candidate.tested_at_per_s = leader.test_rate
             candidate.slo_scale = verdict.slo_scale if math.isfinite(verdict.slo_scale) else None
             if verdict.passed or is_first:
-                search.assume(self._test_rate, passed=verdict.passed)
-                search.run(self._test_rate * (stride if verdict.passed else 1 / stride), stride)
+                search.assume(leader.test_rate, verdict)
+                search.run(leader.test_rate * (stride if verdict.passed else 1 / stride), stride)
                 leads = True
+            elif wins_a_tie and math.isclose(verdict.slo_scale, leader.slo_scale, rel_tol=1e-3):
+                leads = math.isfinite(verdict.slo_scale)
             else:  # it may be as good, with more room to improve
-                is_closer = verdict.slo_scale < _MIN_GAIN * self._slo_scale
-                leads = is_closer and (not self._capacity or search.test(self._capacity).verdict.passed)
+                is_closer = verdict.slo_scale < _MIN_GAIN * leader.slo_scale
+                leads = is_closer and (not leader.capacity or search.test(leader.capacity).verdict.passed)
             self.runs += search.runs
-        if leads:
-            self.best, self._slo_scale = settings, verdict.slo_scale
-            if search.low:
-                above = search.tested[-1] if not search.high else search.high
-                self._capacity, self._test_rate = search.low.level, max(above.level, search.low.level * 1.005)
-                self._slo_scale = above.verdict.slo_scale
-            elif is_first:  # no rate passes: look for settings that meet the SLO at a light load
-                self._test_rate /= 3
-                self._slo_scale = math.inf
-            candidate.rate_per_s = self._capacity or None
-            self._progress.log(f"{as_flags(settings)}: capacity {number(candidate.rate_per_s)}/s")
-        return leads
+        if not leads:
+            return False
+        if search.low:
+            above = search.high or search.low
+            test_rate = max(above.level, search.low.level * 1.005)
+            self._leader = _Leader(settings, search.low.level, test_rate, above.verdict.slo_scale)
+        elif is_first:  # no rate passes: look for settings that meet the SLO at a light load
+            self._leader = _Leader(settings, test_rate=leader.test_rate / 3)
+        else:
+            self._leader = replace(leader, settings=settings, slo_scale=verdict.slo_scale)
+        candidate.rate_per_s = self._leader.capacity or None
+        self._progress.log(f"{as_flags(settings)}: capacity {number(candidate.rate_per_s)}/s")
+        return True
+
+
+def _key(settings: Settings) -> str:
+    return repr(sorted(settings.items()))
 
 
 def _categorical_choices(levels: LoadLevels, engine: Settings, fixed: Settings) -> dict[str, list[Setting]]:
@@ -163,6 +179,7 @@ def _categorical_choices(levels: LoadLevels, engine: Settings, fixed: Settings) 
         "prefill": ["chunked", "whole", "first"],
         "on_full": ["recompute", "swap", "wait"],
     }
-    flags = SERVER_FLAGS.get(str(engine.get("runtime")))
-    choices = {name: [v for v in values if not flags or f"{name}={v}" in flags] for name, values in choices.items()}
+    choices = {
+        name: [v for v in values if runtime_has(engine.get("runtime"), {name: v})] for name, values in choices.items()
+    }
     return {name: values for name, values in choices.items() if name not in fixed and set(values) - {engine[name]}}

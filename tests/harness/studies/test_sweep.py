@@ -75,7 +75,7 @@ def test_when_no_point_meets_the_slo_there_is_no_best(cbench):
     assert (
         found["best"] is None
         and [p["settings"]["rate"] for p in found["points"]] == [5, 10]
-        and "No point keeps" in done.out
+        and "No point meets" in done.out
     )
 
 

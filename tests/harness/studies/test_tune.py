@@ -9,8 +9,8 @@ LOAD = {"requests": 100, "arrival": {"rate": 1}, "output_tokens": 4}
 @pytest.mark.slow
 def test_the_tuned_options_hold_their_capacity_where_the_defaults_do_not(cbench):
     classes = [
-        {"name": "chat", "priority": 0, "arrival": {"rate": 4}, "slo": {"ttft": "80ms"}},
-        {"name": "batch", "priority": 1, "prompt_tokens": 2000},
+        {"name": "chat", "arrival": {"rate": 4}, "slo": {"ttft": "80ms"}},
+        {"name": "batch", "prompt_tokens": 2000},
     ]
     done = cbench.simulate(command="tune", terms=COSTS, classes=classes, **LOAD)
     found = done.json("tune")
