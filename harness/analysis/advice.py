@@ -56,6 +56,8 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
             reason = "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit."
         case "client":
             reason = "Raise max_concurrency if the workload sets it, and otherwise --workers."
+        case "buffered":
+            reason = "A gateway held the stream, or the server or the client was short of CPU."
         case "queue_full":
             options = f"--max-queue {2 * (engine.max_queue or 4)}"
             reason = "A longer queue turns rejections into waits."

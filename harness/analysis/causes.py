@@ -23,6 +23,7 @@ CAUSES = {
     "own_decoding": "their own decode",
     "preempted": "preempted",
     "client": "held in the client",
+    "buffered": "tokens arrived together, so TPOT and ITL are unknown",
     "queue_full": "rejected by a full queue",
     "failed": "failed",
 }
@@ -78,18 +79,19 @@ def split_misses(metrics: RequestMetrics) -> pd.DataFrame:
     decode.loc[decode["own_decoding"] <= decode_limit_s, "own_decoding"] = 0
     stall.loc[stall["own_decoding"] <= limits_s["max_itl"], "own_decoding"] = 0
 
-    code, whole_decode = misses["code"], exceeded["tpot"] | exceeded["e2e"]
+    code, buffered = misses["code"], metrics.timings.buffered[missed]
+    whole_decode = (exceeded["tpot"] & ~buffered) | exceeded["e2e"]
     phases = [
         (prefill, exceeded["ttft"] | exceeded["e2e"] | code.isin(["deadline"]).to_numpy()),
         (decode, whole_decode),
-        (stall, exceeded["max_itl"] & ~whole_decode),
+        (stall, exceeded["max_itl"] & ~whole_decode & ~buffered),
     ]
     seconds = pd.DataFrame(0.0, range(len(misses)), list(CAUSES))
     for phase, applies in phases:
         seconds = seconds.add(phase.fillna(0).clip(lower=0).mul(applies, axis=0), fill_value=0)
     fallback = np.select(
-        [code.isin(CACHE_REFUSALS), code.isin(["queue_full"]), metrics.outcomes.failed[missed]],
-        ["kv", "queue_full", "failed"],
+        [code.isin(CACHE_REFUSALS), code.isin(["queue_full"]), metrics.outcomes.failed[missed], buffered],
+        ["kv", "queue_full", "failed", "buffered"],
         "own_decoding",
     )
     is_unexplained = seconds.sum(axis=1).to_numpy() <= 0
@@ -161,7 +163,7 @@ def _integrals(steps: pd.DataFrame) -> dict[str, Integral]:
 def _max_itl_ends(metrics: RequestMetrics) -> Floats:
     """When the longest gap ended, for the requests that exceeded their limit on it."""
     timings, ends = metrics.timings, np.full(len(metrics.table), np.nan)
-    for row in np.flatnonzero(metrics.verdicts.exceeded["max_itl"] & (timings.num_events > 1)):
+    for row in np.flatnonzero(metrics.verdicts.exceeded["max_itl"] & (timings.num_events > 1) & ~timings.buffered):
         first, end = timings.event_starts[row] + 1, timings.event_starts[row + 1]
         ends[row] = timings.event_times[first + timings.gaps_s[first:end].argmax()]
     return ends
