@@ -42,6 +42,8 @@ def small(words, url):
     if words[0] not in ("run", "sweep", "capacity", "tune"):
         return words
     words += ["--requests", 6, "--set", "warmup=0s", "--set", "output_tokens=3", "--set", "prompt_tokens=20"]
+    if words[0] == "sweep":  # so small a load ties every point
+        words += ["--capacity-time", "0s"]
     if words[0] == "capacity":
         words = [*without(words, "--max-rate"), "--max-rate", 50]
     if "--simulate" in words:
