@@ -57,7 +57,7 @@ def small(words, url):
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name == "studies.md" else [])
         for page in PAGES
-        if any(commands(text) for _, text in blocks(page))
+        if any(commands(text) for language, text in blocks(page) if language == "sh")
     ],
 )
 def test_the_examples_run(page, cbench, tiny_server, monkeypatch):
@@ -70,7 +70,7 @@ def test_the_examples_run(page, cbench, tiny_server, monkeypatch):
         elif language in ("yaml", "json", "csv"):
             name = {"yaml": text.split()[1], "json": "ten.json", "csv": "trace.csv"}[language]
             (cbench.home / name).write_text(text)
-        for words in commands(text):
+        for words in commands(text) if language == "sh" else []:
             if words[0] == "serve":
                 with serving(*without(words[1:], "--port"), *TINY) as server:
                     assert "ok" in server.text("/health")

@@ -53,7 +53,8 @@ def compare(
         runs, out, metrics, parsed("--min-effect", min_effect, parse_fraction), parse_prices(price)
     )
     show_study(result, folder)
-    undecided = [name for comparison in result.comparisons for name in comparison.too_little_data]
+    passed = [comparison for comparison in result.comparisons if not comparison.regressions]
+    undecided = [name for comparison in passed for name in comparison.too_little_data]
     if check and undecided:
         text = (
             f"WARNING: too little data for --check to rule out a regression in {', '.join(dict.fromkeys(undecided))}."

@@ -136,8 +136,10 @@ def tune_page(study: TuneResult) -> Page:
     if best:
         verdict = f"Best settings: {_words(best.options)}, with a capacity of {per_second(best.rate_per_s)}."
         gain = best.rate_per_s / baseline.rate_per_s if baseline and baseline.rate_per_s and best.rate_per_s else None
+        is_default = bool(baseline and baseline.options == best.options)
         explanation = sentences(
-            f"That is {number(gain)}× the capacity of the defaults." if gain and best.options else None,
+            "These are the defaults: nothing that was tried beat them." if is_default else None,
+            f"That is {number(gain)}× the capacity of the defaults." if gain and not is_default else None,
             f"The search tried {pluralize(len(study.candidates), 'candidate')} in {pluralize(study.runs, 'run')}.",
         )
         tables = [_tuned_table(study, best), _spellings(best)]

@@ -170,10 +170,13 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
     else:
         output = Cell(number(whole_run))
     tiles.append(("Output tokens/s", output))
+    has_worst = slo.worst_class and len(summary.classes) > 1
+    headline: GroupSummary = summary.classes[slo.worst_class or ""] if has_worst else summary
+    of_class = f"{slo.worst_class}; " if has_worst else ""
     for name in ("ttft", "itl"):
-        stats = summary.latency_ms[name]
+        stats = headline.latency_ms[name]
         tail = milliseconds(stats.at(tail_percentile(name)))
-        tiles.append((tail_label(name), Cell(tail, detail=f"p50 {milliseconds(stats.p50)}")))
+        tiles.append((tail_label(name), Cell(tail, detail=f"{of_class}p50 {milliseconds(stats.p50)}")))
     if (preemptions := summary.engine.preemptions) is not None:
         recomputed = summary.engine.recomputed_tokens
         detail = f"{pluralize(recomputed, 'token')} recomputed" if recomputed else ""
@@ -217,6 +220,8 @@ def _latency_table(summary: Summary) -> Table:
     texts = [cell.text for row in rows for cell in row if isinstance(cell, Cell)]
     note = sentences(
         f"Over the {requests.ok:,} of {pluralize(requests.scheduled, 'request')} that succeeded.",
+        "All classes are pooled." if len(summary.classes) > 1 else None,
+        "Ranges are 95% confidence intervals.",
         "▲ is over its limit." if any("▲" in text for text in texts) else None,
         f"{UNKNOWN} is unknown." if UNKNOWN in texts else None,
         f"The server's metrics give a mean queue time of {milliseconds(queue.mean)}."

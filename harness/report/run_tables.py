@@ -34,17 +34,18 @@ _ENGINE_FRACTIONS = {
 
 
 def cause_tables(summary: Summary) -> list[Table]:
+    is_tested = any(advice.tested for advice in summary.advice)  # a rule of thumb could contradict it
     rows: list[Row] = [
         [
             capitalize(cause.label),
             percent(cause.share),
             f"{cause.requests:,}",
-            Cell(cause.options or "", detail=cause.advice),
+            Cell(cause.advice) if is_tested else Cell(cause.options or "", detail=cause.advice),
         ]
         for cause in summary.causes or ()
     ]
     note = "Each miss has the same weight, split by its time in the phases that its exceeded limits cover."
-    header = ["cause", "share", "main cause of", "rule of thumb"]
+    header = ["cause", "share", "main cause of", "why" if is_tested else "rule of thumb"]
     return [Table("Why requests missed", header, rows, note, numeric=False), *_advice_tables(summary)] if rows else []
 
 

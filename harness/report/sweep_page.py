@@ -103,7 +103,7 @@ def point_table(
     if is_concurrency_sweep(sweep):
         extra["tokens/s per user"] = [number(throughput_chart.per_user(point)) for point in points]
         if any(map(throughput_chart.per_gpu, points)):
-            extra["tokens/s per GPU"] = [number(throughput_chart.per_gpu(point)) for point in points]
+            extra["steady tokens/s per GPU"] = [number(throughput_chart.per_gpu(point)) for point in points]
         else:
             extra["steady tokens/s"] = [number(throughput_chart.total(point)) for point in points]
     if price:

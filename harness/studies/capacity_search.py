@@ -132,7 +132,7 @@ class CapacitySearch:
                 self._bracketing.remove(doubtful)
                 level, stride = doubtful.level, 1.1
             elif low:
-                if level >= options.max_level or "client_behind" in tested.probe.warnings:
+                if level >= options.max_level or _outran_the_client(tested.probe):
                     limit = "its upper limit" if level >= options.max_level else "what this client can measure"
                     self.notes.append(f"The search ended at {limit} with no failure, so the capacity may be higher.")
                     break
@@ -315,6 +315,11 @@ class CapacitySearch:
             return False
         self.notes.append(f"Even one request at a time misses the SLO, with {verdict.reason}; loosen the limits.")
         return True
+
+
+def _outran_the_client(probe: CapacityProbe) -> bool:
+    """A client that is late and still sends at the full rate only makes a pass harder."""
+    return "client_behind" in probe.warnings and (probe.offered_per_s or 0) < 0.8 * probe.rate_per_s
 
 
 def _by_level(tested: Level) -> float:

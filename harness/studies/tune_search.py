@@ -91,7 +91,13 @@ class TuneSearch:
         for name, values in self._choices.items():
             for value in values:
                 changed = {key: setting for key, setting in self.best.items() if key != name}
-                self._challenge(changed if value == self._engine_defaults[name] else changed | {name: value})
+                if value != self._engine_defaults[name]:
+                    changed[name] = value
+                # A policy can act only between steps, so it may help only once they are short.
+                with_budget = name == "policy" and name in changed and "token_budget" in changed
+                for factor in (1, 1 / 4, 1 / 16) if with_budget else (1,):
+                    if self._challenge(_moved(changed, {"token_budget": factor} if factor < 1 else {})):
+                        break
 
     def _climb(self, step: float, names: list[str]) -> None:
         """Moves in the first direction that helps, and tries that direction first again."""
@@ -103,17 +109,7 @@ class TuneSearch:
 
     def _try_move(self, factors: dict[str, float]) -> bool:
         """A limit that does not bind changes nothing until it is far lower, so a tie is enough to move down."""
-        return self._challenge(self._moved(factors), wins_a_tie=max(factors.values()) < 1)
-
-    def _moved(self, factors: dict[str, float]) -> Settings:
-        settings = dict(self.best)
-        for name, factor in factors.items():
-            value, (lowest, highest) = float(str(settings[name])) * factor, _RANGES[name]
-            unit = 2 ** max(math.floor(math.log2(value)) - 3, 0)  # round numbers, such as 1,408 and not 1,448
-            settings[name] = min(max(round(value / unit) * unit, lowest), highest)
-        if "max_seqs" in settings and "token_budget" in settings:
-            settings["max_seqs"] = min(int(str(settings["max_seqs"])), int(str(settings["token_budget"])))
-        return settings
+        return self._challenge(_moved(self.best, factors), wins_a_tie=max(factors.values()) < 1)
 
     def _candidate(self, settings: Settings) -> TuneCandidate:
         new = TuneCandidate(settings=settings, options=option_words(settings))
@@ -154,6 +150,17 @@ class TuneSearch:
         candidate.rate_per_s = self._leader.capacity or None
         self._progress.log(f"{as_flags(settings)}: capacity {number(candidate.rate_per_s)}/s")
         return True
+
+
+def _moved(start: Settings, factors: dict[str, float]) -> Settings:
+    settings = dict(start)
+    for name, factor in factors.items():
+        value, (lowest, highest) = float(str(settings[name])) * factor, _RANGES[name]
+        unit = 2 ** max(math.floor(math.log2(value)) - 3, 0)  # round numbers, such as 1,408 and not 1,448
+        settings[name] = min(max(round(value / unit) * unit, lowest), highest)
+    if "max_seqs" in settings and "token_budget" in settings:
+        settings["max_seqs"] = min(int(str(settings["max_seqs"])), int(str(settings["token_budget"])))
+    return settings
 
 
 def _key(settings: Settings) -> str:

@@ -23,8 +23,8 @@ def test_the_tuned_options_hold_their_capacity_where_the_defaults_do_not(cbench)
 
 
 def test_given_options_stay_fixed_and_a_stall_limit_bounds_the_budget(cbench):
-    """A step of n tokens takes 10 + n / 10 ms, so no budget above 200 meets the limit."""
-    workload = LOAD | {"arrival": {"process": "constant", "rate": 1}, "prompt_tokens": 600, "slo": {"max_itl": "30ms"}}
+    """A step of n tokens takes 10 + n / 10 ms, so above a budget of 200 any overlap exceeds the limit."""
+    workload = LOAD | {"prompt_tokens": 600, "slo": {"max_itl": "30ms"}}
     fixed = {"max_seqs": 8, "prefill": "chunked", "on_full": "recompute"}
     result = api.tune(workload, simulate=cbench.profile(**COSTS), workers=1, **fixed)
     assert list(result.best["settings"]) == ["token_budget"] and 140 < result.best["settings"]["token_budget"] <= 200

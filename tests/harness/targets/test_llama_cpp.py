@@ -60,7 +60,8 @@ def test_token_counts_equal_the_servers_own(cbench, server, api):
         == requests["asked_output_tokens"].tolist()
         == list(map(sum, requests["event_tokens"]))
     )
-    assert counter(server, "tokens_predicted_total") - before == requests["output_tokens"].sum() + 2  # and the trial's
+    trial_tokens = 4 if api == "chat" else 2  # a second trial measures the chat template
+    assert counter(server, "tokens_predicted_total") - before == requests["output_tokens"].sum() + trial_tokens
     assert done.summary["engine"]["peak_running"] is not None
 
 
