@@ -109,7 +109,7 @@ def test_without_wheels_it_names_what_is_missing(tmp_path):
 
 
 def test_every_check_passes_with_only_the_downloaded_wheels(machine, tmp_path):
-    installed = sorted(machine.site.iterdir())
+    installed = sorted(path for path in machine.site.iterdir() if path.name != "__pycache__")
     status, output = machine.run("gpu-check", f"--cpu --only {' '.join(CHECKS)}", OUT=tmp_path)
 
     assert status == 0, output + (tmp_path / "gpu-check.log").read_text()[-3000:]
@@ -120,7 +120,7 @@ def test_every_check_passes_with_only_the_downloaded_wheels(machine, tmp_path):
     assert json.loads((tmp_path / "profile.json").read_text())["source"]["kind"] == "calibrated"
     with tarfile.open(tmp_path / "sweep.tar.gz") as archive:
         assert {"sweep/sweep.json", "sweep/report.html"} <= set(archive.getnames())
-    assert sorted(machine.site.iterdir()) == installed
+    assert sorted(path for path in machine.site.iterdir() if path.name != "__pycache__") == installed
 
 
 def test_a_failed_check_spares_the_next_and_a_stopped_run_keeps_its_rows(machine, tmp_path):

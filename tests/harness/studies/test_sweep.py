@@ -195,3 +195,13 @@ def test_an_external_servers_own_flags_are_swept_without_a_shell(cbench):
 )
 def test_a_bad_server_command_is_refused(cbench, command, message):
     assert message in cbench.run("--serve-cmd", command, "--vary", "k=1,2", command="sweep", code=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "simulated"), [((), True), (("--capacity-time", "4s"), False)])
+def test_a_tie_on_the_real_engine_is_settled_by_capacity_and_says_how(cbench, flags, simulated):
+    keys = {"requests": 40, "arrival": {"rate": 30}, "output_tokens": 16, "slo": {"ttft": "5s"}}
+    found = cbench.run(*TINY, "--max-seqs", "1,16", *flags, command="sweep", **keys).json("sweep")
+    assert [point["capacity"]["simulated"] for point in found["points"]] == [simulated] * 2
+    assert f"{'simulated' if simulated else 'measured'} capacity" in found["reason"]
+    assert any("--capacity-time" in note for note in found["notes"])
