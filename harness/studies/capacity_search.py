@@ -79,6 +79,7 @@ class CapacitySearch:
         self.notes: list[str] = []
         self.summary: Summary | None = None  # of the last probe that was written
         self._bracketing: list[Level] = []  # without the tests that only bound the interval
+        self.study = (folder or Path(), "capacity")  # the folder and the kind of the study that probes link back to
         self.runs = 0
         self.on_probe: Callable[[], None] = lambda: None
 

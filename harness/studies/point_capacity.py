@@ -120,20 +120,21 @@ def _measure_all(
     capacities, notes = list[PointCapacity | None](), [note]
     for task in tasks:
         try:
-            capacities.append(_measure(task, folder / "capacity", budget_s / len(tasks), progress))
+            capacities.append(_measure(task, folder, budget_s / len(tasks), progress))
         except CbenchError as error:
             capacities.append(None)
             notes.append(f"The capacity of {task.label} is unknown: {error}.")
     return capacities, notes
 
 
-def _measure(task: CapacityTask, parent: Path, budget_s: float, progress: Progress) -> PointCapacity:
-    levels, home = LoadLevels(task.spec.workload), parent / slug(task.label)
+def _measure(task: CapacityTask, sweep_folder: Path, budget_s: float, progress: Progress) -> PointCapacity:
+    levels, home = LoadLevels(task.spec.workload), sweep_folder / "capacity" / slug(task.label)
     attempt = len(list(home.glob("*"))) + 1  # a resumed sweep keeps its earlier probes
     with task.choice.open(levels.workload, progress.log) as target:
         size, deadline = levels.declared_size, time.monotonic() + budget_s
         options = SearchOptions(size, size, _MEASURED_PRECISION, paired=True, deadline=deadline)
         search = CapacitySearch(target, levels, options, task.spec.options, home / f"search-{attempt}", progress)
+        search.study = (sweep_folder, "sweep")
         search.assume(levels.declared_level, LoadVerdict(task.met, significant=False))
         search.run(levels.declared_level * (_STRIDE if task.met else 1 / _STRIDE), _STRIDE)
     return PointCapacity(search.low.level if search.low else None, search.high.level if search.high else None, False)

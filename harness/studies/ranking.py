@@ -39,6 +39,7 @@ def choose_best(points: Sequence[SweepPoint], by: RankedBy) -> tuple[SweepPoint 
         best, ties, reason = _by_capacity(with_capacity, by)
     elif leaders and by != "capacity":
         best, ties, reason = _by_score(leaders, by)
+        reason += _describe_failures(points)
     else:
         best, ties, reason = None, [], ""
     for point in points:
@@ -58,6 +59,12 @@ def _by_score(leaders: list[SweepPoint], by: RankedBy) -> tuple[SweepPoint, list
         if math.isclose(score(best), score(ties[0])) and by == "goodput":
             reason += " Of equal points, the one furthest within its limits comes first."
     return best, ties, reason
+
+
+def _describe_failures(points: Sequence[SweepPoint]) -> str:
+    failed = [point for point in points if point.met is False]
+    limits = dict.fromkeys(point.limiting for point in failed if point.limiting)
+    return f" Of {len(points)} points, {len(failed)} miss it, on {' or '.join(limits)}." if limits else ""
 
 
 def _by_capacity(points: list[SweepPoint], by: RankedBy) -> tuple[SweepPoint, list[SweepPoint], str]:
