@@ -79,7 +79,7 @@ class CapacitySearch:
         self.notes: list[str] = []
         self.summary: Summary | None = None  # of the last probe that was written
         self._bracketing: list[Level] = []  # without the tests that only bound the interval
-        self.study = (folder or Path(), "capacity")  # the folder and the kind of the study that probes link back to
+        self.study = (folder or Path(), "capacity search")  # the study that the probes link back to
         self.runs = 0
         self.on_probe: Callable[[], None] = lambda: None
 
@@ -238,7 +238,7 @@ class CapacitySearch:
         if not self._folder:
             return spec
         out = self._folder / folder_name
-        return replace(spec, out=out, study=link_to_study(self._folder, "capacity search", out, label))
+        return replace(spec, out=out, study=link_to_study(*self.study, out, label))
 
     def _describe(self, level: float) -> str:
         if self._levels.search == "concurrency":
