@@ -98,7 +98,8 @@ def _tiles(study: CapacityResult, probes: list[CapacityProbe], capacity: float) 
         nearest = min(passed, key=lambda probe: abs(_load(probe) - capacity))
         where = f"at {number(_load(nearest))} {_unit(study)}"
         tiles.append(("Attainment", Cell(percent(shared.attainment(nearest)), detail=where)))
-        tiles.append(("Output tokens/s", Cell(number(nearest.output_tokens_per_s), detail=where)))
+        output = (nearest.steady_state or nearest).output_tokens_per_s
+        tiles.append(("Output tokens/s", Cell(number(output), detail=where)))
     return tiles
 
 
