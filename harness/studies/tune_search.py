@@ -68,7 +68,7 @@ class TuneSearch:
         self._challenge(self.default, stride=1.25)
         self._try_choices()
         # A small budget and a small batch both trade TTFT for TPOT, and the one that is tried first can hide the other.
-        start, finishers = self._leader, []
+        start, finishers = self._leader, list[_Leader]()
         for name in self.default:
             self._leader, self._tried = start, {_key(start.settings)}
             self._climb(_STEPS[0], [name])
