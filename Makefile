@@ -36,7 +36,8 @@ test-servers: setup
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest -ra -m servers tests/servers
 
 # Tests that use the libraries and need no model, with each dependency at its declared floor.
-FLOOR_TESTS := tests/engine/server tests/engine/sim/test_models.py tests/harness/targets/test_endpoint.py \
+FLOOR_TESTS := $(addprefix tests/engine/,core server sim) tests/harness/targets/test_endpoint.py \
+	$(addprefix tests/harness/studies/test_,advice.py capacity.py compare.py history.py sweep.py) \
 	$(addprefix tests/harness/,analysis cli client results workload report/test_exports.py report/test_throughput_chart.py)
 
 test-floors: setup

@@ -161,10 +161,20 @@ def test_a_running_sweep_is_not_resumed_and_a_killed_one_reports_its_finished_po
     assert api.load("s").points["status"].tolist() == ["complete", "pending"]
 
 
+def workers_of(process):
+    """Imports may start short-lived children of their own."""
+    children = {child.pid for child in psutil.Process(process.pid).children()}
+    return [
+        child
+        for child in psutil.process_iter(["cmdline"])
+        if child.pid in children and "cbench.harness.studies.parallel" in (child.info["cmdline"] or ())
+    ]
+
+
 def test_a_killed_worker_fails_only_its_own_point(cbench):
     words = ["--workload", cbench.workload(), "--simulate", cbench.profile(), "--max-seqs", "1,2,3", "--workers", 2]
     with started(*CBENCH, "sweep", *words, "--out", "s") as process:
-        wait_until(psutil.Process(process.pid).children)[0].kill()
+        wait_until(lambda: workers_of(process))[0].kill()
         assert process.wait(120) == 0
     points = api.load("s").points
     assert sorted(points["status"]) == ["complete", "complete", "failed"]
