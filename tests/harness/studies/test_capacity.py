@@ -97,3 +97,10 @@ def test_an_endpoint_is_left_to_drain_between_probes(cbench, mock):
     found = cbench.run("--url", server.url, "--precision", "50%", command="capacity", **keys).json("capacity")
     assert 45 < found["low"] < found["high"] <= 140
     assert sum(sent.is_trial for sent in server.sent) >= len(found["probes"])
+
+
+def test_a_class_that_the_policy_starves_is_no_pass(cbench):
+    """Up to 20 a second the chat class alone fits, and the other is served after the arrivals end."""
+    classes = [{"name": "chat"}, {"name": "batch", "priority": 1, "slo": None}]
+    _, found = capacity(cbench, "--policy", "priority", "--rate", 19, "--precision", "10%", classes=classes)
+    assert 9 < found["rate_per_s"] < 10.4 and (found["limiting"], found["limiting_class"]) == ("queue_growth", "batch")
