@@ -49,6 +49,16 @@ CASES = {
         },
         ("fcfs", "priority"),
     ),
+    "a small KV cache": Case(
+        {
+            "prompt_tokens": {"dist": "lognormal", "median": 200, "sigma": 0.7, "max": 1500},
+            "slo": {"p95_ttft": "500ms", "p95_tpot": "20ms"},
+            "engine": {"kv_tokens": 3072},
+        }
+    ),
+    "bursts against a limit on ITL": Case(
+        {"arrival": {"rate": 10, "cv": 2}, "prompt_tokens": 500, "slo": {"p95_ttft": "1s", "p99_itl": "30ms"}}
+    ),
 }
 
 

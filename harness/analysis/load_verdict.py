@@ -12,14 +12,13 @@ from cbench.harness.analysis.intervals import MIN_EFFECTIVE_SAMPLES
 from cbench.harness.analysis.objectives import FAILURES, QUEUE_GROWTH, Objective, objectives, worst
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series, binomial_interval
-from cbench.harness.analysis.steady_state import Growth, latency_growth, steady_window
+from cbench.harness.analysis.steady_state import Growth, Window, latency_growth, steady_window
 from cbench.harness.formatting import milliseconds, percent
 
 _CONFIDENCE = 0.97  # a search looks several times, so each look is stricter than 95%
 _MAX_GROWTH = 0.01  # seconds of latency gained each second, which is also the fraction by which load is too high
 _MAX_GROWTH_BOUND = 0.03
 _RAMP_UP_GROWTH = 0.25  # faster growth is overload, even before the load has built up
-_MIN_BACKLOG_S = 5.0
 _MIN_ERROR_BUDGET = 1e-3  # no run could show that a budget of 0 is met
 _CLEAR_RATIO, _GROSS_SLO_SCALE = 0.8, 10.0
 
@@ -44,8 +43,8 @@ class LoadVerdict:
 
 def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerdict:
     """`runs` are independent replications, which are pooled."""
-    window = steady_window(runs[-1])
-    found = _pooled_objectives(runs, steady_only=steady_only)
+    windows = [steady_window(run) for run in runs]
+    window, found = windows[-1], _pooled_objectives(runs, windows if steady_only else [None] * len(runs))
     objective = worst(found)
     if not window or not objective:
         failed = bool(runs[-1].outcomes.failed.any())
@@ -55,7 +54,6 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
     growing = [
         g for g in growths if g.slope > (_MAX_GROWTH if covers_ramp_up else _RAMP_UP_GROWTH) and g.bound(0.1) > 0
     ]
-    growing += _starved_classes(runs[-1])
     samples = Series(objective.ratios).effective_samples(objective.exceeded)
     budget = max(objective.error_budget, _MIN_ERROR_BUDGET)
     fraction = (objective.exceeded.mean() * samples + budget) / (samples + 1)  # keeps the log odds finite
@@ -82,19 +80,6 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
     return _failed_by_growth(replace(verdict, significant=significant), max(growing, key=lambda g: g.slope))
 
 
-def _starved_classes(run: RequestMetrics) -> list[Growth]:
-    """A starved class is served once the arrivals end, so its latency hardly rises. Its backlog at the end shows it."""
-    info = run.run.info
-    if len(info.classes) < 2 or not info.offered_s or info.status != "complete":
-        return []
-    end_s = max(info.offered_s, float(run["scheduled_s"].max()))
-    backlogs_s = run.table.groupby("class", observed=True)["first_token_s"].max() - end_s
-    max_backlog_s = max(_MIN_BACKLOG_S, _MAX_GROWTH_BOUND * end_s)
-    return [
-        Growth(name, backlog_s / end_s, 0.0, 1) for name, backlog_s in backlogs_s.items() if backlog_s > max_backlog_s
-    ]
-
-
 def _failed_by_growth(verdict: LoadVerdict, growth: Growth) -> LoadVerdict:
     reason = f"latency grew by {milliseconds(growth.slope * 1e3)} each second"
     slo_scale = max(verdict.slo_scale, 1 + growth.slope)
@@ -103,10 +88,9 @@ def _failed_by_growth(verdict: LoadVerdict, growth: Growth) -> LoadVerdict:
     )
 
 
-def _pooled_objectives(runs: Sequence[RequestMetrics], *, steady_only: bool) -> list[Objective]:
+def _pooled_objectives(runs: Sequence[RequestMetrics], windows: Sequence[Window | None]) -> list[Objective]:
     groups = defaultdict(list)
-    for run in runs:
-        window = steady_window(run) if steady_only else None
+    for run, window in zip(runs, windows, strict=True):
         for objective in objectives(run, window.arrivals(run) if window else run.all_rows):
             groups[objective.traffic_class, objective.percentile_limit].append(objective)
     return [

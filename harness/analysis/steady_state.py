@@ -111,7 +111,8 @@ def _sum_by_request(per_event: Ints, metrics: RequestMetrics) -> Floats:
 def latency_growth(metrics: RequestMetrics, window: Window) -> list[Growth]:
     """For each class, from the increments between batch means, which are independent when the server is saturated.
 
-    E2E is used beside TTFT since a server that admits every request slows down and never queues.
+    E2E is used beside TTFT since a server that admits every request slows down and never queues. A class that the
+    policy starves is served once the arrivals end, so its latency does not rise; its queue length does.
     """
     info = metrics.run.info
     if info.offered_s is None or metrics.outcomes.ok.sum() < _MIN_GROWTH_SAMPLES:
@@ -133,6 +134,9 @@ def latency_growth(metrics: RequestMetrics, window: Window) -> list[Growth]:
             np.bincount(batch_ids[rows], metrics[column][rows], batches)[filled] / counts[filled]
             for column in ("scheduled_s", "ttft_s", "e2e_s")
         )
+        if len(info.classes) > 1:  # by Little's law, the queue length over the arrival rate is a waiting time
+            edges_s = window.start_s + batch_s * np.arange(batches + 1)
+            latencies.append(_request_seconds_queued(metrics, name, edges_s)[filled] / counts.mean())
         for means in latencies:
             increments, elapsed_s = np.diff(means), times[-1] - times[0]
             error = increments.std(ddof=1) * np.sqrt(len(increments)) / elapsed_s
@@ -140,7 +144,15 @@ def latency_growth(metrics: RequestMetrics, window: Window) -> list[Growth]:
     return found
 
 
-def queue_growth(growths: list[Growth]) -> float | None:
-    """The highest slope that is significantly above zero, or 0. None where arrivals are not offered steadily."""
-    slopes = [growth.slope for growth in growths if growth.slope > MIN_QUEUE_GROWTH and growth.bound(0.025) > 0]
-    return max(slopes, default=0.0) if growths else None
+def _request_seconds_queued(metrics: RequestMetrics, traffic_class: str, edges_s: Floats) -> Floats:
+    """The time that a class's requests spent waiting for a first token, between each edge and the next."""
+    rows, timings = metrics.where("class", traffic_class), metrics.timings
+    arrived_s = timings.scheduled_s[rows]
+    served_s = np.nan_to_num(np.fmin(timings.first_token_s, timings.ended_s)[rows], nan=np.inf)
+    return np.diff([(np.minimum(served_s, edge_s) - arrived_s).clip(0).sum() for edge_s in edges_s])
+
+
+def queue_growth(growths: list[Growth]) -> Growth | None:
+    """The fastest growth that is significantly above zero."""
+    growing = [growth for growth in growths if growth.slope > MIN_QUEUE_GROWTH and growth.bound(0.025) > 0]
+    return max(growing, key=lambda growth: growth.slope, default=None)

@@ -49,7 +49,8 @@ _MAX_CLASSES_WITH_INTERVALS = 50
 
 def summarize(metrics: RequestMetrics) -> Summary:
     info, window = metrics.run.info, steady_window(metrics)
-    growth = queue_growth(latency_growth(metrics, window)) if window else None
+    growths = latency_growth(metrics, window) if window else []  # none where arrivals are not offered steadily
+    growth = queue_growth(growths)
     overall = group_summary(metrics, metrics.all_rows)
     if not overall.latency_ms["queue"].count:
         overall.latency_ms["queue"] = scraped_queue_time(metrics.run.samples)
@@ -72,7 +73,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         tags=info.tags,
         config=info.config,
         contract=info.contract,
-        slo=_run_slo(metrics, all_objectives, classes, growth),
+        slo=_run_slo(metrics, all_objectives, classes),
         steady_state=steady_state(metrics, window) if window else None,
         engine=engine_stats(metrics),
         client=_client_stats(metrics),
@@ -85,6 +86,10 @@ def summarize(metrics: RequestMetrics) -> Summary:
         errors=_errors(metrics),
         causes=rank_causes(metrics),
     )
+    if growth:
+        summary.slo.queue_growth, summary.slo.growing_class = growth.slope, growth.traffic_class
+    elif growths:
+        summary.slo.queue_growth = 0.0
     if summary.causes is None:
         summary.evidence = evidence(metrics, summary)
     if summary.slo.met is False:
@@ -148,12 +153,10 @@ def _class_slo(metrics: RequestMetrics, rows: Mask, traffic: ClassInfo, its_obje
     return slo
 
 
-def _run_slo(
-    metrics: RequestMetrics, all_objectives: list[Objective], classes: dict[str, ClassSummary], growth: float | None
-) -> RunSlo:
+def _run_slo(metrics: RequestMetrics, all_objectives: list[Objective], classes: dict[str, ClassSummary]) -> RunSlo:
     if not metrics.has_slo:
-        return RunSlo(queue_growth=growth)
-    slo = RunSlo(**asdict(_group_slo(metrics, metrics.all_rows)), queue_growth=growth)
+        return RunSlo()
+    slo = RunSlo(**asdict(_group_slo(metrics, metrics.all_rows)))
     verdicts = {name: group.slo.met for name, group in classes.items() if group.slo.met is not None}
     slo.met, slo.worst_class = all(verdicts.values()) if verdicts else None, next(iter(verdicts), None)
     if objective := worst(all_objectives):

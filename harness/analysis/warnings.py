@@ -27,10 +27,9 @@ def _ending(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
         covers = f"These results cover {pluralize(len(metrics.table), 'request')}{planned}."
         yield RunWarning("partial", f"Partial run: {(info.failure or 'it was interrupted').rstrip('.')}. {covers}")
     if growth := summary.slo.queue_growth:
-        yield RunWarning(
-            "queue_growing",
-            f"Latency grew by {milliseconds(growth * 1e3)} each second, so a longer run at this load would do worse.",
-        )
+        whose = f" of the class {summary.slo.growing_class}" if len(info.classes) > 1 else ""
+        grew = f"Latency{whose} grew by {milliseconds(growth * 1e3)} each second"
+        yield RunWarning("queue_growing", f"{grew}, so a longer run at this load would do worse.")
 
 
 def _client(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:

@@ -141,7 +141,8 @@ def _advice(summary: Summary) -> str:
     if not best.tested:
         return sentences(f"Try {options} (a rule of thumb, not tested).", summary.advice_note)
     if best.meets_slo:
-        return f"Try {options}: a simulated replay meets the SLO, with {percent(best.attainment)} attainment."
+        replay = f"a simulated replay meets the SLO, with {percent(best.attainment)} attainment"
+        return sentences(f"Try {options}: {replay}.", summary.advice_note)
     return sentences(summary.advice_note, f"The best was {options}, with {percent(best.attainment)} attainment.")
 
 

@@ -92,6 +92,7 @@ class RunSlo(SloResult, kw_only=True):
     limiting: str | None = None  # the limit of that class that is most exceeded, such as ttft or p99_ttft
     slo_scale: float | None = None  # the factor on all limits at which the SLO is just met
     queue_growth: float | None = None  # seconds of delay gained each second
+    growing_class: str | None = None  # the one whose queue grew fastest
     too_close_to_call: bool | None = None  # a simulated verdict would flip within the error band
 
 

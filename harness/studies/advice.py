@@ -83,7 +83,8 @@ def find_advice(
         search.deadline = began + budget_s
         best, result = (best, confirmed) if confirmed.met else search.improve(best, confirmed)
     if result.met:
-        return AdviceResult(_ranked(search, best, result))
+        warning = f"The queue of the class {result.growing_class} then keeps growing, so this load cannot be sustained."
+        return AdviceResult(_ranked(search, best, result), warning if result.growing_class else "")
 
     search.deadline = max(search.deadline, time.process_time() + (1 - _SEARCH_SHARE) * search_s)
     overload, note = _overload(search, best, part, out_of_time=out_of_time)

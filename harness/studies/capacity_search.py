@@ -116,6 +116,15 @@ class CapacitySearch:
         self._bracketing.append(Level(_rounded(level), verdict, probe))
 
     def run(self, level: float, stride: float) -> None:
+        self._bracket(level, stride)
+        if self._options.paired:
+            return
+        self._find_bounds()
+        if overruling := self._reopen():
+            self._bracket(self._step(overruling.level, 1.05 if overruling.verdict.passed else 1 / 1.05), 1.1)
+            self._find_bounds()
+
+    def _bracket(self, level: float, stride: float) -> None:
         """Strides out until a pass and a failure bracket the capacity, then halves the bracket."""
         options = self._options
         while time.monotonic() < options.deadline:
@@ -142,8 +151,16 @@ class CapacitySearch:
                 break
             else:
                 level, stride = self._step(tested.level, 1 / stride), min(stride**3, 3.0)
-        if not options.paired:
-            self._find_bounds()
+
+    def _reopen(self) -> Level | None:
+        """A significant verdict on the wrong side of the bracket overrules the verdicts that it contradicts."""
+        for tested in self.tested:
+            if tested.verdict.significant and not self._is_too_short(tested):
+                wrong = [end for end in self._bracketing if _contradict(end, tested)]
+                if wrong and not any(end.verdict.significant for end in wrong):
+                    self._bracketing = [end for end in self._bracketing if not _contradict(end, tested)] + [tested]
+                    return tested
+        return None
 
     def _is_too_short(self, tested: Level) -> bool:
         """A short run can be lucky and not show it. The long tests near it tell how slowly this system converges."""
@@ -321,6 +338,11 @@ class CapacitySearch:
 def _outran_the_client(probe: CapacityProbe) -> bool:
     """A client that is late and still sends at the full rate only makes a pass harder."""
     return "client_behind" in probe.warnings and (probe.offered_per_s or 0) < 0.8 * probe.rate_per_s
+
+
+def _contradict(one: Level, other: Level) -> bool:
+    lower, higher = sorted((one, other), key=_by_level)
+    return higher.verdict.passed and not lower.verdict.passed
 
 
 def _by_level(tested: Level) -> float:

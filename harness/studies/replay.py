@@ -17,6 +17,7 @@ from cbench.engine.sim.machine import Machine, find_machine, profile_machine
 from cbench.engine.sim.profile import Profile, Source
 from cbench.harness.analysis.objectives import objectives
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
+from cbench.harness.analysis.steady_state import latency_growth, queue_growth, steady_window
 from cbench.harness.results.config import Setting
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.results.run import Run, run_from_batches
@@ -44,6 +45,7 @@ class Replay:
     peak_step_tokens: int
     peak_kv_tokens: int
     preemptions: int
+    growing_class: str | None  # one whose queue kept growing
 
 
 def machine_factory(choice: TargetChoice, workload: Workload, run: Run) -> MachineFactory:
@@ -121,6 +123,8 @@ def _judge(metrics: RequestMetrics) -> Replay | None:
     missed = [objective for objective in found if not objective.met]
     scales = [objective.slo_scale for objective in found]
     exceeded = {name for name, rows in metrics.verdicts.exceeded.items() if rows.any()}
+    window = steady_window(metrics)
+    growth = queue_growth(latency_growth(metrics, window)) if window else None
     return Replay(
         met=not missed,
         attainment=metrics.attainment(metrics.all_rows),
@@ -134,6 +138,7 @@ def _judge(metrics: RequestMetrics) -> Replay | None:
         peak_step_tokens=int((steps["prefill_tokens"] + steps["decode_tokens"]).max()),
         peak_kv_tokens=int(steps["kv_used_tokens"].max()),
         preemptions=int(steps["preemptions"].sum()),
+        growing_class=growth.traffic_class if growth else None,
     )
 
 

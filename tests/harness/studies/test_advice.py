@@ -76,3 +76,12 @@ def test_costs_fitted_to_a_step_log_give_the_runs_own_latencies(cbench, tmp_path
     for name in ("ttft", "tpot"):
         real = measured.summary["latency_ms"][name]["mean"]
         assert replayed.summary["latency_ms"][name]["mean"] == pytest.approx(real, rel=0.02)
+
+
+def test_advice_that_starves_a_class_with_no_slo_says_so_and_so_does_the_run_that_follows_it(cbench):
+    """Each class alone takes 70% of the server."""
+    classes = [{"name": "chat", "slo": {"ttft": "3s"}}, {"name": "batch", "priority": 1}]
+    keys = {"requests": 600, "arrival": {"rate": 7}, "prompt_tokens": 1000, "output_tokens": 1, "classes": classes}
+    before, options = follow(cbench, [], **keys)
+    assert "priority" in options and "class batch then keeps growing" in " ".join(before.out.split())
+    assert "of the class batch grew" in cbench.simulate(*options, terms=COSTS, **keys).warnings["queue_growing"]

@@ -2,7 +2,13 @@
 
 import pytest
 
-from tests.support.commands import CBENCH, started
+from cbench.harness.analysis.load_verdict import LoadVerdict
+from cbench.harness.results.studies import CapacityProbe
+from cbench.harness.studies.capacity_search import CapacitySearch, Level, SearchOptions
+from cbench.harness.studies.load_levels import LoadLevels
+from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.workload.spec.files import workload_from
+from tests.support.commands import CBENCH, PLAIN, started
 from tests.support.mock_server import Whole, steady
 
 # One request at a time, in 100 ms: 10 a second is all there is.
@@ -104,3 +110,20 @@ def test_a_class_that_the_policy_starves_is_no_pass(cbench):
     classes = [{"name": "chat"}, {"name": "batch", "priority": 1, "slo": None}]
     _, found = capacity(cbench, "--policy", "priority", "--rate", 19, "--precision", "10%", classes=classes)
     assert 9 < found["rate_per_s"] < 10.4 and (found["limiting"], found["limiting_class"]) == ("queue_growth", "batch")
+
+
+def test_a_significant_failure_below_a_lucky_pass_reopens_the_search():
+    class Scripted(CapacitySearch):
+        """The capacity is 10, but luck passes every short test up to 12."""
+
+        def test(self, level, *, for_bound=False):
+            is_long = for_bound or any(tested.size > 100 for tested in self.tested)
+            passed = level <= (10 if is_long else 12)
+            verdict = LoadVerdict(passed, significant=is_long or not 8 < level < 13)
+            self.tested.append(Level(level, verdict, CapacityProbe(rate_per_s=level, folder=""), 100 + is_long))
+            return self.tested[-1]
+
+    workload = workload_from(PLAIN | {"arrival": CONSTANT, "slo": {"ttft": "1s"}}, "the test")
+    search = Scripted(None, LoadLevels(workload), SearchOptions(100, 1000), RunOptions())
+    search.run(6, 1.25)
+    assert 9.7 <= search.low.level <= 10 < search.high.level and search.interval.low <= 10 <= search.interval.high
