@@ -7,7 +7,7 @@ from cbench._checkout import CHECKOUT
 if CHECKOUT:
     __path__.append(str(CHECKOUT))
 
-from cbench.harness.api import Result, StudyResult, calibrate, capacity, compare, history, load, run, sweep, tune
+from cbench.harness.api import Result, StudyResult, calibrate, capacity, compare, history, load, plan, run, sweep, tune
 from cbench.harness.errors import BadInput, CbenchError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "compare",
     "history",
     "load",
+    "plan",
     "run",
     "sweep",
     "tune",

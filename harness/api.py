@@ -52,7 +52,7 @@ class StudyResult:
     """A study's folder in memory. The keys of its JSON file are attributes too: `best`, `rate_per_s`, `interval`."""
 
     folder: Path
-    kind: str  # sweep, capacity, tune or compare
+    kind: str  # sweep, capacity, tune, plan, compare or history
     summary: dict[str, Any] = field(repr=False)  # as in sweep.json and the like
 
     @property
@@ -163,6 +163,23 @@ def tune(workload: WorkloadSource = None, **options: Any) -> StudyResult:
     from cbench.harness.studies.tune import tune as tune_study
 
     return _load_study(tune_study(_study_options(workload, options), Progress())[0], "tune")
+
+
+def plan(
+    workload: WorkloadSource = None,
+    *,
+    gpu: StrPath | Sequence[StrPath] = (),
+    price: Mapping[str, float] | Sequence[str] | float = (),
+    max_gpus: int = 256,
+    **options: Any,
+) -> StudyResult:
+    """Do what `cbench plan` does, like `gpu=["h100", "h200"], price={"h100": 2.5, "h200": 3.5}, tp=[2, 4]`."""
+    from cbench.harness.studies.planning.study import PlanOptions
+    from cbench.harness.studies.planning.study import plan as plan_study
+    from cbench.harness.studies.progress import Progress
+
+    how = PlanOptions(_as_assignments(gpu or ()), _as_assignments(() if price is None else price), max_gpus)
+    return _load_study(plan_study(_study_options(workload, options), how, Progress())[0], "plan")
 
 
 def calibrate(out: StrPath, *, duration: str = "2m", **options: Any) -> Path:

@@ -80,6 +80,8 @@ def option_words(settings: Mapping[str, object]) -> list[str]:
     for name, value in settings.items():
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, Mapping):
+            words += [word for tenant, weight in value.items() for word in ("--tenant-weight", f"{tenant}={weight}")]
         else:
             text = f"{value:g}" if isinstance(value, float) else str(value)
             words += ["--set", f"{name}={text}"] if "." in name else [flag(name), text]

@@ -7,3 +7,7 @@ class EngineError(Exception):
 
 class OptionError(EngineError):
     """An option or a checkpoint that can never work as given."""
+
+
+class DoesNotFit(OptionError):
+    """The model cannot be laid out on these GPUs."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from cbench.engine.core.config import BLOCK_SIZE
-from cbench.engine.core.errors import OptionError
+from cbench.engine.core.errors import DoesNotFit
 from cbench.engine.sim.hardware import GPU
 from cbench.engine.sim.models import Architecture
 from cbench.engine.sim.runtimes import RUNTIMES
@@ -81,16 +81,16 @@ def check_fit(deployment: Deployment, name: str, kv_tokens: int | None = None) -
     """Refuse a deployment that the real server could not start, and name the smallest --tp that it could."""
     gpu, model, tp = deployment.gpu, deployment.model, deployment.tp
     if tp > gpu.gpus_per_node:
-        raise OptionError(f"--tp {tp} spans nodes of {gpu.gpus_per_node} GPUs, and only one node is modelled")
+        raise DoesNotFit(f"--tp {tp} spans nodes of {gpu.gpus_per_node} GPUs, and only one node is modelled")
     sizes = [size for size in range(1, gpu.gpus_per_node + 1) if model.splits_over(size)]
     if tp not in sizes:
-        raise OptionError(
+        raise DoesNotFit(
             f"--tp {tp} cannot split the {model.heads} attention heads and {model.kv_heads} KV heads of {name}; "
             f"use one of {', '.join(map(str, sizes))}"
         )
     capacity = deployment.max_kv_tokens()
     if kv_tokens and 0 < capacity < kv_tokens // BLOCK_SIZE * BLOCK_SIZE:
-        raise OptionError(
+        raise DoesNotFit(
             f"--kv-tokens {kv_tokens:,} does not fit on {tp} × {gpu.name} beside {name}; at most {capacity:,} do"
         )
     if (kv_tokens and capacity) or deployment.default_kv_tokens() >= MIN_KV_TOKENS:
@@ -100,7 +100,7 @@ def check_fit(deployment: Deployment, name: str, kv_tokens: int | None = None) -
         remedy = f"the smallest that fits is --tp {fitting[0]}"
     else:
         remedy = f"it does not fit with --tp {sizes[-1]} either; try --quantization or a larger GPU"
-    raise OptionError(
+    raise DoesNotFit(
         f"--model {name} does not fit on {tp} × {gpu.name}: {deployment.weight_bytes / GIB:.0f} GiB of weights on "
         f"each leave no room for a KV cache in {gpu.memory_mib / 1024:.0f} GiB; {remedy}"
     )

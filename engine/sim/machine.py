@@ -38,12 +38,17 @@ class Machine:
         return description
 
 
-def find_machine(name: str, options: EngineOptions) -> Machine:
+def find_simulated(name: str, flag: str = "--simulate") -> GPU | Profile:
     """`name` is a built-in GPU, a GPU's file or a cost profile's file."""
     path = Path(name).expanduser()
     found = read_simulated(path) if path.is_file() else GPUS.get(name.lower())
     if found is None:
-        raise OptionError(f"--simulate {name} is neither a cost profile's or GPU's file nor one of {', '.join(GPUS)}")
+        raise OptionError(f"{flag} {name} is neither a cost profile's or GPU's file nor one of {', '.join(GPUS)}")
+    return found
+
+
+def find_machine(name: str, options: EngineOptions) -> Machine:
+    found = find_simulated(name)
     if isinstance(found, GPU):
         return gpu_machine(found, options, fitted_constants())
     return profile_machine(found, options, name)

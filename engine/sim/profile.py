@@ -80,6 +80,12 @@ class Profile(_Strict):
             raise ValueError("step_ms must be at least 0.001")
         return self
 
+    def slowed(self, factor: float) -> "Profile":
+        """The same server, with every time multiplied."""
+        terms = {name: value for name, value in self if name.endswith("_ms")}
+        curves = {name: [(count, ms * factor) for count, ms in terms.pop(name)] for name in ("tokens_ms", "samples_ms")}
+        return self.model_copy(update={name: ms * factor for name, ms in terms.items()} | curves)
+
     def device_s(self, step: Step) -> float:
         tokens = step.prefill_tokens + step.decode_tokens + step.draft_tokens + step.padding_tokens
         ms = (

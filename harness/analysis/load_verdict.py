@@ -35,6 +35,7 @@ class LoadVerdict:
     log_odds: float = 0.0
     log_odds_error: float = math.inf
     effective_samples: float = 0.0
+    is_growing: bool = False
     growth_bound: float = 0.0  # the queue grows no faster than this
     growth_error: float = math.inf
     ramp_up_s: float = 0.0
@@ -66,6 +67,7 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
         log_odds=float(logit(fraction) - logit(budget)),
         log_odds_error=1 / math.sqrt(samples * budget * (1 - budget)),
         effective_samples=samples,
+        is_growing=bool(growing),
         growth_bound=max((max(growth.bound(0.975), 0) for growth in growths), default=0.0),
         growth_error=max((growth.standard_error for growth in growths), default=math.inf),
         ramp_up_s=window.ramp_up_s,

@@ -16,6 +16,7 @@ from cbench.harness.analysis.statistics import Series
 from cbench.harness.arrays import Floats, Mask
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.results.folder import PercentileLimit
+from cbench.harness.results.studies import LimitValue
 
 QUEUE_GROWTH, FAILURES = "queue_growth", "failures"  # what can limit a load, beside the latencies
 
@@ -57,6 +58,21 @@ def worst(candidates: list[Objective]) -> Objective | None:
         return not objective.met, spent, objective.slo_scale
 
     return max(candidates, key=severity, default=None)
+
+
+def limit_values(metrics: RequestMetrics, rows: Mask) -> list[LimitValue]:
+    """Each limit beside its latency. A limit on each request is read at the percentile of the attainment target."""
+    values = []
+    for name, info in metrics.run.info.classes.items():
+        target = round(100 * (info.attainment or 0), 6)
+        on_requests = [PercentileLimit(latency, target, limit_s) for latency, limit_s in info.limits_s.items()]
+        for limit in (*on_requests, *info.percentile_limits):
+            if len(seconds := _samples_with_failures(metrics, rows & metrics.where("class", name), limit)):
+                value_ms = 1e3 * Series(seconds).quantile(limit.percentile / 100)
+                values.append(
+                    LimitValue(name, limit.name, 1e3 * limit.limit_s, value_ms if value_ms < np.inf else None)
+                )
+    return values
 
 
 def _objectives(metrics: RequestMetrics, rows: Mask) -> Iterator[Objective]:

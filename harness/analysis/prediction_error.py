@@ -47,11 +47,11 @@ def _verdict_flips(metrics: RequestMetrics, summary: Summary, error: PredictionE
     tpot, ttft = (high if met else low for low, high in (error.tpot, error.ttft))
     if slo_scale is not None and (slo_scale * max(tpot, ttft) < 1 if met else slo_scale * min(tpot, ttft) > 1):
         return False
-    scaled = _scaled(metrics, ttft, tpot)
+    scaled = stretched(metrics, ttft, tpot)
     return all(objective.met for objective in objectives(scaled, scaled.all_rows)) != met
 
 
-def _scaled(metrics: RequestMetrics, ttft_factor: float, tpot_factor: float) -> RequestMetrics:
+def stretched(metrics: RequestMetrics, ttft_factor: float, tpot_factor: float) -> RequestMetrics:
     """The same requests, with the time before each first token and the time after it stretched."""
     timings, classes = metrics.timings, metrics.run.info.classes
 

@@ -38,6 +38,7 @@ from cbench.harness.results.summary import (
     ReplicaSummary,
     RequestCounts,
     RunSlo,
+    SessionStats,
     SloResult,
     Summary,
     Throughput,
@@ -61,6 +62,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         rows, is_alone = metrics.where("class", name), len(info.classes) == 1
         slo = _class_slo(metrics, rows, traffic, [o for o in all_objectives if o.traffic_class == name])
         classes[name] = ClassSummary(**asdict(overall if is_alone else group_summary(metrics, rows)), slo=slo)
+        classes[name].sessions = _sessions(metrics, rows)
         if len(info.classes) <= _MAX_CLASSES_WITH_INTERVALS:
             class_estimates[name] = estimates if is_alone else RunEstimates(metrics, rows, is_overloaded=False)
             classes[name].intervals = class_estimates[name].intervals()
@@ -75,6 +77,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         contract=info.contract,
         slo=_run_slo(metrics, all_objectives, classes),
         steady_state=steady_state(metrics, window) if window else None,
+        sessions=_sessions(metrics, metrics.all_rows),
         engine=engine_stats(metrics),
         client=_client_stats(metrics),
         classes=classes,
@@ -83,6 +86,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         fairness=fairness(metrics),
         by_prompt_length=_by_prompt_length(metrics),
         intervals=estimates.intervals(),
+        prediction=info.prediction,
         errors=_errors(metrics),
         causes=rank_causes(metrics),
     )
@@ -164,6 +168,16 @@ def _run_slo(metrics: RequestMetrics, all_objectives: list[Objective], classes: 
         slo.worst_class, slo.limiting = objective.traffic_class, objective.limiting
         slo.slo_scale = slo_scale if math.isfinite(slo_scale) else None
     return slo
+
+
+def _sessions(metrics: RequestMetrics, rows: Mask) -> SessionStats | None:
+    if not (rows := rows & ~np.isnan(metrics["session"])).any():
+        return None
+    columns = {"session_turns": "max", "ok": "sum", "scheduled_s": "min", "last_token_s": "max", "e2e_s": "sum"}
+    sessions = metrics.table[rows].groupby(["class", "session"]).agg(columns)
+    whole = sessions[sessions["ok"] == sessions["session_turns"]].dropna()
+    times_s = (whole["last_token_s"] - whole["scheduled_s"], whole["e2e_s"])
+    return SessionStats(len(sessions), len(whole), *(latency_stats(s.to_numpy(copy=True)) for s in times_s))
 
 
 def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:

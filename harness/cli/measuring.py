@@ -1,5 +1,6 @@
 """The commands that put load on a target."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ from cbench.harness.cli.terminal import TerminalProgress, show_run, show_study
 from cbench.harness.errors import CbenchError
 from cbench.harness.options.engine import EngineFlags, given_settings
 from cbench.harness.options.study import StudyOptions
-from cbench.harness.options.target import TargetFlags
+from cbench.harness.options.target import SimulationWorkers, TargetFlags
 from cbench.harness.options.vllm_flags import VllmFlags
 from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides, parsed
 from cbench.harness.workload.spec.units import MAX_RATE, parse_fraction, parse_seconds
@@ -146,6 +147,37 @@ def tune(
     folder, result = tune_study(
         StudyOptions(source, overrides, target, given_settings(engine), out), TerminalProgress()
     )
+    show_study(result, folder)
+    if check and not result.best:
+        raise typer.Exit(SLO_MISSED)
+
+
+def plan(
+    source: WorkloadFlags,
+    overrides: WorkloadOverrides,
+    workers: SimulationWorkers,
+    engine: EngineFlags,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="GPUs to choose among, like h100,h200, or files of GPUs or cost profiles."),
+    ] = None,
+    price: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GPU=DOLLARS", help="Of one GPU for an hour, like h100=2.5. Default: rank by GPUs."),
+    ] = None,
+    max_gpus: Annotated[int, typer.Option(min=1, metavar="N", help="The largest fleet to consider.")] = 256,
+    out: Out = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if no deployment meets the SLO.")] = False,
+) -> None:
+    """Search GPUs, --tp, replicas, routers and scheduler settings for the cheapest fleet, in simulation.
+
+    An engine option with one value stays fixed, and a list is searched, like --tp 2,4. --runtime is vllm by default.
+    """
+    from cbench.harness.studies.planning.study import PlanOptions
+    from cbench.harness.studies.planning.study import plan as plan_study
+
+    options = StudyOptions(source, overrides, TargetFlags(**asdict(workers)), given_settings(engine), out)
+    folder, result = plan_study(options, PlanOptions(gpu or (), price or (), max_gpus), TerminalProgress())
     show_study(result, folder)
     if check and not result.best:
         raise typer.Exit(SLO_MISSED)

@@ -134,6 +134,9 @@ def show(overview: Overview, report: Path) -> None:
     for table in overview.tables:
         if table.rows:
             show_table(table)
+    for label, command in overview.commands:
+        tell(f"\n{label}:", "dim")
+        tell(f"  {command}")
     out.print()
     for warning in overview.warnings:
         tell(f"! {warning}", "yellow")

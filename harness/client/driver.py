@@ -98,7 +98,8 @@ class Driver:
             record.asked_prompt_tokens += self._job.request_format.template_tokens
         record.begun_s = self._now()
         number = self._stream_numbers[id(request.stream)]
-        record.replica = replica = (request.session + number) % len(self._pools)
+        session = request.session if record.session is None else record.session
+        record.replica = replica = (session + number) % len(self._pools)
         record.request_id = f"{self._job.salt}-{number}-{request.index}"
         prompt = self._bodies.prompt(request)
         body = self._bodies.body(request, prompt)

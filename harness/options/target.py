@@ -99,6 +99,19 @@ class TargetFlags:
         return TargetChoice(self.url or (), self.simulate, serve_cmd, settings, client)
 
 
+@dataclass(frozen=True)
+class SimulationWorkers:
+    """What is left of the target's options for a study that only simulates."""
+
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=1024, metavar="N", help="Processes that simulate. Default: all cores.")
+    ] = None
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run those processes on a Ray cluster.")] = None
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A hub name or a tokenizer.json, to count real prompts' tokens.")
+    ] = None
+
+
 def _parse_extra_body(text: str) -> dict[str, object]:
     try:
         body = json.loads(text)

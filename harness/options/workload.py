@@ -57,6 +57,10 @@ class WorkloadFlags:
         str | None, _option(metavar="FILE", help="A workload file, a trace or a shipped workload. Default: chat.")
     ] = None
     like: Annotated[Path | None, _option(metavar="RUN", help="Repeat an earlier run's resolved workload.")] = None
+    verify: Annotated[
+        Path | None,
+        _option(metavar="RUN", help="Repeat a simulated run's workload, and show predicted beside measured."),
+    ] = None
     same_prompts: Annotated[bool, _option("--same-prompts", help="Make prompts depend on the seed alone.")] = False
     probe: Annotated[bool, _option("--probe", help="Allow saturating a --url, to resolve a relative rate.")] = False
     starved_after: Annotated[
@@ -76,13 +80,15 @@ class WorkloadFlags:
         return tags
 
     def source(self) -> str | None:
-        if not self.like:
+        given = [f"--{name}" for name in ("like", "verify", "workload") if getattr(self, name)]
+        if len(given) > 1:
+            raise BadInput(f"{given[0]} and {given[1]} both choose the workload; keep one")
+        folder = self.like or self.verify
+        if not folder:
             return self.workload
-        if self.workload:
-            raise BadInput("--like and --workload both choose the workload; keep one")
-        found = [self.like / WORKLOAD, *sorted(self.like.glob(f"repeat-1/{WORKLOAD}"))]
+        found = [folder / WORKLOAD, *sorted(folder.glob(f"repeat-1/{WORKLOAD}"))]
         if not found[-1].is_file():
-            raise BadInput(f"--like {self.like} is not a run folder: it has no {WORKLOAD}")
+            raise BadInput(f"{given[0]} {folder} is not a run folder: it has no {WORKLOAD}")
         return str(found[-1])
 
 

@@ -133,7 +133,7 @@ def tune_page(study: TuneResult) -> Page:
         Section("The search", _search_chart(study), [candidates] if candidates.rows else []),
         shared.configuration_section(study, "the best settings"),
     ]
-    verdict, explanation, tables = "No settings meet the SLO.", "", []
+    verdict, explanation, tables, commands = "No settings meet the SLO.", "", [], []
     if best:
         verdict = f"Best settings: {_words(best.options)}, with a capacity of {per_second(best.rate_per_s)}."
         gain = best.rate_per_s / baseline.rate_per_s if baseline and baseline.rate_per_s and best.rate_per_s else None
@@ -143,7 +143,9 @@ def tune_page(study: TuneResult) -> Page:
             f"That is {number(gain)}× the capacity of the defaults." if gain and not is_default else None,
             f"The search tried {pluralize(len(study.candidates), 'candidate')} in {pluralize(study.runs, 'run')}.",
         )
-        tables = [_tuned_table(study, best), _spellings(best)]
+        spellings = {"cbench": best.options, "vLLM": best.vllm_options, "SGLang": best.sglang_options}
+        commands = [(f"Options for {name}", shlex.join(options)) for name, options in spellings.items() if options]
+        tables = [_tuned_table(study, best)]
     overview = Overview(
         title=f"{study.name}: tuning",
         subtitle=shared.subtitle(study),
@@ -153,6 +155,7 @@ def tune_page(study: TuneResult) -> Page:
         explanation=explanation,
         warnings=shared.study_warnings(study, [], "run"),
         tables=tables,
+        commands=commands,
     )
     return Page(overview, sections)
 
@@ -173,12 +176,6 @@ def _tuned_table(study: TuneResult, best: TunedSettings) -> Table:
         if settings
     ]
     return Table("Capacity", ["", "capacity/s", "95% interval", "breaks first"], rows, shared.describe_limits(study))
-
-
-def _spellings(best: TunedSettings) -> Table:
-    spellings = {"cbench": best.options, "vLLM": best.vllm_options, "SGLang": best.sglang_options}
-    rows: list[Row] = [[name, shlex.join(options)] for name, options in spellings.items() if options]
-    return Table("Options to paste", [], rows or [["cbench", "the defaults"]], numeric=False)
 
 
 def _search_chart(study: TuneResult) -> list[Chart]:

@@ -43,6 +43,7 @@ class Overview:
     tiles: list[tuple[str, Cell]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    commands: list[tuple[str, str]] = field(default_factory=list)  # each with its label; never wrapped, to be pasted
 
 
 def verdict_cell(met: bool | None, detail: str = "") -> Cell:

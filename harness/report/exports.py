@@ -42,6 +42,8 @@ def write_markdown(overview: Overview, more: list[Table], folded: list[Table], p
     lines += [f"- {label}: {_cell(cell)}" for label, cell in overview.tiles]
     lines += [f"- ⚠ {_escape(warning)}" for warning in overview.warnings]
     lines += [line for table in (*overview.tables, *more) for line in _table(table)]
+    for label, command in overview.commands:
+        lines += ["", f"{_escape(label)}:", "", *(f"    {line}" for line in plain(command).splitlines())]
     if folded:
         lines += ["", "<details><summary>Details</summary>"]
         lines += [line for table in folded for line in _table(table)]

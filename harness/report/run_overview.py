@@ -16,6 +16,7 @@ from cbench.harness.formatting import (
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES, percentile_name
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.prediction import describe_prediction, prediction_tables
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.summary import (
     ClassSlo,
@@ -64,14 +65,24 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
     if summary.slo.too_close_to_call:
         verdict, tone = f"{verdict} Too close to call.", "plain"
     facts = [describe_target(summary.config.target), format_date(summary.started), format_tags(summary.tags)]
-    tables = [_latency_table(summary), _class_table(summary), _percentile_table(summary)]
+    tables = [
+        *prediction_tables(summary),
+        _latency_table(summary),
+        _class_table(summary),
+        _percentile_table(summary),
+        _session_table(summary),
+    ]
     return Overview(
         title=title or summary.name,
         subtitle=" · ".join(filter(None, facts)),
         verdict=verdict,
         tone=tone,
         simulated=summary.config.target.simulated,
-        explanation=sentences(_explanation(summary), describe_band(summary.prediction_error, summary.config.target)),
+        explanation=sentences(
+            describe_prediction(summary),
+            _explanation(summary),
+            describe_band(summary.prediction_error, summary.config.target),
+        ),
         tiles=_tiles(summary),
         warnings=[warning.message for warning in summary.warnings],
         tables=[table for table in tables if table.rows],
@@ -262,6 +273,24 @@ def _class_table(summary: Summary) -> Table:
     fairness = summary.fairness
     note = f"Jain's fairness index over tenants' output tokens: {fairness.index:.2f}; 1 is fair." if fairness else ""
     return group_table("Classes", [*groups] if len(groups) > 1 else [], note)
+
+
+def _session_table(summary: Summary) -> Table:
+    rows: list[Row] = []
+    for name, group in summary.classes.items():
+        if sessions := group.sessions:
+            whose, count = (
+                f"{name}: " if len(summary.classes) > 1 else "",
+                f"{sessions.whole:,} of {sessions.started:,}",
+            )
+            for label, stats in (("session time", sessions.time_ms), ("without pauses", sessions.waiting_ms)):
+                cells = (milliseconds(stats.at(statistic)) for statistic in (*PERCENTILES, "max"))
+                rows.append([whose + label if whose else capitalize(label), count, *cells])
+    note = (
+        "From a session's first arrival to its last token, over the sessions whose every turn was sent and succeeded. "
+        "A run that is not much longer than a session cuts off the long ones."
+    )
+    return Table("Whole sessions", ["", "sessions", *PERCENTILES, "max"], rows, note)
 
 
 def _percentile_table(summary: Summary) -> Table:

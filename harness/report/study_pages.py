@@ -7,6 +7,7 @@ from cbench.harness.report.capacity_page import capacity_page, tune_page
 from cbench.harness.report.compare_page import compare_page
 from cbench.harness.report.history_page import history_page
 from cbench.harness.report.page import Page
+from cbench.harness.report.plan_page import plan_page
 from cbench.harness.report.sweep_page import sweep_page
 from cbench.harness.results.studies import Study
 
@@ -14,6 +15,7 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "sweep": sweep_page,
     "capacity": capacity_page,
     "tune": tune_page,
+    "plan": plan_page,
     "compare": compare_page,
     "history": history_page,
 }

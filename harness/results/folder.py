@@ -93,6 +93,18 @@ class AdviceResult(Struct):
     was_tested: bool = True
 
 
+class Prediction(Struct):
+    """What a simulated run said of this one."""
+
+    folder: str
+    met: bool | None
+    attainment: float | None
+    sent_per_s: float | None
+    output_tokens_per_s: float | None
+    latency_ms: dict[str, dict[str, float | None]]  # by latency, then by mean, p50, p95 and p99
+    error_band: dict[str, tuple[float, float]]  # of real / simulated, by latency
+
+
 class RunInfo(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
@@ -109,6 +121,7 @@ class RunInfo(Struct, kw_only=True):
     starved_after_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None
     advice: AdviceResult | None = None
+    prediction: Prediction | None = None
     warnings: list[RunWarning] = field(default_factory=list, name="notices")
     tags: dict[str, str] = {}
     study: StudyLink | None = None

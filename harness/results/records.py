@@ -61,13 +61,17 @@ class Record(Struct, array_like=True, gc=False):
     buffered: bool = False  # its tokens arrived together, so it has no TPOT and no ITL
     resent: bool = False  # a reused connection closed with no response, and the request was sent again
     hidden_reasoning_tokens: int = 0  # in the server's usage, but not streamed
+    session: int | None = None  # within its class
+    session_turns: int | None = None  # of the whole session, of which the run may have sent only some
 
 
 def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
     stream = request.stream
     asked = request.prompt_tokens + (earlier_tokens if request.turn else stream.prefix_tokens)
     key = (stream.name, request.index, request.turn)
-    return Record(*key, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
+    record = Record(*key, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
+    record.session, record.session_turns = request.named_session or (None, None)
+    return record
 
 
 class RecordBatch(Struct, omit_defaults=True):

@@ -47,8 +47,11 @@ _RECORD_COLUMNS = {
     "buffered": pa.bool_(),
     "resent": pa.bool_(),
     "hidden_reasoning_tokens": _INT,
+    "session": _INT,
+    "session_turns": _INT,
 }
 _DEFAULTS_FOR_0_1 = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0}
+_SESSION_COLUMNS = ("session", "session_turns")
 _PREEMPTION_COLUMNS = dict.fromkeys(("preempted_at_s", "resumed_at_s"), pa.list_(_TIME))
 _SERVER_COLUMNS = {
     name: _TIME if name.endswith("_s") else _INT
@@ -209,10 +212,12 @@ def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table
 def _frame(table: pa.Table) -> pd.DataFrame:
     """Counts that may be unknown are floats here, so that NaN can stand for null."""
     frame = table.to_pandas()
-    for name, default in (dict.fromkeys(_PREEMPTION_COLUMNS) | _DEFAULTS_FOR_0_1).items():
+    for name, default in (dict.fromkeys((*_PREEMPTION_COLUMNS, *_SESSION_COLUMNS)) | _DEFAULTS_FOR_0_1).items():
         if name not in frame:  # cbench 0.1 did not record them
             frame[name] = default
-    return frame.astype(dict.fromkeys([*_SERVER_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float))
+    return frame.astype(
+        dict.fromkeys([*_SERVER_COLUMNS, *_SESSION_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float)
+    )
 
 
 def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:

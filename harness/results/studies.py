@@ -1,8 +1,9 @@
-"""The content of sweep.json, capacity.json, tune.json, compare.json and history.json.
+"""The content of sweep.json, capacity.json, tune.json, plan.json, compare.json and history.json.
 
 Every field that a release adds has a default, so that older files still decode.
 """
 
+import math
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -12,7 +13,7 @@ from msgspec import Struct, field
 from cbench.harness.errors import BadInput
 from cbench.harness.results.config import Contract, RunConfig, Setting, config_from_contract
 from cbench.harness.results.folder import FORMAT_VERSION, RunWarning, read_json
-from cbench.harness.results.summary import SteadyState
+from cbench.harness.results.summary import PredictionError, SteadyState
 
 StudyStatus = Literal["complete", "interrupted", "failed"]
 RankedBy = Literal["goodput", "throughput", "capacity"]
@@ -172,6 +173,85 @@ class TuneResult(LoadStudy, kw_only=True):
     runs: int = 0
 
 
+class LimitValue(Struct):
+    traffic_class: str
+    name: str  # such as p99_ttft
+    limit_ms: float
+    value_ms: float | None  # None if failures reach this percentile
+
+    @property
+    def ratio(self) -> float:
+        return math.inf if self.value_ms is None else self.value_ms / self.limit_ms
+
+
+PlanOutcome = Literal["best", "costlier", "misses_slo", "too_slow", "pruned", "does_not_fit"]
+
+
+class PlanCandidate(Struct, kw_only=True):
+    gpu: str  # as --simulate takes it
+    label: str  # of its type of replica
+    tp: int
+    replicas: int | None  # None where no number would do; a lower bound where arithmetic pruned it
+    gpus: int | None
+    settings: dict[str, Setting]  # those that the search chose
+    options: list[str]  # all but --tp and --replicas, as command-line words
+    cost_per_hour: float | None
+    cost_per_million_output_tokens: float | None = None
+    outcome: PlanOutcome
+    reason: str  # why it lost
+    met: bool | None = None  # None if it was not simulated
+    slo_scale: float | None = None
+    limits: list[LimitValue] = []
+
+
+class Headroom(Struct):
+    fraction: float  # of the planned load
+    load: float  # the highest that passed
+    limiting: str | None  # the limit that breaks first; None if no load that was tried failed
+    limiting_class: str | None
+
+
+class SlowEnd(Struct):
+    """The fleet that the slow end of the error band takes."""
+
+    tpot_factor: float
+    ttft_factor: float
+    replicas: int | None
+    cost_per_hour: float | None
+    reason: str | None  # why no number of replicas will do
+
+
+class ReplicaLost(Struct):
+    met: bool  # by the replicas that are left
+    reason: str | None
+    replicas: int  # how many it takes to survive the loss
+    cost_per_hour: float | None
+
+
+class Plan(PlanCandidate, kw_only=True):
+    command: str  # starts one replica
+    verify_command: str
+    fresh_seeds: int  # it passed on all of them; 0 for a trace, which has one schedule
+    requests: int  # in each of those runs
+    headroom: Headroom
+    slow_end: SlowEnd | None  # None without an error band
+    replica_lost: ReplicaLost
+    folder: str  # of a simulated run of the whole fleet
+
+
+class PlanResult(LoadStudy, kw_only=True):
+    kind = "plan"
+    search: Literal["rate", "concurrency"]
+    load: float  # arrivals a second, or users
+    requests_per_s: float | None
+    ranked_by: Literal["cost", "gpus"]
+    max_gpus: int
+    best: Plan | None
+    candidates: list[PlanCandidate]
+    prediction_error: PredictionError | None = None  # of the best
+    runs: int = 0
+
+
 class MetricChange(Struct, kw_only=True):
     """`low` and `high` bound the difference, b - a."""
 
@@ -276,7 +356,7 @@ class HistoryResult(Study, kw_only=True):
 
 
 STUDIES: dict[str, type[Study]] = {
-    study.kind: study for study in (SweepResult, CapacityResult, TuneResult, CompareResult, HistoryResult)
+    study.kind: study for study in (SweepResult, CapacityResult, TuneResult, PlanResult, CompareResult, HistoryResult)
 }
 
 

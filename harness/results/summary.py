@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from cbench.harness.results.config import Contract, RunConfig
-from cbench.harness.results.folder import FORMAT_VERSION, Advice, RunWarning, Status
+from cbench.harness.results.folder import FORMAT_VERSION, Advice, Prediction, RunWarning, Status
 
 
 class Interval(NamedTuple):
@@ -96,6 +96,15 @@ class RunSlo(SloResult, kw_only=True):
     too_close_to_call: bool | None = None  # a simulated verdict would flip within the error band
 
 
+class SessionStats(Struct):
+    """The times are of the whole sessions: those whose every turn was sent and succeeded."""
+
+    started: int
+    whole: int
+    time_ms: LatencyStats  # from the first turn's arrival to the last token of the last
+    waiting_ms: LatencyStats  # the sum of its turns' E2E, so without the pauses between them
+
+
 class GroupSummary(Struct, kw_only=True):
     """Of any group of requests."""
 
@@ -107,6 +116,7 @@ class GroupSummary(Struct, kw_only=True):
 class ClassSummary(GroupSummary, kw_only=True):
     slo: ClassSlo
     intervals: dict[str, Interval] = {}
+    sessions: SessionStats | None = None
 
 
 class ReplicaSummary(GroupSummary, kw_only=True):
@@ -190,6 +200,7 @@ class Summary(GroupSummary, kw_only=True):
     contract: Contract
     slo: RunSlo
     steady_state: SteadyState | None
+    sessions: SessionStats | None = None
     engine: EngineStats
     client: ClientStats
     classes: dict[str, ClassSummary]
@@ -199,6 +210,7 @@ class Summary(GroupSummary, kw_only=True):
     by_prompt_length: list[PromptLengthBucket]
     intervals: dict[str, Interval]
     prediction_error: PredictionError | None = None
+    prediction: Prediction | None = None  # with --verify
     errors: list[ErrorGroup]
     causes: list[Cause] | None
     evidence: list[str] = []

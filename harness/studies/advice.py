@@ -54,11 +54,11 @@ def find_advice(
     num_requests = max(int(len(run.requests) * search_s / _PLANNED_REPLAYS / whole_s), _MIN_REPLAYED_REQUESTS)
     is_whole = num_requests > 0.7 * len(run.requests)
     part = schedule if is_whole else worst_part(schedule, metrics, num_requests)
-    search = AdviceSearch(run, part, machines, max_kv_tokens)
+    search = AdviceSearch(run, workload, part, machines, max_kv_tokens)
     search.deadline = began + budget_s
     baseline = search.test({})
     if baseline is not None and baseline.met and not is_whole:  # the queue took longer than that to build up
-        search, is_whole, search_s = AdviceSearch(run, schedule, machines, max_kv_tokens), True, budget_s
+        search, is_whole, search_s = AdviceSearch(run, workload, schedule, machines, max_kv_tokens), True, budget_s
         search.deadline = began + 2 * budget_s
         baseline = search.test({})
     if baseline is None:
@@ -77,7 +77,7 @@ def find_advice(
     if result.met:
         best, result = search.simplify(best, result)
     if best and not is_whole:
-        search = AdviceSearch(run, schedule, machines, max_kv_tokens)
+        search = AdviceSearch(run, workload, schedule, machines, max_kv_tokens)
         confirmed = search.test(best)
         assert confirmed
         search.deadline = began + budget_s

@@ -10,9 +10,11 @@ from cbench.engine.sim.machine import Machine
 from cbench.harness.errors import BadInput
 from cbench.harness.results.config import Setting
 from cbench.harness.results.run import Run
+from cbench.harness.studies.policies import priority_settings, useful_policies
 from cbench.harness.studies.replay import MachineFactory, Replay, replay
 from cbench.harness.studies.server_flags import runtime_has
 from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.spec.workload import Workload
 
 Changes = dict[str, Setting]  # engine options, and workload keys such as classes.1.priority
 _ENOUGH_SLO_SCALE = 0.8  # advice that leaves a fifth of each limit to spare ends the search
@@ -23,8 +25,10 @@ _DECODE_LATENCIES = {"tpot", "itl", "max_itl"}
 
 
 class AdviceSearch:
-    def __init__(self, run: Run, schedule: Schedule, machines: MachineFactory, max_kv_tokens: int) -> None:
-        self.run, self.schedule = run, schedule
+    def __init__(
+        self, run: Run, workload: Workload, schedule: Schedule, machines: MachineFactory, max_kv_tokens: int
+    ) -> None:
+        self.run, self._workload, self.schedule = run, workload, schedule
         self.deadline = math.inf  # in the process's CPU time
         self.replays: dict[frozenset[tuple[str, Setting]], Replay | None] = {}
         self._machines, self._max_kv_tokens = machines, max_kv_tokens
@@ -126,24 +130,12 @@ class AdviceSearch:
         return self._without_no_ops(changes)
 
     def _policies(self, machine: Machine) -> Iterator[Changes]:
-        streams = self.schedule.measured
-        has_priorities = len({stream.priority or 0 for stream in streams}) > 1
-        if has_priorities:
-            yield {"policy": "priority"}
-        if len({stream.tenant or stream.name for stream in streams}) > 1:
-            yield {"policy": "fair"}
-        if any(stream.deadline_s for stream in streams):
-            yield {"policy": "deadline"}
-        if machine.options.policy != "fcfs":
-            yield {"policy": "fcfs"}
-        # The class with the tightest limit on its wait goes first.
-        limits = [
-            min(info.goodput_limits_s.get(name, math.inf) for name in ("ttft", "e2e"))
-            for info in self.run.info.classes.values()
-        ]
-        if len(set(limits)) > 1 and not has_priorities:
-            ranks = [sorted(set(limits)).index(limit) + (streams[0].priority or 0) for limit in limits]
-            priorities = {f"classes.{i}.priority": rank for i, rank in enumerate(ranks) if rank > min(ranks)}
+        """Those that need no change to the workload come first."""
+        priorities = priority_settings(self._workload)
+        for policy in useful_policies(self._workload):
+            if policy != machine.options.policy and not (policy == "priority" and priorities):
+                yield {"policy": policy}
+        if priorities:
             yield {"policy": "priority", **priorities}
 
     def _machine(self, changes: Changes) -> Machine | None:

@@ -26,7 +26,6 @@ from cbench.harness.studies.run_config import RunOptions
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
-from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.units import MAX_RATE
 from cbench.harness.workload.spec.workload import Workload
 
@@ -323,10 +322,7 @@ class CapacitySearch:
         classes = {traffic.name: traffic for traffic in workload.all_classes() if traffic.slo}
         traffic = classes.get(failed.verdict.traffic_class or "") or next(iter(classes.values()))
         count = _IDLE_SIMULATED_REQUESTS if self._target.simulated else _IDLE_REQUESTS
-        turns = traffic.turns and traffic.turns.model_copy(update={"think": 0.0})
-        alone = traffic.model_copy(update={"arrival": Arrival(concurrency=1), "turns": turns})
-        length = {"requests": count, "duration": None, "min_requests": None, "max_concurrency": None}
-        idle = workload.model_copy(update=length | {"classes": [alone]})
+        idle = self._levels.one_at_a_time(traffic, count)
         spec = self._spec_for(idle, f"{len(self.probes) + 1:02}-idle", "One request at a time")
         verdict = judge_load([self._run(spec, None)[0]], steady_only=False)
         if verdict.passed or not verdict.significant:

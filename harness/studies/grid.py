@@ -56,12 +56,17 @@ def split_axes(options: StudyOptions, vary: Sequence[str]) -> tuple[StudyOptions
         lists = lists or {name: str(given[name]) for name in _LOAD_AXES if given[name] is not None}
     if not lists:
         raise BadInput("there is nothing to sweep; give a list like --token-budget 128,512 or --rate 1,2,4")
-    axes = {name: list(dict.fromkeys(value.strip() for value in text.split(","))) for name, text in lists.items()}
-    if empty := [name for name, values in axes.items() if "" in values]:
-        raise BadInput(f"{flag(empty[0])} has an empty entry in its list; remove the spare comma")
+    axes = {name: split_list(name, text) for name, text in lists.items()}
     settings = {name: value for name, value in options.settings.items() if name not in axes}
     overrides = replace(options.overrides, **dict.fromkeys(_OVERRIDES & axes.keys()))
     return replace(options, settings=settings, overrides=overrides), axes
+
+
+def split_list(option: str, text: str) -> list[str]:
+    values = list(dict.fromkeys(value.strip() for value in text.split(",")))
+    if "" in values:
+        raise BadInput(f"{flag(option)} has an empty entry in its list; remove the spare comma")
+    return values
 
 
 def budget_ladder(workload: Workload) -> list[str]:

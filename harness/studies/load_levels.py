@@ -7,6 +7,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.studies.run_config import period_s, session_think_s
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 Search = Literal["rate", "concurrency"]
@@ -87,6 +88,13 @@ class LoadLevels:
             else:
                 length = {}
         return workload.model_copy(update=length | {"seed": seed})
+
+    def one_at_a_time(self, traffic: TrafficClass, requests: int) -> Workload:
+        """One class with no queueing, and so with the lowest latencies that it can have."""
+        turns = traffic.turns and traffic.turns.model_copy(update={"think": 0.0})
+        alone = traffic.model_copy(update={"arrival": Arrival(concurrency=1), "turns": turns})
+        length = {"requests": requests, "duration": None, "min_requests": None, "max_concurrency": None, "warmup": None}
+        return self.workload.model_copy(update=length | {"classes": [alone]})
 
 
 def _is_stationary(traffic: TrafficClass) -> bool:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from cbench._checkout import child_environment, module_command
 from cbench._processes import describe_exit
@@ -30,14 +30,50 @@ from cbench.harness.targets.base import Target
 Value = TypeVar("Value")
 
 
+class Workers:
+    """Processes that start when they are first needed, and serve every batch of tasks until the block ends."""
+
+    def __init__(self, count: int | None, ray: str | None = None) -> None:
+        self._ray, self._stopped = ray, threading.Event()
+        self._processes: list[subprocess.Popen[bytes] | None] = [None] * (count or os.cpu_count() or 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        for process in filter(None, self._processes):
+            process.kill()
+            process.wait()
+
+    def run(self, tasks: Sequence[Callable[[], Value]]) -> Iterator[tuple[int, Value | CbenchError]]:
+        """Each task's index and its value or error, as they end. Tasks must be picklable."""
+        if self._ray:
+            return _on_ray(tasks, self._ray)
+        if min(len(self._processes), len(tasks)) <= 1:
+            return enumerate(map(_attempt, tasks))
+        todo, done = iter(list(enumerate(tasks))), queue.SimpleQueue[tuple[int, Value | CbenchError]]()
+
+        def feed(slot: int) -> None:
+            for index, task in todo:
+                if self._stopped.is_set():
+                    return
+                process = self._processes[slot]
+                if process is None or process.poll() is not None:
+                    process = self._processes[slot] = _start_worker()
+                done.put((index, _call(process, task)))
+
+        threads = [threading.Thread(target=feed, args=[slot], daemon=True) for slot in range(len(self._processes))]
+        for thread in threads[: len(tasks)]:
+            thread.start()
+        return (done.get() for _ in tasks)
+
+
 def run_tasks(
     tasks: Sequence[Callable[[], Value]], workers: int | None, ray: str | None = None
 ) -> Iterator[tuple[int, Value | CbenchError]]:
-    """Each task's index and its value or error, as they end. Tasks must be picklable."""
-    workers = min(workers or os.cpu_count() or 1, len(tasks))
-    if ray:
-        return _on_ray(tasks, ray)
-    return enumerate(map(_attempt, tasks)) if workers <= 1 else _on_processes(tasks, workers)
+    with Workers(workers, ray) as pool:
+        yield from pool.run(tasks)
 
 
 def measure_all(
@@ -84,33 +120,6 @@ def _on_ray(tasks: Sequence[Callable[[], Value]], address: str) -> Iterator[tupl
         except ray.exceptions.RayError as error:
             outcome = CbenchError(f"its Ray worker was lost: {str(error).strip().splitlines()[-1]}")
         yield pending.pop(done), outcome
-
-
-def _on_processes(tasks: Sequence[Callable[[], Value]], workers: int) -> Iterator[tuple[int, Value | CbenchError]]:
-    todo, done = iter(list(enumerate(tasks))), queue.SimpleQueue[tuple[int, Value | CbenchError]]()
-    processes: list[subprocess.Popen[bytes]] = []
-    stopped = threading.Event()
-
-    def feed_one_worker() -> None:
-        process = None
-        for index, task in todo:
-            if stopped.is_set():
-                return
-            if process is None or process.poll() is not None:
-                process = _start_worker()
-                processes.append(process)
-            done.put((index, _call(process, task)))
-
-    for _ in range(workers):
-        threading.Thread(target=feed_one_worker, daemon=True).start()
-    try:
-        for _ in tasks:
-            yield done.get()
-    finally:
-        stopped.set()
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 def _start_worker() -> "subprocess.Popen[bytes]":

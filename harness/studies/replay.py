@@ -179,5 +179,6 @@ def _between(stream: RequestStream, start_s: float, end_s: float) -> RequestStre
         think_s=None if stream.think_s is None else stream.think_s[rows],
         prefix_groups=None if stream.prefix_groups is None else stream.prefix_groups[first:end],
         cancels=None if stream.cancels is None else stream.cancels[rows],
+        session_labels=stream.session_labels and stream.session_labels.take(rows),
         blocks=stream.blocks and stream.blocks.take(rows),
     )

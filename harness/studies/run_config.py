@@ -9,12 +9,24 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize, seconds
+from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILES
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.workload import parsed
 from cbench.harness.results.config import Contract, RunConfig, TargetConfig
-from cbench.harness.results.folder import ClassInfo, PercentileLimit, RunInfo, RunWarning
+from cbench.harness.results.folder import (
+    SUMMARY,
+    ClassInfo,
+    PercentileLimit,
+    Prediction,
+    RunInfo,
+    RunWarning,
+    read_info,
+    read_json,
+)
 from cbench.harness.results.studies import ProbeResult
+from cbench.harness.results.summary import Summary
 from cbench.harness.studies.probe import probe_warnings
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
@@ -29,12 +41,34 @@ class RunOptions:
     gpus: int | None = None  # behind a URL
     probe: ProbeResult | None = None
     tags: dict[str, str] = field(default_factory=dict)
+    prediction: Prediction | None = None
 
 
 def run_options(options: StudyOptions) -> RunOptions:
     starved_after = options.source.starved_after
     starved_after_s = parsed("--starved-after", starved_after, parse_duration) if starved_after else None
-    return RunOptions(options.source.same_prompts, starved_after_s, options.target.gpus, tags=options.source.tags())
+    source = options.source
+    prediction = _read_prediction(source.verify) if source.verify else None
+    return RunOptions(source.same_prompts, starved_after_s, options.target.gpus, None, source.tags(), prediction)
+
+
+def _read_prediction(folder: Path) -> Prediction:
+    if not read_info(folder).config.target.simulated:
+        raise BadInput(f"--verify {folder} was measured, not simulated; repeat it with --like, and use cbench compare")
+    try:
+        summary = msgspec.convert(read_json(folder / SUMMARY), Summary)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"--verify {folder} has an old or damaged summary; run cbench report {folder}") from error
+    statistics, band = ("mean", *PERCENTILES), summary.prediction_error
+    return Prediction(
+        folder=str(folder),
+        met=summary.slo.met,
+        attainment=summary.slo.attainment,
+        sent_per_s=summary.client.achieved_rate_per_s,
+        output_tokens_per_s=summary.throughput.output_tokens_per_s,
+        latency_ms={name: {s: summary.latency_ms[name].at(s) for s in statistics} for name in HEADLINE_LATENCIES},
+        error_band=msgspec.structs.asdict(band) if band else {},
+    )
 
 
 def cbench_version() -> str:
@@ -59,6 +93,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
         concurrency=sum(stream.concurrency for stream in schedule.measured) or None,
         starved_after_s=options.starved_after_s,
         tags=options.tags,
+        prediction=options.prediction,
         warnings=warnings + (probe_warnings(options.probe) if options.probe else []),
     )
 

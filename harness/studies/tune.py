@@ -1,13 +1,11 @@
 """`cbench tune`: the engine options with the highest capacity, with no grid given."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import as_flags, option_words
-from cbench.harness.metrics import LATENCIES
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, TunedSettings, TuneResult
@@ -16,16 +14,16 @@ from cbench.harness.studies.load_levels import LoadLevels
 from cbench.harness.studies.output import write_study
 from cbench.harness.studies.parallel import run_tasks
 from cbench.harness.studies.point_capacity import calibrated_choice
+from cbench.harness.studies.policies import describe_priorities, priority_settings, with_implied_priorities
 from cbench.harness.studies.probe import probe_warnings, resolve, run_probe
 from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run import require_slo
 from cbench.harness.studies.run_config import RunOptions, run_options
-from cbench.harness.studies.server_flags import server_flag
+from cbench.harness.studies.server_flags import missing_flags, server_words
 from cbench.harness.studies.tune_search import Settings, TuneSearch
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import sample_schedule
-from cbench.harness.workload.spec.slo import limit_metric
-from cbench.harness.workload.spec.workload import TrafficClass, Workload
+from cbench.harness.workload.spec.workload import Workload
 
 _START_FRACTION = 0.7  # of the saturated rate
 
@@ -51,9 +49,7 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
         probe = run_probe(target, workload, progress.log, saturate=True)
     workload, probe = resolve(workload, probe, simulated=True)
     probe.rates.clear()  # the search sets its own rates
-    priorities = _implied_priorities(workload)  # only the priority policy reads them
-    if priorities:
-        workload = workload.with_classes(lambda traffic: {"priority": priorities[traffic.name]})
+    declared, workload = workload, with_implied_priorities(workload)  # only the priority policy reads them
     with_probe = replace(run_options(options), probe=probe)
     search = TuneSearch(choice, LoadLevels(workload), with_probe, progress)
     search.run(_START_FRACTION * (probe.saturated_rate_per_s or 1))
@@ -76,10 +72,9 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
     if best is not default and (best.rate_per_s or 0) <= (default.rate_per_s or 0):
         notes.append(f"On other seeds {as_flags(best.settings)} did no better than the defaults, so they stay.")
         best = default
-    if priorities and best.settings.get("policy") == "priority":
-        best.options += option_words({f"classes.{i}.priority": p for i, p in enumerate(priorities.values()) if p})
-        ranks = ", ".join(f"{name} {priority}" for name, priority in priorities.items())
-        notes.append(f"This needs each request to carry its class's priority, lowest first: {ranks}.")
+    if best.settings.get("policy") == "priority":
+        best.options += option_words(priority_settings(declared))
+        notes.append(describe_priorities(declared))
     shown = confirmed[best.folder or "best"]
     result = TuneResult(
         name=workload.name,
@@ -112,8 +107,8 @@ def _tuned(settings: Settings, capacity: CapacityResult, folder: str) -> TunedSe
     return TunedSettings(
         settings=dict(settings),
         options=option_words(settings),
-        vllm_options=_server_words(settings, "vllm"),
-        sglang_options=_server_words(settings, "sglang"),
+        vllm_options=server_words("vllm", settings),
+        sglang_options=server_words("sglang", settings),
         rate_per_s=capacity.rate_per_s,
         interval=capacity.interval,
         limiting=capacity.limiting,
@@ -121,28 +116,6 @@ def _tuned(settings: Settings, capacity: CapacityResult, folder: str) -> TunedSe
     )
 
 
-def _implied_priorities(workload: Workload) -> dict[str, int]:
-    """For classes that declare none: the one with the tightest limit on its wait goes first."""
-
-    def wait_limit_s(traffic: TrafficClass) -> float:
-        limits = traffic.slo.all_limits if traffic.slo else {}
-        waits = (limit for key, limit in limits.items() if LATENCIES[limit_metric(key)].includes_queue)
-        return min((limit for limit in waits if isinstance(limit, float)), default=math.inf)
-
-    classes = workload.all_classes()
-    ranked = sorted({wait_limit_s(traffic) for traffic in classes})
-    if len(ranked) < 2 or any(traffic.priority for traffic in classes):
-        return {}
-    return {traffic.name: ranked.index(wait_limit_s(traffic)) for traffic in classes}
-
-
-def _server_words(settings: Settings, server: str) -> list[str]:
-    return " ".join(server_flag(server, name, value) or "" for name, value in settings.items()).split()
-
-
 def _missing_flags(best: TunedSettings) -> list[str]:
-    notes = []
-    for server, label in (("vllm", "vLLM"), ("sglang", "SGLang")):
-        if missing := {name: v for name, v in best.settings.items() if server_flag(server, name, v) is None}:
-            notes.append(f"{label} has no flag for {as_flags(missing)}; --runtime {server} searches only what it has.")
-    return notes
+    missing = {server: missing_flags(server, best.settings) for server in ("vllm", "sglang")}
+    return [f"{text}; --runtime {server} searches only what it has." for server, text in missing.items() if text]

@@ -5,7 +5,6 @@ its own capacity found.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cbench.harness.errors import BadInput
@@ -15,6 +14,7 @@ from cbench.harness.results.studies import TuneCandidate
 from cbench.harness.studies.capacity_search import CapacitySearch
 from cbench.harness.studies.load_levels import LoadLevels
 from cbench.harness.studies.point_capacity import paired_options
+from cbench.harness.studies.policies import useful_policies
 from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run_config import RunOptions
 from cbench.harness.studies.server_flags import runtime_has
@@ -169,20 +169,9 @@ def _key(settings: Settings) -> str:
 
 def _categorical_choices(levels: LoadLevels, engine: Settings, fixed: Settings) -> dict[str, list[Setting]]:
     """Only the policies that the workload gives something to go on, and only what the simulated server has."""
-    classes = levels.workload.all_classes()
-
-    def policies() -> Iterator[str]:
-        yield "fcfs"
-        if len({traffic.priority or 0 for traffic in classes}) > 1:
-            yield "priority"
-        if len({traffic.tenant or traffic.name for traffic in classes}) > 1:
-            yield "fair"
-        if any(traffic.deadline for traffic in classes):
-            yield "deadline"
-
     choices: dict[str, list[Setting]] = {
         "batching": ["continuous"],
-        "policy": list(policies()),
+        "policy": [*useful_policies(levels.workload)],
         "prefill": ["chunked", "whole", "first"],
         "on_full": ["recompute", "swap", "wait"],
     }

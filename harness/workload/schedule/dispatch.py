@@ -54,6 +54,13 @@ class WorkloadRequest:
         return self.stream.cancels is not None and bool(self.stream.cancels[self.row])
 
     @property
+    def named_session(self) -> tuple[int, int] | None:
+        """Its session, and how many turns that has in all. None in a class that has no sessions."""
+        if labels := self.stream.session_labels:
+            return int(labels.ids[self.row]), int(labels.turns[self.row])
+        return None if self.stream.session_starts is None else (self.session, self.turns)
+
+    @property
     def has_next_turn(self) -> bool:
         return self.turn + 1 < self.turns
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cbench.harness.arrays import Floats, Ints, Mask
-from cbench.harness.workload.traces.rows import Conversation, HashIds
+from cbench.harness.workload.traces.rows import Conversation, HashIds, SessionLabels
 
 
 class ConcurrencyLimit(NamedTuple):
@@ -30,6 +30,7 @@ class RequestStream:
     arrivals: Floats | None = None  # for each session
     session_starts: Ints | None = None  # each session's first row, then the number of rows; None if each has one row
     think_s: Floats | None = None  # the pause before each later turn
+    session_labels: SessionLabels | None = None  # in place of those two, where each turn has its own arrival
     adds_history: bool = True  # a later turn carries the earlier prompts and responses
     concurrency: int = 0
     user_think_s: float = 0.0  # a closed loop's pause between sessions

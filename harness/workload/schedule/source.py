@@ -61,6 +61,7 @@ class RequestSource:
             outputs,
             concurrency_limit=ConcurrencyLimit(traffic.name, cap) if cap else None,
             blocks=rows.blocks if rows else None,
+            session_labels=rows.session_labels if rows and not self.arrival and not traffic.turns else None,
             texts=rows.texts if rows else None,
             messages=rows.messages if rows else None,
             verbatim=bool(traffic.prompts and traffic.prompts.vllm_dataset),

@@ -56,6 +56,7 @@ class Columns(SpecModel):
     input_length: Name | None = None
     output_length: Name | None = None
     prompt: Name | None = None
+    session: Name | None = Field(None, description="Rows with the same value are the turns of one session.")
 
 
 class TraceConfig(SpecModel):

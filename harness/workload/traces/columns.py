@@ -14,7 +14,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
 from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.conversations import NESTING_KEYS, Omissions, flatten, read_prompt
-from cbench.harness.workload.traces.formats import TraceLayout, recognise
+from cbench.harness.workload.traces.formats import TraceLayout, missing_columns, recognise
 from cbench.harness.workload.traces.rows import Conversation
 
 MAX_ROWS = 50_000_000
@@ -35,9 +35,12 @@ class TraceTable:
 
 
 def unknown_columns(names: Iterable[str], trace: TraceConfig) -> BadInput:
+    names = list(names)
     listed = ", ".join(names)[:200]
     if not listed:
         return BadInput(f"{trace.path} has no rows; a trace has the columns timestamp, input_length and output_length")
+    if missing := missing_columns(names, trace.columns):
+        return BadInput(f"{trace.path} has no column {missing[0]}, which trace.columns names; it has {listed}")
     return BadInput(
         f"{trace.path}: its columns ({listed}) match no trace format; name them timestamp, input_length and "
         "output_length, or prompt, or map each like --set trace.columns.input_length=NAME"

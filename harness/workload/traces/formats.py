@@ -96,5 +96,9 @@ def recognise(names: Sequence[str], chosen: Columns | None) -> TraceLayout | Non
     )
 
 
+def missing_columns(names: Sequence[str], chosen: Columns | None) -> list[str]:
+    return [name for _, name in chosen or () if name and _bare(name) not in map(_bare, names)]
+
+
 def _bare(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())

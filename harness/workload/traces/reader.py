@@ -23,7 +23,7 @@ from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.cells import is_text, read_delays, read_lengths, read_times
 from cbench.harness.workload.traces.columns import TraceTable
 from cbench.harness.workload.traces.encoding import first_undecodable_line
-from cbench.harness.workload.traces.rows import HashIds, TraceRows
+from cbench.harness.workload.traces.rows import HashIds, SessionLabels, TraceRows
 from cbench.harness.workload.traces.tables import read_table
 
 CHARACTERS_PER_TOKEN = 4
@@ -98,6 +98,13 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         blocks=_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
         think_s=think_s,
     )
+    if sessions is not None and think_s is None:
+        rows, sessions = (
+            replace(
+                rows, session_labels=SessionLabels(sessions, np.bincount(sessions, keep).astype(np.int64)[sessions])
+            ),
+            None,
+        )
     if sessions is None:
         return rows if keep.all() else rows.take(np.flatnonzero(keep))
     order = np.flatnonzero(keep)[np.argsort(sessions[keep], kind="stable")]
@@ -124,24 +131,33 @@ def _lengths(table: TraceTable, count_role: str, text_role: str, trace: TraceCon
 def _timing(
     table: TraceTable, trace: TraceConfig, notes: list[str]
 ) -> tuple[Floats | None, Ints | None, Floats | None]:
-    """Each row's arrival time and, for a file of sessions, its session's number and the pause before it."""
+    """Each row's arrival time and, for a file of sessions, its session's number.
+
+    Unless every turn has its own time, there is also the pause before each.
+    """
     columns = table.columns
     times = read_times(table, trace, notes) if "timestamp" in columns else None
-    if times is not None and np.isfinite(times).all():
-        table.omitted.fields |= {table.layout.columns[role]: None for role in ("session", "delay") if role in columns}
-        return times, None, None
+    sessions = _session_numbers(columns["session"]) if "session" in columns else None
+    count = pluralize(0 if sessions is None else int(sessions.max()) + 1, "session")
+    is_named = bool(trace.columns and trace.columns.session)
+    has_turns = "delay" in columns or "prompt" in columns or is_named
+    num_timed = 0 if times is None else int(np.isfinite(times).sum())
+    # With no delays and more times than sessions, a row with no time is a fault and not a later turn.
+    has_faults = sessions is not None and num_timed > sessions.max() + 1 and not {"delay", "prompt"} & columns.keys()
+    if times is not None and (num_timed == len(times) or has_faults):
+        unused = ["delay"] if sessions is not None else ["session", "delay"]
+        table.omitted.fields |= {table.layout.columns[role]: None for role in unused if role in columns}
+        notes += [] if sessions is None else [f"its rows are the turns of {count}, and each is sent at its own time"]
+        return times, sessions, None
     delays = np.nan_to_num(read_delays(table, trace, notes), posinf=0).clip(0) if "delay" in columns else None
-    if "session" in columns and (delays is not None or "prompt" in columns):
-        names = [name or (row,) for row, name in enumerate(columns["session"].cast(pa.string()).to_pylist())]
-        first_rows: dict[object, int] = {}
-        sessions = np.array([first_rows.setdefault(name, row) for row, name in enumerate(names)])
-        if len(first_rows) < len(names):
-            notes.append(f"its rows are the turns of {pluralize(len(first_rows), 'session')}")
-            return (
-                None if times is None else times[sessions],
-                sessions,
-                np.zeros(len(names)) if delays is None else delays,
-            )
+    if sessions is not None and has_turns:
+        notes.append(f"its rows are the turns of {count}")
+        first_rows = np.unique(sessions, return_index=True)[1][sessions]
+        return (
+            None if times is None else times[first_rows],
+            sessions,
+            np.zeros(len(sessions)) if delays is None else delays,
+        )
     if "session" in columns:
         table.omitted.fields[table.layout.columns["session"]] = None
     if delays is None:
@@ -151,6 +167,15 @@ def _timing(
     elapsed = np.where(np.isfinite(stated), 0, delays).cumsum()
     last_stated = np.maximum.accumulate(np.where(np.isfinite(stated), np.arange(len(stated)), 0))
     return np.nan_to_num(stated)[last_stated] + elapsed - elapsed[last_stated], None, None
+
+
+def _session_numbers(cells: pa.ChunkedArray) -> Ints | None:
+    """In order of first appearance. A row with no name is a session of its own. None if no session has two rows."""
+    names = pc.utf8_trim_whitespace(cells.cast(pa.string())).combine_chunks()
+    codes = np.asarray(names.dictionary_encode().indices.fill_null(-1), np.int64)
+    codes = np.where(np.asarray(pc.equal(names, "").fill_null(True)), -1 - np.arange(len(codes)), codes)
+    _, first_rows, inverse = np.unique(codes, return_index=True, return_inverse=True)
+    return first_rows.argsort().argsort()[inverse] if len(first_rows) < len(codes) else None
 
 
 def _without_faults(

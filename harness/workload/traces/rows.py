@@ -27,6 +27,17 @@ class HashIds:
 
 
 @dataclass(frozen=True)
+class SessionLabels:
+    """For each row of a trace whose turns all have their own times: its session, and how many turns that has."""
+
+    ids: Ints
+    turns: Ints
+
+    def take(self, rows: Ints) -> "SessionLabels":
+        return SessionLabels(self.ids[rows], self.turns[rows])
+
+
+@dataclass(frozen=True)
 class TraceRows:
     """A row for each request. The turns of a session are consecutive rows, which all have the session's time."""
 
@@ -38,6 +49,7 @@ class TraceRows:
     blocks: HashIds | None = None
     is_first_turn: Mask | None = None  # None if every row is a session
     think_s: Floats | None = None
+    session_labels: SessionLabels | None = None
     tick_s: float | None = None  # set when the clock is so coarse that many arrivals share a tick
     notes: tuple[str, ...] = ()
 
@@ -74,6 +86,7 @@ class TraceRows:
             texts=self.texts and [self.texts[row] for row in rows.tolist()],
             messages=self.messages and [self.messages[row] for row in rows.tolist()],
             blocks=self.blocks and self.blocks.take(rows),
+            session_labels=self.session_labels and self.session_labels.take(rows),
             is_first_turn=None if self.is_first_turn is None else self.is_first_turn[rows],
             think_s=None if self.think_s is None else self.think_s[rows],
         )

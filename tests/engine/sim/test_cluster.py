@@ -8,6 +8,7 @@ from cbench.engine.sim.cluster import Cluster
 from cbench.engine.sim.machine import find_machine
 from cbench.engine.sim.routers import ROUTERS
 from cbench.harness.targets import simulated
+from tests.support.commands import TINY, serving
 from tests.support.simulations import random_case, run_in_memory
 
 
@@ -75,3 +76,24 @@ def test_a_miss_is_explained_by_its_own_replica_and_gets_advice(cbench):
 
 def test_real_replicas_are_not_pretended(cbench):
     assert "need --simulate" in cbench.run("--model", "tiny", "--random-weights", "--replicas", 2, code=2).err
+
+
+@pytest.mark.slow
+def test_a_simulated_fleet_of_two_has_the_hit_rate_of_two_real_servers(cbench):
+    """Each turn repeats its session's blocks. Rows are sent round-robin, unless a column names their session."""
+    rng, rows = random.Random(0), []
+    for session in range(24):
+        start_s, first_blocks = rng.uniform(0, 6), rng.randint(2, 6)
+        for turn in range(rng.randint(2, 5)):
+            blocks = [100 * session + block for block in range(first_blocks + turn)]
+            lengths = {"input_length": 32 * len(blocks), "output_length": 2, "hash_ids": blocks}
+            rows.append({"timestamp": round(1e3 * (start_s + 1.5 * turn)), "agent": session, **lengths})
+    (path := cbench.home / "agents.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    keys, rates = cbench.trace() | {"trace": {"path": str(path), "time_unit": "ms"}}, {}
+    with serving(*TINY, "--kv-tokens", 32_768) as first, serving(*TINY, "--kv-tokens", 32_768) as second:
+        for router, flags in {"round-robin": (), "prefix": ("--set", "trace.columns.session=agent")}.items():
+            real = cbench.run("--url", first.url, "--url", second.url, *flags, **keys).summary
+            simulated_fleet = cbench.simulate("--replicas", 2, "--router", router, **keys).summary
+            rates[router] = [summary["engine"]["prefix_hit_rate"] for summary in (real, simulated_fleet)]
+    assert all(real == pytest.approx(predicted, abs=0.01) for real, predicted in rates.values())
+    assert rates["prefix"][0] > rates["round-robin"][0] + 0.1

@@ -35,7 +35,7 @@ if not ADDRESS:
         done = subprocess.run(
             [*isolated, *inner], cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=400
         )
-        assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout[-6000:] + done.stderr[-3000:]
+        assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout[-6000:] + done.stderr[-3000:]
 
 else:
 
@@ -75,3 +75,11 @@ else:
             spread = ended(cbench, process)
         assert spread.code == 0, spread.err
         assert spread.json("sweep")["points"] == cbench.run(*flags, command="sweep", **LOAD).json("sweep")["points"]
+
+    def test_a_plan_has_the_candidates_of_a_local_one(cbench):
+        flags, keys = ("--gpu", cbench.profile(), "--max-seqs", 1), {"output_tokens": 1, "slo": {"ttft": "1s"}}
+        with on_ray(cbench, "plan", *flags, **keys) as process:
+            spread = ended(cbench, process)
+        assert spread.code == 0, spread.err
+        local = cbench.run(*flags, command="plan", **LOAD | keys).json("plan")
+        assert local["best"] and spread.json("plan")["candidates"] == local["candidates"]

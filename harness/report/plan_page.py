@@ -1,0 +1,210 @@
+"""A plan's report, for the person who pays: the answer, what it can take, and why the other deployments lost."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from cbench.harness.formatting import UNKNOWN, as_flags, capitalize, dollars, milliseconds, number, percent, pluralize
+from cbench.harness.report import study_tables as shared
+from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
+from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.page import Page, Section
+from cbench.harness.report.run_overview import describe_band, limit_label
+from cbench.harness.results.studies import LimitValue, Plan, PlanCandidate, PlanResult
+
+_MAX_LIMIT_CHARTS = 6
+_STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
+
+
+def plan_page(study: PlanResult) -> Page:
+    tested = [candidate for candidate in study.candidates if candidate.replicas and candidate.met is not None]
+    charts = list(_charts(study, tested))
+    note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
+    sections = [
+        Section("Cost against each limit", charts[1:]),
+        Section("Every candidate", tables=[_candidate_table(study, "Every candidate", study.candidates, note)]),
+        shared.configuration_section(study, "the plan"),
+    ]
+    overview = _plan_overview(study, study.best) if study.best else _no_plan_overview(study)
+    return Page(overview, sections, charts[:1])
+
+
+def _unit(study: PlanResult) -> str:
+    if study.search == "concurrency":
+        return "concurrent users"
+    return "sessions/s" if (study.requests_per_s or 0) > 1.05 * study.load else "requests/s"
+
+
+def _fleet(candidate: PlanCandidate) -> str:
+    if not candidate.replicas:
+        return candidate.label
+    at_least = "at least " if candidate.outcome == "pruned" else ""
+    return f"{at_least}{pluralize(candidate.replicas, 'replica')} of {candidate.label}"
+
+
+def _limit_name(limit: LimitValue, limits: list[LimitValue]) -> str:
+    whose = f"{limit.traffic_class} " if len({other.traffic_class for other in limits}) > 1 else ""
+    return whose + limit_label(limit.name)
+
+
+def _plan_overview(study: PlanResult, best: Plan) -> Overview:
+    price = f"for {dollars(best.cost_per_hour)} an hour" if best.cost_per_hour else "the fewest GPUs"
+    router = best.settings.get("router")
+    checked = f"on all of {best.fresh_seeds} fresh seeds" if best.fresh_seeds else "on the whole trace"
+    band = describe_band(study.prediction_error, study.config.target) if study.config else None
+    tiles = [("GPUs", Cell(number(best.gpus), detail=_fleet(best)))]
+    if best.cost_per_hour:
+        tiles.append(("Cost an hour", Cell(dollars(best.cost_per_hour), detail="at your prices")))
+        tiles.append(
+            ("Million output tokens", Cell(dollars(best.cost_per_million_output_tokens), detail="at this load"))
+        )
+    headroom = f"{'' if best.headroom.limiting else 'over '}{percent(round(best.headroom.fraction, 2))}"
+    tiles.append(("Headroom", Cell(headroom, detail=f"up to {number(best.headroom.load)} {_unit(study)}")))
+    for limit in sorted(best.limits, key=lambda limit: -limit.ratio)[:3]:
+        value = Cell(milliseconds(limit.value_ms), detail=f"limit {milliseconds(limit.limit_ms)}")
+        tiles.append((_limit_name(limit, best.limits), value))
+    return Overview(
+        title=f"{study.name}: plan",
+        subtitle=shared.subtitle(study),
+        verdict=f"Serve {number(study.load)} {_unit(study)} within the SLO on {_fleet(best)}: "
+        f"{pluralize(best.gpus or 0, 'GPU')}, {price}.",
+        tone="good",
+        simulated=True,
+        explanation=sentences(
+            None if best.cost_per_hour else "No prices were given, so deployments are ranked by GPUs; see --price.",
+            f"It needs a {router} router in front." if router else None,
+            f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')}.",
+            _slow_end(best),
+        ),
+        tiles=tiles,
+        warnings=[*study.notes, *filter(None, [band])],
+        tables=[_margin_table(study, best), _type_table(study)],
+        commands=[("Start one replica", best.command), ("Check the prediction on it", best.verify_command)],
+    )
+
+
+def _slow_end(best: Plan) -> str:
+    if best.slow_end is None:
+        return "Its cost profile has no error band, so how far a real server may differ is not known."
+    count, where = best.slow_end.replicas, "At the slow end of the simulator's error band"
+    if count == best.replicas:
+        return f"{where} it is still enough."
+    need = f"it takes {pluralize(count, 'replica')}" if count else "more replicas do not meet the SLO"
+    return f"{where} {need}, so check the prediction before you buy."
+
+
+def _margin_table(study: PlanResult, best: Plan) -> Table:
+    headroom, slow, lost = best.headroom, best.slow_end, best.replica_lost
+    whose = f" of the class {headroom.limiting_class}" if len({v.traffic_class for v in best.limits}) > 1 else ""
+    binds = f"; beyond it, {limit_label(headroom.limiting)}{whose} breaks first" if headroom.limiting else ", or more"
+    as_planned = Cell("as simulated", link=f"{best.folder}/report.html")
+    cases: list[tuple[Cell | str, int | None, float | None, str]] = [
+        (as_planned, best.replicas, best.cost_per_hour, f"enough for {number(headroom.load)} {_unit(study)}{binds}")
+    ]
+    if slow:
+        factors = f"TPOT {slow.tpot_factor:.2f}× and TTFT {slow.ttft_factor:.2f}× the simulated"
+        why = f"{factors}; {slow.reason}" if slow.reason else factors
+        cases.append(("slow end of the error band", slow.replicas, slow.cost_per_hour, why))
+    why = "the others still meet the SLO" if lost.met else f"without a spare, {lost.reason}"
+    cases.append(("one replica lost", lost.replicas, lost.cost_per_hour, why))
+    rows: list[Row] = [
+        [case, number(count), number(count and count * best.tp), *_price(study, cost), why]
+        for case, count, cost, why in cases
+    ]
+    return Table("How many to buy", ["", "replicas", "GPUs", *_price_header(study), "why"], rows, numeric=False)
+
+
+def _price(study: PlanResult, cost: float | None) -> list[str]:
+    return [dollars(cost)] if study.ranked_by == "cost" else []
+
+
+def _price_header(study: PlanResult) -> list[str]:
+    return ["an hour"] if study.ranked_by == "cost" else []
+
+
+def _no_plan_overview(study: PlanResult) -> Overview:
+    limits = [limit for candidate in study.candidates for limit in candidate.limits]
+    lowest: dict[tuple[str, str], tuple[LimitValue, PlanCandidate]] = {}
+    for candidate in study.candidates:
+        for limit in candidate.limits:
+            key = limit.traffic_class, limit.name
+            if key not in lowest or limit.ratio < lowest[key][0].ratio:
+                lowest[key] = limit, candidate
+    out_of_reach = [
+        f"{capitalize(_limit_name(limit, limits))} of {milliseconds(limit.limit_ms)} is out of reach: the best is "
+        f"{milliseconds(limit.value_ms)}, on {_fleet(found)}{'' if found.replicas else ' with one request at a time'}."
+        for limit, found in lowest.values()
+        if limit.ratio > 1 and limit.value_ms is not None
+    ]
+    closest = min((c for c in study.candidates if c.slo_scale), key=lambda c: c.slo_scale or 0, default=None)
+    first = closest or study.candidates[0]
+    is_capped = any(c.outcome == "pruned" or (c.gpus or 0) + c.tp > study.max_gpus for c in study.candidates)
+    return Overview(
+        title=f"{study.name}: plan",
+        subtitle="",
+        verdict=f"No deployment serves {number(study.load)} {_unit(study)} within the SLO.",
+        tone="bad",
+        simulated=True,
+        explanation=sentences(
+            *out_of_reach,
+            None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
+            f"The search allowed {pluralize(study.max_gpus, 'GPU')}; see --max-gpus and --replicas."
+            if is_capped
+            else None,
+        ),
+        warnings=study.notes,
+        tables=[_type_table(study)],
+    )
+
+
+def _type_table(study: PlanResult) -> Table:
+    """Of each type of replica, the cheapest fleet that passed, or else the one that came nearest."""
+    shown: dict[str, PlanCandidate] = {}
+    for candidate in sorted(study.candidates, key=lambda c: 0 if c.met else c.slo_scale or 1e9):
+        shown.setdefault(candidate.label, candidate)
+    note = "Settings were searched only where they could beat the plan, so a loser might do with fewer replicas."
+    rows = [candidate for candidate in study.candidates if shown[candidate.label] is candidate]
+    return _candidate_table(study, "The best of each type", rows, note if study.best else "")
+
+
+def _candidate_table(study: PlanResult, title: str, candidates: list[PlanCandidate], note: str = "") -> Table:
+    rows: list[Row] = [
+        [
+            Cell(capitalize(_fleet(candidate)), detail=as_flags(candidate.settings)),
+            number(candidate.gpus),
+            *_price(study, candidate.cost_per_hour),
+            UNKNOWN if candidate.met is None else verdict_cell(candidate.met),
+            "the plan" if candidate.outcome == "best" else candidate.reason,
+        ]
+        for candidate in candidates
+    ]
+    return Table(title, ["", "GPUs", *_price_header(study), "SLO", "why it lost"], rows, note, numeric=False)
+
+
+def _charts(study: PlanResult, tested: list[PlanCandidate]) -> Iterator[Chart]:
+    if not tested:
+        return
+    x = Axis("cost an hour", "dollars", "fit") if study.ranked_by == "cost" else Axis("GPUs", scale="fit")
+    series, y = _series(tested, lambda candidate: candidate.slo_scale), Axis("latency / limit", scale="log")
+    note = "Each point is a fleet, at the limit that it is nearest to or furthest beyond. Below the line meets the SLO."
+    yield Chart("Cost against latency", x, y, series, [Line("y", 1, "SLO")], note=note, wide=True, height=320)
+    limits = max((candidate.limits for candidate in tested), key=len)
+    for limit in limits[:_MAX_LIMIT_CHARTS] if len(limits) > 1 else []:
+
+        def value_ms(candidate: PlanCandidate, key: object = (limit.traffic_class, limit.name)) -> float | None:
+            return next((v.value_ms for v in candidate.limits if (v.traffic_class, v.name) == key), None)
+
+        title = _limit_name(limit, limits)
+        yield Chart(title, x, Axis(title, "ms", "log"), _series(tested, value_ms), limit_lines("y", [limit.limit_ms]))
+
+
+def _series(tested: list[PlanCandidate], y: Callable[[PlanCandidate], float | None]) -> list[Series]:
+    def line(name: str, candidates: list[PlanCandidate], style: int) -> Series:
+        costs, notes = [c.cost_per_hour or c.gpus for c in candidates], list(map(_fleet, candidates))
+        return Series(name, rounded(costs), rounded(map(y, candidates)), style, "lines+markers", notes=notes)
+
+    by_type = groupby(sorted(tested, key=lambda c: (c.gpu, c.tp, c.label, c.replicas)), lambda c: c.label)
+    series = [line(label, list(group), _STYLES[n % len(_STYLES)]) for n, (label, group) in enumerate(by_type)]
+    if tested[0].outcome == "best":
+        series.append(line("the plan", tested[:1], GREEN))
+        series[-1].mode, series[-1].symbol, series[-1].size = "markers", "star", 18
+    return series

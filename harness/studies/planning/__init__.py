@@ -1,0 +1,1 @@
+"""`cbench plan`: the cheapest deployment that meets the SLO."""

@@ -1,0 +1,93 @@
+"""What the search found of each fleet, and why it lost."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from cbench.harness.formatting import dollars, option_words, percent, pluralize
+from cbench.harness.results.studies import PlanCandidate, PlanOutcome
+from cbench.harness.studies.planning.fleets import FleetResult
+from cbench.harness.studies.planning.search import FRESH_SEEDS, Branch, Tested
+from cbench.harness.studies.planning.space import ReplicaType, Settings
+from cbench.harness.studies.policies import priority_settings
+
+
+def candidates(types: list[ReplicaType], branches: list[Branch], winner: Tested | None) -> list[PlanCandidate]:
+    """The winner, then the others by their cost. A type that was never simulated under load has one entry."""
+    found = [_candidate(kind, None, {}, "does_not_fit", _short(kind.refusal)) for kind in types if kind.refusal]
+    found += [candidate for branch in branches for candidate in _of_branch(branch, winner)]
+    return sorted(found, key=lambda c: (c.outcome != "best", c.cost_per_hour or c.gpus or math.inf, c.slo_scale or 0))
+
+
+def _short(refusal: str) -> str:
+    """Without the remedy, since the plan tries the other sizes itself."""
+    return refusal.partition("; ")[0].rpartition(": ")[2]
+
+
+def _of_branch(branch: Branch, winner: Tested | None) -> Iterator[PlanCandidate]:
+    kind = branch.kind
+    if branch.idle and branch.is_too_slow:
+        reason = f"even one request at a time gets {branch.idle.reason}"
+        yield _with_result(_candidate(kind, None, {}, "too_slow", reason), branch.idle)
+    elif not branch.tested:
+        count = branch.counts[0] if branch.counts else branch.min_replicas
+        beyond = _excess(kind, count, winner) if winner and branch.counts else "it needs more replicas than are allowed"
+        yield _candidate(kind, count, {}, "pruned", f"by arithmetic, {beyond}")
+    for count, tested in branch.tested.items():
+        outcome: PlanOutcome = "misses_slo"
+        reason = tested.result.reason
+        if tested is winner:
+            outcome = "best"
+        elif tested.fresh_misses:
+            reason = f"on {tested.fresh_misses} of {FRESH_SEEDS} fresh seeds, at worst {reason}"
+        elif tested.result.passed and winner and tested.fleet.cost >= winner.fleet.cost:
+            outcome, reason = "costlier", _excess(kind, count, winner)
+        elif tested.result.passed:
+            reason = "it passed on one seed, but a larger fleet failed on fresh ones"
+        yield _with_result(_candidate(kind, count, tested.fleet.settings, outcome, reason), tested.result)
+
+
+def _excess(kind: ReplicaType, count: int, winner: Tested) -> str:
+    extra = kind.cost(count) - winner.fleet.cost
+    if not extra:
+        return f"the same {'cost' if kind.price else 'number of GPUs'}, but nearer its limits"
+    if kind.price:
+        return f"{dollars(extra)} an hour more (+{percent(round(extra / winner.fleet.cost, 2))})"
+    return f"{pluralize(round(extra), 'more GPU')}"
+
+
+def _candidate(
+    kind: ReplicaType, count: int | None, settings: Settings, outcome: PlanOutcome, reason: str
+) -> PlanCandidate:
+    options = {name: value for name, value in (kind.fixed | settings).items() if name != "tp"}
+    if count == 1:
+        options.pop("router", None)
+    if options.get("policy") == "priority":
+        options |= priority_settings(kind.workload)
+    elif options.get("policy") == "fcfs":
+        del options["policy"]
+    return PlanCandidate(
+        gpu=kind.gpu,
+        label=kind.label,
+        tp=kind.tp,
+        replicas=count,
+        gpus=count and count * kind.tp,
+        settings={name: value for name, value in options.items() if name in settings},
+        options=option_words(options),
+        cost_per_hour=kind.cost(count) if count and kind.price else None,
+        outcome=outcome,
+        reason=reason,
+    )
+
+
+def _with_result(candidate: PlanCandidate, result: FleetResult) -> PlanCandidate:
+    cost, scale = candidate.cost_per_hour, result.verdict.slo_scale
+    has_cost = cost and result.passed and result.output_tokens_per_s
+    return replace(
+        candidate,
+        met=candidate.outcome in ("best", "costlier"),
+        slo_scale=scale if math.isfinite(scale) else None,
+        limits=result.limits,
+        cost_per_million_output_tokens=(cost or 0) * 1e6 / 3600 / result.output_tokens_per_s if has_cost else None,
+    )

@@ -1,0 +1,195 @@
+"""What a plan chooses among: types of replica, their prices, and the settings that each may have."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from typing import TypeVar
+
+from cbench.engine.core.errors import DoesNotFit
+from cbench.engine.sim.hardware import GPU
+from cbench.engine.sim.hf_config import find_architecture
+from cbench.engine.sim.machine import Machine, find_machine, find_simulated
+from cbench.engine.sim.profile import Profile
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import as_flags, flag
+from cbench.harness.results.config import Setting
+from cbench.harness.studies.grid import Axes, split_list
+from cbench.harness.studies.policies import useful_policies
+from cbench.harness.studies.server_flags import runtime_has
+from cbench.harness.targets.engine_options import engine_options
+from cbench.harness.workload.spec.workload import Workload
+
+Settings = dict[str, Setting]
+Value = TypeVar("Value")
+
+MAX_REPLICAS = 1024
+_MAX_TYPES = 200
+_TYPE_OPTIONS = ("model", "tp", "quantization", "kv_dtype", "dtype", "runtime")  # a profile's costs include these
+_LADDERS = {
+    "token_budget": [2**power for power in range(6, 16)],
+    "max_seqs": [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class ReplicaType:
+    """One copy of the model: a GPU or a cost profile, with the options that stay fixed."""
+
+    gpu: str  # as --simulate takes it
+    label: str
+    tp: int
+    price: float | None  # of a GPU-hour
+    server: str  # whose command line starts it
+    fixed: Settings
+    workload: Workload
+    is_profile: bool = False
+    refusal: str | None = None  # why the model does not fit
+    start: Settings = field(default_factory=dict)  # where the search for settings starts
+    choices: dict[str, list[Setting]] = field(default_factory=dict)
+
+    def machine(self, settings: Mapping[str, Setting], replicas: int = 1) -> Machine:
+        given = {**self.fixed, **settings, "replicas": replicas}
+        return find_machine(self.gpu, engine_options(given, self.workload.engine, f"the workload {self.workload.name}"))
+
+    def fits(self, settings: Mapping[str, Setting]) -> bool:
+        """A large budget or batch takes memory from the KV cache."""
+        try:
+            self.machine(settings)
+        except DoesNotFit:
+            return False
+        return True
+
+    def largest(self, *names: str) -> Settings:
+        return self.start | {name: self.choices[name][-1] for name in names if name in self.choices}
+
+    def cost(self, replicas: int) -> float:
+        """Dollars an hour, or GPUs where there are no prices."""
+        return round(replicas * self.tp * (self.price or 1), 9)
+
+
+def parse_gpus(texts: Sequence[str], prices: Sequence[str]) -> dict[str, float | None]:
+    """Each GPU's price. Without --gpu, the prices name the GPUs."""
+    by_name = dict(_parse_price(entry) for text in prices for entry in split_list("price", text))
+    gpus = [gpu for text in texts for gpu in split_list("gpu", text)] or list(filter(None, by_name))
+    gpus = list(dict.fromkeys(gpu if Path(gpu).expanduser().is_file() else gpu.lower() for gpu in gpus))
+    if not gpus:
+        raise BadInput(
+            "plan needs GPUs or cost profiles to choose among, like --gpu h100,h200 --price h100=2.5,h200=3.5"
+        )
+    if "" in by_name and len(gpus) + len(by_name) > 2:
+        raise BadInput(
+            f"--price: name the GPU of each price, like --price {gpus[0]}=2.5, with a point before any cents"
+        )
+    found: dict[str, float | None] = {}
+    by_lower_name = {name.lower(): price for name, price in by_name.items()}
+    for gpu in gpus:
+        find_simulated(gpu, "--gpu")
+        names = (name.lower() for name in (gpu, Path(gpu).name, Path(gpu).stem, ""))
+        found[gpu] = next((by_lower_name[name] for name in names if name in by_lower_name), None)
+        if by_name and found[gpu] is None:
+            raise BadInput(f"{gpu} has no price; add --price {gpu}=DOLLARS, or give no prices to rank by GPUs")
+    return found
+
+
+def _parse_price(entry: str) -> tuple[str, float]:
+    name, _, amount = entry.rpartition("=")
+    try:
+        price = float(amount.strip().removeprefix("$"))
+    except ValueError:
+        price = math.nan
+    if not 0 < price < math.inf:
+        raise BadInput(f"--price {entry}: write the dollars that one GPU costs for an hour, like --price h100=2.5")
+    return name.strip(), price
+
+
+def split_lists(settings: Settings, workload: Workload) -> tuple[Settings, dict[str, list[Setting]]]:
+    """The options with one value, and those with a list. Each value is checked, and numbers are in order."""
+
+    def checked(name: str, value: object) -> Setting:
+        parsed = getattr(engine_options({name: value}), name)
+        return value if isinstance(parsed, float | dict) else parsed  # type: ignore[return-value]  # a time keeps its unit
+
+    in_file = {name.replace("-", "_"): value for name, value in workload.engine.items()}
+    engine_options({}, in_file, f"the workload {workload.name}")
+    given = in_file | settings
+    texts: Axes = {name: split_list(name, v) for name, v in settings.items() if isinstance(v, str) and "," in v}
+    lists = {name: [checked(name, value) for value in values] for name, values in texts.items()}
+    for name in lists.keys() & {"replicas", *_LADDERS}:
+        lists[name].sort(key=lambda value: int(str(value)))
+    return {name: checked(name, value) for name, value in given.items() if name not in lists}, lists
+
+
+def replica_types(
+    prices: Mapping[str, float | None],
+    fixed: Settings,
+    lists: Mapping[str, list[Setting]],
+    workload: Workload,
+    *,
+    shares_prefixes: bool,
+) -> list[ReplicaType]:
+    types, workload = [], workload.model_copy(update={"engine": {}})  # `fixed` has the file's options
+    type_lists = {name: values for name, values in lists.items() if name in _TYPE_OPTIONS}
+    if len(prices) * math.prod(map(len, type_lists.values())) > _MAX_TYPES:
+        raise BadInput(f"--gpu and {', '.join(map(flag, type_lists))} give over {_MAX_TYPES} types of replica")
+    for gpu, price in prices.items():
+        found = find_simulated(gpu, "--gpu")
+        if isinstance(found, Profile):
+            types.append(_profile_type(gpu, found, price, fixed, workload))
+            continue
+        for values in product(*type_lists.values()):
+            chosen = dict(zip(type_lists, values, strict=True))
+            options, varied = {"runtime": "vllm"} | fixed | chosen, as_flags(_without(chosen, "tp"))
+            for tp in _tp_sizes(found, options):
+                label = f"{tp} × {found.name.removeprefix('NVIDIA ')} {varied}".strip()
+                types.append(
+                    ReplicaType(gpu, label, tp, price, str(options["runtime"]), options | {"tp": tp}, workload)
+                )
+    setting_lists = _without(lists, "replicas", *_TYPE_OPTIONS)
+    return [_with_choices(kind, setting_lists, shares_prefixes=shares_prefixes) for kind in types]
+
+
+def _without(settings: Mapping[str, Value], *names: str) -> dict[str, Value]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _tp_sizes(gpu: GPU, options: Settings) -> list[int]:
+    if "model" not in options:
+        raise BadInput("plan needs the model to serve, like --model llama-3.3-70b")
+    model = find_architecture(str(options["model"]))
+    if "tp" in options:
+        return [int(str(options["tp"]))]
+    max_tp = 1 if options["runtime"] == "cbench" else gpu.gpus_per_node  # the bundled engine runs on one device
+    return [2**power for power in range(max_tp.bit_length()) if model.splits_over(2**power)]
+
+
+def _profile_type(path: str, profile: Profile, price: float | None, fixed: Settings, workload: Workload) -> ReplicaType:
+    """A profile describes one deployment, so the options that choose among deployments are left to the named GPUs."""
+    source, options = profile.source, _without(fixed, *_TYPE_OPTIONS)
+    if "model" in fixed and not source.model:
+        options["model"] = fixed["model"]
+    server = str(source.options.get("runtime") or fixed.get("runtime") or "vllm")
+    kind = ReplicaType(path, Path(path).name, 1, price, server, options, workload, is_profile=True)
+    return replace(kind, tp=kind.machine({}).options.tp)
+
+
+def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], *, shares_prefixes: bool) -> ReplicaType:
+    """A list that the user gave is searched in place of the usual values. A single value stays fixed."""
+    try:
+        machine = kind.machine({name: values[0] for name, values in lists.items()})
+    except DoesNotFit as error:
+        return replace(kind, refusal=str(error))
+    usual: dict[str, list[Setting]] = {
+        "router": ["prefix"] * shares_prefixes + ["least-loaded", "round-robin"],  # type: ignore[dict-item]
+        "policy": [name for name in useful_policies(kind.workload) if runtime_has(kind.server, {"policy": name})],
+    }
+    start: Settings = {name: values[0] for name, values in usual.items()}
+    for name, ladder in _LADDERS.items():
+        start[name] = default = getattr(machine.limits, name)
+        # A calibration has measured no step beyond the server's own limits.
+        highest = default if name in machine.profile.source.options else math.inf
+        usual[name] = [*sorted({default, *(value for value in ladder if value < highest)})]
+    choices = _without(usual, *kind.fixed) | dict(lists)
+    start = {name: start[name] if start.get(name) in values else values[0] for name, values in choices.items()}
+    return replace(kind, start=start, choices=choices)
