@@ -1,13 +1,15 @@
-"""The simulator's speed: an hour of a trace against another checkout, and the cost of a request in a fleet."""
+"""The simulator's speed: an hour of a trace against another version, and the cost of a request in a fleet."""
 
 import argparse
 import json
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
+from statistics import median
 from threading import Event
 
-from benchmarks.common import CBENCH, print_machine, print_table, timed
+from benchmarks.common import CBENCH, Usage, print_machine, print_table, timed
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.targets.simulated import simulate
@@ -27,24 +29,28 @@ PROFILE = {
     "overlap": True,
     "source": {"kv_tokens": 467_000},
 }
+ROUNDS = 3
 FLEET_REQUESTS, RATE_PER_REPLICA = 6400, 6
 
 
 def print_trace_times(trace: Path, profile: Path, baseline: Path | None) -> None:
     """The whole command, with its report."""
-    checkouts = {"this checkout": Path(__file__).resolve().parents[1]} | ({"baseline": baseline} if baseline else {})
-    usages, latencies = {}, {}
-    for name, checkout in checkouts.items():
-        out, in_checkout = profile.parent / name, ["env", "-C", checkout, f"PYTHONPATH={checkout}", *CBENCH]
-        usages[name] = timed([*in_checkout, "run", "--workload", trace, "--simulate", profile, "--out", out])
+    programs: dict[str, list[object]] = {"this checkout": [*CBENCH]} | ({"baseline": [baseline]} if baseline else {})
+    usages, latencies = {name: list[Usage]() for name in programs}, {}
+    for number, name in product(range(ROUNDS), programs):
+        out = profile.parent / f"{name}-{number}"
+        usages[name].append(timed([*programs[name], "run", "--workload", trace, "--simulate", profile, "--out", out]))
         stats = json.loads((out / "summary.json").read_text())["latency_ms"]
         latencies[name] = [stats[key][p] for key in ("ttft", "tpot", "itl", "e2e") for p in ("p50", "p95", "p99")]
-    rows = [[name, f"{usage.wall_s:.1f}", f"{usage.peak_bytes / 1e9:.2f}"] for name, usage in usages.items()]
+    rows = [
+        [name, ", ".join(f"{run.wall_s:.1f}" for run in runs), f"{max(run.peak_bytes for run in runs) / 1e9:.2f}"]
+        for name, runs in usages.items()
+    ]
     print_table(["the trace", "seconds", "peak GB"], rows)
     if baseline:
-        speedup = usages["baseline"].wall_s / usages["this checkout"].wall_s
+        ours_s, theirs_s = (median(run.wall_s for run in runs) for runs in usages.values())
         difference = max(abs(ours / theirs - 1) for ours, theirs in zip(*latencies.values(), strict=True))
-        print(f"{speedup:.2f}× as fast; percentiles differ by at most {difference:.3%}.\n")
+        print(f"{theirs_s / ours_s:.2f}× as fast, by the medians; percentiles differ by at most {difference:.3%}.\n")
 
 
 def request_us(profile: Path, replicas: int, router: str) -> float:
@@ -60,7 +66,7 @@ def request_us(profile: Path, replicas: int, router: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", type=Path, help="AzureLLMInferenceTrace_conv.csv, from Azure/AzurePublicDataset")
-    parser.add_argument("--baseline", type=Path, help="another checkout, as `git worktree add DIR COMMIT` makes")
+    parser.add_argument("--baseline", type=Path, help="the cbench program of another version, in its own environment")
     arguments = parser.parse_args()
     print_machine()
     with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +75,8 @@ def main() -> None:
         if arguments.trace:
             print_trace_times(arguments.trace.resolve(), profile, arguments.baseline and arguments.baseline.resolve())
         fleets = [(1, "round-robin"), (64, "round-robin"), (64, "least-loaded"), (64, "prefix")]
-        costs = [request_us(profile, *fleet) for fleet in fleets]
+        rounds = [[request_us(profile, *fleet) for fleet in fleets] for _ in range(ROUNDS)]
+    costs = list(map(median, zip(*rounds, strict=True)))
     rows = [[*fleet, f"{us:.0f}", f"{us / costs[0]:.2f}×"] for fleet, us in zip(fleets, costs, strict=True)]
     print_table(["replicas", "router", "µs a request", "of one replica's"], rows)
 

@@ -7,21 +7,21 @@ this suits only one that computes nothing.
 
 import math
 from array import array
-from collections.abc import Iterable
-from itertools import accumulate, groupby
+from collections import deque
+from itertools import chain
 from operator import itemgetter, sub
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cbench.engine.core.config import BLOCK_SIZE
-from cbench.engine.core.kv_cache import append_blocks
+from cbench.engine.core.kv_cache import KVCacheManager, append_blocks
 from cbench.engine.core.outputs import Blocker, Plan, ScheduledRequest, Step
 from cbench.engine.core.policies import OVERDUE
 from cbench.engine.core.request import Request
 from cbench.engine.core.scheduler import Scheduler
 
-MAX_STEPS = 512  # bounds the steps that are priced in vain when a request arrives
+MAX_STEPS = 512
 
 
 class DecodePlan(Struct, gc=False):
@@ -31,15 +31,19 @@ class DecodePlan(Struct, gc=False):
 
 
 class DecodeSteps(Struct, gc=False):
-    """Consecutive rows of the step log. They equal `first` except in these columns."""
+    """Consecutive rows of the step log. They equal `first`, but for their times and for what grows with each step."""
 
     first: Step
-    start_s: list[float]
-    duration_s: list[float]
-    context_tokens: Iterable[int]
-    oldest_wait_s: list[float]
-    kv_used_tokens: list[int]
-    evictions: list[int]
+    scheduled_s: float  # of the first; each of the others is scheduled when a step ends
+    end_times: list[float]
+    overlap: bool  # the first of those ends is then an earlier step's, and the last step scheduled is still in flight
+    oldest_since: float  # when the head of the queue began to wait
+    allocations: list[int]  # for each KV block, the step that allocated it
+    evictions: list[int]  # those of them that evicted a block
+
+    @property
+    def count(self) -> int:
+        return len(self.end_times) - self.overlap
 
 
 def plan_decodes(scheduler: Scheduler, in_flight: Plan | None, now: float) -> DecodePlan | None:
@@ -116,67 +120,80 @@ def run_decodes(
     count, policy, running = len(end_times), scheduler.policy, scheduler.running
     scheduler.record_state(first, now)
     running.sort(key=policy.sort_key)
-    allocated_tokens, evictions = _advance_requests(scheduler, count, overlap=in_flight is not None)
+    allocations, evictions = _advance_requests(scheduler, count, overlap=in_flight is not None)
     if not policy.has_fixed_order:  # the order in which the last step was scheduled
         policy.on_scheduled(running, 1, count - 1)
         running.sort(key=policy.sort_key)
     policy.on_scheduled(running, 1, count if policy.has_fixed_order else 1)
 
-    scheduled_s = [now, *end_times[:-1]]
-    oldest_since = scheduler.waiting.oldest_since()
-    oldest_wait_s = [time - oldest_since for time in scheduled_s] if oldest_since < math.inf else [0.0] * count
-    allocated_tokens[0] += first.kv_used_tokens
-    kv_used_tokens = list(accumulate(allocated_tokens))
-    contexts = range(first.context_tokens, first.context_tokens + count * len(running), len(running))
-    start_s = scheduled_s
+    oldest_since, start_s = scheduler.waiting.oldest_since(), now
     if in_flight is not None:
-        finished = in_flight.step
-        finished.start_s = max(finished.start_s, scheduler.last_step_end)
+        finished, last_s = in_flight.step, end_times[-2] if count > 1 else now
+        start_s = finished.start_s = max(finished.start_s, scheduler.last_step_end)
         finished.duration_s = end_times[0] - finished.start_s
-        policy.on_steps((finished.duration_s,))
         in_flight.scheduled = [ScheduledRequest(r.id, r.slot, r.num_computed_tokens - 1, 1, (), 1) for r in running]
-        in_flight.step = last = replace(first, start_s=scheduled_s[-1], context_tokens=contexts[-1])
-        last.oldest_wait_s, last.evictions = oldest_wait_s.pop(), evictions.pop()
-        last.kv_used_tokens = kv_used_tokens.pop()
-        start_s, contexts = end_times[:-1], contexts[:-1]
-    duration_s = list(map(sub, end_times[count - len(start_s) :], start_s))
-    policy.on_steps(duration_s)
+        in_flight.step = replace(
+            first,
+            start_s=last_s,
+            context_tokens=first.context_tokens + (count - 1) * len(running),
+            oldest_wait_s=last_s - oldest_since if oldest_since < math.inf else 0.0,
+            kv_used_tokens=first.kv_used_tokens + len(allocations) * BLOCK_SIZE,
+            evictions=evictions.count(count - 1),
+        )
+    policy.on_steps(map(sub, end_times, chain([start_s], end_times)))
     scheduler.last_step_end = end_times[-1]
-    return DecodeSteps(first, start_s, duration_s, contexts, oldest_wait_s, kv_used_tokens, evictions)
+    return DecodeSteps(first, now, end_times, in_flight is not None, oldest_since, allocations, evictions)
 
 
 def _advance_requests(scheduler: Scheduler, count: int, *, overlap: bool) -> tuple[list[int], list[int]]:
-    """Give each running request `count` tokens. Returns the KV tokens allocated and the blocks evicted in each step."""
+    """Give each running request `count` tokens. Returns the step of each block allocated, and of each evicted."""
     cache, pool, tokens = scheduler.cache, scheduler.cache.device, array("i", bytes(4 * count))
-    # Allocations and prefix caching must happen in their own order: which comes first decides what is evicted.
-    # Each event is (step, whether it caches or allocates, place in the batch, tokens to cache, request).
-    events: list[tuple[int, bool, int, int, Request]] = []
+    allocations: list[int] = []
+    growing: list[tuple[Request, int]] = []  # with the number of its new blocks
+    cachings: list[tuple[int, int, int, Request]] = []  # the step, the place in the batch, and the tokens to cache
     for place, request in enumerate(scheduler.running):
         computed = request.num_computed_tokens
-        finished = computed - 1 if overlap else computed
+        finished = computed - overlap
         request.num_computed_tokens = computed + count
         request.tokens += tokens
-        step = request.num_allocated_tokens - computed
-        while step < count:
-            events.append((step, False, place, 0, request))
-            step += BLOCK_SIZE
+        if steps := range(request.num_allocated_tokens - computed, count, BLOCK_SIZE):
+            allocations += steps
+            growing.append((request, len(steps)))
         if request.num_hashed_tokens + BLOCK_SIZE > request.max_shared_tokens:
             request.num_hashed_tokens = (finished + count) // BLOCK_SIZE * BLOCK_SIZE
             continue
         for step in range(-(finished + 1) % BLOCK_SIZE, count, BLOCK_SIZE):
-            events.append((step, True, place, finished + step + 1, request))
-    allocated_tokens, evictions = [0] * count, [0] * count
-    events.sort()
-    for is_caching, group in groupby(events, itemgetter(1)):
-        if is_caching:
-            for _, _, _, num_full_tokens, request in group:
-                cache.cache_full_blocks(request, num_full_tokens)
-            continue
-        allocations = list(group)
-        for (step, _, _, _, request), block in zip(allocations, pool.allocate(len(allocations)), strict=True):
-            append_blocks(request, [block])
-            allocated_tokens[step] += BLOCK_SIZE
-        for allocation in allocations[len(allocations) - pool.evictions :]:  # the pool evicts last
-            evictions[allocation[0]] += 1
-        pool.evictions = 0
-    return allocated_tokens, evictions
+            cachings.append((step, place, finished + step + 1, request))
+    if cachings:
+        owners = [request for request, num_blocks in growing for _ in range(num_blocks)]
+        return allocations, _allocate_and_cache(
+            cache, sorted(zip(allocations, owners, strict=True), key=itemgetter(0)), cachings
+        )
+    blocks, start = pool.allocate(len(allocations)), 0
+    for request, num_blocks in growing:
+        append_blocks(request, blocks[start : start + num_blocks])
+        start += num_blocks
+    allocations.sort()
+    evictions, pool.evictions = allocations[len(allocations) - pool.evictions :], 0  # the pool evicts last
+    return allocations, evictions
+
+
+def _allocate_and_cache(
+    cache: KVCacheManager, allocations: list[tuple[int, Request]], cachings: list[tuple[int, int, int, Request]]
+) -> list[int]:
+    """In the order of their steps, since which comes first decides what is evicted. Returns the evictions' steps."""
+    pool, evictions, pending = cache.device, [], deque(allocations)
+
+    def allocate_through(last_step: float) -> None:
+        while pending and pending[0][0] <= last_step:
+            step, request = pending.popleft()
+            append_blocks(request, pool.allocate(1))
+            if pool.evictions:
+                evictions.append(step)
+                pool.evictions = 0
+
+    for step, _, num_full_tokens, request in sorted(cachings):
+        allocate_through(step)
+        cache.cache_full_blocks(request, num_full_tokens)
+    allocate_through(math.inf)
+    return evictions

@@ -1,6 +1,7 @@
 """A cost profile: the time of a step, as a sum of terms."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
@@ -104,14 +105,14 @@ class Profile(_Strict):
                 ms = max(ms, self.launch_ms)
         return 1e-3 * ms
 
-    def decode_s(self, step: Step, count: int) -> list[float]:
+    def decode_s(self, step: Step, count: int) -> Iterator[float]:
         """What device_s gives for `count` plain decode steps of one batch, of which `step` is the first."""
         batch_ms, token_ms = self._batch_ms(step, step.decode_tokens), self.context_token_ms
         contexts = range(step.context_tokens, step.context_tokens + count * step.sequences, step.sequences)
         if not self.window_tokens:
-            return [1e-3 * (batch_ms + token_ms * context) for context in contexts]
+            return (1e-3 * (batch_ms + token_ms * context) for context in contexts)
         windows, window_ms = self.window_tokens * step.sequences, self.window_token_ms
-        return [1e-3 * (batch_ms + token_ms * context + window_ms * min(context, windows)) for context in contexts]
+        return (1e-3 * (batch_ms + token_ms * context + window_ms * min(context, windows)) for context in contexts)
 
     def host_s(self, step: Step) -> float:
         return 1e-3 * (self.host_ms + self.host_sequence_ms * step.sequences)

@@ -3,7 +3,6 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from hashlib import blake2b
 
 from cbench.engine.core.config import BLOCK_SIZE
 
@@ -40,13 +39,23 @@ class PrefixRouter(LeastLoadedRouter):
 
     def __init__(self, num_replicas: int, kv_tokens: int) -> None:
         super().__init__(num_replicas, kv_tokens)
-        self._sent = [
-            OrderedDict[bytes, int]() for _ in range(num_replicas)
-        ]  # a prefix's hash -> its last chunk's size
+        # For each replica, from a prefix's hash to the size of its last chunk.
+        self._sent = [OrderedDict[int, int]() for _ in range(num_replicas)]
         self._room = [kv_tokens] * num_replicas
+        self._first_chunks: set[int] = set()  # spares a look at every replica for a prompt that begins as none did
 
     def choose(self, prompt: Sequence[int], loads: list[int]) -> int:
-        chunks, max_load = _chunks(prompt), _MAX_LOAD_FACTOR * sum(loads) / len(loads) + _LOAD_SLACK
+        chunks = _chunks(prompt)
+        first_chunk = next(iter(chunks), 0)
+        is_known = first_chunk in self._first_chunks
+        self._first_chunks.add(first_chunk)
+        chosen = super().choose(prompt, self._eligible_loads(chunks, loads) if is_known else loads)
+        self._remember(chosen, chunks)
+        return chosen
+
+    def _eligible_loads(self, chunks: dict[int, int], loads: list[int]) -> list[int]:
+        """All but the replicas with the longest match look busier than any."""
+        max_load = _MAX_LOAD_FACTOR * sum(loads) / len(loads) + _LOAD_SLACK
         candidates = [index for index, load in enumerate(loads) if load <= max_load]
         for digest in chunks:
             matching = [index for index in candidates if digest in self._sent[index]]
@@ -56,24 +65,24 @@ class PrefixRouter(LeastLoadedRouter):
         eligible_loads = [max(loads) + 1] * len(loads)
         for index in candidates:
             eligible_loads[index] = loads[index]
-        chosen = super().choose(prompt, eligible_loads)
-        self._remember(chosen, chunks)
-        return chosen
+        return eligible_loads
 
-    def _remember(self, index: int, chunks: dict[bytes, int]) -> None:
-        sent = self._sent[index]
+    def _remember(self, index: int, chunks: dict[int, int]) -> None:
+        sent, room = self._sent[index], self._room[index]
         for digest, size in reversed(chunks.items()):  # the tail is forgotten first, as in the cache
-            self._room[index] += sent.pop(digest, 0) - size
+            room += sent.pop(digest, 0) - size
             sent[digest] = size
-        while self._room[index] < 0:
-            self._room[index] += sent.popitem(last=False)[1]
+        while room < 0:
+            room += sent.popitem(last=False)[1]
+        self._room[index] = room
 
 
-def _chunks(prompt: Sequence[int]) -> dict[bytes, int]:
+def _chunks(prompt: Sequence[int]) -> dict[int, int]:
     """Chained hashes of chunks that double in size up to a limit, so that short prefixes are found too."""
-    chunks, digest, start, size = {}, b"", 0, BLOCK_SIZE
-    while start + size <= len(prompt):
-        digest = blake2b(digest + array("i", prompt[start : start + size]).tobytes(), digest_size=8).digest()
+    tokens = array("i", prompt)
+    data, chunks, digest, start, size = tokens.tobytes(), {}, 0, 0, BLOCK_SIZE
+    while start + size <= len(tokens):
+        digest = hash((digest, data[start * tokens.itemsize : (start + size) * tokens.itemsize]))
         chunks[digest] = size
         start += size
         size = min(start, _MAX_CHUNK_TOKENS)

@@ -65,6 +65,9 @@ def check_requests(timings: Timings, outcomes: Outcomes, classes: list[ClassInfo
     limits_s, exceeded, slo_scale = {}, {}, np.where(outcomes.failed, np.inf, 0.0)
     for name in REQUEST_LIMITS:
         limits_s[name] = np.array([limits.get(name, np.inf) for limits in class_limits])[class_ids]
+        if not np.isfinite(limits_s[name]).any():
+            exceeded[name] = np.zeros(len(class_ids), bool)
+            continue
         values = latency_so_far(name, timings, outcomes)
         exceeded[name] = values > limits_s[name] + TOLERANCE_S
         slo_scale = np.fmax(slo_scale, np.where(np.isfinite(limits_s[name]), values, 0) / limits_s[name])

@@ -1,5 +1,7 @@
 """The `cbench` command."""
 
+import atexit
+import gc
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -28,12 +30,15 @@ _COMMANDS = {
     "calibrate": ("serving", "Fit a cost profile to a server, for --simulate."),
     "serve": ("serving", "Serve the bundled engine over HTTP."),
 }
+_GC_THRESHOLD = 50_000  # at the default of 700, the collector takes a fifth of the time that imports do
 _ABOUT = "How much load a language-model server can take, which settings to ship, and why requests miss their SLO."
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)  # the collections at exit would walk all of pandas
     try:
         if words[0] == "run":
             from cbench.harness.options.vllm_flags import normalize_words

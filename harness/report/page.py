@@ -72,7 +72,7 @@ def write_page(page: Page, path: Path) -> None:
 
 def write_shared_script(folder: Path) -> None:
     if not (folder / SHARED_SCRIPT).exists():
-        write_text(folder / SHARED_SCRIPT, _packed_plotly())
+        write_text(folder / SHARED_SCRIPT, packed_plotly())
 
 
 def overview_html(overview: Overview) -> str:
@@ -80,16 +80,16 @@ def overview_html(overview: Overview) -> str:
     return _environment().get_template("notebook.html").render(overview=overview)
 
 
-def _pack(data: bytes) -> str:
-    return b64encode(gzip.compress(data, compresslevel=2, mtime=0)).decode()
+def _pack(data: bytes, level: int = 2) -> str:
+    return b64encode(gzip.compress(data, level, mtime=0)).decode()
 
 
 @cache
-def _packed_plotly() -> Markup:
+def packed_plotly() -> Markup:
     package = find_spec("plotly")  # importing it is slow, and only its script is needed
     assert package and package.origin
     script = (Path(package.origin).parent / "package_data" / "plotly.min.js").read_bytes()
-    return Markup(f"/* plotly.js (MIT licence), gzipped */ window.packedPlotly = {json.dumps(_pack(script))};")
+    return Markup(f"/* plotly.js (MIT licence), gzipped */ window.packedPlotly = {json.dumps(_pack(script, 6))};")
 
 
 @cache
@@ -108,7 +108,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "style": Markup(read("report.css")),
         "script": Markup("\n".join(map(read, _SCRIPTS))),
-        "packed_plotly": _packed_plotly,
+        "packed_plotly": packed_plotly,
         "glossary": _GLOSSARY,
     }
     return environment

@@ -12,6 +12,7 @@ from cbench.harness.report.charts import RED, Axis, Chart, Region, Series, limit
 from cbench.harness.results.summary import Summary
 
 _BINS, _RATE_BINS, _MAX_CLASSES = 400, 80, 6
+_MAX_SORTED = 200_000  # a random sample of so many draws the same curve
 _QUANTILES = np.concatenate([np.linspace(0, 0.9, 46), np.linspace(0.905, 1, 39)])
 _TIME = Axis("time", "time")
 
@@ -30,6 +31,9 @@ def distributions(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
         series = []
         for style, class_name in enumerate(classes):
             seconds = metrics.latencies(name, rows[class_name])
+            if len(seconds) > _MAX_SORTED:
+                sample = np.random.default_rng(0).integers(len(seconds), size=_MAX_SORTED)
+                seconds = np.append(seconds[sample], [seconds.min(), seconds.max()])
             if len(seconds):
                 seconds.sort()  # faster than selecting this many quantiles
                 values = np.interp(_QUANTILES * (len(seconds) - 1), np.arange(len(seconds)), seconds) * 1e3
@@ -47,7 +51,7 @@ def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
     run, end_s, steady = metrics.run, run_end_s(metrics), summary.steady_state
     if len(run.events.times):
         edges = np.linspace(0, end_s, _RATE_BINS + 1)
-        rates = np.histogram(run.events.times, edges, weights=run.events.tokens)[0] / edges[1]
+        rates = np.histogram(run.events.times, _RATE_BINS, (0, end_s), weights=run.events.tokens)[0] / edges[1]
         regions = [Region(steady.start_s, steady.end_s, "steady window")] if steady else []
         series = Series("", rounded(_middles(edges)), rounded(rates))
         yield Chart("Output tokens", _TIME, Axis("tokens/s"), [series], regions=regions)

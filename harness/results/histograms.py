@@ -1,6 +1,5 @@
 """latency.hlog: a tagged HdrHistogram for each latency, in microseconds."""
 
-from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +11,7 @@ from cbench.harness.arrays import Floats
 from cbench.harness.results.folder import HISTOGRAMS, RunInfo, write_text
 
 _MAX_US = 86_400 * 10**6
-_CHUNK = 1 << 16
+_CHUNK, _SUB_BUCKETS = 1 << 16, 2048
 
 
 def new_histogram() -> HdrHistogram:
@@ -21,13 +20,14 @@ def new_histogram() -> HdrHistogram:
 
 def add_seconds(histogram: HdrHistogram, seconds: Floats) -> None:
     """Rounds to the histogram's precision first, so that millions of values take thousands of calls."""
-    totals: Counter[float] = Counter()
+    totals = np.zeros(_MAX_US.bit_length() * _SUB_BUCKETS + _SUB_BUCKETS, np.int64)
     for start in range(0, len(seconds), _CHUNK):
         fraction, exponent = np.frexp(np.clip(np.rint(seconds[start : start + _CHUNK] * 1e6), 0, _MAX_US))
-        values, counts = np.unique(np.ldexp(np.floor(fraction * 2048) / 2048, exponent), return_counts=True)
-        totals.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-    for value, count in totals.items():
-        histogram.record_value(int(value), count)
+        counts = np.bincount(exponent * _SUB_BUCKETS + (fraction * _SUB_BUCKETS).astype(np.int32))
+        totals[: len(counts)] += counts
+    for bucket in np.flatnonzero(totals).tolist():
+        exponent, sub_bucket = divmod(bucket, _SUB_BUCKETS)
+        histogram.record_value((sub_bucket << exponent) // _SUB_BUCKETS, int(totals[bucket]))
 
 
 def write_histograms(folder: Path, info: RunInfo, latencies: Iterable[tuple[str, Floats]]) -> None:

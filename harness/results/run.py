@@ -62,6 +62,7 @@ _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
 _EVENTS_PER_ROW_GROUP = 1 << 16  # bounds the memory that writing takes
 _RECORDS_PER_TABLE = 2000  # bounds the memory that reading takes
+_ENCODINGS = {_TIME: "BYTE_STREAM_SPLIT", _INT: "DELTA_BINARY_PACKED"}  # these compress better than dictionaries
 _KILLED = "the run was killed, and its records were recovered from the journal"
 _RESULTS_NOT_WRITTEN = "the run ended without writing its results, as on a full disk; its records were recovered"
 
@@ -187,12 +188,21 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
     if loop_lags:
         lags_ms = np.percentile(loop_lags, [50, 95, 99, 100]) * 1e3
         info.loop_lag_ms = dict(zip(("p50", "p95", "p99", "max"), lags_ms.tolist(), strict=True))
-    step_frame = pa.concat_tables(steps, promote_options="permissive").to_pandas() if steps else None
-    if step_frame is not None and "replica" in step_frame:  # a simulated replica may hand in its steps late
-        step_frame = step_frame.sort_values(["start_s", "replica"], ignore_index=True)
-    if step_frame is not None and step_frame["start_s"].iloc[0] < 0:  # leave out the warm-up
-        step_frame = step_frame[step_frame["start_s"] + step_frame["duration_s"] > 0].reset_index(drop=True)
+    step_frame = _step_frame(steps) if steps else None
     return Run(info, requests, ordered, step_frame, pd.DataFrame(samples) if samples else None)
+
+
+def _step_frame(tables: list[pa.Table]) -> pd.DataFrame:
+    """It empties `tables`, so that the steps are not held twice."""
+    table = pa.concat_tables(tables, promote_options="permissive")
+    tables.clear()
+    steps = table.to_pandas(split_blocks=True, self_destruct=True)
+    pa.default_memory_pool().release_unused()
+    if "replica" in steps:  # a simulated replica may hand in its steps late
+        steps = steps.sort_values(["start_s", "replica"], ignore_index=True)
+    if steps["start_s"].iloc[0] < 0:  # leave out the warm-up
+        steps = steps[steps["start_s"] + steps["duration_s"] > 0].reset_index(drop=True)
+    return steps
 
 
 def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table:
@@ -228,7 +238,7 @@ def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:
 
 
 def write_records(folder: Path, run: Run, good: pd.Series) -> None:
-    """Replaces the journal with Parquet files, which zstd compresses better without dictionary encoding."""
+    """Replaces the journal with Parquet files."""
     frame, events = run.requests.assign(good=good), run.events
     names = [*_FIRST_COLUMNS, *(name for name in frame if name not in _FIRST_COLUMNS)]
     kinds = _RECORD_COLUMNS | _SERVER_COLUMNS | _PREEMPTION_COLUMNS | {"id": _INT, "class": _TEXT, "good": pa.bool_()}
@@ -246,15 +256,19 @@ def write_records(folder: Path, run: Run, good: pd.Series) -> None:
     )
     for name, extra in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
         if extra is not None:
-            with replacing(folder / name) as path:
-                extra.to_parquet(path, compression="zstd", use_dictionary=False, index=False)
+            table = pa.Table.from_pandas(extra, preserve_index=False, nthreads=1)
+            with replacing(folder / name) as path, _parquet_writer(path, table.schema) as out:
+                out.write_table(table)
     files.write_json(folder / files.INFO, run.info)
     # Written last, so that where requests.parquet exists, the other files are whole.
-    with (
-        replacing(folder / files.REQUESTS) as path,
-        pq.ParquetWriter(path, row_group(0, 0).schema, compression="zstd", use_dictionary=False) as out,
-    ):
+    with replacing(folder / files.REQUESTS) as path, _parquet_writer(path, row_group(0, 0).schema) as out:
         for first, end in pairwise(edges):
             out.write_table(row_group(first, end))
     if not run.keep_journal:
         (folder / files.JOURNAL).unlink(missing_ok=True)
+
+
+def _parquet_writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    types = {f.name: f.type for f in schema} | {"event_times_s.list.element": _TIME}
+    encodings = {name: _ENCODINGS[kind] for name, kind in types.items() if kind in _ENCODINGS}
+    return pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False, column_encoding=encodings)

@@ -1,12 +1,13 @@
 """Writes what is derived from a run's records or a study's result: summaries, histograms and reports."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.metrics import HEADLINE_LATENCIES
-from cbench.harness.report.page import write_page, write_shared_script
+from cbench.harness.report.page import packed_plotly, write_page, write_shared_script
 from cbench.harness.report.run_page import run_page
 from cbench.harness.report.study_pages import study_page
 from cbench.harness.results import folder as files
@@ -22,13 +23,19 @@ def rebuild_run(folder: Path, *, standalone: bool = False) -> Summary:
 
 
 def write_run(folder: Path, metrics: RequestMetrics, *, with_records: bool, standalone: bool = False) -> Summary:
-    if with_records:
-        write_records(folder, metrics.run, metrics.good)
-    summary = summarize(metrics)
+    """Compression releases the GIL, so the records are written beside the analysis."""
+    with ThreadPoolExecutor(1) as background:
+        written = background.submit(write_records, folder, metrics.run, metrics.good) if with_records else None
+        if not metrics.run.info.study:
+            background.submit(packed_plotly)
+        summary = summarize(metrics)
+        page = run_page(metrics, summary, standalone=standalone)
+        if written:
+            written.result()
     files.write_json(folder / files.SUMMARY, summary)
     latencies = ((name, metrics.latencies(name, metrics.all_rows)) for name in HEADLINE_LATENCIES)
     write_histograms(folder, metrics.run.info, latencies)
-    write_page(run_page(metrics, summary, standalone=standalone), folder / files.REPORT)
+    write_page(page, folder / files.REPORT)
     return summary
 
 

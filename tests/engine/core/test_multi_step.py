@@ -18,6 +18,6 @@ def test_advancing_in_bulk_gives_the_same_records_and_step_log_as_step_by_step(t
         records, steps = run_in_memory(workload, options, path, bulk=False)
         assert run_in_memory(workload, options, path) == (records, steps), seed
         num_steps += len(steps.get("start_s", ()))
-    assert sum(len(steps.start_s) for steps in in_bulk) > num_steps / 2
+    assert sum(steps.count for steps in in_bulk) > num_steps / 2
     assert {steps.first.blocked_by for steps in in_bulk} == {"", "slot", "kv", "group"}
     assert any(any(steps.evictions) for steps in in_bulk)
