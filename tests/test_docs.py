@@ -39,14 +39,14 @@ def small(words, url):
     words = [url + "/v1" * word.endswith("/v1") if "://" in word else word for word in without(words, "--ray", ">")]
     if words[0] == "calibrate":
         return [*words, *(() if "--url" in words else TINY), "--duration", "2s"]
-    if words[0] not in ("run", "sweep", "capacity", "tune"):
+    if words[0] not in ("run", "sweep", "capacity", "tune", "plan"):
         return words
     words += ["--requests", 6, "--set", "warmup=0s", "--set", "output_tokens=3", "--set", "prompt_tokens=20"]
     if words[0] == "sweep":  # so small a load ties every point
         words += ["--capacity-time", "0s"]
     if words[0] == "capacity":
         words = [*without(words, "--max-rate"), "--max-rate", 50]
-    if "--simulate" in words:
+    if "--simulate" in words or words[0] == "plan":
         return words
     words = [*without(words, "--rate"), "--rate", 50, "--slo", "ttft:60s", "--set", "turns=null"]
     return words if {"--url", "--serve-cmd"} & set(words) else [*words, *TINY]
@@ -55,7 +55,7 @@ def small(words, url):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name == "studies.md" else [])
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in ("studies.md", "planning.md") else [])
         for page in PAGES
         if any(commands(text) for language, text in blocks(page) if language == "sh")
     ],
