@@ -108,6 +108,10 @@ def point_table(
             extra["steady tokens/s"] = [number(throughput_chart.total(point)) for point in points]
     if price:
         extra["$ per 1M output tokens"] = [dollars(throughput_chart.cost_per_million_tokens(p, price)) for p in points]
+    if any(point.prefix_hit_rate for point in points):
+        extra["prefix hit rate"] = [percent(point.prefix_hit_rate) for point in points]
+    if any(point.imbalance for point in points):
+        extra["imbalance"] = [f"{point.imbalance:.2f}×" if point.imbalance else "" for point in points]
     if any(point.capacity for point in points):
         is_simulated = not sweep.simulated and any(point.capacity and point.capacity.simulated for point in points)
         extra["simulated capacity/s" if is_simulated else "capacity/s"] = list(map(_capacity, points))

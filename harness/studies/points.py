@@ -33,6 +33,8 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         starved=mean(lambda summary: summary.engine.starved),
         preemptions=mean(lambda summary: summary.engine.preemptions),
         slot_utilization=mean(lambda summary: summary.engine.slot_utilization),
+        prefix_hit_rate=mean(lambda summary: summary.engine.prefix_hit_rate),
+        imbalance=mean(lambda summary: summary.imbalance),
         requests_per_s=mean(lambda summary: summary.throughput.requests_per_s),
         output_tokens_per_s=mean(lambda summary: summary.throughput.output_tokens_per_s),
         offered_per_s=mean(lambda summary: summary.client.achieved_rate_per_s),
