@@ -68,6 +68,15 @@ def test_the_prefix_router_keeps_a_session_with_its_cache(cbench):
     assert spread["engine"]["prefix_hit_rate"] < 0.7 * alone["engine"]["prefix_hit_rate"]
 
 
+def test_a_sweep_of_routers_shows_each_hit_rate_and_imbalance(cbench):
+    keys = {"requests": 120, "arrival": {"rate": 5}, "prompt_tokens": 200, "turns": {"count": 4, "think": "1s"}}
+    flags = ("--replicas", 4, "--router", "round-robin,prefix")
+    done = cbench.simulate(*flags, command="sweep", **keys)
+    spread, routed = done.json("sweep")["points"]
+    assert routed["prefix_hit_rate"] > spread["prefix_hit_rate"] and routed["imbalance"] >= 1
+    assert "prefix hit rate" in (done.folder / "report.html").read_text()
+
+
 def test_a_miss_is_explained_by_its_own_replica_and_gets_advice(cbench):
     done = cbench.simulate("--replicas", 2, "--max-seqs", 1, requests=8, output_tokens=20, slo={"ttft": "100ms"})
     assert done.summary["causes"][0]["cause"] == "slot" and done.summary["causes"][0]["share"] > 0.9
