@@ -64,7 +64,7 @@ def simulate(point: Point, constants: Constants) -> Prediction | None:
 
     def on_batch(batch: RecordBatch) -> None:
         if batch.step_table:
-            peaks.append(int(pa.ipc.open_stream(batch.step_table).read_all()["running"].to_numpy().max()))
+            peaks.append(max(pa.ipc.open_stream(batch.step_table).read_all()["running"].to_pylist()))
         for record in batch.records:
             times = np.frombuffer(record.event_times) if record.outcome == "ok" else [math.nan]
             ttfts.append(times[0] - record.scheduled_s)

@@ -35,7 +35,9 @@ FLEET_REQUESTS, RATE_PER_REPLICA = 6400, 6
 
 def print_trace_times(trace: Path, profile: Path, baseline: Path | None) -> None:
     """The whole command, with its report."""
-    programs: dict[str, list[object]] = {"this checkout": [*CBENCH]} | ({"baseline": [baseline]} if baseline else {})
+    programs: dict[str, list[object]] = {"this checkout": [*CBENCH]}
+    if baseline:
+        programs["baseline"] = [baseline]
     usages, latencies = {name: list[Usage]() for name in programs}, {}
     for number, name in product(range(ROUNDS), programs):
         out = profile.parent / f"{name}-{number}"

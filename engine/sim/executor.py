@@ -16,13 +16,20 @@ Launched = tuple[float, list[int]]  # when the step ends, and its sampled tokens
 SAME_TIME_S = 1e-10  # a command this little ahead of the clock is due
 
 
+def round_to_ns(time: float) -> float:
+    """Equal to round(time, 9), which is several times slower and needed only for a tie."""
+    ns = time * 1e9
+    whole = (ns + 0.5) // 1
+    return whole / 1e9 if whole - ns < 0.5 and ns < 2.0**52 else round(time, 9)
+
+
 class VirtualClock:
     def __init__(self, now: float = 0.0) -> None:
         self.now = now
 
     def advance_to(self, time: float) -> None:
         # Rounding to nanoseconds makes fifty steps of 10 ms end at exactly 0.5 s.
-        time = round(time, 9)
+        time = round_to_ns(time)
         if time > self.now:
             self.now = time
 
@@ -56,10 +63,10 @@ class SimulatedExecutor:
                 break
             end_s = free_s
             if now + host_s + 1e-9 > free_s:  # the device may have to wait for the host
-                now = max(now, round(now + host_s, 9))
+                now = max(now, round_to_ns(now + host_s))
                 free_s = max(free_s, now)
             free_s += device_s
-            end_s = round(end_s if overlap else free_s, 9)
+            end_s = round_to_ns(end_s if overlap else free_s)
             if end_s > now:
                 now = end_s
             end_times.append(now)

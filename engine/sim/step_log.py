@@ -1,19 +1,23 @@
 """A simulation's step log. Plain decode steps come in bulk, and never become one object each."""
 
-from itertools import chain
+from itertools import chain, starmap
+from operator import attrgetter
+from struct import Struct
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.multi_step import DecodeSteps
 from cbench.engine.core.outputs import Step
 
-_ROW = np.dtype([(name, object if value == "" else type(value)) for name, value in asdict(Step()).items()])
-_COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+_NUMBERS = {name: type(value) for name, value in asdict(Step()).items() if value != ""}
+_ROW = np.dtype(list(_NUMBERS.items()))
+_pack_row = Struct("=" + "".join("d" if kind is float else "q" for kind in _NUMBERS.values())).pack
+_VARYING = ("start_s", "duration_s", "context_tokens", "oldest_wait_s", "kv_used_tokens", "evictions")
 
 
 class StepLog:
@@ -31,33 +35,41 @@ class StepLog:
         self.num_steps += 1
 
     def extend(self, steps: DecodeSteps) -> None:
+        if not steps.count:  # its only step is still in flight
+            return
         self._bulk[len(self._rows)] = steps
         self._rows.append(steps.first)
         self._replicas.append(self.replica)
         self.num_steps += steps.count
 
     def take_arrow_stream(self) -> bytes:
-        """The steps added since the last call."""
+        """The steps added since the last call. Columns that stay the same over bulk steps are run-end encoded."""
         if not self.num_steps:
             return b""
         table, sink = pa.table(self._columns()), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema, options=_COMPRESSED) as stream:
+        with pa.ipc.new_stream(sink, table.schema) as stream:
             stream.write_table(table)
         self.num_steps, self._rows, self._replicas, self._bulk = 0, [], [], {}
         return bytes(sink.getvalue())
 
     def _columns(self) -> dict[str, NDArray[Any] | pa.Array]:
-        rows, bulk = np.array(list(map(astuple, self._rows)), _ROW), list(self._bulk.values())
-        repeats, is_bulk = np.ones(len(rows), int), np.zeros(len(rows), bool)
-        repeats[list(self._bulk)], is_bulk[list(self._bulk)] = [steps.count for steps in bulk], True
-        columns = {name: rows[name].repeat(repeats) for name in Step.__struct_fields__}
-        columns["blocked_by"] = pa.array(rows["blocked_by"], pa.string()).take(np.arange(len(rows)).repeat(repeats))
+        numbers = np.frombuffer(b"".join(starmap(_pack_row, map(attrgetter(*_NUMBERS), self._rows))), _ROW)
+        rows = {name: numbers[name] for name in _NUMBERS}
+        rows["blocked_by"] = pa.array([step.blocked_by for step in self._rows], pa.string())
         if self._with_replicas:
-            columns["replica"] = np.repeat(self._replicas, repeats)
-        if bulk:
-            is_bulk = is_bulk.repeat(repeats)
-            for name, values in _varying_columns(bulk).items():
-                columns[name][is_bulk] = values
+            rows["replica"] = np.array(self._replicas)
+        bulk = list(self._bulk.values())
+        repeats, is_bulk = np.ones(len(numbers), int), np.zeros(len(numbers), bool)
+        repeats[list(self._bulk)], is_bulk[list(self._bulk)] = [steps.count for steps in bulk], True
+        run_ends, is_bulk = pa.array(repeats.cumsum()), is_bulk.repeat(repeats)
+        columns = {}
+        for name in dict.fromkeys([*Step.__struct_fields__, *rows]):
+            if name in _VARYING:
+                columns[name] = rows[name].repeat(repeats)
+            else:
+                columns[name] = pa.RunEndEncodedArray.from_arrays(run_ends, pa.array(rows[name]))
+        for name, values in (_varying_columns(bulk) if bulk else {}).items():
+            columns[name][is_bulk] = values
         return columns
 
 

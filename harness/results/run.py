@@ -196,6 +196,9 @@ def _step_frame(tables: list[pa.Table]) -> pd.DataFrame:
     """It empties `tables`, so that the steps are not held twice."""
     table = pa.concat_tables(tables, promote_options="permissive")
     tables.clear()
+    for index, field in enumerate(table.schema):
+        if pa.types.is_run_end_encoded(field.type):
+            table = table.set_column(index, field.name, pc.run_end_decode(table[index].combine_chunks()))
     steps = table.to_pandas(split_blocks=True, self_destruct=True)
     pa.default_memory_pool().release_unused()
     if "replica" in steps:  # a simulated replica may hand in its steps late

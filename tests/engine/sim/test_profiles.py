@@ -1,7 +1,10 @@
+import random
+
 import numpy as np
 import pytest
 
 from cbench.engine.core.outputs import Step
+from cbench.engine.sim.executor import round_to_ns
 from cbench.engine.sim.fit import fit_steps, step_errors
 from cbench.engine.sim.profile import Profile, interpolate
 
@@ -29,7 +32,7 @@ def test_a_run_of_decodes_costs_exactly_what_its_steps_do(window):
     terms = {"context_token_ms": 0.0013, "window_tokens": window, "window_token_ms": 0.0007, "launch_ms": 50}
     profile = Profile(step_ms=5, tokens_ms=[(16, 2), (256, 60)], samples_ms=[(64, 3)], sequence_ms=0.01, **terms)
     steps = [Step(sequences=3, samples=3, decode_tokens=3, context_tokens=100 + 3 * index) for index in range(20)]
-    assert profile.decode_s(steps[0], 20) == [profile.device_s(step) for step in steps]
+    assert list(profile.decode_s(steps[0], 20)) == [profile.device_s(step) for step in steps]
 
 
 @pytest.mark.parametrize(
@@ -48,3 +51,10 @@ def test_a_bad_profile_is_refused(cbench, text, message):
     (cbench.home / "p.json").write_text(text)
     error = cbench.run("--simulate", "p.json", code=2).err
     assert "p.json" in error and message in error
+
+
+def test_the_clock_rounds_as_python_does_even_at_ties():
+    rng = random.Random(0)
+    times = [rng.randint(-(10**digits), 10**digits) / 2e9 for digits in range(1, 19) for _ in range(500)]
+    times += [rng.uniform(-100, 4000) for _ in range(5000)]
+    assert list(map(round_to_ns, times)) == [round(time, 9) for time in times]
