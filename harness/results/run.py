@@ -1,5 +1,6 @@
 """A run in memory, read from its Parquet files or from its journal."""
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,7 +61,7 @@ _SERVER_COLUMNS = {
 }
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
-_EVENTS_PER_ROW_GROUP = 1 << 16  # bounds the memory that writing takes
+_ROW_GROUP_SIZE = 1 << 16  # events or steps; it bounds the memory that writing takes
 _RECORDS_PER_TABLE = 2000  # bounds the memory that reading takes
 _ENCODINGS = {_TIME: "BYTE_STREAM_SPLIT", _INT: "DELTA_BINARY_PACKED"}  # these compress better than dictionaries
 _KILLED = "the run was killed, and its records were recovered from the journal"
@@ -84,6 +85,27 @@ class Events:
         selected = np.full(len(indices), np.nan)
         selected[self.counts > 0] = values[indices[self.counts > 0]]
         return selected
+
+
+class _EventBuffer:
+    """Events in the order of their records. Unlike many small objects, it returns its memory to the system."""
+
+    def __init__(self) -> None:
+        self._times, self._tokens, self._starts = array("d"), array("i"), [0]
+
+    def add(self, records: list[Record]) -> None:
+        for record in records:
+            self._times.frombytes(record.event_times)
+            self._tokens.frombytes(record.event_tokens)
+            self._starts.append(len(self._times))
+
+    def take(self, order: list[int]) -> Events:
+        """Empties the buffer."""
+        spans = [slice(*self._starts[row : row + 2]) for row in order]
+        times, tokens = (b"".join(map(memoryview(part).__getitem__, spans)) for part in (self._times, self._tokens))
+        self._times, self._tokens, self._starts = array("d"), array("i"), [0]
+        starts = np.cumsum([0, *(span.stop - span.start for span in spans)])
+        return Events(np.frombuffer(times), np.frombuffer(tokens, np.int32), starts)
 
 
 @dataclass(frozen=True)
@@ -149,7 +171,7 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
     in_flight: dict[tuple[str, int, int], Record] = {}
     abandoned: dict[str, ServerStats] = {}
     pending: list[Record] = []
-    events: list[tuple[bytes, bytes]] = []
+    events = _EventBuffer()
     now_s = 0.0
     for batch in batches:
         for record in batch.begun:
@@ -178,7 +200,7 @@ def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
             requests.at[row, name] = list(getattr(stats, name)) or None
     requests = requests[requests["class"].isin(info.classes)]  # a journal with no checksums may garble a name
     requests = requests.sort_values(["scheduled_s", "index", "class"])
-    ordered = _join_events(events, requests.index.tolist())
+    ordered = events.take(requests.index.tolist())
     requests = requests.reset_index(drop=True)
     requests["id"] = np.arange(len(requests))
     requests["first_token_s"] = ordered.at(ordered.times, ordered.starts[:-1])
@@ -208,8 +230,8 @@ def _step_frame(tables: list[pa.Table]) -> pd.DataFrame:
     return steps
 
 
-def _table(records: list[Record], events: list[tuple[bytes, bytes]]) -> pa.Table:
-    events += [(record.event_times, record.event_tokens) for record in records]
+def _table(records: list[Record], events: _EventBuffer) -> pa.Table:
+    events.add(records)
     columns = {"class": pa.array([record.traffic_class for record in records], _TEXT)}
     for name, kind in _RECORD_COLUMNS.items():
         columns[name] = pa.array([getattr(record, name) for record in records], kind)
@@ -233,13 +255,6 @@ def _frame(table: pa.Table) -> pd.DataFrame:
     )
 
 
-def _join_events(events: list[tuple[bytes, bytes]], order: list[int]) -> Events:
-    starts = np.cumsum([0, *(len(events[row][0]) // 8 for row in order)])
-    times, tokens = (b"".join([events[row][part] for row in order]) for part in (0, 1))
-    events.clear()
-    return Events(np.frombuffer(times), np.frombuffer(tokens, np.int32), starts)
-
-
 def write_records(folder: Path, run: Run, good: pd.Series) -> None:
     """Replaces the journal with Parquet files."""
     frame, events = run.requests.assign(good=good), run.events
@@ -255,13 +270,13 @@ def write_records(folder: Path, run: Run, good: pd.Series) -> None:
         return table
 
     edges = sorted(
-        {0, *np.searchsorted(events.starts, range(0, events.starts[-1], _EVENTS_PER_ROW_GROUP)).tolist(), len(frame)}
+        {0, *np.searchsorted(events.starts, range(0, events.starts[-1], _ROW_GROUP_SIZE)).tolist(), len(frame)}
     )
     for name, extra in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
         if extra is not None:
             table = pa.Table.from_pandas(extra, preserve_index=False, nthreads=1)
             with replacing(folder / name) as path, _parquet_writer(path, table.schema) as out:
-                out.write_table(table)
+                out.write_table(table, _ROW_GROUP_SIZE)
     files.write_json(folder / files.INFO, run.info)
     # Written last, so that where requests.parquet exists, the other files are whole.
     with replacing(folder / files.REQUESTS) as path, _parquet_writer(path, row_group(0, 0).schema) as out:
