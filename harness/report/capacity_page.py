@@ -10,6 +10,8 @@ from cbench.harness.report.page import Page, Section
 from cbench.harness.report.run_overview import limit_label
 from cbench.harness.results.studies import Bounds, CapacityProbe, CapacityResult, TunedSettings, TuneResult
 
+_AXIS_MARGIN = 1.5  # a mark further than this from the curves would squeeze them
+
 
 def _load(probe: CapacityProbe) -> float:
     return probe.concurrency or probe.rate_per_s
@@ -29,7 +31,7 @@ def _unit(study: CapacityResult) -> str:
 def capacity_page(study: CapacityResult) -> Page:
     probes = sorted(study.probes, key=_load)
     labelled = [(f"{number(_load(probe))} {_unit(study)}", probe) for probe in probes]
-    note = "A probe that stopped early covers only its start, so it is marked by a line and left out of the curves."
+    note = "A probe that stopped early covers only its start, so it is not on the curves. A line marks a near one."
     sections = [
         Section("Against load", _charts(study, probes), note=note if any(map(_stopped_early, probes)) else ""),
         shared.point_details("Each probe", labelled),
@@ -44,7 +46,8 @@ def _charts(study: CapacityResult, probes: list[CapacityProbe]) -> list[Chart]:
         return []
     axis = Axis(f"offered {_unit(study)}" if study.search == "rate" else _unit(study), scale="fit")
     charts = list(shared.curve_charts(study, [shared.Curve("", [_load(probe) for probe in whole], whole)], axis))
-    stopped = [probe for probe in probes if _stopped_early(probe)]
+    low, high = _load(whole[0]) / _AXIS_MARGIN, _load(whole[-1]) * _AXIS_MARGIN
+    stopped = [probe for probe in probes if _stopped_early(probe) and low <= _load(probe) <= high]
     for chart in (chart for chart in charts if chart.x == axis):
         chart.lines += [Line("x", _load(probe), "PASS" if probe.passed else "FAIL") for probe in stopped]
         if study.interval.low and study.interval.high:

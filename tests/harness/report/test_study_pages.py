@@ -84,3 +84,19 @@ def test_a_comparison_leads_with_its_largest_regression_and_links_to_both_runs(c
     assert sorted(settings) == ["--max-seqs", "--token-budget"]
     page.get_by_label("Runs").locator("a").nth(1).click()
     page.wait_for_url((runs[1] / "report.html").as_uri())
+
+
+def test_a_plan_gives_its_answer_in_a_sentence_and_says_why_each_loser_lost(cbench, visit):
+    for name, step_ms in (("slow", 100), ("fast", 50)):
+        (cbench.home / f"{name}.json").write_text(f'{{"step_ms": {step_ms}}}')
+    load = {"arrival": {"process": "constant", "rate": 35}, "prompt_tokens": 4, "output_tokens": 1}
+    space = ("--price", "slow.json=1,fast.json=2.5", "--max-seqs", 1, "--router", "round-robin", "--workers", 1)
+    done = cbench.run(*space, command="plan", **load, slo={"p90_ttft": "500ms"})
+    page = visit(done.folder, width=390)
+    assert re.match(r"Serve 35 requests/s .* 4 replicas of slow.json.*\$4(.00)? an hour", page.inner_text("#verdict"))
+    star = chart(page, "Cost against latency")["series"][-1]
+    assert (star["name"], star["x"]) == ("the plan", [4]) and star["y"][0] < 1
+    reasons = page.get_by_label("Every candidate").locator("td[data-label='why it lost']").all_inner_texts()
+    assert reasons[0] == "the plan" and all(reasons) and any("$1.00 an hour more" in reason for reason in reasons)
+    page.get_by_role("link", name="as simulated").click()
+    page.wait_for_url((done.folder / "fleet" / "report.html").as_uri())
