@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from cbench.engine.core.config import BLOCK_SIZE
 
-_MAX_LOAD_FACTOR, _LOAD_SLACK = 1.25, 4  # how far above the mean load the prefix router lets a replica go
+_MAX_LOAD_FACTOR, _LOAD_SLACK = 1.25, 4  # how far above the least load the prefix router lets a replica go
+_MIN_MATCH = 0.25  # of the prompt; a shorter prefix, such as a system prompt, is not worth a longer queue
 _MAX_CHUNK_TOKENS = 256
 
 
@@ -55,13 +56,15 @@ class PrefixRouter(LeastLoadedRouter):
 
     def _eligible_loads(self, chunks: dict[int, int], loads: list[int]) -> list[int]:
         """All but the replicas with the longest match look busier than any."""
-        max_load = _MAX_LOAD_FACTOR * sum(loads) / len(loads) + _LOAD_SLACK
+        max_load, matched_tokens = _MAX_LOAD_FACTOR * min(loads) + _LOAD_SLACK, 0
         candidates = [index for index, load in enumerate(loads) if load <= max_load]
-        for digest in chunks:
+        for digest, size in chunks.items():
             matching = [index for index in candidates if digest in self._sent[index]]
             if not matching:
                 break
-            candidates = matching
+            candidates, matched_tokens = matching, matched_tokens + size
+        if matched_tokens < _MIN_MATCH * sum(chunks.values()):
+            return loads
         eligible_loads = [max(loads) + 1] * len(loads)
         for index in candidates:
             eligible_loads[index] = loads[index]

@@ -68,6 +68,16 @@ def test_the_prefix_router_keeps_a_session_with_its_cache(cbench):
     assert spread["engine"]["prefix_hit_rate"] < 0.7 * alone["engine"]["prefix_hit_rate"]
 
 
+@pytest.mark.parametrize(("shared", "own", "load"), [(512, 4000, 2), (4000, 100, 8)])
+def test_a_system_prompt_does_not_keep_a_replica_idle(shared, own, load):
+    router, in_flight, chosen = ROUTERS["prefix"](4, 100_000), [], []
+    for number in range(200):
+        loads = [in_flight.count(replica) for replica in range(4)]
+        chosen.append(router.choose([0] * shared + [number + 1] * own, loads))
+        in_flight = chosen[-4 * load :]
+    assert min(map(chosen.count, range(4))) > 40
+
+
 def test_a_sweep_of_routers_shows_each_hit_rate_and_imbalance(cbench):
     keys = {"requests": 120, "arrival": {"rate": 5}, "prompt_tokens": 200, "turns": {"count": 4, "think": "1s"}}
     flags = ("--replicas", 4, "--router", "round-robin,prefix")

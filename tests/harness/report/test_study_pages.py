@@ -56,9 +56,9 @@ def test_a_point_stands_alone_once_it_is_reported_again(cbench):
 
 
 @pytest.mark.slow
-def test_a_sweep_of_20_points_of_500_requests_fits_in_15_mb(cbench):
+def test_a_sweep_of_20_points_of_1000_requests_fits_in_15_mb(cbench):
     grid = ("--max-seqs", "8,16,32,64", "--token-budget", "256,512,1024,2048,4096", "--capacity-time", "0s")
-    load = ("--workload", "chat", "--requests", 500, "--simulate", "h100", "--model", "llama-3.1-8b")
+    load = ("--workload", "chat", "--requests", 1000, "--simulate", "h100", "--model", "llama-3.1-8b")
     done = cbench.into_folder("sweep", *load, *grid)
     assert len(done.json("sweep")["points"]) == 20
     assert sum(path.stat().st_size for path in done.folder.rglob("*")) < 15e6
@@ -86,6 +86,7 @@ def test_a_comparison_leads_with_its_largest_regression_and_links_to_both_runs(c
     page.wait_for_url((runs[1] / "report.html").as_uri())
 
 
+@pytest.mark.slow
 def test_a_plan_gives_its_answer_in_a_sentence_and_says_why_each_loser_lost(cbench, visit):
     for name, step_ms in (("slow", 100), ("fast", 50)):
         (cbench.home / f"{name}.json").write_text(f'{{"step_ms": {step_ms}}}')
