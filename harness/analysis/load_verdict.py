@@ -12,7 +12,7 @@ from cbench.harness.analysis.intervals import MIN_EFFECTIVE_SAMPLES
 from cbench.harness.analysis.objectives import FAILURES, QUEUE_GROWTH, Objective, objectives, worst
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series, binomial_interval
-from cbench.harness.analysis.steady_state import Growth, Window, latency_growth, steady_window
+from cbench.harness.analysis.steady_state import Growth, Window, growth_window, latency_growth, steady_window
 from cbench.harness.formatting import milliseconds, percent
 
 _CONFIDENCE = 0.97  # a search looks several times, so each look is stricter than 95%
@@ -50,7 +50,7 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
     if not window or not objective:
         failed = bool(runs[-1].outcomes.failed.any())
         return LoadVerdict(False, failed, "no request succeeded", FAILURES)
-    covers_ramp_up = not steady_only or window.ramp_up_s <= window.start_s * 1.01
+    covers_ramp_up = not steady_only or window.ramp_up_s <= growth_window(runs[-1], window).start_s * 1.01
     growths = latency_growth(runs[-1], window)
     growing = [
         g for g in growths if g.slope > (_MAX_GROWTH if covers_ramp_up else _RAMP_UP_GROWTH) and g.bound(0.1) > 0

@@ -1,6 +1,6 @@
 """The steady window of a run, between its ramp-up and its drain, and whether the queue kept growing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtrit
@@ -10,7 +10,9 @@ from cbench.harness.arrays import Floats, Ints, Mask
 from cbench.harness.results.summary import SteadyState
 
 _MAX_RAMP_UP_FRACTION = 0.5
+_SPAN_TOLERANCE = 0.02  # a schedule's span differs from its duration by a gap or so
 _GROWTH_BATCHES, _MIN_BATCH_SIZE, _MIN_GROWTH_SAMPLES = 10, 2, 24
+MIN_CYCLES = 3  # the fewest that show whether a backlog carries over from one cycle to the next
 MIN_QUEUE_GROWTH = 0.015  # seconds of delay gained each second, which is also the fraction by which load is too high
 
 
@@ -108,6 +110,14 @@ def _sum_by_request(per_event: Ints, metrics: RequestMetrics) -> Floats:
     return totals
 
 
+def growth_window(metrics: RequestMetrics, window: Window) -> Window:
+    """Where the steady window has too few cycles to show growth, it reaches back into the ramp-up."""
+    period_s = metrics.run.info.period_s
+    if not period_s or window.end_s < MIN_CYCLES * period_s * (1 - _SPAN_TOLERANCE):
+        return window
+    return replace(window, start_s=min(window.start_s, window.end_s - MIN_CYCLES * period_s))
+
+
 def latency_growth(metrics: RequestMetrics, window: Window) -> list[Growth]:
     """For each class, from the increments between batch means, which are independent when the server is saturated.
 
@@ -117,6 +127,7 @@ def latency_growth(metrics: RequestMetrics, window: Window) -> list[Growth]:
     info = metrics.run.info
     if info.offered_s is None or metrics.outcomes.ok.sum() < _MIN_GROWTH_SAMPLES:
         return []
+    window = growth_window(metrics, window)
     span_s, batches = window.end_s - window.start_s, _GROWTH_BATCHES
     batch_s = span_s / batches
     if info.period_s:  # a queue that builds up within a burst and drains after it is not growing

@@ -203,7 +203,7 @@ class CapacitySearch:
             spec = self._spec(level, size)
             metrics, summary = self._run(spec, _stop_rule(spec.schedule))
             verdict = judge_load([*replications, metrics], steady_only=levels.is_stationary)
-            was_too_short = verdict.passed and not verdict.covers_ramp_up and verdict.ramp_up_s > 1.5 * levels.ramp_up_s
+            was_too_short = verdict.passed and not verdict.covers_ramp_up and levels.underestimates(verdict.ramp_up_s)
             # Paired probes keep their length unless it was too short, so that they keep their schedule.
             if verdict.passed and not (options.paired and verdict.covers_ramp_up):
                 levels.ramp_up_s = max(1.1 * verdict.ramp_up_s, levels.ramp_up_s / 2)

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from cbench.harness.analysis.steady_state import MIN_CYCLES
 from cbench.harness.errors import BadInput
 from cbench.harness.studies.run_config import period_s, session_think_s
 from cbench.harness.workload.schedule.build import build_schedule
@@ -11,7 +12,6 @@ from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 Search = Literal["rate", "concurrency"]
-_MIN_CYCLES = 3  # the fewest that show whether a backlog carries over from one cycle to the next
 _MIN_SPAN_IN_RESPONSES = 8  # a probe that lasts only a few responses is a burst, which a queue can absorb
 _MIN_REQUESTS_PER_USER = 8
 _SAMPLE_REQUESTS = 2000
@@ -61,8 +61,14 @@ class LoadLevels:
         steady_s = max(size / self.turns / rate, 1.1 * self.ramp_up_s, _MIN_SPAN_IN_RESPONSES * response_s)
         if not self.period_s:
             return steady_s + self.ramp_up_s
-        cycles = max(math.ceil(steady_s / self.period_s), _MIN_CYCLES) + math.ceil(self.ramp_up_s / self.period_s)
+        cycles = max(math.ceil(steady_s / self.period_s), MIN_CYCLES) + math.ceil(self.ramp_up_s / self.period_s)
         return cycles * self.period_s
+
+    def underestimates(self, ramp_up_s: float) -> bool:
+        """Whether a probe that allowed for this ramp-up would be much longer, or by a whole cycle."""
+        if self.period_s:
+            return math.ceil(ramp_up_s / self.period_s) > math.ceil(self.ramp_up_s / self.period_s)
+        return ramp_up_s > 1.5 * self.ramp_up_s
 
     def judged_size(self, schedule: Schedule) -> int:
         """The requests of a probe that come after its ramp-up."""

@@ -138,7 +138,8 @@ class FleetSimulator:
             # A run that lasts only a few responses is a burst, which a queue can absorb.
             if result.passed and self.levels.is_stationary and result.verdict.ramp_up_s > self._ramp_up(kind):
                 self._ramp_up_s[kind] = 1.25 * result.verdict.ramp_up_s
-                if (self._workload(fleet, conditions).duration or 0) > 1.5 * (spec.workload.duration or math.inf):
+                lengthening = (self._workload(fleet, conditions).duration or 0) / (spec.workload.duration or math.inf)
+                if lengthening > (1.5 if result.verdict.covers_ramp_up else 1.0):
                     continue
             self._results[key] = result
         return self._results[key]
