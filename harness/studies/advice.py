@@ -14,7 +14,7 @@ from cbench.harness.results.run import Run, read_run
 from cbench.harness.results.summary import Summary
 from cbench.harness.studies.advice_search import AdviceSearch, Changes, is_better
 from cbench.harness.studies.output import write_run
-from cbench.harness.studies.replay import Replay, at_load, machine_factory, worst_part
+from cbench.harness.studies.replay import Replay, at_load, judge, machine_factory, worst_part
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.workload import Workload
@@ -23,9 +23,12 @@ _MIN_BUDGET_S, _MAX_BUDGET_S = 5.0, 60.0  # of CPU time; between them, the run's
 _SEARCH_SHARE = 0.7  # of the budget; the rest is for simplifying the advice or measuring the overload
 _PLANNED_REPLAYS, _MIN_REPLAYED_REQUESTS = 16, 200
 _REQUEST_S, _TOKEN_S = 1.5e-4, 1e-6  # roughly what simulating costs; it only decides how much of a run is replayed
+_HASHED_TOKEN_S = 3e-7  # for each prompt token, where requests share prefixes
 _MIN_FITTED_STEPS = 20
 _MAX_ALTERNATIVES = 2
 _MIN_LOAD = 1 / 32
+_MAX_BRACKET = 1.25  # a wider one only bounds the overload
+_LONGER_SEARCHES = "cbench tune searches for longer, and cbench capacity finds the load that passes."
 _KV_GROWTH = 8  # how far a --kv-tokens is raised where the device's memory is not known
 
 
@@ -50,15 +53,25 @@ def find_advice(
     machines, max_kv_tokens = machine_factory(choice, workload, run), _max_kv_tokens(choice, workload, run)
     # A long run is searched on its worst part. Only the result is then replayed whole.
     whole_s = _REQUEST_S * len(run.requests) + _TOKEN_S * float(metrics["output_tokens"].sum())
+    if schedule.shares_prefixes:
+        whole_s += _HASHED_TOKEN_S * float(metrics["prompt_tokens"].sum())
     search_s = max(budget_s - whole_s, _MIN_BUDGET_S / 2)
     num_requests = max(int(len(run.requests) * search_s / _PLANNED_REPLAYS / whole_s), _MIN_REPLAYED_REQUESTS)
     is_whole = num_requests > 0.7 * len(run.requests)
     part = schedule if is_whole else worst_part(schedule, metrics, num_requests)
-    search = AdviceSearch(run, workload, part, machines, max_kv_tokens)
+
+    def whole_search() -> AdviceSearch:
+        search = AdviceSearch(run, workload, schedule, machines, max_kv_tokens)
+        if choice.simulate:  # the run is its own replay
+            search.replays[frozenset()] = judge(metrics)
+        return search
+
+    search = whole_search() if is_whole else AdviceSearch(run, workload, part, machines, max_kv_tokens)
     search.deadline = began + budget_s
     baseline = search.test({})
     if baseline is not None and baseline.met and not is_whole:  # the queue took longer than that to build up
-        search, is_whole, search_s = AdviceSearch(run, workload, schedule, machines, max_kv_tokens), True, budget_s
+        search, part, is_whole = whole_search(), schedule, True
+        search_s = budget_s / _SEARCH_SHARE  # or not even one replay would fit
         search.deadline = began + 2 * budget_s
         baseline = search.test({})
     if baseline is None:
@@ -77,7 +90,9 @@ def find_advice(
     if result.met:
         best, result = search.simplify(best, result)
     if best and not is_whole:
-        search = AdviceSearch(run, workload, schedule, machines, max_kv_tokens)
+        search = whole_search()
+        if result.met:  # then the part shows no overload
+            part = schedule
         confirmed = search.test(best)
         assert confirmed
         search.deadline = began + budget_s
@@ -150,7 +165,10 @@ def _overload(search: AdviceSearch, best: Changes, part: Schedule, *, out_of_tim
             )
         load = math.sqrt(passing * failing) if passing else load / 4
     if not passing:
-        return None, verdict if failing == 1 else f"{verdict} It is missed even at {percent(failing)} of this load."
+        missed = "" if failing == 1 else f" It is missed even at {percent(failing)} of this load."
+        return None, f"{verdict}{missed} {_LONGER_SEARCHES}"
+    if failing > _MAX_BRACKET * passing:
+        return None, f"{verdict} The overload is between {1 / failing:.1f}× and {1 / passing:.1f}×. {_LONGER_SEARCHES}"
     return round(1 / passing, 2), (
         f"{verdict} This is overload by about {1 / passing:.1f}×: with the best of them, "
         f"the same requests meet it at {percent(round(passing, 2))} of this load."

@@ -79,7 +79,9 @@ class AdviceSearch:
         """In the order in which they usually help."""
         machine = self._machine(best)
         assert machine
-        if not best:
+        routers = self._routers(machine)
+        yield from routers[:1]
+        if not best.keys() - {"router"}:
             if result.peak_step_tokens == machine.limits.token_budget < _SMALL_TOKEN_BUDGET:
                 yield self._lifted_limits(result) | {"token_budget": _SMALL_TOKEN_BUDGET}
             yield self._lifted_limits(result)
@@ -95,6 +97,7 @@ class AdviceSearch:
         if result.preemptions or result.exceeded & _DECODE_LATENCIES:
             for part in (0.5, 0.75):
                 yield {"max_seqs": max(int(result.peak_running * part), 1)}
+        yield from routers[1:]
         yield from budgets[3:]
         if "ttft" in result.exceeded and result.peak_step_tokens >= 256:
             # A cap on each prompt's chunk lets a short prompt start beside a long one.
@@ -128,6 +131,10 @@ class AdviceSearch:
         if options.max_preemptions is not None:
             changes["max_preemptions"] = 1000
         return self._without_no_ops(changes)
+
+    def _routers(self, machine: Machine) -> list[Changes]:
+        names = ["prefix", "least-loaded"] if self.schedule.shares_prefixes else ["least-loaded"]
+        return [{"router": name} for name in names] if machine.options.replicas > 1 else []
 
     def _policies(self, machine: Machine) -> Iterator[Changes]:
         """Those that need no change to the workload come first."""

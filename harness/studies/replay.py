@@ -111,10 +111,10 @@ def replay(run: Run, schedule: Schedule, machine: Machine, deadline: float) -> R
     simulate(schedule, machine, on_batch, stop)
     if stop.is_set():
         return None
-    return _judge(request_metrics(run_from_batches(msgspec.structs.replace(run.info), batches)))
+    return judge(request_metrics(run_from_batches(msgspec.structs.replace(run.info), batches)))
 
 
-def _judge(metrics: RequestMetrics) -> Replay | None:
+def judge(metrics: RequestMetrics) -> Replay | None:
     found, steps = objectives(metrics, metrics.all_rows), metrics.run.steps
     if not found:
         return None

@@ -46,6 +46,38 @@ def test_a_long_run_is_searched_on_its_worst_part_and_confirmed_whole(cbench, mo
     follow(cbench, ["--max-seqs", 2], requests=400, **CHAT | {"turns": 2, "prefix": 32})
 
 
+def test_a_fleet_whose_router_scatters_prefixes_is_told_to_change_it(cbench):
+    """Each replica's cache holds the prefixes of half the groups."""
+    keys = {"arrival": {"rate": 10}, "prefix": {"tokens": 1024, "groups": 8}, "prompt_tokens": 16, "output_tokens": 2}
+    keys |= {"slo": {"p80_ttft": "80ms"}, "terms": COSTS | {"source": {"kv_tokens": 5600}}}
+    before = cbench.simulate("--replicas", 2, requests=150, **keys).summary
+    assert not before["slo"]["met"] and before["advice"][0]["options"] == ["--router", "prefix"]
+    assert cbench.simulate("--replicas", 2, "--router", "prefix", requests=150, **keys).summary["slo"]["met"]
+
+
+def test_an_overload_that_time_ran_out_on_is_given_as_a_range(cbench, monkeypatch):
+    test = advice.AdviceSearch.test
+    slowed = []
+
+    def only_one_lower_load(search, changes, schedule=None):
+        slowed.extend([schedule] if schedule else [])
+        return None if schedule and len(slowed) > 1 else test(search, changes, schedule)
+
+    monkeypatch.setattr(advice.AdviceSearch, "test", only_one_lower_load)
+    keys = {"arrival": {"process": "constant", "rate": 12}, "prompt_tokens": 1000, "output_tokens": 1}
+    summary = cbench.simulate(terms=COSTS, requests=60, slo={"ttft": "300ms"}, **keys).summary
+    assert summary["overload"] is None and "between 1.0× and 2.0×" in summary["advice_note"]
+
+
+def test_an_overload_that_builds_up_slowly_is_sized_on_the_whole_run(cbench, monkeypatch):
+    """The server takes 10 a second. Over 600 requests the limit absorbs 10.9, and over 50 it absorbs the whole load."""
+    monkeypatch.setattr(advice, "_REQUEST_S", 1.0)
+    monkeypatch.setattr(advice, "_MIN_REPLAYED_REQUESTS", 50)
+    keys = {"arrival": {"process": "constant", "rate": 14}, "prompt_tokens": 1000, "output_tokens": 1}
+    summary = cbench.simulate(terms=COSTS | {"step_ms": 0}, requests=600, slo={"p99_ttft": "5s"}, **keys).summary
+    assert summary["overload"] == pytest.approx(14 / 10.9, rel=0.1)
+
+
 def test_overload_is_named_with_its_size(cbench):
     # Prefill alone takes 0.1 s a request, so no setting serves more than 10 a second.
     keys = {"arrival": {"process": "constant", "rate": 20}, "prompt_tokens": 1000, "output_tokens": 1}
