@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from cbench.engine.checkpoint import config_folder, read_json
-from cbench.engine.core.errors import OptionError
-from cbench.engine.sim.models import Architecture, Experts, LatentAttention, built_in_model
+from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.sim.models import BUILT_IN_MODELS, Architecture, Experts, LatentAttention, built_in_model
 
 Json = Mapping[str, Any]
 Size = Annotated[int, Field(ge=1, le=1 << 30)]
@@ -104,7 +105,14 @@ def find_architecture(model: str) -> Architecture:
     """Of a built-in model, a folder or a hub name. It downloads nothing but config.json."""
     if not Path(model).is_dir() and (architecture := built_in_model(model)):
         return architecture
-    folder = config_folder(model)
+    try:
+        folder = config_folder(model)
+    except (OptionError, EngineError) as error:
+        if "/" in model or Path(model).exists():
+            raise
+        close = get_close_matches(model.lower(), BUILT_IN_MODELS, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"those are {', '.join(BUILT_IN_MODELS)}"
+        raise OptionError(f"--model {model} is no folder, hub model or built-in model; {hint}") from error
     try:
         architecture = architecture_from_config(read_json(folder / "config.json"))
     except OptionError as error:

@@ -19,9 +19,11 @@ def plan_page(study: PlanResult) -> Page:
     tested = [candidate for candidate in study.candidates if candidate.replicas and candidate.met is not None]
     charts = list(_charts(study, tested))
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
+    has_more = len(study.candidates) > len({candidate.label for candidate in study.candidates})
+    tables = [_candidate_table(study, "Every candidate", study.candidates, note)] if has_more else []
     sections = [
         Section("Cost against each limit", charts[1:]),
-        Section("Every candidate", tables=[_candidate_table(study, "Every candidate", study.candidates, note)]),
+        Section("Every candidate", tables=tables),
         shared.configuration_section(study, "the plan"),
     ]
     overview = _plan_overview(study, study.best) if study.best else _no_plan_overview(study)
@@ -57,8 +59,9 @@ def _plan_overview(study: PlanResult, best: Plan) -> Overview:
         tiles.append(
             ("Million output tokens", Cell(dollars(best.cost_per_million_output_tokens), detail="at this load"))
         )
-    headroom = f"{'' if best.headroom.limiting else 'over '}{percent(round(best.headroom.fraction, 2))}"
-    tiles.append(("Headroom", Cell(headroom, detail=f"up to {number(best.headroom.load)} {_unit(study)}")))
+    if best.headroom:
+        headroom = f"{'' if best.headroom.limiting else 'over '}{percent(round(best.headroom.fraction, 2))}"
+        tiles.append(("Headroom", Cell(headroom, detail=f"up to {number(best.headroom.load)} {_unit(study)}")))
     for limit in sorted(best.limits, key=lambda limit: -limit.ratio)[:3]:
         value = Cell(milliseconds(limit.value_ms), detail=f"limit {milliseconds(limit.limit_ms)}")
         tiles.append((_limit_name(limit, best.limits), value))
@@ -73,11 +76,11 @@ def _plan_overview(study: PlanResult, best: Plan) -> Overview:
             None if best.cost_per_hour else "No prices were given, so deployments are ranked by GPUs; see --price.",
             f"It needs a {router} router in front." if router else None,
             f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')}.",
-            _slow_end(best),
+            _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
         ),
         tiles=tiles,
         warnings=[*study.notes, *filter(None, [band])],
-        tables=[_margin_table(study, best), _type_table(study)],
+        tables=[*_margin_tables(study, best), _type_table(study)],
         commands=[("Start one replica", best.command), ("Check the prediction on it", best.verify_command)],
     )
 
@@ -92,8 +95,10 @@ def _slow_end(best: Plan) -> str:
     return f"{where} {need}, so check the prediction before you buy."
 
 
-def _margin_table(study: PlanResult, best: Plan) -> Table:
+def _margin_tables(study: PlanResult, best: Plan) -> list[Table]:
     headroom, slow, lost = best.headroom, best.slow_end, best.replica_lost
+    if not headroom or not lost:
+        return []
     whose = f" of the class {headroom.limiting_class}" if len({v.traffic_class for v in best.limits}) > 1 else ""
     binds = f"; beyond it, {limit_label(headroom.limiting)}{whose} breaks first" if headroom.limiting else ", or more"
     as_planned = Cell("as simulated", link=f"{best.folder}/report.html")
@@ -110,7 +115,7 @@ def _margin_table(study: PlanResult, best: Plan) -> Table:
         [case, number(count), number(count and count * best.tp), *_price(study, cost), why]
         for case, count, cost, why in cases
     ]
-    return Table("How many to buy", ["", "replicas", "GPUs", *_price_header(study), "why"], rows, numeric=False)
+    return [Table("How many to buy", ["", "replicas", "GPUs", *_price_header(study), "why"], rows, numeric=False)]
 
 
 def _price(study: PlanResult, cost: float | None) -> list[str]:
@@ -136,7 +141,8 @@ def _no_plan_overview(study: PlanResult) -> Overview:
         if limit.ratio > 1 and limit.value_ms is not None
     ]
     closest = min((c for c in study.candidates if c.slo_scale), key=lambda c: c.slo_scale or 0, default=None)
-    first = closest or study.candidates[0]
+    nothing_fits = all(candidate.outcome == "does_not_fit" for candidate in study.candidates)
+    first = closest or (max(study.candidates, key=lambda c: c.tp) if nothing_fits else study.candidates[0])
     is_capped = any(c.outcome == "pruned" or (c.gpus or 0) + c.tp > study.max_gpus for c in study.candidates)
     return Overview(
         title=f"{study.name}: plan",
@@ -147,6 +153,7 @@ def _no_plan_overview(study: PlanResult) -> Overview:
         explanation=sentences(
             *out_of_reach,
             None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
+            "The model fits on none of these: try a larger GPU, or --quantization." if nothing_fits else None,
             f"The search allowed {pluralize(study.max_gpus, 'GPU')}; see --max-gpus and --replicas."
             if is_capped
             else None,

@@ -235,10 +235,11 @@ class Plan(PlanCandidate, kw_only=True):
     verify_command: str
     fresh_seeds: int  # it passed on all of them; 0 for a trace, which has one schedule
     requests: int  # in each of those runs
-    headroom: Headroom
-    slow_end: SlowEnd | None  # None without an error band
-    replica_lost: ReplicaLost
     folder: str  # of a simulated run of the whole fleet
+    # The margins are None if the study ended before it found them.
+    headroom: Headroom | None = None
+    slow_end: SlowEnd | None = None  # also None without an error band
+    replica_lost: ReplicaLost | None = None
 
 
 class PlanResult(LoadStudy, kw_only=True):

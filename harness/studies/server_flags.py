@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
+from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.sim.hf_config import find_architecture
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.runtimes import RUNTIMES
@@ -128,4 +129,6 @@ def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
         notes.append(f"{missing}, which the simulation used.")
     model = source.model or "MODEL"
     model = model if Path(model).is_dir() else _HUB_NAME_OF.get(model.lower(), model)
+    if server == "cbench" and model in BUILT_IN_SHAPES:  # it has no checkpoint
+        settings["random_weights"] = True
     return f"{_PROGRAMS[server]} {shlex.join([model, *server_words(server, settings)])}", notes

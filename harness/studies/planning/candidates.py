@@ -32,7 +32,7 @@ def _of_branch(branch: Branch, winner: Tested | None) -> Iterator[PlanCandidate]
         yield _with_result(_candidate(kind, None, {}, "too_slow", reason), branch.idle)
     elif not branch.tested:
         count = branch.counts[0] if branch.counts else branch.min_replicas
-        beyond = _excess(kind, count, winner) if winner and branch.counts else "it needs more replicas than are allowed"
+        beyond = _excess(kind, count, winner) if winner and branch.counts else "it is a larger fleet than is allowed"
         yield _candidate(kind, count, {}, "pruned", f"by arithmetic, {beyond}")
     for count, tested in branch.tested.items():
         outcome: PlanOutcome = "misses_slo"

@@ -129,12 +129,16 @@ class PlanSearch:
         yield from self._shrink(branch, tested.fleet, failed_at)
 
     def _shrink(self, branch: Branch, passed: Fleet, failed_at: int) -> Search[None]:
-        """Bisects for the fewest replicas that pass with these settings."""
+        """Bisects for the fewest replicas that pass with these settings. A type that another undercuts stops there."""
         between = [count for count in branch.counts if failed_at < count < passed.replicas]
-        while between:
+        while between and not self._is_undercut(branch, between[len(between) // 2]):
             middle = len(between) // 2
             tested = yield from self._test(branch, passed.resized(between[middle]))
             between = between[:middle] if tested.result.passed else between[middle + 1 :]
+
+    def _is_undercut(self, branch: Branch, count: int) -> bool:
+        leader = self._leader()
+        return leader is not None and leader.fleet.cost < branch.kind.cost(count)
 
     def _challenge(self, branch: Branch, count: int) -> Search[None]:
         nearest = min(branch.tested.values(), key=lambda tested: abs(tested.fleet.replicas - count))

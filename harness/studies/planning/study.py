@@ -67,13 +67,13 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
         types = replica_types(prices, fixed, lists, workload, shares_prefixes=reuse > _MIN_PREFIX_REUSE)
         bounds = {kind: min_replicas(kind, levels, schedule, reuse) for kind in types if not kind.refusal}
         search = PlanSearch(simulator, bounds, [int(str(count)) for count in counts], how.max_gpus, progress.log)
-        progress.log(f"Searching {pluralize(len(types), 'type')} of replica, in simulation.")
+        progress.log(f"Searching {pluralize(len(types), 'type')} of replica, in simulation. It may take minutes.")
         with Workers(target.workers, target.ray) as workers:
             folder = new_folder(options.out, f"{workload.name}-plan")
             winner = run_search(search.run(), workers)
             result = PlanResult(
                 name=workload.name,
-                status="complete",
+                status="interrupted" if winner else "complete",
                 simulated=True,
                 search=levels.search,
                 load=float(f"{levels.declared_level:.4g}"),
@@ -88,7 +88,13 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
             )
             if winner:
                 progress.log(f"{describe_fleet(winner.fleet)} is the plan. Finding its margins.")
-                _complete(result, search, simulator, winner.fleet, folder, workers)
+                _add_winner(result, search, simulator, winner.fleet, folder)
+                try:
+                    _add_margins(result, simulator, winner.fleet, workers)
+                except BaseException:
+                    write_study(folder, result)
+                    progress.log(f"The plan, without its margins, is in {folder}")
+                    raise
     result.runs = simulator.runs
     write_study(folder, result)
     return folder, result
@@ -113,10 +119,8 @@ def _load_levels(workload: Workload) -> LoadLevels:
     return LoadLevels(workload, "concurrency")
 
 
-def _complete(
-    result: PlanResult, search: PlanSearch, simulator: FleetSimulator, fleet: Fleet, folder: Path, workers: Workers
-) -> None:
-    """Adds the winner to the result, with its margins, its commands and the runs that those check."""
+def _add_winner(result: PlanResult, search: PlanSearch, simulator: FleetSimulator, fleet: Fleet, folder: Path) -> None:
+    """With its commands, and the runs that those check."""
     replication = int(simulator.levels.can_replicate)
     whole = _save_run(fleet, simulator.spec(fleet, Conditions(replication=replication)), folder, _FLEET_RUN)
     _save_run(fleet.resized(1), _one_replica_spec(simulator, fleet), folder, _REPLICA_RUN)
@@ -132,15 +136,22 @@ def _complete(
         verify_command=shlex.join([*verify, "--gpus", str(fleet.kind.tp)]),
         fresh_seeds=len(search.confirmations) * replication,
         requests=search.confirmations[0].requests,
-        headroom=run_search(margins.headroom(simulator, fleet), workers),
-        slow_end=run_search(margins.slow_end(simulator, fleet, whole.prediction_error), workers),
-        replica_lost=run_search(margins.replica_lost(simulator, fleet), workers),
         folder=_FLEET_RUN,
     )
     result.config, result.contract, result.prediction_error = whole.config, whole.contract, whole.prediction_error
     result.notes += server_notes + [warning.message for warning in whole.warnings if warning.code in _RUN_WARNINGS]
     if machine.options.policy == "priority":
         result.notes.append(describe_priorities(simulator.levels.workload))
+
+
+def _add_margins(result: PlanResult, simulator: FleetSimulator, fleet: Fleet, workers: Workers) -> None:
+    assert result.best
+    result.best.headroom, result.best.slow_end, result.best.replica_lost = (
+        run_search(margins.headroom(simulator, fleet), workers),
+        run_search(margins.slow_end(simulator, fleet, result.prediction_error), workers),
+        run_search(margins.replica_lost(simulator, fleet), workers),
+    )
+    result.status = "complete"
 
 
 def _one_replica_spec(simulator: FleetSimulator, fleet: Fleet) -> RunSpec:

@@ -9,7 +9,7 @@ import pytest
 import cbench as api
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
-from cbench.harness.studies.planning import fleets
+from cbench.harness.studies.planning import fleets, margins
 from cbench.harness.studies.server_flags import serve_command
 
 LOAD = {"requests": 600, "arrival": {"process": "constant", "rate": 35}, "prompt_tokens": 4, "output_tokens": 1}
@@ -104,6 +104,25 @@ def test_a_limit_that_nothing_meets_is_named_with_the_best_that_can_be_had(cbenc
     assert "--max-gpus" in plan(cbench, "--gpu", "slow.json", "--max-seqs", 1, "--max-gpus", 3)[0].out
 
 
+def test_a_model_that_fits_nowhere_is_told_its_nearest_size_and_a_remedy(cbench):
+    out = " ".join(plan(cbench, "--gpu", "l4", "--model", "llama-3.1-405b")[0].out.split())
+    assert "The nearest is 8 × L4" in out and "--quantization" in out
+
+
+def test_a_plan_that_is_stopped_before_its_margins_is_kept(cbench, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(margins, "slow_end", interrupt)
+    source = {"model": "tiny", "options": {"runtime": "cbench"}}
+    with pytest.raises(KeyboardInterrupt):
+        api.plan(LOAD, gpu=profile(cbench, "slow", 100, source=source), max_seqs=1, workers=1, out="stopped")
+    kept = api.load("stopped")
+    assert (kept.status, kept.best["replicas"], kept.best["headroom"]) == ("interrupted", 4, None)
+    assert "stopped before its margins" in (kept.folder / "report.html").read_text()
+    assert kept.best["command"].startswith("cbench serve --model tiny") and "--random-weights" in kept.best["command"]
+
+
 def test_a_named_gpu_gets_a_tp_that_fits_a_command_and_a_check_on_a_real_server(cbench, mock):
     keys = {"arrival": {"rate": 30}, "prompt_tokens": 64, "output_tokens": 4, "slo": {"ttft": "1s"}}
     done, found = plan(
@@ -165,6 +184,7 @@ def test_workers_and_python_give_the_same_plan_as_one_process(cbench):
         ([], {}, "plan needs GPUs"),
         (["--gpu", "h101"], {}, "--gpu h101 is neither"),
         (["--gpu", "h100"], {}, "needs the model"),
+        (["--gpu", "h100", "--model", "Llama 3.3 70B"], {}, "did you mean llama-3.3-70b?"),
         (["--gpu", "h100,h200", "--price", "h100=2"], {}, "h200 has no price"),
         (["--gpu", "h100", "--price", "h100=2,5"], {}, "with a point before any cents"),
         (["--gpu", "h100", "--price", "h100=-1"], {}, "write the dollars"),
