@@ -61,7 +61,7 @@ class StudyResult:
         import pandas as pd
 
         if self.kind == "history":
-            return pd.json_normalize(self.summary["groups"], "runs", "name")
+            return pd.json_normalize(self.summary["groups"], "runs", "name", meta_prefix="group.")
         if self.summary.get("sweeps"):
             return pd.json_normalize(
                 [{"sweep": side["name"], **point} for side in self.sweeps for point in side["result"]["points"]]
@@ -264,6 +264,10 @@ def _study_options(
     inline = dict(workload) if isinstance(workload, Mapping) else None
     if workload is not None and inline is None:
         given["workload"] = workload
+    if isinstance(limits := given.get("slo"), Mapping):
+        given["slo"] = [f"{name}:{limit}" for name, limit in limits.items()]
+    if isinstance(given.get("policy"), type):
+        raise BadInput('policy: name the class by its file, like policy="my_policy.py:ShortestFirst"')
     out, serve_cmd = given.pop("out", None), given.pop("serve_cmd", None)
 
     def take(group: Any) -> Any:

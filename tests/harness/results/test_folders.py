@@ -99,6 +99,10 @@ def test_the_python_api_runs_and_loads(cbench):
     assert api.load(result.folder).summary == result.summary
     with pytest.raises(api.BadInput, match="max_seqs"):
         api.run(workload, simulate="h100", max_seq=2)
+    with pytest.raises(api.BadInput, match="by its file"):
+        api.run(workload, simulate="h100", policy=api.Policy)
+    as_mapping = api.run(workload, simulate=cbench.profile(), slo={"ttft": "45ms", "p50_e2e": "1s"}, max_seqs=2)
+    assert as_mapping.summary["slo"]["attainment"] == pytest.approx(4 / 6)
 
 
 def test_the_python_api_works_inside_a_notebooks_event_loop(cbench, mock):

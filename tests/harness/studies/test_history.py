@@ -56,6 +56,8 @@ def test_history_marks_the_run_that_slowed_down_and_keeps_configurations_apart(c
     assert "changed at night-3 (commit=c3)" in done.out and "damaged is left out" in done.out
     assert "7 runs in 3 configurations" in (done.folder / "report.html").read_text()
     assert {"commit": "c5"} in [run["tags"] for group in api.load(done.folder).groups for run in group["runs"]]
+    points = api.load(done.folder).points
+    assert points.set_index("tags.commit").loc["c3", ["name", "group.name"]].tolist() == ["night-3", "nightly"]
 
 
 def test_bad_tags_and_folders_get_a_message(cbench):
