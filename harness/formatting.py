@@ -13,7 +13,7 @@ def number(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return UNKNOWN
     if value == 0 or abs(value) >= 99.95:
-        return f"{value:,.0f}"
+        return f"{value:z,.0f}"
     text = f"{value:.{min(2 - math.floor(math.log10(abs(value))), 6)}f}"
     return text.rstrip("0").rstrip(".")
 

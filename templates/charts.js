@@ -85,7 +85,7 @@ function addReferences(chart, axes, data, layout) {
     data.push({ x: [anchor.x[0]], y: [anchor.y[0]], [axis]: [at], mode: "markers", opacity: 0, hoverinfo: "skip" });
   }
   for (const { low, high, label } of chart.regions) {
-    const text = { text: escapeHtml(label), textposition: `${chart.x.unit === "time" ? "bottom" : "top"} right`, font: { size: 11, color: COLOURS[2] } };
+    const text = { text: escapeHtml(label), textposition: "bottom right", font: { size: 11, color: COLOURS[2] } };
     const ends = span("x", axes.x.place(low), axes.x.place(high));
     layout.shapes.push({ type: "rect", ...ends, fillcolor: "rgba(0,158,115,0.11)", line: { width: 0 }, label: text });
   }

@@ -24,7 +24,7 @@ def compare_page(study: CompareResult) -> Page:
         return _sweeps_page(study)
     sections = [Section("Changes", [chart for c in study.comparisons if (chart := _change_chart(c)).series])]
     by_class = [
-        _metric_table(f"{_short(comparison.b)}: the class {name}", metrics)
+        _metric_table(f"{_short(comparison.b)}: the class {name}", metrics, study.min_effect or 0)
         for comparison in study.comparisons
         for name, metrics in comparison.classes.items()
     ]
@@ -127,7 +127,8 @@ def _overview(study: CompareResult) -> Overview:
     tables = [_regression_table(study), _run_table(study)]
     for comparison in study.comparisons:
         title = f"{_short(comparison.b)} against {_short(comparison.a)}"
-        tables += [_difference_table(comparison), _metric_table(title, comparison.metrics, _method(comparison, study))]
+        tables.append(_difference_table(comparison))
+        tables.append(_metric_table(title, comparison.metrics, study.min_effect or 0, _method(comparison, study)))
     return Overview(
         title="Comparison",
         subtitle=" · ".join([*models, f"against {comparisons[0].a}"]),
@@ -170,18 +171,20 @@ def _method(comparison: Comparison, study: CompareResult) -> str:
     )
 
 
-def _verdict_text(change: MetricChange) -> str:
+def _verdict_text(change: MetricChange, min_effect: float) -> str:
     if change.verdict != "unclear":
         return change.verdict
+    if change.evidence == "no_change" and abs(change.change or 0) > min_effect:
+        return "no regression"
     return "no verdict" if change.reason else _UNCLEAR[change.evidence]
 
 
-def _metric_table(title: str, metrics: dict[str, MetricChange], note: str = "") -> Table:
+def _metric_table(title: str, metrics: dict[str, MetricChange], min_effect: float, note: str = "") -> Table:
     rows: list[Row] = []
     for name, change in metrics.items():
         format_ = UNIT_FORMATS[METRICS[name].unit] if name in METRICS else number
         relative = UNKNOWN if change.change is None else _signed(change.change)
-        verdict = Cell(_verdict_text(change), _TONES.get(change.verdict, "plain"), change.reason or "")
+        verdict = Cell(_verdict_text(change, min_effect), _TONES.get(change.verdict, "plain"), change.reason or "")
         interval = value_range(change.low, change.high, format_)
         rows.append([_label(name), format_(change.a), format_(change.b), relative, verdict, interval])
     return Table(title, ["", "A", "B", "change", "", "interval of B − A"], rows, note)

@@ -49,6 +49,7 @@ _RESTATED = {
     "scheduler_policy": ("policy", "batching", "prefill"),
     "cache_state": ("prefix_cache",),
     "model": ("model",),
+    "runtime.profile.source.kv_tokens": ("kv_tokens",),
 }
 
 
@@ -84,8 +85,12 @@ def without_restatements(keys: Collection[str]) -> list[str]:
         key
         for key in keys
         if key.partition(".")[0] not in _HIDDEN
-        and not any(f"engine_options.{option}" in keys for option in _RESTATED.get(key.partition(".")[0], ()))
+        and not any(f"engine_options.{option}" in keys for option in _restated_options(key))
     ]
+
+
+def _restated_options(key: str) -> tuple[str, ...]:
+    return _RESTATED.get(key) or _RESTATED.get(key.partition(".")[0], ())
 
 
 def label(key: Key) -> str:

@@ -40,7 +40,7 @@ def describe_prediction(summary: Summary) -> str | None:
     elif any(ratio > high for ratio, _, high in bands):
         verdict = "That is slower than its error band: run cbench calibrate --url, and plan again with that profile."
     elif any(ratio < low for ratio, low, _ in bands):
-        verdict = "That is faster than its error band, so a plan on a calibrated profile may need fewer GPUs."
+        verdict = "That is faster than its error band: a plan on a fresh cbench calibrate --url may need fewer GPUs."
     elif bands:
         verdict = "That is within its error band."
     return sentences(f"Measured {measured} the prediction.", verdict)

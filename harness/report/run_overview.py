@@ -28,6 +28,8 @@ from cbench.harness.results.summary import (
     Summary,
 )
 
+_MAX_ATTAINMENT_WIDTH = 0.9  # a wider interval says nothing
+
 
 def tail_percentile(latency: str) -> str:
     """The percentile that stands for a latency where there is room for only one."""
@@ -163,6 +165,12 @@ def _interval(interval: Interval | None, format_: Callable[[float], str]) -> str
     return "unbounded" if not interval.low and interval.high is None else value_range(*interval, format_)
 
 
+def _attainment_interval(interval: Interval | None) -> str:
+    if interval and (interval.high or 1) - (interval.low or 0) > _MAX_ATTAINMENT_WIDTH:
+        return "long run unknown"
+    return _interval(interval, percent)
+
+
 def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
     slo, requests, steady = summary.slo, summary.requests, summary.steady_state
     tiles = []
@@ -174,7 +182,7 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
             tiles.append(("Goodput", Cell(per_second(slo.goodput_per_s))))
         worst = summary.classes[slo.worst_class]
         whose = slo.worst_class if len(summary.classes) > 1 else ""
-        detail = ", ".join(filter(None, [whose, _interval(worst.intervals.get("attainment"), percent)]))
+        detail = ", ".join(filter(None, [whose, _attainment_interval(worst.intervals.get("attainment"))]))
         tiles.append(("Attainment", Cell(percent(worst.slo.attainment), detail=detail)))
     whole_run = summary.throughput.output_tokens_per_s
     if steady:

@@ -222,6 +222,8 @@ def _omission_notes(table: TraceTable, trace: TraceConfig) -> list[str]:
     if fields:
         more = f" and {len(fields) - _MAX_LISTED_FIELDS:,} more" if len(fields) > _MAX_LISTED_FIELDS else ""
         fix = "; --extra-body adds fields to every request" if "prompt" in table.columns else ""
+        if session := next((name for name in fields if "session" in name.lower()), None):
+            fix += f"; --set trace.columns.session={session[:40]} makes its rows the turns of a session"
         notes.append(f"not used: {', '.join(name[:40] for name in fields[:_MAX_LISTED_FIELDS])}{more}{fix}")
     if counts["messages"]:
         fix = "" if trace.conversation == "whole" else "; `conversation: whole` beside its path sends them"

@@ -38,3 +38,15 @@ def test_a_turn_with_no_time_follows_the_response_before_it(cbench):
     done = cbench.simulate(*NAMED, **keys)
     assert done.requests["scheduled_s"].tolist() == pytest.approx([0, 0.1, 5])
     assert done.summary["sessions"]["time_ms"]["max"] == pytest.approx(200)
+
+
+def test_an_unused_column_that_looks_like_a_session_gets_a_hint(cbench):
+    done = cbench.simulate(**trace(cbench, "timestamp_s,Session,input_length,output_length", "0,a,8,2", "1,a,8,2"))
+    assert any("--set trace.columns.session=Session" in warning["message"] for warning in done.summary["warnings"])
+
+
+def test_a_run_whose_sessions_only_build_up_gives_no_range_of_attainment(cbench):
+    keys = {"arrival": {"process": "constant", "rate": 2}, "turns": {"count": 30, "think": "1s"}, "output_tokens": 10}
+    done = cbench.simulate(terms={"context_token_ms": 0.01}, requests=None, duration="10s", slo={"e2e": "9s"}, **keys)
+    low, high = done.summary["intervals"]["attainment"]
+    assert high - low > 0.9 and "long run unknown" in done.out

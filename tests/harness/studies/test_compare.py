@@ -105,6 +105,13 @@ def test_a_small_class_that_loses_its_slo_fails_the_gate(cbench):
     compare(cbench, after, before, "--check", "--metric", "attainment")
 
 
+def test_a_kv_cache_that_the_token_budget_changes_is_listed_once(cbench):
+    h100 = ("--simulate", "h100", "--model", "llama-3.1-8b", "--runtime", "vllm")
+    sides = [cbench.run(*h100, "--token-budget", budget) for budget in (512, 8192)]
+    page = (cbench.into_folder("compare", *(side.folder for side in sides)).folder / "report.html").read_text()
+    assert "--kv-tokens" in page and "KV cache tokens" not in page
+
+
 def test_no_change_is_told_from_too_little_data(cbench):
     base, same, other = (
         cbench.simulate("--max-seqs", 4, "--seed", seed, **LOAD | {"requests": 60}) for seed in (0, 0, 1)
