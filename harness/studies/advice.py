@@ -71,7 +71,7 @@ def find_advice(
     baseline = search.test({})
     if baseline is not None and baseline.met and not is_whole:  # the queue took longer than that to build up
         search, part, is_whole = whole_search(), schedule, True
-        search_s = budget_s / _SEARCH_SHARE  # or not even one replay would fit
+        search_s = (budget_s + _MIN_BUDGET_S / 2) / _SEARCH_SHARE  # or not even one replay would fit
         search.deadline = began + 2 * budget_s
         baseline = search.test({})
     if baseline is None:
@@ -86,6 +86,9 @@ def find_advice(
     search.deadline = time.process_time() + _SEARCH_SHARE * search_s
     best, result = search.improve({}, baseline)
     out_of_time = time.process_time() > search.deadline
+    if out_of_time and len(search.replays) == 1:
+        note = f"A replay of this run takes longer than the time allowed, so no advice was tested. {_LONGER_SEARCHES}"
+        return AdviceResult(note=note, was_tested=False)
     search.deadline = time.process_time() + (1 - _SEARCH_SHARE) * search_s
     if result.met:
         best, result = search.simplify(best, result)

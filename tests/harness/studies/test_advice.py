@@ -69,6 +69,13 @@ def test_an_overload_that_time_ran_out_on_is_given_as_a_range(cbench, monkeypatc
     assert summary["overload"] is None and "between 1.0× and 2.0×" in summary["advice_note"]
 
 
+def test_a_search_that_finishes_no_replay_claims_no_overload(cbench, monkeypatch):
+    monkeypatch.setattr(advice, "_SEARCH_SHARE", 1e-9)
+    summary = cbench.simulate("--max-seqs", 1, requests=60, **CHAT).summary
+    assert summary["overload"] is None and "no advice was tested" in summary["advice_note"]
+    assert not any(entry["tested"] for entry in summary["advice"])
+
+
 def test_an_overload_that_builds_up_slowly_is_sized_on_the_whole_run(cbench, monkeypatch):
     """The server takes 10 a second. Over 600 requests the limit absorbs 10.9, and over 50 it absorbs the whole load."""
     monkeypatch.setattr(advice, "_REQUEST_S", 1.0)
