@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -36,6 +37,8 @@ _ABOUT = "How much load a language-model server can take, which settings to ship
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(_GC_THRESHOLD)
     atexit.register(gc.freeze)  # the collections at exit would walk all of pandas

@@ -17,6 +17,7 @@ from cbench.harness.workload.traces.columns import TraceTable
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _THOUSANDS = r"^[1-9]\d{0,2}(%s\d{3})+$"
 _EPOCH_SECONDS = (5e8, 5e9)  # from 1985 to 2128
+_SERIAL_DATES = (43_831, 51_136)  # a spreadsheet's days, from 2020 to 2040
 _MIN_MEAN_GAP_MS = 10  # fractional times closer together than this are taken for seconds
 _SAMPLE_ROWS = 200
 
@@ -169,6 +170,8 @@ def _assumed_unit(amounts: Floats, table: TraceTable, trace: TraceConfig, notes:
             "seconds or milliseconds; say which with --set trace.time_unit=s or --set trace.time_unit=ms"
         )
     notes.append("its times have no unit and are read as seconds; trace.time_unit sets another")
+    if _SERIAL_DATES[0] < amounts.min() and amounts.max() < _SERIAL_DATES[1]:
+        notes.append("if its times are a spreadsheet's dates, which count days, format them as dates and save it again")
     return "s"
 
 

@@ -88,6 +88,10 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
     for values in (times, outputs if needs_outputs else None):
         missing |= False if values is None else ~np.isfinite(values)
     keep = _without_faults(table, missing, [prompts] if outputs is None else [prompts, outputs], trace, notes)
+    if sessions is not None:
+        count = pluralize(int(np.count_nonzero(np.bincount(sessions, keep))), "session")
+        when = ", and each is sent at its own time" if think_s is None else ""
+        notes.append(f"its rows are the turns of {count}{when}")
     notes += _omission_notes(table, trace)
     rows = TraceRows(
         prompt_tokens=_whole(prompts),
@@ -138,20 +142,18 @@ def _timing(
     columns = table.columns
     times = read_times(table, trace, notes) if "timestamp" in columns else None
     sessions = _session_numbers(columns["session"]) if "session" in columns else None
-    count = pluralize(0 if sessions is None else int(sessions.max()) + 1, "session")
     is_named = bool(trace.columns and trace.columns.session)
     has_turns = "delay" in columns or "prompt" in columns or is_named
-    num_timed = 0 if times is None else int(np.isfinite(times).sum())
-    # With no delays and more times than sessions, a row with no time is a fault and not a later turn.
-    has_faults = sessions is not None and num_timed > sessions.max() + 1 and not {"delay", "prompt"} & columns.keys()
-    if times is not None and (num_timed == len(times) or has_faults):
+    is_timed = np.False_ if times is None else np.isfinite(times)
+    # With no delays and several times in a session, a row with no time is a fault and not a later turn.
+    has_timed_turns = sessions is not None and times is not None and np.bincount(sessions, is_timed).max() > 1
+    has_faults = has_timed_turns and not {"delay", "prompt"} & columns.keys()
+    if times is not None and (is_timed.all() or has_faults):
         unused = ["delay"] if sessions is not None else ["session", "delay"]
         table.omitted.fields |= {table.layout.columns[role]: None for role in unused if role in columns}
-        notes += [] if sessions is None else [f"its rows are the turns of {count}, and each is sent at its own time"]
         return times, sessions, None
     delays = np.nan_to_num(read_delays(table, trace, notes), posinf=0).clip(0) if "delay" in columns else None
     if sessions is not None and has_turns:
-        notes.append(f"its rows are the turns of {count}")
         first_rows = np.unique(sessions, return_index=True)[1][sessions]
         return (
             None if times is None else times[first_rows],

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -43,3 +44,9 @@ def test_a_users_own_modules_do_not_break_a_run(cbench):
         [Path(sys.executable).with_name("cbench"), "run", "--workload", cbench.workload(), *TINY], capture_output=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_terminal_without_unicode_still_shows_the_figures():
+    command = [sys.executable, "-m", "cbench", "workload", "show", "chat-production"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and b"Output tokens" in done.stdout, done.stderr

@@ -243,3 +243,14 @@ def test_a_fit_resembles_its_trace_and_sees_through_a_coarse_clock(cbench, cv, t
         assert fitted[key][stat] == pytest.approx(trace[key][stat], rel=0.05)
     assert (fitted["rate_per_s"], fitted["gap_cv"]) == pytest.approx((trace["rate_per_s"], fitted_cv), rel=0.05)
     assert trace["gap_cv"] > 1.9 and "exists" in cbench("workload", "fit", path, "--out", "fitted.yaml", code=2).err
+
+
+def test_skipped_rows_are_not_counted_as_sessions(read):
+    rows = ["seconds,,tokens,tokens", "0.5,a,10,2", "1.5,b,10,2", ",,,", "2.5,a,10,2", "3.5,b,10,2", "Total,,40,8"]
+    notes = read("\n".join(["timestamp,session_id,input_length,output_length", *rows])).notes
+    assert any("the turns of 2 sessions" in note for note in notes)
+
+
+def test_a_spreadsheet_s_serial_dates_are_pointed_out(read):
+    assert any("spreadsheet's dates" in note for note in read(csv(time=lambda t: str(45730.5 + t / 86400))).notes)
+    assert not any("spreadsheet" in note for note in read(csv()).notes)
