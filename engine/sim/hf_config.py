@@ -107,7 +107,7 @@ def find_architecture(model: str) -> Architecture:
         return architecture
     try:
         folder = config_folder(model)
-    except (OptionError, EngineError) as error:
+    except EngineError as error:
         if "/" in model or Path(model).exists():
             raise
         close = get_close_matches(model.lower(), BUILT_IN_MODELS, n=1)

@@ -57,20 +57,19 @@ def find_advice(
         whole_s += _HASHED_TOKEN_S * float(metrics["prompt_tokens"].sum())
     search_s = max(budget_s - whole_s, _MIN_BUDGET_S / 2)
     num_requests = max(int(len(run.requests) * search_s / _PLANNED_REPLAYS / whole_s), _MIN_REPLAYED_REQUESTS)
-    is_whole = num_requests > 0.7 * len(run.requests)
-    part = schedule if is_whole else worst_part(schedule, metrics, num_requests)
+    part = schedule if num_requests > 0.7 * len(run.requests) else worst_part(schedule, metrics, num_requests)
 
-    def whole_search() -> AdviceSearch:
-        search = AdviceSearch(run, workload, schedule, machines, max_kv_tokens)
-        if choice.simulate:  # the run is its own replay
+    def search_on(replayed: Schedule) -> AdviceSearch:
+        search = AdviceSearch(run, workload, replayed, machines, max_kv_tokens)
+        if choice.simulate and replayed is schedule:  # the run is its own replay
             search.replays[frozenset()] = judge(metrics)
         return search
 
-    search = whole_search() if is_whole else AdviceSearch(run, workload, part, machines, max_kv_tokens)
+    search = search_on(part)
     search.deadline = began + budget_s
     baseline = search.test({})
-    if baseline is not None and baseline.met and not is_whole:  # the queue took longer than that to build up
-        search, part, is_whole = whole_search(), schedule, True
+    if baseline is not None and baseline.met and part is not schedule:  # the queue took longer than that to build up
+        search, part = search_on(schedule), schedule
         search_s = (budget_s + _MIN_BUDGET_S / 2) / _SEARCH_SHARE  # or not even one replay would fit
         search.deadline = began + 2 * budget_s
         baseline = search.test({})
@@ -92,8 +91,8 @@ def find_advice(
     search.deadline = time.process_time() + (1 - _SEARCH_SHARE) * search_s
     if result.met:
         best, result = search.simplify(best, result)
-    if best and not is_whole:
-        search = whole_search()
+    if best and part is not schedule:
+        search = search_on(schedule)
         if result.met:  # then the part shows no overload
             part = schedule
         confirmed = search.test(best)

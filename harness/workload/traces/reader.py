@@ -88,10 +88,14 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
     for values in (times, outputs if needs_outputs else None):
         missing |= False if values is None else ~np.isfinite(values)
     keep = _without_faults(table, missing, [prompts] if outputs is None else [prompts, outputs], trace, notes)
+    labels = None
     if sessions is not None:
-        count = pluralize(int(np.count_nonzero(np.bincount(sessions, keep))), "session")
-        when = ", and each is sent at its own time" if think_s is None else ""
-        notes.append(f"its rows are the turns of {count}{when}")
+        turns = np.bincount(sessions, keep).astype(np.int64)
+        note = f"its rows are the turns of {pluralize(int(np.count_nonzero(turns)), 'session')}"
+        if think_s is None:
+            labels = SessionLabels(sessions, turns[sessions])
+            note += ", and each is sent at its own time"
+        notes.append(note)
     notes += _omission_notes(table, trace)
     rows = TraceRows(
         prompt_tokens=_whole(prompts),
@@ -101,15 +105,9 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         messages=table.messages or None,
         blocks=_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
         think_s=think_s,
+        session_labels=labels,
     )
-    if sessions is not None and think_s is None:
-        rows, sessions = (
-            replace(
-                rows, session_labels=SessionLabels(sessions, np.bincount(sessions, keep).astype(np.int64)[sessions])
-            ),
-            None,
-        )
-    if sessions is None:
+    if sessions is None or think_s is None:
         return rows if keep.all() else rows.take(np.flatnonzero(keep))
     order = np.flatnonzero(keep)[np.argsort(sessions[keep], kind="stable")]
     return replace(rows.take(order), is_first_turn=np.diff(sessions[order], prepend=-1) != 0)
@@ -144,11 +142,7 @@ def _timing(
     sessions = _session_numbers(columns["session"]) if "session" in columns else None
     is_named = bool(trace.columns and trace.columns.session)
     has_turns = "delay" in columns or "prompt" in columns or is_named
-    is_timed = np.False_ if times is None else np.isfinite(times)
-    # With no delays and several times in a session, a row with no time is a fault and not a later turn.
-    has_timed_turns = sessions is not None and times is not None and np.bincount(sessions, is_timed).max() > 1
-    has_faults = has_timed_turns and not {"delay", "prompt"} & columns.keys()
-    if times is not None and (is_timed.all() or has_faults):
+    if times is not None and _every_row_is_timed(table, times, sessions):
         unused = ["delay"] if sessions is not None else ["session", "delay"]
         table.omitted.fields |= {table.layout.columns[role]: None for role in unused if role in columns}
         return times, sessions, None
@@ -169,6 +163,16 @@ def _timing(
     elapsed = np.where(np.isfinite(stated), 0, delays).cumsum()
     last_stated = np.maximum.accumulate(np.where(np.isfinite(stated), np.arange(len(stated)), 0))
     return np.nan_to_num(stated)[last_stated] + elapsed - elapsed[last_stated], None, None
+
+
+def _every_row_is_timed(table: TraceTable, times: Floats, sessions: Ints | None) -> bool:
+    """With no delays and several times in a session, a row with no time is a fault and not a later turn."""
+    is_timed = np.isfinite(times)
+    if is_timed.all():
+        return True
+    if sessions is None or {"delay", "prompt"} & table.columns.keys():
+        return False
+    return bool(np.bincount(sessions, is_timed).max() > 1)
 
 
 def _session_numbers(cells: pa.ChunkedArray) -> Ints | None:
