@@ -89,14 +89,14 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
             if winner:
                 progress.log(f"{describe_fleet(winner.fleet)} is the plan. Finding its margins.")
                 _add_winner(result, search, simulator, winner.fleet, folder)
-                try:
+            try:
+                if winner:
                     _add_margins(result, simulator, winner.fleet, workers)
-                except BaseException:
-                    write_study(folder, result)
+            finally:
+                result.runs = simulator.runs
+                write_study(folder, result)
+                if result.status == "interrupted":
                     progress.log(f"The plan, without its margins, is in {folder}")
-                    raise
-    result.runs = simulator.runs
-    write_study(folder, result)
     return folder, result
 
 

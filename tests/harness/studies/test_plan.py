@@ -119,6 +119,7 @@ def test_a_plan_that_is_stopped_before_its_margins_is_kept(cbench, monkeypatch):
         api.plan(LOAD, gpu=profile(cbench, "slow", 100, source=source), max_seqs=1, workers=1, out="stopped")
     kept = api.load("stopped")
     assert (kept.status, kept.best["replicas"], kept.best["headroom"]) == ("interrupted", 4, None)
+    assert kept.summary["runs"] > 0
     assert "stopped before its margins" in (kept.folder / "report.html").read_text()
     assert kept.best["command"].startswith("cbench serve --model tiny") and "--random-weights" in kept.best["command"]
 
