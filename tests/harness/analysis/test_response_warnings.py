@@ -88,7 +88,11 @@ def test_a_buffered_response_meets_no_limit_on_the_time_between_tokens(traffic, 
 
 
 def test_a_gateway_that_holds_the_stream_is_named(cbench, mock):
-    done = cbench.run("--url", mock(steady(500)).url, "--check", output_tokens=20, slo={"tpot": "10ms"}, code=3)
+    def in_one_write(sent):
+        times_ms, pieces = zip(*steady(500)(sent), strict=True)
+        return [(max(times_ms), b"".join(pieces))]
+
+    done = cbench.run("--url", mock(in_one_write).url, "--check", output_tokens=20, slo={"tpot": "10ms"}, code=3)
     assert done.summary["latency_ms"]["tpot"]["p50"] is None and "buffering" in done.warnings["buffered_responses"]
 
 
