@@ -17,6 +17,7 @@ LOOPBACK_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914
 
 if not ADDRESS:
 
+    @pytest.mark.slow
     def test_on_a_cluster_in_a_network_namespace():
         pytest.importorskip("ray", reason="the ray extra is not installed")
         isolated = [

@@ -22,6 +22,7 @@ def test_the_tuned_options_hold_their_capacity_where_the_defaults_do_not(cbench)
     cbench.simulate(*at_capacity, terms=COSTS, classes=classes, code=3, **LOAD)
 
 
+@pytest.mark.slow
 def test_given_options_stay_fixed_and_a_stall_limit_bounds_the_budget(cbench):
     """A step of n tokens takes 10 + n / 10 ms, so above a budget of 200 any overlap exceeds the limit."""
     workload = LOAD | {"prompt_tokens": 600, "slo": {"max_itl": "30ms"}}
