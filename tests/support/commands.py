@@ -99,6 +99,13 @@ class Cbench:
         return self.run("--simulate", self.profile(**terms or {}), *flags, **keys)
 
 
+def numbers(content):
+    """Every number and null of a summary, by its path."""
+    if isinstance(content, dict):
+        return {f"{key}.{path}": value for key, inner in content.items() for path, value in numbers(inner).items()}
+    return {} if isinstance(content, str | list) else {"": content}
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

@@ -8,15 +8,9 @@ from hdrh.histogram import HdrHistogram
 from hdrh.log import HistogramLogReader
 
 import cbench as api
+from tests.support.commands import numbers
 
 VERSION_1 = Path(__file__).parents[2] / "fixtures" / "format-1"
-
-
-def numbers(content):
-    """Every number and null of a summary, by its path."""
-    if isinstance(content, dict):
-        return {f"{key}.{path}": value for key, inner in content.items() for path, value in numbers(inner).items()}
-    return {} if isinstance(content, str | list) else {"": content}
 
 
 @pytest.mark.parametrize("name", ["run", "killed"])
