@@ -17,8 +17,8 @@ from benchmarks.common import print_table
 from benchmarks.gpu_fit.bands import METRICS, Prediction, group_errors, within_band
 from benchmarks.gpu_fit.fit import Fit, as_constants, record_mixes
 from benchmarks.gpu_fit.measurements import Point, read_points
+from cbench.engine.sim.cost.runtimes import Constants
 from cbench.engine.sim.machine import gpu_machine
-from cbench.engine.sim.runtimes import Constants
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.targets.bursts import burst
 from cbench.harness.targets.simulated import Simulated
@@ -107,7 +107,7 @@ def print_worst_cases(predictions: Sequence[Prediction]) -> None:
 
 def write_results(constants: Constants, predictions: Sequence[Prediction]) -> None:
     for name, content in (("constants", constants), ("errors", group_errors(predictions))):
-        (ROOT / f"engine/sim/{name}.json").write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        (ROOT / f"engine/sim/cost/{name}.json").write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
     plot(predictions, ROOT / "docs/accuracy.png")
 
 

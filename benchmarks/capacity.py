@@ -17,10 +17,10 @@ from benchmarks.common import print_table
 from benchmarks.simulation import simulator
 from benchmarks.single_queue import SERVICE_S, SingleQueueSearch, session_arrivals, ttfts
 from cbench.harness.arrays import Floats
+from cbench.harness.running.run_config import RunOptions
+from cbench.harness.search.capacity_search import CapacitySearch
+from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.studies.capacity import CapacityOptions, search_options
-from cbench.harness.studies.capacity_search import CapacitySearch
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.run_config import RunOptions
 from cbench.harness.workload.spec.files import workload_from
 
 ATTAINMENT = 0.9

@@ -11,7 +11,7 @@ from benchmarks.common import CBENCH, print_machine, print_table, timed
 from benchmarks.simulation import run_once
 from cbench.harness.analysis.load_verdict import judge_load
 from cbench.harness.results.config import Setting
-from cbench.harness.studies.parallel import run_tasks
+from cbench.harness.running.workers import run_tasks
 from cbench.harness.targets.choice import TargetChoice
 
 WORKLOAD: dict[str, object] = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.results.config import Setting
-from cbench.harness.studies.measure import RunSpec, simulate
+from cbench.harness.running.measure import RunSpec, simulate
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.files import workload_from

@@ -8,9 +8,9 @@ import pandas as pd
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.results.run import Events, Run
-from cbench.harness.studies.capacity_search import CapacitySearch
-from cbench.harness.studies.measure import RunSpec, StopRule
-from cbench.harness.studies.run_config import run_info
+from cbench.harness.running.measure import RunSpec, StopRule
+from cbench.harness.running.run_config import run_info
+from cbench.harness.search.capacity_search import CapacitySearch
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule
 

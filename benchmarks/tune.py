@@ -11,11 +11,11 @@ from itertools import product
 from benchmarks.common import print_table
 from benchmarks.simulation import simulator
 from cbench.harness.formatting import as_flags
-from cbench.harness.studies.capacity_search import CapacitySearch, SearchOptions
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.point_capacity import paired_options
-from cbench.harness.studies.progress import Progress
-from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import RunOptions
+from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.point_capacity import paired_options
 from cbench.harness.studies.tune_search import Settings, TuneSearch
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from

@@ -97,7 +97,7 @@ def load(folder: StrPath) -> Any:
 
 def run(workload: WorkloadSource = None, **options: Any) -> Result:
     """Do what `cbench run` does. Keywords are its options, such as `url=`, `rate=4` or `token_budget=256`."""
-    from cbench.harness.studies.progress import Progress
+    from cbench.harness.running.progress import Progress
     from cbench.harness.studies.run import run as run_study
 
     [result] = run_study(_study_options(workload, options, takes_vllm_flags=True), Progress())
@@ -122,7 +122,7 @@ def sweep(
 ) -> StudyResult:
     """Do what `cbench sweep` does. Options take lists, like `max_seqs=[64, 256]` or `vary={"arrival.cv": [1, 3]}`."""
     from cbench.harness.options.workload import parsed
-    from cbench.harness.studies.progress import Progress
+    from cbench.harness.running.progress import Progress
     from cbench.harness.studies.sweep import SweepOptions
     from cbench.harness.studies.sweep import sweep as sweep_study
     from cbench.harness.workload.spec.units import parse_seconds
@@ -149,9 +149,9 @@ def capacity(
     **options: Any,
 ) -> StudyResult:
     """Do what `cbench capacity` does."""
+    from cbench.harness.running.progress import Progress
     from cbench.harness.studies.capacity import CapacityOptions
     from cbench.harness.studies.capacity import capacity as capacity_study
-    from cbench.harness.studies.progress import Progress
 
     how = CapacityOptions(search, _as_fraction("precision", precision), max_rate)
     return _load_study(capacity_study(_study_options(workload, options), how, Progress())[0], "capacity")
@@ -159,7 +159,7 @@ def capacity(
 
 def tune(workload: WorkloadSource = None, **options: Any) -> StudyResult:
     """Do what `cbench tune` does. Engine options that are given stay fixed."""
-    from cbench.harness.studies.progress import Progress
+    from cbench.harness.running.progress import Progress
     from cbench.harness.studies.tune import tune as tune_study
 
     return _load_study(tune_study(_study_options(workload, options), Progress())[0], "tune")
@@ -174,9 +174,9 @@ def plan(
     **options: Any,
 ) -> StudyResult:
     """Do what `cbench plan` does, like `gpu=["h100", "h200"], price={"h100": 2.5, "h200": 3.5}, tp=[2, 4]`."""
+    from cbench.harness.running.progress import Progress
     from cbench.harness.studies.planning.study import PlanOptions
     from cbench.harness.studies.planning.study import plan as plan_study
-    from cbench.harness.studies.progress import Progress
 
     how = PlanOptions(_as_assignments(gpu or ()), _as_assignments(() if price is None else price), max_gpus)
     return _load_study(plan_study(_study_options(workload, options), how, Progress())[0], "plan")
@@ -184,9 +184,9 @@ def plan(
 
 def calibrate(out: StrPath, *, duration: str = "2m", **options: Any) -> Path:
     """Do what `cbench calibrate` does. Returns the profile's file, which `simulate=` takes."""
+    from cbench.harness.calibration.calibrate import calibrate as calibrate_study
     from cbench.harness.options.workload import parsed
-    from cbench.harness.studies.calibrate import calibrate as calibrate_study
-    from cbench.harness.studies.progress import Progress
+    from cbench.harness.running.progress import Progress
     from cbench.harness.workload.spec.units import parse_duration
 
     given = _study_options(None, options)

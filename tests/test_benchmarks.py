@@ -3,7 +3,7 @@ import pytest
 from benchmarks.capacity import cases
 from benchmarks.simulation import simulator
 from benchmarks.single_queue import serve
-from cbench.harness.studies.measure import RunSpec, simulate
+from cbench.harness.running.measure import RunSpec, simulate
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.files import workload_from
 

@@ -12,7 +12,7 @@ import torch
 from benchmarks.common import CBENCH, cbench, timed
 from benchmarks.gpu_check.device import Device
 from benchmarks.gpu_check.rows import Row, expect
-from cbench.engine.sim.hardware import GPUS
+from cbench.engine.sim.model.hardware import GPUS
 
 WORKLOAD = """\
 name: gpu-check

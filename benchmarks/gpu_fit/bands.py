@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.gpu_fit.measurements import Point
-from cbench.engine.sim.error_bands import (
+from cbench.engine.sim.cost.error_bands import (
     ErrorGroup,
     HeldOutErrors,
     Range,

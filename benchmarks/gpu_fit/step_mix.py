@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.gpu_fit.measurements import Point
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.profile import Curve, Profile
+from cbench.engine.sim.cost.profile import Curve, Profile
 from cbench.harness.arrays import Floats
 
 COLUMNS = ("prefill_tokens", "decode_tokens", "sequences", "samples", "context_tokens", "attention_pairs")

@@ -7,8 +7,8 @@ import yaml
 from pydantic import ValidationError
 
 from cbench.engine.core.errors import OptionError
-from cbench.engine.sim.hardware import GPU
-from cbench.engine.sim.profile import FORMAT_VERSION, Profile
+from cbench.engine.sim.cost.profile import FORMAT_VERSION, Profile
+from cbench.engine.sim.model.hardware import GPU
 
 MAX_FILE_BYTES = 1 << 18
 _EXAMPLES = {

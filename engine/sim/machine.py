@@ -10,14 +10,14 @@ from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, Preempt
 from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.cost_model import estimate_profile
-from cbench.engine.sim.deployment import WEIGHT_BYTES, Deployment, check_fit
-from cbench.engine.sim.error_bands import find_band, held_out_errors
+from cbench.engine.sim.cost.error_bands import find_band, held_out_errors
+from cbench.engine.sim.cost.profile import Profile, Source
+from cbench.engine.sim.cost.roofline import estimate_profile
+from cbench.engine.sim.cost.runtimes import RUNTIMES, Constants, fitted_constants
 from cbench.engine.sim.files import read_simulated
-from cbench.engine.sim.hardware import GPU, GPUS
-from cbench.engine.sim.hf_config import find_architecture
-from cbench.engine.sim.profile import Profile, Source
-from cbench.engine.sim.runtimes import RUNTIMES, Constants, fitted_constants
+from cbench.engine.sim.model.deployment import WEIGHT_BYTES, Deployment, check_fit
+from cbench.engine.sim.model.hardware import GPU, GPUS
+from cbench.engine.sim.model.hf_config import find_architecture
 from cbench.engine.user_policy import policy_digest
 
 VOCAB = 32_000

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from cbench.engine.sim.error_bands import held_out_errors, load_differences, widen
-from cbench.engine.sim.profile import ErrorBand
+from cbench.engine.sim.cost.error_bands import held_out_errors, load_differences, widen
+from cbench.engine.sim.cost.profile import ErrorBand
 from cbench.harness.analysis.objectives import objectives
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.slo import check_requests

@@ -77,7 +77,7 @@ def _unused() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from cbench.harness.studies.run_config import cbench_version
+        from cbench.harness.running.run_config import cbench_version
 
         print(f"cbench {cbench_version()}")
         raise typer.Exit

@@ -9,11 +9,11 @@ from cbench.harness.cli.terminal import err, show_run, show_study, tell
 from cbench.harness.errors import BadInput
 from cbench.harness.options.workload import parsed
 from cbench.harness.results.studies import read_study, study_kind
+from cbench.harness.running.output import rebuild_run, write_study_report
 from cbench.harness.studies.compare import GATED
 from cbench.harness.studies.compare import compare as compare_study
 from cbench.harness.studies.export import export_folder
 from cbench.harness.studies.history import history as history_study
-from cbench.harness.studies.output import rebuild_run, write_study_report
 from cbench.harness.studies.overlay import are_sweeps, parse_prices
 from cbench.harness.workload.spec.units import parse_fraction
 

@@ -55,7 +55,7 @@ def calibrate(
 
     With --url, say how the server is set up with --token-budget and --max-seqs.
     """
-    from cbench.harness.studies.calibrate import calibrate as calibrate_study
+    from cbench.harness.calibration.calibrate import calibrate as calibrate_study
 
     choice, duration_s = target.choice(given_settings(engine)), parsed("--duration", duration, parse_duration)
     error = calibrate_study(choice, file, duration_s, TerminalProgress().log).source.held_out_error

@@ -21,7 +21,7 @@ from cbench.harness.report.run_overview import overview as run_overview
 from cbench.harness.results.folder import REPORT
 from cbench.harness.results.studies import Study
 from cbench.harness.results.summary import Summary
-from cbench.harness.studies.progress import Progress
+from cbench.harness.running.progress import Progress
 
 _STYLES = {"good": "green", "bad": "red", "plain": ""}
 _LOG_EVERY_S, _SILENCE_S, _MAX_ROWS, _MIN_LABEL_WIDTH = 15.0, 10.0, 40, 18

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from cbench.engine.sim.profile import ErrorBand
+from cbench.engine.sim.cost.profile import ErrorBand
 
 Setting = bool | int | float | str | dict[str, float] | None
 TargetKind = Literal["bundled", "endpoint", "simulator", "vllm bench serve"]

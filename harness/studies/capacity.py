@@ -8,14 +8,14 @@ from cbench.harness.formatting import seconds
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, StudyStatus
-from cbench.harness.studies.capacity_search import CapacitySearch, SearchOptions
-from cbench.harness.studies.load_levels import LoadLevels, Search
-from cbench.harness.studies.output import checkpoint_study, write_study
-from cbench.harness.studies.points import limits_ms
-from cbench.harness.studies.probe import check_consent, probe_warnings, resolve, run_probe
-from cbench.harness.studies.progress import Progress
+from cbench.harness.running.output import checkpoint_study, write_study
+from cbench.harness.running.probe import check_consent, probe_warnings, resolve, run_probe
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import RunOptions, run_options
+from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
+from cbench.harness.search.load_levels import LoadLevels, Search
+from cbench.harness.search.points import limits_ms
 from cbench.harness.studies.run import require_slo
-from cbench.harness.studies.run_config import RunOptions, run_options
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.spec.units import MAX_RATE

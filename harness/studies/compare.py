@@ -30,9 +30,9 @@ from cbench.harness.results.studies import (
     study_kind,
 )
 from cbench.harness.results.vllm_results import read_vllm_results
-from cbench.harness.studies.output import write_study
+from cbench.harness.running.output import write_study
+from cbench.harness.search.points import point_metrics
 from cbench.harness.studies.overlay import are_sweeps, overlay
-from cbench.harness.studies.points import point_metrics
 
 GATED = (
     "ttft_p50_ms",

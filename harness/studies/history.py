@@ -21,7 +21,7 @@ from cbench.harness.report.configuration import leaves, without_restatements
 from cbench.harness.results import folder as files
 from cbench.harness.results.studies import HistoryChange, HistoryGroup, HistoryResult, HistoryRun, study_kind
 from cbench.harness.results.summary import LatencyStats, SloResult
-from cbench.harness.studies.output import write_study
+from cbench.harness.running.output import write_study
 
 MAX_RUNS = 1000  # of one configuration; change point detection is quadratic
 _SIGNIFICANCE, _MIN_EFFECT = 0.01, 0.05

@@ -9,7 +9,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.report.throughput_chart import is_concurrency_sweep, per_gpu
 from cbench.harness.results.folder import REPORT, check_unused, new_folder
 from cbench.harness.results.studies import ComparedSweep, CompareResult, SweepResult, read_study, study_kind
-from cbench.harness.studies.output import write_study
+from cbench.harness.running.output import write_study
 
 
 def parse_prices(text: str | None) -> list[float]:

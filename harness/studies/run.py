@@ -7,11 +7,11 @@ from cbench.harness.errors import BadInput
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.vllm import translate
 from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.running.measure import RunResult, RunSpec, measure
+from cbench.harness.running.probe import check_consent, resolve, run_probe
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import run_options
 from cbench.harness.studies import vllm_run
-from cbench.harness.studies.measure import RunResult, RunSpec, measure
-from cbench.harness.studies.probe import check_consent, resolve, run_probe
-from cbench.harness.studies.progress import Progress
-from cbench.harness.studies.run_config import run_options
 from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
 from cbench.harness.workload.spec.workload import Workload
 

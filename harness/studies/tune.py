@@ -4,22 +4,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from cbench.harness.calibration.calibrate import calibrated_choice
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import as_flags, option_words
+from cbench.harness.options.server_flags import missing_flags, server_words
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, TunedSettings, TuneResult
+from cbench.harness.running.output import write_study
+from cbench.harness.running.probe import probe_warnings, resolve, run_probe
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import RunOptions, run_options
+from cbench.harness.running.workers import run_tasks
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.policies import describe_priorities, priority_settings, with_implied_priorities
 from cbench.harness.studies.capacity import CapacityOptions, search_capacity
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.output import write_study
-from cbench.harness.studies.parallel import run_tasks
-from cbench.harness.studies.point_capacity import calibrated_choice
-from cbench.harness.studies.policies import describe_priorities, priority_settings, with_implied_priorities
-from cbench.harness.studies.probe import probe_warnings, resolve, run_probe
-from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run import require_slo
-from cbench.harness.studies.run_config import RunOptions, run_options
-from cbench.harness.studies.server_flags import missing_flags, server_words
 from cbench.harness.studies.tune_search import Settings, TuneSearch
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import sample_schedule

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, number, option_words
+from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
 from cbench.harness.results.studies import TuneCandidate
-from cbench.harness.studies.capacity_search import CapacitySearch
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.point_capacity import paired_options
-from cbench.harness.studies.policies import useful_policies
-from cbench.harness.studies.progress import Progress
-from cbench.harness.studies.run_config import RunOptions
-from cbench.harness.studies.server_flags import runtime_has
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import RunOptions
+from cbench.harness.search.capacity_search import CapacitySearch
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.point_capacity import paired_options
+from cbench.harness.search.policies import useful_policies
 from cbench.harness.targets.choice import TargetChoice
 
 Settings = dict[str, Setting]

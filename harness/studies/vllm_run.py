@@ -12,7 +12,7 @@ from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import pluralize
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import write_text
-from cbench.harness.studies.measure import RunSpec
+from cbench.harness.running.measure import RunSpec
 from cbench.harness.targets.base import Target
 from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.choice import TargetChoice

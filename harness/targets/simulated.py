@@ -5,8 +5,8 @@ from collections.abc import Callable
 from threading import Event
 
 from cbench.engine.core.errors import EngineError
-from cbench.engine.sim.cluster import Cluster
-from cbench.engine.sim.executor import SAME_TIME_S, SimulatedEngine, VirtualClock
+from cbench.engine.sim.fleet.cluster import Cluster
+from cbench.engine.sim.fleet.executor import SAME_TIME_S, SimulatedEngine, VirtualClock
 from cbench.engine.sim.machine import Machine
 from cbench.engine.user_policy import make_policy
 from cbench.harness.errors import CbenchError

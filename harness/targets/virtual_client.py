@@ -14,9 +14,9 @@ from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.multi_step import DecodeSteps
 from cbench.engine.core.outputs import Finished, Output, Step, TokenOutput
 from cbench.engine.core.request import Cancel, Request, Submit
-from cbench.engine.sim.executor import VirtualClock
+from cbench.engine.sim.fleet.executor import VirtualClock
+from cbench.engine.sim.fleet.step_log import StepLog
 from cbench.engine.sim.machine import VOCAB, Machine
-from cbench.engine.sim.step_log import StepLog
 from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, WorkloadRequest
 from cbench.harness.workload.schedule.prompts import PromptGenerator, ordinary_ids

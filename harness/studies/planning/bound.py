@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from cbench.engine.sim.profile import interpolate
-from cbench.harness.studies.load_levels import LoadLevels
+from cbench.engine.sim.cost.profile import interpolate
+from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.studies.planning.space import ReplicaType
 from cbench.harness.workload.schedule.schedule import Schedule
 

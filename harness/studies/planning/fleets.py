@@ -19,12 +19,12 @@ from cbench.harness.analysis.prediction_error import stretched
 from cbench.harness.analysis.steady_state import steady_state, steady_window
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.studies import LimitValue
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.measure import RunSpec, simulate
-from cbench.harness.studies.parallel import Workers
+from cbench.harness.running.measure import RunSpec, simulate
+from cbench.harness.running.run_config import RunOptions
+from cbench.harness.running.workers import Workers
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.policies import with_implied_priorities
 from cbench.harness.studies.planning.space import ReplicaType, Settings
-from cbench.harness.studies.policies import with_implied_priorities
-from cbench.harness.studies.run_config import RunOptions
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from cbench.engine.core.errors import DoesNotFit
-from cbench.engine.sim.hardware import GPU
-from cbench.engine.sim.hf_config import find_architecture
+from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.machine import Machine, find_machine, find_simulated
-from cbench.engine.sim.profile import Profile
+from cbench.engine.sim.model.hardware import GPU
+from cbench.engine.sim.model.hf_config import find_architecture
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, flag
+from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
+from cbench.harness.search.policies import useful_policies
 from cbench.harness.studies.grid import Axes, split_list
-from cbench.harness.studies.policies import useful_policies
-from cbench.harness.studies.server_flags import runtime_has
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.workload.spec.workload import Workload
 

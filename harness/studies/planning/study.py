@@ -9,25 +9,25 @@ from msgspec.structs import asdict
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag, pluralize
+from cbench.harness.options.server_flags import PORT, serve_command
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import check_unused, new_folder
 from cbench.harness.results.studies import Plan, PlanResult
 from cbench.harness.results.summary import Summary
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.measure import RunSpec, save, simulate
-from cbench.harness.studies.output import link_to_study, write_study
-from cbench.harness.studies.parallel import Workers
+from cbench.harness.running.measure import RunSpec, save, simulate
+from cbench.harness.running.output import link_to_study, write_study
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import run_options
+from cbench.harness.running.workers import Workers
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.policies import describe_priorities
 from cbench.harness.studies.planning import margins
 from cbench.harness.studies.planning.bound import min_replicas
 from cbench.harness.studies.planning.candidates import candidates
 from cbench.harness.studies.planning.fleets import Conditions, Fleet, FleetSimulator, run_search
 from cbench.harness.studies.planning.search import PlanSearch, describe_fleet
 from cbench.harness.studies.planning.space import MAX_REPLICAS, ReplicaType, parse_gpus, replica_types, split_lists
-from cbench.harness.studies.policies import describe_priorities
-from cbench.harness.studies.progress import Progress
 from cbench.harness.studies.run import require_slo
-from cbench.harness.studies.run_config import run_options
-from cbench.harness.studies.server_flags import PORT, serve_command
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule

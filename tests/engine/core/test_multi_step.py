@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from cbench.engine.sim.step_log import StepLog
+from cbench.engine.sim.fleet.step_log import StepLog
 from tests.support.simulations import random_case, run_in_memory
 
 

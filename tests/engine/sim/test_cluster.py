@@ -4,9 +4,9 @@ import random
 import pytest
 
 from cbench.engine.core.config import EngineOptions
-from cbench.engine.sim.cluster import Cluster
+from cbench.engine.sim.fleet.cluster import Cluster
+from cbench.engine.sim.fleet.routers import ROUTERS
 from cbench.engine.sim.machine import find_machine
-from cbench.engine.sim.routers import ROUTERS
 from cbench.harness.targets import simulated
 from tests.support.commands import TINY, serving
 from tests.support.simulations import random_case, run_in_memory

@@ -5,9 +5,9 @@ import pytest
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.hardware import GPUS
 from cbench.engine.sim.machine import find_machine
-from cbench.engine.sim.models import BUILT_IN_MODELS
+from cbench.engine.sim.model.hardware import GPUS
+from cbench.engine.sim.model.models import BUILT_IN_MODELS
 from tests.support.commands import TINY
 
 LLAMA_70B = {"model": "llama-3.3-70b", "quantization": "fp8"}

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from cbench.engine.core.errors import OptionError
-from cbench.engine.sim.hf_config import architecture_from_config, find_architecture
-from cbench.engine.sim.models import BUILT_IN_MODELS
+from cbench.engine.sim.model.hf_config import architecture_from_config, find_architecture
+from cbench.engine.sim.model.models import BUILT_IN_MODELS
 
 LLAMA = {
     "model_type": "llama",

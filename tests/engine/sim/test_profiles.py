@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.executor import round_to_ns
-from cbench.engine.sim.fit import fit_steps, step_errors
-from cbench.engine.sim.profile import Profile, interpolate
+from cbench.engine.sim.cost.fit import fit_steps, step_errors
+from cbench.engine.sim.cost.profile import Profile, interpolate
+from cbench.engine.sim.fleet.executor import round_to_ns
 
 
 def test_a_curve_runs_from_zero_through_its_points_and_on():

@@ -1,6 +1,6 @@
 import pytest
 
-from cbench.engine.sim.error_bands import held_out_errors
+from cbench.engine.sim.cost.error_bands import held_out_errors
 
 LLAMA_70B = ("--model", "llama-3.3-70b", "--tp", 4, "--quantization", "fp8", "--runtime", "vllm")
 MEASURED_LOAD = {"prompt_tokens": 1000, "output_tokens": 900}

@@ -4,10 +4,10 @@ import pytest
 
 from cbench import BadInput, calibrate
 from cbench.engine.core.config import EngineOptions
+from cbench.engine.sim.cost.profile import Profile, Source
 from cbench.engine.sim.machine import profile_machine
-from cbench.engine.sim.profile import Profile, Source
-from cbench.harness.studies.calibrate_endpoint import calibrate_endpoint
-from cbench.harness.studies.latency_fit import load_of
+from cbench.harness.calibration.calibrate_endpoint import calibrate_endpoint
+from cbench.harness.calibration.latency_fit import load_of
 from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.simulated import Simulated
 from tests.support.commands import TINY

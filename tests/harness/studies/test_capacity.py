@@ -4,9 +4,9 @@ import pytest
 
 from cbench.harness.analysis.load_verdict import LoadVerdict
 from cbench.harness.results.studies import CapacityProbe
-from cbench.harness.studies.capacity_search import CapacitySearch, Level, SearchOptions
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.running.run_config import RunOptions
+from cbench.harness.search.capacity_search import CapacitySearch, Level, SearchOptions
+from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.workload.spec.files import workload_from
 from tests.support.commands import CBENCH, PLAIN, started
 from tests.support.mock_server import Whole, steady

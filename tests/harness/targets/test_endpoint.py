@@ -100,7 +100,7 @@ def test_saturating_a_server_needs_consent(cbench, mock):
 
 
 def test_a_probed_rate_is_capped_and_a_limit_has_a_floor(cbench, mock, monkeypatch):
-    monkeypatch.setattr("cbench.harness.studies.probe.WORKER_REQUESTS_PER_S", 10)
+    monkeypatch.setattr("cbench.harness.running.probe.WORKER_REQUESTS_PER_S", 10)
     done = cbench.run("--url", mock().url, "--probe", "--workers", "1", arrival=constant("50%"), slo={"ttft": "0.001x"})
     assert (
         done.summary["contract"]["slo"]["ttft"] == "20ms" and "rate: 5.0" in (done.folder / "workload.yaml").read_text()

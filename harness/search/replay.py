@@ -12,9 +12,9 @@ import pandas as pd
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.fit import fit_host_terms, fit_steps
+from cbench.engine.sim.cost.fit import fit_host_terms, fit_steps
+from cbench.engine.sim.cost.profile import Profile, Source
 from cbench.engine.sim.machine import Machine, find_machine, profile_machine
-from cbench.engine.sim.profile import Profile, Source
 from cbench.harness.analysis.objectives import objectives
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.steady_state import latency_growth, queue_growth, steady_window

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.fit import StepBasis, relative_fit
-from cbench.engine.sim.profile import Profile
+from cbench.engine.sim.cost.fit import StepBasis, relative_fit
+from cbench.engine.sim.cost.profile import Profile
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.results.records import Record
 

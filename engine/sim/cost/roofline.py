@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from cbench.engine.sim.deployment import WEIGHT_BYTES, Deployment
-from cbench.engine.sim.profile import Curve, Profile
-from cbench.engine.sim.runtimes import RUNTIMES, KernelCosts, RuntimeCosts
+from cbench.engine.sim.cost.profile import Curve, Profile
+from cbench.engine.sim.cost.runtimes import RUNTIMES, KernelCosts, RuntimeCosts
+from cbench.engine.sim.model.deployment import WEIGHT_BYTES, Deployment
 
 Floats = NDArray[np.float64]
 

@@ -1,5 +1,6 @@
 """`cbench calibrate`: fits a cost profile to the bundled engine's step log, or to any server's latencies."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -7,16 +8,17 @@ import numpy as np
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.fit import fit_host_terms, fit_steps, step_errors
-from cbench.engine.sim.profile import Profile, Source
-from cbench.engine.sim.runtimes import RUNTIMES
+from cbench.engine.sim.cost.fit import fit_host_terms, fit_steps, step_errors
+from cbench.engine.sim.cost.profile import Profile, Source
+from cbench.engine.sim.cost.runtimes import RUNTIMES
+from cbench.harness.calibration.calibrate_endpoint import calibrate_endpoint, steps_of
+from cbench.harness.calibration.latency_fit import load_of
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import EngineSettings, Hardware
 from cbench.harness.results.folder import write_json
-from cbench.harness.studies.calibrate_endpoint import calibrate_endpoint, steps_of
-from cbench.harness.studies.latency_fit import load_of
+from cbench.harness.running.progress import Progress
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.bursts import BurstResult, burst, run_burst
 from cbench.harness.targets.choice import TargetChoice, engine_errors
@@ -24,9 +26,11 @@ from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.targets.started import bundled_engine
 from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.spec.workload import Workload
 
 _HELD_OUT_EVERY, _HELD_OUT_RUN = 5, 8  # one run of 8 steps in every 5 is held out of the fit
 _ROUNDS = 2
+_CALIBRATION_S = 120.0
 
 # With --url, engine options describe the server. The profile stores these as the simulation's defaults.
 _REQUIRED_OPTIONS = ("token_budget", "max_seqs")
@@ -144,3 +148,11 @@ def _request_ms(idle: BurstResult) -> float:
     prefills_ms = [1e3 * step.duration_s for step in steps_of(idle) if step.prefill_tokens]
     ttfts_ms = load_of(idle.succeeded("the calibration"), 1).ttft_ms
     return max(float(np.median(ttfts_ms) - np.median(prefills_ms) * len(prefills_ms) / len(ttfts_ms)), 0.0)
+
+
+def calibrated_choice(choice: TargetChoice, workload: Workload, folder: Path, progress: Progress) -> TargetChoice:
+    """The simulator in place of the bundled engine, on a cost profile that is calibrated once into `folder`."""
+    profile = folder / "profile.json"
+    if not profile.exists():
+        write_json(profile, calibrate_bundled(choice.engine(workload), _CALIBRATION_S, progress.log).model_dump())
+    return replace(choice, simulate=str(profile))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.profile import Curve, Profile
+from cbench.engine.sim.cost.profile import Curve, Profile
 
 Floats = NDArray[np.float64]
 

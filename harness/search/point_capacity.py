@@ -12,19 +12,17 @@ from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.results.folder import slug, write_json
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import PointCapacity
-from cbench.harness.studies.capacity_search import CapacitySearch, SearchOptions
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.measure import RunSpec
-from cbench.harness.studies.parallel import run_tasks
-from cbench.harness.studies.probe import run_probe
-from cbench.harness.studies.progress import Progress
-from cbench.harness.studies.replay import fit_profile
+from cbench.harness.running.measure import RunSpec
+from cbench.harness.running.probe import run_probe
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.workers import run_tasks
+from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.replay import fit_profile
 from cbench.harness.targets.choice import TargetChoice
-from cbench.harness.workload.spec.workload import Workload
 
 _PRECISION, _MEASURED_PRECISION = 0.02, 0.05
 _STRIDE, _START_FRACTION = 1.3, 0.85
-_CALIBRATION_S = 120.0
 _COST_OPTIONS = ("model", "random_weights", "device", "dtype", "eager", "threads")
 _MIN_REQUESTS, _MAX_REQUESTS, _TOKENS = 1500, 4000, 200_000
 _MEASURED_PROBES = 4  # for each point, in the default time
@@ -73,16 +71,6 @@ def _on_profile(task: CapacityTask, profile: Path) -> CapacityTask:
     defaults = {name: value for name, value in workload.engine.items() if name.replace("-", "_") not in _COST_OPTIONS}
     spec = replace(task.spec, workload=workload.model_copy(update={"engine": defaults}))
     return replace(task, choice=replace(task.choice, simulate=str(profile), settings=settings), spec=spec)
-
-
-def calibrated_choice(choice: TargetChoice, workload: Workload, folder: Path, progress: Progress) -> TargetChoice:
-    """The simulator in place of the bundled engine, on a cost profile that is calibrated once into `folder`."""
-    profile = folder / "profile.json"
-    if not profile.exists():
-        from cbench.harness.studies.calibrate import calibrate_bundled
-
-        write_json(profile, calibrate_bundled(choice.engine(workload), _CALIBRATION_S, progress.log).model_dump())
-    return replace(choice, simulate=str(profile))
 
 
 def _simulate_all(tasks: list[CapacityTask], progress: Progress) -> tuple[list[PointCapacity | None], list[str]]:

@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
+from cbench.engine.sim.cost.profile import ErrorBand, Profile, Source
 from cbench.engine.sim.machine import profile_machine
-from cbench.engine.sim.profile import ErrorBand, Profile, Source
 from cbench.harness.arrays import Floats, Ints
+from cbench.harness.calibration.latency_fit import Load, fit_latencies, load_of
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import seconds
-from cbench.harness.studies.latency_fit import Load, fit_latencies, load_of
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.bursts import BurstResult, burst, run_burst
 from cbench.harness.targets.simulated import Simulated

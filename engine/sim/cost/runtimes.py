@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import msgspec
 
-from cbench.engine.sim.hardware import GPU
+from cbench.engine.sim.model.hardware import GPU
 
 
 @dataclass(frozen=True)
@@ -108,4 +108,4 @@ class Constants(msgspec.Struct, frozen=True):
 @cache
 def fitted_constants() -> Constants:
     """As benchmarks/accuracy.py wrote them."""
-    return msgspec.json.decode(files("cbench.engine.sim").joinpath("constants.json").read_bytes(), type=Constants)
+    return msgspec.json.decode(files("cbench.engine.sim.cost").joinpath("constants.json").read_bytes(), type=Constants)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.errors import DoesNotFit
-from cbench.engine.sim.hardware import GPU
-from cbench.engine.sim.models import Architecture
-from cbench.engine.sim.runtimes import RUNTIMES
+from cbench.engine.sim.cost.runtimes import RUNTIMES
+from cbench.engine.sim.model.hardware import GPU
+from cbench.engine.sim.model.models import Architecture
 
 GIB = 1 << 30
 MAX_KV_TOKENS = 1 << 26

@@ -27,7 +27,7 @@ from cbench.harness.results.folder import (
 )
 from cbench.harness.results.studies import ProbeResult
 from cbench.harness.results.summary import Summary
-from cbench.harness.studies.probe import probe_warnings
+from cbench.harness.running.probe import probe_warnings
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.spec.units import format_duration, parse_duration

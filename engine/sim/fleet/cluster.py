@@ -12,9 +12,9 @@ from typing import Protocol
 from cbench.engine.core.multi_step import DecodePlan, DecodeSteps
 from cbench.engine.core.outputs import Finished, Output, Step
 from cbench.engine.core.request import Cancel, Command, Request, Submit
-from cbench.engine.sim.executor import SAME_TIME_S, SimulatedEngine, SimulatedPort, VirtualClock
+from cbench.engine.sim.fleet.executor import SAME_TIME_S, SimulatedEngine, SimulatedPort, VirtualClock
+from cbench.engine.sim.fleet.routers import ROUTERS
 from cbench.engine.sim.machine import Machine
-from cbench.engine.sim.routers import ROUTERS
 
 _END_OF_STEP, _START_OF_STEP = 0, 1  # at the same time, the commands that are due come between them
 _MIN_SLEEP_S = 1e-6

@@ -8,8 +8,8 @@ from cbench.engine.core.engine_core import EngineCore, OutputPort, make_schedule
 from cbench.engine.core.multi_step import DecodePlan, DecodeSteps, plan_decodes, run_decodes
 from cbench.engine.core.outputs import Plan, ScheduledRequest, Step
 from cbench.engine.core.request import Request
+from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.machine import Machine
-from cbench.engine.sim.profile import Profile
 from cbench.engine.user_policy import make_policy
 
 Launched = tuple[float, list[int]]  # when the step ends, and its sampled tokens

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from cbench.engine.checkpoint import config_folder, read_json
 from cbench.engine.core.errors import EngineError, OptionError
-from cbench.engine.sim.models import BUILT_IN_MODELS, Architecture, Experts, LatentAttention, built_in_model
+from cbench.engine.sim.model.models import BUILT_IN_MODELS, Architecture, Experts, LatentAttention, built_in_model
 
 Json = Mapping[str, Any]
 Size = Annotated[int, Field(ge=1, le=1 << 30)]

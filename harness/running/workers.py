@@ -23,8 +23,8 @@ from cbench._processes import describe_exit
 from cbench.harness.client.ray_worker import connect_to_ray
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.folder import replacing
-from cbench.harness.studies.measure import RunResult, RunSpec, measure
-from cbench.harness.studies.progress import Progress
+from cbench.harness.running.measure import RunResult, RunSpec, measure
+from cbench.harness.running.progress import Progress
 from cbench.harness.targets.base import Target
 
 Value = TypeVar("Value")

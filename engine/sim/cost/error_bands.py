@@ -6,10 +6,10 @@ from importlib.resources import files
 
 import msgspec
 
-from cbench.engine.sim.deployment import Deployment
-from cbench.engine.sim.models import Architecture
-from cbench.engine.sim.profile import ErrorBand
-from cbench.engine.sim.runtimes import RUNTIMES
+from cbench.engine.sim.cost.profile import ErrorBand
+from cbench.engine.sim.cost.runtimes import RUNTIMES
+from cbench.engine.sim.model.deployment import Deployment
+from cbench.engine.sim.model.models import Architecture
 
 Range = tuple[float, float]
 
@@ -43,7 +43,7 @@ class HeldOutErrors(msgspec.Struct, frozen=True):
 @cache
 def held_out_errors() -> HeldOutErrors:
     """As benchmarks/accuracy.py wrote them."""
-    return msgspec.json.decode(files("cbench.engine.sim").joinpath("errors.json").read_bytes(), type=HeldOutErrors)
+    return msgspec.json.decode(files("cbench.engine.sim.cost").joinpath("errors.json").read_bytes(), type=HeldOutErrors)
 
 
 def model_kind(model: Architecture) -> str:

@@ -15,8 +15,8 @@ from cbench.harness.results import folder as files
 from cbench.harness.results.journal import Journal
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.results.summary import Summary
-from cbench.harness.studies.progress import Progress
-from cbench.harness.studies.run_config import RunOptions, describe_run, run_config, run_info
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import RunOptions, describe_run, run_config, run_info
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.files import dump_workload
@@ -130,7 +130,7 @@ def simulate(target: Target, spec: RunSpec, should_stop: StopRule | None = None)
 
 def save(spec: RunSpec, metrics: "RequestMetrics") -> Summary:
     """Writes the run folder of a run that `simulate` made."""
-    from cbench.harness.studies.output import write_run
+    from cbench.harness.running.output import write_run
 
     return write_run(_new_run_folder(spec, metrics.run.info), metrics, with_records=True)
 
@@ -143,7 +143,7 @@ def _new_run_folder(spec: RunSpec, info: files.RunInfo) -> Path:
 
 
 def _finish_folder(folder: Path, info: files.RunInfo, server_log: str) -> Summary:
-    from cbench.harness.studies.output import rebuild_run
+    from cbench.harness.running.output import rebuild_run
 
     try:
         files.write_json(folder / files.INFO, info)

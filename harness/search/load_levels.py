@@ -5,7 +5,7 @@ from typing import Literal
 
 from cbench.harness.analysis.steady_state import MIN_CYCLES
 from cbench.harness.errors import BadInput
-from cbench.harness.studies.run_config import period_s, session_think_s
+from cbench.harness.running.run_config import period_s, session_think_s
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.distributions import Arrival

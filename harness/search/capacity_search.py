@@ -17,12 +17,12 @@ from cbench.harness.formatting import number, pluralize
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import Bounds, CapacityProbe, PointMetrics
 from cbench.harness.results.summary import Summary
-from cbench.harness.studies.load_levels import LoadLevels
-from cbench.harness.studies.measure import RunSpec, StopRule, measure, save, simulate
-from cbench.harness.studies.output import link_to_study
-from cbench.harness.studies.points import point_metrics
-from cbench.harness.studies.progress import Progress
-from cbench.harness.studies.run_config import RunOptions
+from cbench.harness.running.measure import RunSpec, StopRule, measure, save, simulate
+from cbench.harness.running.output import link_to_study
+from cbench.harness.running.progress import Progress
+from cbench.harness.running.run_config import RunOptions
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.points import point_metrics
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Schedule

@@ -1,0 +1,1 @@
+"""What a step costs: the cost terms, the roofline, profiles, fitting and error bands."""

@@ -1,0 +1,1 @@
+"""What happens when: the event loop, replicas and routers."""

@@ -1,0 +1,1 @@
+"""Fitting a cost profile to a server."""

@@ -1,0 +1,1 @@
+"""One measurement: running a schedule, probing a target, and writing what came of it."""
