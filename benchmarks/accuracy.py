@@ -17,7 +17,7 @@ from benchmarks.common import print_table
 from benchmarks.gpu_fit.bands import METRICS, Prediction, group_errors, within_band
 from benchmarks.gpu_fit.fit import Fit, as_constants, record_mixes
 from benchmarks.gpu_fit.measurements import Point, read_points
-from cbench.engine.sim.cost.runtimes import Constants
+from cbench.engine.sim.cost.constants import Constants
 from cbench.engine.sim.machine import gpu_machine
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.targets.bursts import burst

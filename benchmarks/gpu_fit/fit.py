@@ -10,9 +10,9 @@ from scipy.optimize import least_squares
 from benchmarks.gpu_fit.measurements import Point
 from benchmarks.gpu_fit.step_mix import StepMix, record_mix, step_times_ms
 from cbench.engine.core.outputs import Step
+from cbench.engine.sim.cost.constants import Constants, KernelCosts, RuntimeCosts
 from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.cost.roofline import estimate_profile
-from cbench.engine.sim.cost.runtimes import Constants, KernelCosts, RuntimeCosts
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.harness.arrays import Floats
 

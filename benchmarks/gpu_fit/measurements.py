@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from cbench.engine.core.config import EngineOptions
-from cbench.engine.sim.cost.runtimes import RUNTIMES
 from cbench.engine.sim.machine import find_deployment, with_defaults
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.engine.sim.model.hardware import GPUS
+from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.harness.arrays import Floats, Ints
 
 Row = dict[str, str]

@@ -10,14 +10,16 @@ from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, Preempt
 from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
+from cbench.engine.sim.cost.constants import Constants, fitted_constants
 from cbench.engine.sim.cost.error_bands import find_band, held_out_errors
 from cbench.engine.sim.cost.profile import Profile, Source
 from cbench.engine.sim.cost.roofline import estimate_profile
-from cbench.engine.sim.cost.runtimes import RUNTIMES, Constants, fitted_constants
 from cbench.engine.sim.files import read_simulated
 from cbench.engine.sim.model.deployment import WEIGHT_BYTES, Deployment, check_fit
 from cbench.engine.sim.model.hardware import GPU, GPUS
 from cbench.engine.sim.model.hf_config import find_architecture
+from cbench.engine.sim.model.layout import Layout
+from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.engine.user_policy import policy_digest
 
 VOCAB = 32_000
@@ -29,6 +31,10 @@ class Machine:
     options: EngineOptions  # with the simulated server's defaults filled in
     profile: Profile
     limits: Limits
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.options)
 
     def describe(self) -> EngineDescription:
         source = self.profile.source
@@ -67,7 +73,7 @@ def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants) -> Machi
         max_context=model.max_context,
         kv_tokens=options.kv_tokens or deployment.default_kv_tokens(),
         error_band=find_band(deployment, held_out_errors().groups, _unmeasured_options(options)),
-        kv_token_bytes=deployment.kv_layer_bytes * model.layers * deployment.tp,
+        kv_token_bytes=deployment.kv_layer_bytes * model.layers * deployment.layout.replica_gpus,
     )
     if options.eager:  # without graphs and overlap, the host launches every kernel of every step
         profile = profile.model_copy(update={"host_ms": profile.host_ms + profile.launch_ms, "launch_ms": 0})
@@ -93,7 +99,8 @@ def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:
         raise OptionError("--dtype float32 is not modelled on a simulated GPU; use bfloat16, float16 or --quantization")
     kv_bytes = 1 if options.kv_dtype == "fp8" else 2
     token_budget, max_seqs = options.step_limits(gpu=True)
-    deployment = Deployment(gpu, model, options.runtime, options.tp, quantization, kv_bytes, token_budget, max_seqs)
+    layout = Layout.of(options)
+    deployment = Deployment(gpu, model, options.runtime, layout, quantization, kv_bytes, token_budget, max_seqs)
     check_fit(deployment, options.model, options.kv_tokens)
     return deployment
 

@@ -10,7 +10,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.fit import fit_host_terms, fit_steps, step_errors
 from cbench.engine.sim.cost.profile import Profile, Source
-from cbench.engine.sim.cost.runtimes import RUNTIMES
+from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.harness.calibration.calibrate_endpoint import calibrate_endpoint, steps_of
 from cbench.harness.calibration.latency_fit import load_of
 from cbench.harness.client.options import ClientOptions

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
 from cbench.engine.core.shape import BUILT_IN_SHAPES
-from cbench.engine.sim.cost.runtimes import RUNTIMES
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.model.hf_config import find_architecture
+from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.harness.formatting import as_flags, option_words
 from cbench.harness.results.config import Setting
 

@@ -43,7 +43,7 @@ class Simulated:
         source, config = self._machine.profile.source, engine_config(self._machine.describe())
         config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
         config.error_band = source.error_band
-        config.gpus = self._machine.options.tp * self._machine.options.replicas if source.gpu else None
+        config.gpus = self._machine.layout.gpus if source.gpu else None
         return config
 
     def take_warnings(self) -> list[RunWarning]:

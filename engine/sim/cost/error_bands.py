@@ -7,9 +7,9 @@ from importlib.resources import files
 import msgspec
 
 from cbench.engine.sim.cost.profile import ErrorBand
-from cbench.engine.sim.cost.runtimes import RUNTIMES
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.engine.sim.model.models import Architecture
+from cbench.engine.sim.model.runtimes import RUNTIMES
 
 Range = tuple[float, float]
 

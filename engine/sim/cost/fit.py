@@ -2,46 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from cbench.engine.core.outputs import Step
-from cbench.engine.sim.cost.profile import Curve, Profile
+from cbench.engine.core.outputs import Step, as_columns
+from cbench.engine.sim.cost.profile import Profile
+from cbench.engine.sim.cost.terms import TERMS, is_outside_graph
 
 Floats = NDArray[np.float64]
 
-_LINEAR_TERMS = ("step_ms", "prefill_step_ms", "sequence_ms", "context_token_ms", "attention_pair_ms")
-_TOKEN_KNOTS = (2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
-_SAMPLE_KNOTS = (8, 64)
+_RATES = [term for term in TERMS if term.is_fitted and not term.is_curve]
+_CURVES = [term for term in TERMS if term.is_curve]
+_KNOTS = {"tokens_ms": (2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096), "samples_ms": (8, 64)}
 _MAX_HOST_GAP_S = 0.05
 
 
 @dataclass(frozen=True)
 class StepBasis:
-    """A step's time is linear in the profile's terms, with one weight for each segment of a curve."""
+    """A step's time is linear in these weights: `step_ms`, the fitted rates, and the rise of each curve's segments."""
 
-    token_knots: list[int]
-    sample_knots: list[int]
+    knots: dict[str, list[int]]  # by the curve's key
 
     @classmethod
     def covering(cls, steps: Sequence[Step]) -> Self:
-        return cls(_knots(_tokens(steps), _TOKEN_KNOTS), _knots(_column(steps, "samples"), _SAMPLE_KNOTS))
+        counts = as_arrays(steps)
+        return cls({term.key: _knots(term.count(counts), _KNOTS[term.key]) for term in _CURVES})
 
     def design_matrix(self, steps: Sequence[Step]) -> Floats:
-        counts = [_column(steps, field) for field in ("sequences", "context_tokens", "attention_pairs")]
-        linear = [np.ones(len(steps)), _column(steps, "prefill_tokens") > 0, *counts]
-        ramps = _ramps(_tokens(steps), self.token_knots) + _ramps(_column(steps, "samples"), self.sample_knots)
-        return np.column_stack(linear + ramps)
+        counts = as_arrays(steps)
+        ramps = [ramp for term in _CURVES for ramp in _ramps(term.count(counts), self.knots[term.key])]
+        return np.column_stack([np.ones(len(steps)), *(term.count(counts) * term.unit for term in _RATES), *ramps])
 
     def curvature_matrix(self, profile: Profile) -> Floats:
         """A row for each bend of the token curve, relative to the time there. It settles what the data leave open."""
-        knots, first = self.token_knots, len(_LINEAR_TERMS)
+        knots, first = self.knots["tokens_ms"], 1 + len(_RATES)
         widths = np.diff([0, *knots])
-        rows = np.zeros((len(knots) - 1, first + len(knots) + len(self.sample_knots)))
+        rows = np.zeros((len(knots) - 1, first + sum(map(len, self.knots.values()))))
         for index, knot in enumerate(knots[:-1]):
             step_ms = 1e3 * profile.device_s(Step(sequences=1, prefill_tokens=knot))
             rows[index, first + index : first + index + 2] = (
@@ -50,17 +50,31 @@ class StepBasis:
         return rows
 
     def profile(self, weights: Floats) -> Profile:
-        linear, tokens, samples = np.split(weights, np.cumsum([len(_LINEAR_TERMS), len(self.token_knots)]))
-        terms = dict(zip(_LINEAR_TERMS, linear.tolist(), strict=True))
-        terms["step_ms"] = max(terms["step_ms"], 1e-3)
-        curves = {"tokens_ms": _curve(self.token_knots, tokens), "samples_ms": _curve(self.sample_knots, samples)}
-        return Profile.model_validate({**terms, **curves})
+        values = iter(weights.tolist())
+        terms = {"step_ms": max(next(values), 1e-3)} | {term.key: next(values) for term in _RATES}
+        for key, knots in self.knots.items():
+            terms[key] = list(zip(knots, accumulate(islice(values, len(knots))), strict=True))
+        return Profile.model_validate(terms)
+
+
+def as_arrays(steps: Sequence[Step]) -> Step:
+    """One step whose fields are arrays, with an element for each of these."""
+    return Step(*map(np.array, as_columns(steps).values()))  # type: ignore[arg-type]
+
+
+def device_times_s(profile: Profile, steps: Step) -> Floats:
+    """What Profile.device_s gives for each element of a step of arrays, within the curves' last points."""
+    ms = profile.step_ms
+    for term in TERMS:
+        price, counts = getattr(profile, term.key), term.within(profile.window_tokens, np.minimum)(steps)
+        ms += np.interp(counts, *np.transpose([(0, 0), *price])) if term.is_curve else price * counts * term.unit
+    return 1e-3 * np.maximum(ms, profile.launch_ms * is_outside_graph(steps, profile.graph_tokens))
 
 
 def fit_steps(steps: Sequence[Step]) -> Profile:
     """The device's terms, from an engine's step log."""
     basis = StepBasis.covering(steps)
-    return basis.profile(relative_fit(basis.design_matrix(steps), 1e3 * _column(steps, "duration_s")))
+    return basis.profile(relative_fit(basis.design_matrix(steps), 1e3 * _durations(steps)))
 
 
 def fit_host_terms(steps: Sequence[Step]) -> dict[str, float]:
@@ -72,7 +86,7 @@ def fit_host_terms(steps: Sequence[Step]) -> dict[str, float]:
 
 
 def step_errors(profile: Profile, steps: Sequence[Step]) -> dict[str, float]:
-    real, predicted = _column(steps, "duration_s"), np.array([profile.device_s(step) for step in steps])
+    real, predicted = _durations(steps), np.array([profile.device_s(step) for step in steps])
     median, p95 = np.percentile(np.abs(predicted / real - 1), [50, 95])
     total = predicted.sum() / real.sum() - 1
     return {"steps": len(steps), "median": float(median), "p95": float(p95), "total": float(total)}
@@ -93,12 +107,8 @@ def relative_fit(
     return weights
 
 
-def _column(steps: Sequence[Step], field: str) -> Floats:
-    return np.array([getattr(step, field) for step in steps], dtype=float)
-
-
-def _tokens(steps: Sequence[Step]) -> Floats:
-    return _column(steps, "prefill_tokens") + _column(steps, "decode_tokens") + _column(steps, "draft_tokens")
+def _durations(steps: Sequence[Step]) -> Floats:
+    return np.array([step.duration_s for step in steps])
 
 
 def _knots(counts: Floats, candidates: Sequence[int]) -> list[int]:
@@ -109,7 +119,3 @@ def _knots(counts: Floats, candidates: Sequence[int]) -> list[int]:
 def _ramps(counts: Floats, knots: Sequence[int]) -> list[Floats]:
     """One column for each segment of a curve, rising from 0 to 1 along it."""
     return [np.clip((counts - low) / (high - low), 0, 1) for low, high in pairwise([0, *knots])]
-
-
-def _curve(knots: Sequence[int], rises: Floats) -> Curve:
-    return list(zip(knots, np.cumsum(rises).tolist(), strict=True))

@@ -1,13 +1,15 @@
-"""A cost profile: the time of a step, as a sum of terms."""
+"""A cost profile: the prices of the terms of a step's time, and where they come from."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from cbench.engine.core.outputs import Step
+from cbench.engine.sim.cost.terms import TERMS, context_tokens, is_outside_graph
 
 FORMAT_VERSION = 1
 
@@ -50,6 +52,8 @@ class Source(_Strict):
 
 
 class Profile(_Strict):
+    __slots__ = ("_known_prices",)  # unlike an attribute, a slot is not carried into a changed copy or a pickle
+
     format_version: int = FORMAT_VERSION
     step_ms: Ms
     tokens_ms: Curve = []
@@ -84,35 +88,49 @@ class Profile(_Strict):
     def slowed(self, factor: float) -> "Profile":
         """The same server, with every time multiplied."""
         terms = {name: value for name, value in self if name.endswith("_ms")}
-        curves = {name: [(count, ms * factor) for count, ms in terms.pop(name)] for name in ("tokens_ms", "samples_ms")}
+        curves = {t.key: [(count, ms * factor) for count, ms in terms.pop(t.key)] for t in TERMS if t.is_curve}
         return self.model_copy(update={name: ms * factor for name, ms in terms.items()} | curves)
 
     def device_s(self, step: Step) -> float:
-        tokens = step.prefill_tokens + step.decode_tokens + step.draft_tokens + step.padding_tokens
-        ms = (
-            self._batch_ms(step, tokens)
-            + self.context_token_ms * step.context_tokens
-            + self.attention_pair_ms * step.attention_pairs
-            + self.swap_gb_ms * step.swapped_bytes * 1e-9
-        )
-        if window := self.window_tokens:
-            # A step records only sums over its sequences, so each counts as having the mean length.
-            ms += self.window_token_ms * min(step.context_tokens, window * step.sequences)
-            ms += self.window_pair_ms * min(step.attention_pairs, window * tokens)
-        if step.prefill_tokens:
-            ms += self.prefill_step_ms
-            if tokens > self.graph_tokens:
-                ms = max(ms, self.launch_ms)
+        """The counts may be means over several steps."""
+        prices = self._prices()
+        ms = prices.step_ms
+        for count, curve in prices.curves:
+            ms += curve(count(step))
+        for count, rate, unit in prices.rates:
+            ms += rate * count(step) * unit
+        if ms < prices.launch_ms and is_outside_graph(step, self.graph_tokens):
+            ms = prices.launch_ms
         return 1e-3 * ms
 
     def decode_s(self, step: Step, count: int) -> Iterator[float]:
         """What device_s gives for `count` plain decode steps of one batch, of which `step` is the first."""
-        batch_ms, token_ms = self._batch_ms(step, step.decode_tokens), self.context_token_ms
+        prices = self._prices()
+        batch_ms = prices.step_ms
+        for counted, curve in prices.curves:
+            batch_ms += curve(counted(step))
+        for counted, rate, unit in prices.batch_rates:
+            batch_ms += rate * counted(step) * unit
         contexts = range(step.context_tokens, step.context_tokens + count * step.sequences, step.sequences)
-        if not self.window_tokens:
+        token_ms, window_ms = prices.context_rates
+        if not window_ms:
             return (1e-3 * (batch_ms + token_ms * context) for context in contexts)
-        windows, window_ms = self.window_tokens * step.sequences, self.window_token_ms
-        return (1e-3 * (batch_ms + token_ms * context + window_ms * min(context, windows)) for context in contexts)
+        windows = self.window_tokens * step.sequences
+        return (1e-3 * (batch_ms + token_ms * n + window_ms * (n if n < windows else windows)) for n in contexts)
+
+    def least_device_s(self, work: Step, largest: Step) -> float:
+        """A lower bound for `work`, whose counts are summed over steps, however it is divided among them.
+
+        No step has more tokens or samples than `largest`.
+        """
+        ms = self.step_ms * max(term.count(work) / term.count(largest) for term in TERMS if term.is_curve)
+        for term in TERMS:
+            rate = getattr(self, term.key)
+            if term.is_curve:  # at the size that costs least for each token or sample, which is a corner or the limit
+                sizes = [term.count(largest), *(size for size, _ in rate if size < term.count(largest))]
+                rate = min(interpolate(rate, size) / size for size in sizes)
+            ms += rate * term.count(work) * term.unit if term.is_additive else 0
+        return 1e-3 * ms
 
     def host_s(self, step: Step) -> float:
         return 1e-3 * (self.host_ms + self.host_sequence_ms * step.sequences)
@@ -121,13 +139,27 @@ class Profile(_Strict):
         """What a request spends outside the engine. It delays each of its tokens alike."""
         return (self.request_ms + self.prompt_token_ms * prompt_tokens) / 1e3
 
-    def _batch_ms(self, step: Step, tokens: int) -> float:
-        return (
-            self.step_ms
-            + interpolate(self.tokens_ms, tokens)
-            + interpolate(self.samples_ms, step.samples)
-            + self.sequence_ms * step.sequences
-        )
+    def _prices(self) -> "_Prices":
+        try:
+            return self._known_prices  # type: ignore[attr-defined]  # mypy does not see a slot
+        except AttributeError:
+            object.__setattr__(self, "_known_prices", _Prices(self))
+            return self._prices()
+
+
+class _Prices:
+    """The terms that cost something in one profile, in the form that is quickest to add up."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.step_ms, self.launch_ms = profile.step_ms, profile.launch_ms
+        priced = [(term, price) for term in TERMS if (price := getattr(profile, term.key))]
+        self.curves = [(term.count, cache(partial(interpolate, curve))) for term, curve in priced if term.is_curve]
+        self.rates = [(t.within(profile.window_tokens), rate, t.unit) for t, rate in priced if not t.is_curve]
+        # From one plain decode step to the next only the context grows, and such a step counts nothing of later terms.
+        growing = [term for term in TERMS if term.count is context_tokens]
+        earlier = {term.count for term in TERMS[: TERMS.index(growing[0])]}
+        self.batch_rates = [(count, rate, unit) for count, rate, unit in self.rates if count in earlier]
+        self.context_rates = [getattr(profile, term.key) for term in growing]
 
 
 def interpolate(curve: Curve, count: int) -> float:

@@ -5,9 +5,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from cbench.engine.sim.cost.constants import KernelCosts, RuntimeCosts
 from cbench.engine.sim.cost.profile import Curve, Profile
-from cbench.engine.sim.cost.runtimes import RUNTIMES, KernelCosts, RuntimeCosts
 from cbench.engine.sim.model.deployment import WEIGHT_BYTES, Deployment
+from cbench.engine.sim.model.runtimes import RUNTIMES
 
 Floats = NDArray[np.float64]
 
@@ -42,7 +43,7 @@ def estimate_profile(deployment: Deployment, kernels: KernelCosts, runtime: Runt
         window_pair_ms=model.window_layers * roofline.attention_pair_ms(),
         launch_ms=1e-3 * runtime.launch_layer_us * (model.layers + moe_layers * (kernels.moe_launch_factor - 1)),
         graph_tokens=RUNTIMES[deployment.runtime].graph_tokens,
-        swap_gb_ms=1e3 / (tp * deployment.gpu.pcie_gb_per_s * _SWAP_SHARE),
+        swap_gb_ms=1e3 / (deployment.layout.replica_gpus * deployment.gpu.pcie_gb_per_s * _SWAP_SHARE),
         host_ms=_HOST_MS,
         host_sequence_ms=1e-3 * runtime.host_sequence_us,
         request_ms=runtime.request_ms,

@@ -1,1 +1,1 @@
-"""What is served, and where: models, checkpoints, GPUs, the parallel layout and memory."""
+"""What is served, and where: models, checkpoints, GPUs, servers, the parallel layout and memory."""

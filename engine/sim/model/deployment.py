@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.errors import DoesNotFit
-from cbench.engine.sim.cost.runtimes import RUNTIMES
 from cbench.engine.sim.model.hardware import GPU
+from cbench.engine.sim.model.layout import Layout
 from cbench.engine.sim.model.models import Architecture
+from cbench.engine.sim.model.runtimes import RUNTIMES
 
 GIB = 1 << 30
 MAX_KV_TOKENS = 1 << 26
@@ -24,11 +25,15 @@ class Deployment:
     gpu: GPU
     model: Architecture
     runtime: str
-    tp: int
+    layout: Layout
     quantization: str
     kv_bytes: int  # for each value
     token_budget: int
     max_seqs: int
+
+    @property
+    def tp(self) -> int:
+        return self.layout.tp
 
     @property
     def dense_quantization(self) -> str:
@@ -95,7 +100,8 @@ def check_fit(deployment: Deployment, name: str, kv_tokens: int | None = None) -
         )
     if (kv_tokens and capacity) or deployment.default_kv_tokens() >= MIN_KV_TOKENS:
         return
-    fitting = [size for size in sizes if replace(deployment, tp=size).default_kv_tokens() >= MIN_KV_TOKENS]
+    resized = (replace(deployment, layout=replace(deployment.layout, tp=size)) for size in sizes)
+    fitting = [other.tp for other in resized if other.default_kv_tokens() >= MIN_KV_TOKENS]
     if fitting:
         remedy = f"the smallest that fits is --tp {fitting[0]}"
     else:

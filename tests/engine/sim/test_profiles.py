@@ -1,10 +1,12 @@
+import pickle
 import random
 
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.cost.fit import fit_steps, step_errors
+from cbench.engine.sim.cost.fit import as_arrays, device_times_s, fit_steps, step_errors
 from cbench.engine.sim.cost.profile import Profile, interpolate
 from cbench.engine.sim.fleet.executor import round_to_ns
 
@@ -33,6 +35,64 @@ def test_a_run_of_decodes_costs_exactly_what_its_steps_do(window):
     profile = Profile(step_ms=5, tokens_ms=[(16, 2), (256, 60)], samples_ms=[(64, 3)], sequence_ms=0.01, **terms)
     steps = [Step(sequences=3, samples=3, decode_tokens=3, context_tokens=100 + 3 * index) for index in range(20)]
     assert list(profile.decode_s(steps[0], 20)) == [profile.device_s(step) for step in steps]
+
+
+EVERY_TERM = Profile(
+    step_ms=5,
+    tokens_ms=[(16, 8), (256, 20), (512, 60)],
+    samples_ms=[(64, 3)],
+    sequence_ms=0.01,
+    context_token_ms=0.001,
+    attention_pair_ms=1e-5,
+    swap_gb_ms=20,
+    window_tokens=100,
+    window_token_ms=0.002,
+    window_pair_ms=2e-5,
+    prefill_step_ms=1,
+    launch_ms=30,
+    graph_tokens=32,
+)
+
+
+def random_steps(count):
+    rng, steps = random.Random(0), []
+    for _ in range(count):
+        decodes, prompt = rng.randint(1, 60), rng.choice([0, rng.randint(1, 450)])
+        counts = {"context_tokens": prompt + decodes * rng.randint(1, 300), "attention_pairs": prompt**2 // 2}
+        sizes = {"sequences": decodes + (prompt > 0), "samples": decodes, "swapped_bytes": rng.choice([0, 10**8])}
+        steps.append(Step(decode_tokens=decodes, prefill_tokens=prompt, **counts, **sizes))
+    return steps
+
+
+def test_a_step_costs_the_sum_of_its_terms():
+    sizes = {"sequences": 2, "samples": 32, "context_tokens": 1000, "attention_pairs": 50_000, "swapped_bytes": 10**8}
+    step = Step(prefill_tokens=380, decode_tokens=1, draft_tokens=1, padding_tokens=2, **sizes)
+    assert 1e3 * EVERY_TERM.device_s(step) == pytest.approx(5 + 40 + 1.5 + 0.02 + 1 + 0.5 + 2 + 0.4 + 0.768 + 1)
+    assert EVERY_TERM.device_s(Step(prefill_tokens=33)) == 0.03 > EVERY_TERM.device_s(Step(prefill_tokens=32))
+
+
+def test_many_steps_at_once_cost_what_each_does():
+    steps = random_steps(200)
+    assert device_times_s(EVERY_TERM, as_arrays(steps)) == pytest.approx(list(map(EVERY_TERM.device_s, steps)))
+
+
+def test_a_copy_of_a_profile_has_its_own_prices():
+    [step] = random_steps(1)
+    before = EVERY_TERM.device_s(step)
+    assert EVERY_TERM.slowed(2).device_s(step) == pytest.approx(2 * before)
+    assert pickle.loads(pickle.dumps(EVERY_TERM)) == EVERY_TERM
+
+
+def test_no_steps_do_their_work_in_less_than_the_bound_and_the_best_ones_reach_it():
+    def bound(profile, steps, largest):
+        columns = zip(*map(astuple, steps), strict=True)
+        return profile.least_device_s(Step(*(sum(filter(None, column)) for column in columns)), largest)
+
+    steps = random_steps(200)
+    assert bound(EVERY_TERM, steps, Step(prefill_tokens=512, samples=64)) < sum(map(EVERY_TERM.device_s, steps))
+    plain = EVERY_TERM.model_copy(update={"window_tokens": 0})
+    full = Step(sequences=64, samples=64, decode_tokens=64, context_tokens=9000)
+    assert bound(plain, [full] * 10, full) == pytest.approx(10 * plain.device_s(full))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,28 @@
+"""How a fleet spreads a model over GPUs."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+from cbench.engine.core.config import EngineOptions
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each field is the engine option of the same name. Whatever counts GPUs asks here."""
+
+    tp: int = 1
+    replicas: int = 1
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> Self:
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
+
+    @property
+    def replica_gpus(self) -> int:
+        """The GPUs that hold one copy of the model."""
+        return self.tp
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs of the whole fleet."""
+        return self.replicas * self.replica_gpus
