@@ -15,8 +15,8 @@ from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.point_capacity import paired_options
-from cbench.harness.studies.tune_search import Settings, TuneSearch
+from cbench.harness.studies.sweep.capacities import paired_options
+from cbench.harness.studies.tune.search import Settings, TuneSearch
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from
 

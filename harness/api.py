@@ -95,12 +95,12 @@ def load(folder: StrPath) -> Any:
     return _load_study(Path(folder), kind) if kind else _load_run(Path(folder))
 
 
-def run(workload: WorkloadSource = None, **options: Any) -> Result:
+def run(workload: WorkloadSource = None, *, advice: bool = True, **options: Any) -> Result:
     """Do what `cbench run` does. Keywords are its options, such as `url=`, `rate=4` or `token_budget=256`."""
     from cbench.harness.running.progress import Progress
-    from cbench.harness.studies.run import run as run_study
+    from cbench.harness.studies.run.study import run as run_study
 
-    [result] = run_study(_study_options(workload, options, takes_vllm_flags=True), Progress())
+    [result] = run_study(_study_options(workload, options, takes_vllm_flags=True), Progress(), advice=advice)
     if result.was_interrupted:
         raise KeyboardInterrupt
     if result.failure:
@@ -123,8 +123,8 @@ def sweep(
     """Do what `cbench sweep` does. Options take lists, like `max_seqs=[64, 256]` or `vary={"arrival.cv": [1, 3]}`."""
     from cbench.harness.options.workload import parsed
     from cbench.harness.running.progress import Progress
-    from cbench.harness.studies.sweep import SweepOptions
-    from cbench.harness.studies.sweep import sweep as sweep_study
+    from cbench.harness.studies.sweep.study import SweepOptions
+    from cbench.harness.studies.sweep.study import sweep as sweep_study
     from cbench.harness.workload.spec.units import parse_seconds
 
     capacity_time_s = parsed("capacity_time", capacity_time, parse_seconds) if capacity_time else None
@@ -160,7 +160,7 @@ def capacity(
 def tune(workload: WorkloadSource = None, **options: Any) -> StudyResult:
     """Do what `cbench tune` does. Engine options that are given stay fixed."""
     from cbench.harness.running.progress import Progress
-    from cbench.harness.studies.tune import tune as tune_study
+    from cbench.harness.studies.tune.study import tune as tune_study
 
     return _load_study(tune_study(_study_options(workload, options), Progress())[0], "tune")
 
@@ -175,8 +175,8 @@ def plan(
 ) -> StudyResult:
     """Do what `cbench plan` does, like `gpu=["h100", "h200"], price={"h100": 2.5, "h200": 3.5}, tp=[2, 4]`."""
     from cbench.harness.running.progress import Progress
-    from cbench.harness.studies.planning.study import PlanOptions
-    from cbench.harness.studies.planning.study import plan as plan_study
+    from cbench.harness.studies.plan.study import PlanOptions
+    from cbench.harness.studies.plan.study import plan as plan_study
 
     how = PlanOptions(_as_assignments(gpu or ()), _as_assignments(() if price is None else price), max_gpus)
     return _load_study(plan_study(_study_options(workload, options), how, Progress())[0], "plan")
@@ -203,8 +203,8 @@ def compare(
     price: float | Sequence[float] = (),
 ) -> StudyResult:
     """Do what `cbench compare` does, on results or their folders."""
-    from cbench.harness.studies.compare import compare as compare_study
-    from cbench.harness.studies.overlay import parse_prices
+    from cbench.harness.studies.compare.overlay import parse_prices
+    from cbench.harness.studies.compare.study import compare as compare_study
 
     names = [os.fspath(side.folder if isinstance(side, Result | StudyResult) else side) for side in runs]
     metrics = metric.split(",") if isinstance(metric, str) else metric

@@ -34,12 +34,15 @@ def run(
     out: Out = None,
     check: Annotated[bool, typer.Option("--check", help="Exit with 3 if the SLO is missed.")] = False,
     repeats: Repeats = 1,
+    no_advice: Annotated[
+        bool, typer.Option("--no-advice", help="If the SLO is missed, do not search for settings that meet it.")
+    ] = False,
 ) -> None:
     """Measure one target on one workload, and write a report."""
-    from cbench.harness.studies.run import run as run_study
+    from cbench.harness.studies.run.study import run as run_study
 
     options = StudyOptions(source, overrides, target, given_settings(engine), out, vllm=vllm)
-    results = run_study(options, TerminalProgress(), repeats=repeats, check=check)
+    results = run_study(options, TerminalProgress(), repeats=repeats, check=check, advice=not no_advice)
     for result in results:
         show_run(result.summary, result.folder)
     if results[-1].was_interrupted:
@@ -89,8 +92,8 @@ def sweep(
     Engine options, --rate, --concurrency, --input-len and --output-len take lists, like --token-budget 128,512.
     Alone, --token-budget sweeps four budgets that suit the workload.
     """
-    from cbench.harness.studies.sweep import SweepOptions
-    from cbench.harness.studies.sweep import sweep as sweep_study
+    from cbench.harness.studies.sweep.study import SweepOptions
+    from cbench.harness.studies.sweep.study import sweep as sweep_study
 
     options = StudyOptions(source, overrides, target, given_settings(engine), out, serve_cmd=serve_cmd)
     capacity_time_s = parsed("--capacity-time", capacity_time, parse_seconds) if capacity_time else None
@@ -142,7 +145,7 @@ def tune(
 
     Engine options that you give stay fixed. Without --simulate, it first calibrates on the bundled engine.
     """
-    from cbench.harness.studies.tune import tune as tune_study
+    from cbench.harness.studies.tune.study import tune as tune_study
 
     folder, result = tune_study(
         StudyOptions(source, overrides, target, given_settings(engine), out), TerminalProgress()
@@ -173,8 +176,8 @@ def plan(
 
     An engine option with one value stays fixed, and a list is searched, like --tp 2,4. --runtime is vllm by default.
     """
-    from cbench.harness.studies.planning.study import PlanOptions
-    from cbench.harness.studies.planning.study import plan as plan_study
+    from cbench.harness.studies.plan.study import PlanOptions
+    from cbench.harness.studies.plan.study import plan as plan_study
 
     options = StudyOptions(source, overrides, TargetFlags(**asdict(workers)), given_settings(engine), out)
     folder, result = plan_study(options, PlanOptions(gpu or (), price or (), max_gpus), TerminalProgress())

@@ -10,11 +10,11 @@ from cbench.harness.errors import BadInput
 from cbench.harness.options.workload import parsed
 from cbench.harness.results.studies import read_study, study_kind
 from cbench.harness.running.output import rebuild_run, write_study_report
-from cbench.harness.studies.compare import GATED
-from cbench.harness.studies.compare import compare as compare_study
+from cbench.harness.studies.compare.overlay import are_sweeps, parse_prices
+from cbench.harness.studies.compare.study import GATED
+from cbench.harness.studies.compare.study import compare as compare_study
 from cbench.harness.studies.export import export_folder
 from cbench.harness.studies.history import history as history_study
-from cbench.harness.studies.overlay import are_sweeps, parse_prices
 from cbench.harness.workload.spec.units import parse_fraction
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a study.")]

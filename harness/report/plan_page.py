@@ -9,7 +9,7 @@ from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.run_overview import describe_band, limit_label
-from cbench.harness.results.studies import LimitValue, Plan, PlanCandidate, PlanResult
+from cbench.harness.results.studies import LimitValue, PlanCandidate, PlannedFleet, PlanResult
 
 _MAX_LIMIT_CHARTS = 6
 _STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
@@ -48,7 +48,7 @@ def _limit_name(limit: LimitValue, limits: list[LimitValue]) -> str:
     return whose + limit_label(limit.name)
 
 
-def _plan_overview(study: PlanResult, best: Plan) -> Overview:
+def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
     price = f"for {dollars(best.cost_per_hour)} an hour" if best.cost_per_hour else "the fewest GPUs"
     router = best.settings.get("router")
     checked = f"on all of {best.fresh_seeds} fresh seeds" if best.fresh_seeds else "on the whole trace"
@@ -85,7 +85,7 @@ def _plan_overview(study: PlanResult, best: Plan) -> Overview:
     )
 
 
-def _slow_end(best: Plan) -> str:
+def _slow_end(best: PlannedFleet) -> str:
     if best.slow_end is None:
         return "Its cost profile has no error band, so how far a real server may differ is not known."
     count, where = best.slow_end.replicas, "At the slow end of the simulator's error band"
@@ -95,7 +95,7 @@ def _slow_end(best: Plan) -> str:
     return f"{where} {need}, so check the prediction before you buy."
 
 
-def _margin_tables(study: PlanResult, best: Plan) -> list[Table]:
+def _margin_tables(study: PlanResult, best: PlannedFleet) -> list[Table]:
     headroom, slow, lost = best.headroom, best.slow_end, best.replica_lost
     if not headroom or not lost:
         return []

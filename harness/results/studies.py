@@ -230,7 +230,7 @@ class ReplicaLost(Struct):
     cost_per_hour: float | None
 
 
-class Plan(PlanCandidate, kw_only=True):
+class PlannedFleet(PlanCandidate, kw_only=True):
     command: str  # starts one replica
     verify_command: str
     fresh_seeds: int  # it passed on all of them; 0 for a trace, which has one schedule
@@ -249,7 +249,7 @@ class PlanResult(LoadStudy, kw_only=True):
     requests_per_s: float | None
     ranked_by: Literal["cost", "gpus"]
     max_gpus: int
-    best: Plan | None
+    best: PlannedFleet | None
     candidates: list[PlanCandidate]
     prediction_error: PredictionError | None = None  # of the best
     runs: int = 0

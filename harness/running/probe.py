@@ -35,6 +35,13 @@ def probe_warnings(probe: ProbeResult) -> list[RunWarning]:
     return warnings
 
 
+def require_slo(workload: Workload, purpose: str) -> None:
+    if not workload.has_slo:
+        raise BadInput(
+            f"{purpose} needs an SLO, and {workload.name} declares none; add one like --slo ttft:500ms,tpot:50ms"
+        )
+
+
 def check_consent(workload: Workload, choice: TargetChoice, *, may_saturate: bool) -> None:
     if workload.has_relative_rate and choice.urls and not choice.serve_cmd and not may_saturate:
         raise BadInput(

@@ -11,7 +11,7 @@ from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
-Search = Literal["rate", "concurrency"]
+LoadKind = Literal["rate", "concurrency"]
 _MIN_SPAN_IN_RESPONSES = 8  # a probe that lasts only a few responses is a burst, which a queue can absorb
 _MIN_REQUESTS_PER_USER = 8
 _SAMPLE_REQUESTS = 2000
@@ -24,7 +24,7 @@ class LoadLevels:
     it is replayed whole, and more evidence takes replications with other seeds.
     """
 
-    def __init__(self, workload: Workload, search: Search = "rate") -> None:
+    def __init__(self, workload: Workload, search: LoadKind = "rate") -> None:
         self.workload, self.search = workload, search
         classes, schedule = workload.all_classes(), build_schedule(workload)
         self.declared_size = schedule.num_requests or 0

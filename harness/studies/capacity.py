@@ -9,13 +9,12 @@ from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, StudyStatus
 from cbench.harness.running.output import checkpoint_study, write_study
-from cbench.harness.running.probe import check_consent, probe_warnings, resolve, run_probe
+from cbench.harness.running.probe import check_consent, probe_warnings, require_slo, resolve, run_probe
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions, run_options
 from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
-from cbench.harness.search.load_levels import LoadLevels, Search
+from cbench.harness.search.load_levels import LoadKind, LoadLevels
 from cbench.harness.search.points import limits_ms
-from cbench.harness.studies.run import require_slo
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.spec.units import MAX_RATE
@@ -29,7 +28,7 @@ _USUAL_LEVELS, _LONG_SEARCH_S = 9, 1800.0
 
 @dataclass(frozen=True)
 class CapacityOptions:
-    search: Search = "rate"
+    search: LoadKind = "rate"
     precision: float = 0.03
     max_rate: float = MAX_RATE
 

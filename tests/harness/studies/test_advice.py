@@ -6,8 +6,8 @@ import cbench as api
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.results.run import read_run
-from cbench.harness.search.replay import fit_profile
-from cbench.harness.studies import advice
+from cbench.harness.studies.advice import study as advice
+from cbench.harness.studies.advice.replay import fit_profile
 
 COSTS = {"tokens_ms": [[1000, 100]], "sequence_ms": 0.05}
 CHAT = {"arrival": {"rate": 6}, "prompt_tokens": 100, "output_tokens": 40, "slo": {"ttft": "300ms", "max_itl": "100ms"}}

@@ -10,7 +10,7 @@ import cbench as api
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.options.server_flags import serve_command
-from cbench.harness.studies.planning import fleets, margins
+from cbench.harness.studies.plan import fleets, margins
 
 LOAD = {"requests": 600, "arrival": {"process": "constant", "rate": 35}, "prompt_tokens": 4, "output_tokens": 1}
 LOAD |= {"slo": {"p99_ttft": "500ms"}}

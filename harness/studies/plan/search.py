@@ -13,8 +13,8 @@ from itertools import product
 
 from cbench.harness.formatting import pluralize
 from cbench.harness.results.config import Setting
-from cbench.harness.studies.planning.fleets import Conditions, Fleet, FleetResult, FleetSimulator, Search, together
-from cbench.harness.studies.planning.space import ReplicaType, Settings
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetResult, FleetSimulator, Search, together
+from cbench.harness.studies.plan.space import ReplicaType, Settings
 from cbench.harness.targets.base import Log
 
 FRESH_SEEDS = 5

@@ -12,22 +12,22 @@ from cbench.harness.formatting import flag, pluralize
 from cbench.harness.options.server_flags import PORT, serve_command
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import check_unused, new_folder
-from cbench.harness.results.studies import Plan, PlanResult
+from cbench.harness.results.studies import PlannedFleet, PlanResult
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.measure import RunSpec, save, simulate
 from cbench.harness.running.output import link_to_study, write_study
+from cbench.harness.running.probe import require_slo
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
 from cbench.harness.running.workers import Workers
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.policies import describe_priorities
-from cbench.harness.studies.planning import margins
-from cbench.harness.studies.planning.bound import min_replicas
-from cbench.harness.studies.planning.candidates import candidates
-from cbench.harness.studies.planning.fleets import Conditions, Fleet, FleetSimulator, run_search
-from cbench.harness.studies.planning.search import PlanSearch, describe_fleet
-from cbench.harness.studies.planning.space import MAX_REPLICAS, ReplicaType, parse_gpus, replica_types, split_lists
-from cbench.harness.studies.run import require_slo
+from cbench.harness.search.space import describe_priorities
+from cbench.harness.studies.plan import margins
+from cbench.harness.studies.plan.bound import min_replicas
+from cbench.harness.studies.plan.candidates import candidates
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator, run_search
+from cbench.harness.studies.plan.search import PlanSearch, describe_fleet
+from cbench.harness.studies.plan.space import MAX_REPLICAS, ReplicaType, parse_gpus, replica_types, split_lists
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
@@ -130,7 +130,7 @@ def _add_winner(result: PlanResult, search: PlanSearch, simulator: FleetSimulato
     tokens_per_s = sum(run.output_tokens_per_s for run in search.confirmations) / len(search.confirmations)
     if chosen.cost_per_hour and tokens_per_s:
         chosen.cost_per_million_output_tokens = chosen.cost_per_hour * 1e6 / 3600 / tokens_per_s
-    result.best = Plan(
+    result.best = PlannedFleet(
         **asdict(chosen),
         command=command,
         verify_command=shlex.join([*verify, "--gpus", str(fleet.kind.tp)]),

@@ -18,7 +18,7 @@ from cbench.harness.running.progress import Progress
 from cbench.harness.running.workers import run_tasks
 from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.replay import fit_profile
+from cbench.harness.studies.advice.replay import fit_profile
 from cbench.harness.targets.choice import TargetChoice
 
 _PRECISION, _MEASURED_PRECISION = 0.02, 0.05

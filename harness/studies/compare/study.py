@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -32,7 +33,7 @@ from cbench.harness.results.studies import (
 from cbench.harness.results.vllm_results import read_vllm_results
 from cbench.harness.running.output import write_study
 from cbench.harness.search.points import point_metrics
-from cbench.harness.studies.overlay import are_sweeps, overlay
+from cbench.harness.studies.compare.overlay import are_sweeps, overlay
 
 GATED = (
     "ttft_p50_ms",
@@ -43,6 +44,7 @@ GATED = (
     "goodput_per_s",
     "attainment",
 )
+_AS_IN_AN_SLO = re.compile(r"^(p\d+)_(\w+?)(?:_ms)?$")  # p99_ttft names ttft_p99_ms
 
 
 def compare(
@@ -55,6 +57,7 @@ def compare(
     """Compares each later side with the first. `metrics` are those that may regress."""
     if len(names) < 2:
         raise BadInput("compare needs at least two runs, like: cbench compare results/before results/after")
+    metrics = [_AS_IN_AN_SLO.sub(r"\2_\1_ms", name) for name in metrics]
     if unknown := sorted(set(metrics) - set(METRICS)):
         raise BadInput(f"--metric {unknown[0]} is not known; {suggestion(unknown[0], METRICS)}")
     if are_sweeps(names):

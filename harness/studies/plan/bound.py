@@ -6,7 +6,7 @@ import numpy as np
 
 from cbench.engine.sim.cost.profile import interpolate
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.studies.planning.space import ReplicaType
+from cbench.harness.studies.plan.space import ReplicaType
 from cbench.harness.workload.schedule.schedule import Schedule
 
 _SLACK = 0.9  # for the sampling noise in the mean lengths

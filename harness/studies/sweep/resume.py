@@ -11,7 +11,7 @@ from pathlib import Path
 from cbench.harness.errors import BadInput
 from cbench.harness.results.studies import SweepResult, read_study
 from cbench.harness.running.run_config import RunOptions
-from cbench.harness.studies.grid import Axes
+from cbench.harness.studies.sweep.grid import Axes
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.workload import Workload

@@ -4,8 +4,8 @@ import math
 
 from cbench.harness.results.studies import Headroom, ReplicaLost, SlowEnd
 from cbench.harness.results.summary import PredictionError
-from cbench.harness.studies.planning.fleets import Conditions, Fleet, FleetResult, FleetSimulator, Search, together
-from cbench.harness.studies.planning.space import MAX_REPLICAS
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetResult, FleetSimulator, Search, together
+from cbench.harness.studies.plan.space import MAX_REPLICAS
 
 _SEEDS = 3  # of those that confirmed the plan; all must pass
 _PRECISION = 0.03

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from cbench.harness.formatting import dollars, option_words, percent, pluralize
 from cbench.harness.results.studies import PlanCandidate, PlanOutcome
-from cbench.harness.search.policies import priority_settings
-from cbench.harness.studies.planning.fleets import FleetResult
-from cbench.harness.studies.planning.search import FRESH_SEEDS, Branch, Tested
-from cbench.harness.studies.planning.space import ReplicaType, Settings
+from cbench.harness.search.space import priority_settings
+from cbench.harness.studies.plan.fleets import FleetResult
+from cbench.harness.studies.plan.search import FRESH_SEEDS, Branch, Tested
+from cbench.harness.studies.plan.space import ReplicaType, Settings
 
 
 def candidates(types: list[ReplicaType], branches: list[Branch], winner: Tested | None) -> list[PlanCandidate]:

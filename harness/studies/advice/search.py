@@ -11,8 +11,8 @@ from cbench.harness.errors import BadInput
 from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
 from cbench.harness.results.run import Run
-from cbench.harness.search.policies import priority_settings, useful_policies
-from cbench.harness.search.replay import MachineFactory, Replay, replay
+from cbench.harness.search.space import priority_settings, useful_policies
+from cbench.harness.studies.advice.replay import MachineFactory, Replay, replay
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.workload import Workload
 

@@ -23,8 +23,8 @@ from cbench.harness.running.measure import RunSpec, simulate
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.running.workers import Workers
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.policies import with_implied_priorities
-from cbench.harness.studies.planning.space import ReplicaType, Settings
+from cbench.harness.search.space import with_implied_priorities
+from cbench.harness.studies.plan.space import ReplicaType, Settings
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload

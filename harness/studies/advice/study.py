@@ -13,8 +13,8 @@ from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.run import Run, read_run
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.output import write_run
-from cbench.harness.search.replay import Replay, at_load, judge, machine_factory, worst_part
-from cbench.harness.studies.advice_search import AdviceSearch, Changes, is_better
+from cbench.harness.studies.advice.replay import Replay, at_load, judge, machine_factory, worst_part
+from cbench.harness.studies.advice.search import AdviceSearch, Changes, is_better
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.workload import Workload

@@ -16,8 +16,8 @@ from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.search.capacity_search import CapacitySearch
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.point_capacity import paired_options
-from cbench.harness.search.policies import useful_policies
+from cbench.harness.search.space import useful_policies
+from cbench.harness.studies.sweep.capacities import paired_options
 from cbench.harness.targets.choice import TargetChoice
 
 Settings = dict[str, Setting]

@@ -16,8 +16,8 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, flag
 from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
-from cbench.harness.search.policies import useful_policies
-from cbench.harness.studies.grid import Axes, split_list
+from cbench.harness.search.space import useful_policies
+from cbench.harness.studies.sweep.grid import Axes, split_list
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.workload.spec.workload import Workload
 

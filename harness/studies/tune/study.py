@@ -12,15 +12,14 @@ from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, TunedSettings, TuneResult
 from cbench.harness.running.output import write_study
-from cbench.harness.running.probe import probe_warnings, resolve, run_probe
+from cbench.harness.running.probe import probe_warnings, require_slo, resolve, run_probe
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions, run_options
 from cbench.harness.running.workers import run_tasks
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.policies import describe_priorities, priority_settings, with_implied_priorities
+from cbench.harness.search.space import describe_priorities, priority_settings, with_implied_priorities
 from cbench.harness.studies.capacity import CapacityOptions, search_capacity
-from cbench.harness.studies.run import require_slo
-from cbench.harness.studies.tune_search import Settings, TuneSearch
+from cbench.harness.studies.tune.search import Settings, TuneSearch
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.spec.workload import Workload

@@ -3,27 +3,20 @@
 import time
 from dataclasses import replace
 
-from cbench.harness.errors import BadInput
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.vllm import translate
 from cbench.harness.results.folder import check_unused, new_folder
 from cbench.harness.running.measure import RunResult, RunSpec, measure
-from cbench.harness.running.probe import check_consent, resolve, run_probe
+from cbench.harness.running.probe import check_consent, require_slo, resolve, run_probe
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
-from cbench.harness.studies import vllm_run
+from cbench.harness.studies.run import vllm as vllm_run
 from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
-from cbench.harness.workload.spec.workload import Workload
 
 
-def require_slo(workload: Workload, purpose: str) -> None:
-    if not workload.has_slo:
-        raise BadInput(
-            f"{purpose} needs an SLO, and {workload.name} declares none; add one like --slo ttft:500ms,tpot:50ms"
-        )
-
-
-def run(options: StudyOptions, progress: Progress, *, repeats: int = 1, check: bool = False) -> list[RunResult]:
+def run(
+    options: StudyOptions, progress: Progress, *, repeats: int = 1, check: bool = False, advice: bool = True
+) -> list[RunResult]:
     """Repeats go into subfolders, and end at the first that does not complete."""
     typed, vllm, result_flags = options, options.vllm, vllm_run.result_flags(options)
     options = translate(options, progress.log)
@@ -41,8 +34,8 @@ def run(options: StudyOptions, progress: Progress, *, repeats: int = 1, check: b
         began = time.monotonic()
         result = measure(target, spec, progress)
         is_whole = not (result.was_interrupted or result.target_failed)
-        if is_whole and result.summary.slo.met is False and result.summary.config.target.engine:
-            from cbench.harness.studies.advice import add_advice  # it imports pandas
+        if advice and is_whole and result.summary.slo.met is False and result.summary.config.target.engine:
+            from cbench.harness.studies.advice.study import add_advice  # it imports pandas
 
             progress.log("The SLO was missed. Testing other settings in the simulator.")
             summary = add_advice(result.folder, spec.workload, spec.schedule, choice, time.monotonic() - began)

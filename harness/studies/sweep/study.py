@@ -29,17 +29,16 @@ from cbench.harness.results.studies import (
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.measure import RunResult, RunSpec, measure
 from cbench.harness.running.output import checkpoint_study, link_to_study, write_study
-from cbench.harness.running.probe import check_consent, probe_warnings, resolve, run_probe
+from cbench.harness.running.probe import check_consent, probe_warnings, require_slo, resolve, run_probe
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
 from cbench.harness.running.workers import measure_all
-from cbench.harness.search.point_capacity import CapacityTask, find_capacities
 from cbench.harness.search.points import limits_ms, point_metrics
-from cbench.harness.studies.grid import LADDER, GridPoint, budget_ladder, grid_points, split_axes, workload_at
-from cbench.harness.studies.overlay import parse_prices
-from cbench.harness.studies.ranking import choose_best, contenders, ranked
-from cbench.harness.studies.resume import digest, input_digests, locked, read_for_resume
-from cbench.harness.studies.run import require_slo
+from cbench.harness.studies.compare.overlay import parse_prices
+from cbench.harness.studies.sweep.capacities import CapacityTask, find_capacities
+from cbench.harness.studies.sweep.grid import LADDER, GridPoint, budget_ladder, grid_points, split_axes, workload_at
+from cbench.harness.studies.sweep.ranking import choose_best, contenders, ranked
+from cbench.harness.studies.sweep.resume import digest, input_digests, locked, read_for_resume
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
 from cbench.harness.workload.spec.overrides import with_rate

@@ -1,0 +1,1 @@
+"""Tested advice for a run that missed its SLO."""

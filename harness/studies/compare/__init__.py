@@ -1,0 +1,1 @@
+"""`cbench compare`."""
