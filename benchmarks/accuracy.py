@@ -6,22 +6,19 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
+from itertools import compress, repeat
 from pathlib import Path
-from threading import Event
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
 from benchmarks.common import print_table
 from benchmarks.gpu_fit.bands import METRICS, Prediction, group_errors, within_band
-from benchmarks.gpu_fit.fit import Fit, as_constants, record_mixes
+from benchmarks.gpu_fit.fit import Fit, as_constants, mix_at_measured_tpot
 from benchmarks.gpu_fit.measurements import Point, read_points
-from cbench.engine.sim.cost.constants import Constants
+from benchmarks.gpu_fit.step_mix import run_point, step_column
+from cbench.engine.sim.cost.constants import Constants, fitted_constants
 from cbench.engine.sim.machine import gpu_machine
-from cbench.harness.results.records import RecordBatch
-from cbench.harness.targets.bursts import burst
-from cbench.harness.targets.simulated import Simulated
 
 ROOT = Path(__file__).parents[1]
 WORST_CASES = 6
@@ -46,34 +43,29 @@ def main() -> None:
     print_errors(predictions)
     print_worst_cases(predictions)
     if args.write:
-        write_results(constants, predictions)
+        write_results(with_unfitted_runtimes(constants), predictions)
 
 
 def fit_constants(points: Sequence[Point], pool: Executor) -> tuple[Constants, dict[str, Constants]]:
     """The constants of all points, and for each series those of all the others, fitted from scratch."""
-    rough = Fit(points, record_mixes(points)).solve()
-    fit = Fit(points, record_mixes(points, as_constants(rough)))
+    fit = _prepare_fit(points, as_constants(_prepare_fit(points, None, pool).solve()), pool)
     series = sorted({point.series for point in points})
     held_out = map(as_constants, pool.map(fit.solve, series))
     return as_constants(fit.solve(), digits=4), dict(zip(series, held_out, strict=True))
 
 
+def _prepare_fit(points: Sequence[Point], constants: Constants | None, pool: Executor) -> Fit:
+    mixes = list(pool.map(mix_at_measured_tpot, points, repeat(constants), chunksize=8))
+    return Fit(list(compress(points, mixes)), list(filter(None, mixes)))
+
+
 def simulate(point: Point, constants: Constants) -> Prediction | None:
-    """By the target that `cbench run --simulate` uses."""
-    ttfts, tpots, peaks = list[float](), list[float](), [0]
-
-    def on_batch(batch: RecordBatch) -> None:
-        if batch.step_table:
-            peaks.append(max(pa.ipc.open_stream(batch.step_table).read_all()["running"].to_pylist()))
-        for record in batch.records:
-            times = np.frombuffer(record.event_times) if record.outcome == "ok" else [math.nan]
-            ttfts.append(times[0] - record.scheduled_s)
-            tpots.append((times[-1] - times[0]) / max(record.output_tokens - 1, 1))
-
-    target = Simulated(gpu_machine(point.deployment.gpu, point.options, constants))
-    target.run(burst(point.prompts, point.outputs, point.arrivals, point.concurrency), "", on_batch, Event())
-    tpot_ms, ttft_ms = 1e3 * float(np.mean(tpots)), 1e3 * float(np.mean(ttfts))
-    return None if math.isnan(ttft_ms) else Prediction(point, tpot_ms, ttft_ms, max(peaks))
+    ran = run_point(point, gpu_machine(point.deployment.gpu, point.options, constants))
+    if ran is None:
+        return None
+    load, steps = ran
+    tpot_ms, ttft_ms = float(np.nan_to_num(load.tpot_ms).mean()), float(load.ttft_ms.mean())
+    return Prediction(point, tpot_ms, ttft_ms, int(step_column(steps, "running").max()))
 
 
 def print_errors(predictions: Sequence[Prediction]) -> None:
@@ -103,6 +95,11 @@ def print_worst_cases(predictions: Sequence[Prediction]) -> None:
                 values = [f"{getattr(source, f'{metric}_ms'):,.1f}" for source in (p.point, p)]
                 rows.append([grade, metric.upper(), p.point.series, p.point.load, *values])
     print_table(["grade", "worst in", "series", "load", "measured, ms", "predicted, ms"], rows)
+
+
+def with_unfitted_runtimes(fitted: Constants) -> Constants:
+    """A runtime that has no public measurements keeps its shipped costs."""
+    return Constants(fitted.kernels, fitted_constants().runtimes | fitted.runtimes)
 
 
 def write_results(constants: Constants, predictions: Sequence[Prediction]) -> None:

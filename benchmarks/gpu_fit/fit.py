@@ -9,10 +9,10 @@ from scipy.optimize import least_squares
 
 from benchmarks.gpu_fit.measurements import Point
 from benchmarks.gpu_fit.step_mix import StepMix, record_mix, step_times_ms
-from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.constants import Constants, KernelCosts, RuntimeCosts
 from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.cost.roofline import estimate_profile
+from cbench.engine.sim.machine import gpu_machine
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.harness.arrays import Floats
 
@@ -73,22 +73,16 @@ def _profile(deployment: Deployment, constants: Constants) -> Profile:
     return estimate_profile(deployment, constants.kernels, constants.runtimes[deployment.runtime])
 
 
-def record_mixes(points: Sequence[Point], constants: Constants | None = None) -> list[StepMix]:
-    """An open loop's batch follows from its rate and TPOT, so each mix is recorded at the measured TPOT."""
-    constants = constants or as_constants(_GUESS)
-    return [_mix_at_measured_tpot(point, _profile(point.deployment, constants)) for point in points]
-
-
-def _mix_at_measured_tpot(point: Point, profile: Profile) -> StepMix:
-    scale = 1.0
+def mix_at_measured_tpot(point: Point, constants: Constants | None = None) -> StepMix | None:
+    """An open loop's batch follows from its rate and TPOT, so its profile is first scaled to the measured TPOT."""
+    machine = gpu_machine(point.deployment.gpu, point.options, constants or as_constants(_GUESS))
     if point.arrivals is not None and point.arrivals[-1]:
-        mix = record_mix(point, lambda _: point.tpot_ms / 1e3)
-        scale = point.tpot_ms / float(step_times_ms(profile, mix.steps) @ mix.weights[:, 0])
-
-    def step_s(step: Step) -> float:
-        return scale * max(profile.device_s(step), profile.host_s(step))
-
-    return record_mix(point, step_s)
+        mix = record_mix(point, replace(machine, profile=Profile(step_ms=point.tpot_ms)))
+        if mix is None:
+            return None
+        tpot_ms = float(step_times_ms(machine.profile, mix.steps) @ mix.weights[:, 0])
+        machine = replace(machine, profile=machine.profile.slowed(point.tpot_ms / tpot_ms))
+    return record_mix(point, machine)
 
 
 class Fit:
