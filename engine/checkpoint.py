@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
+from cbench.engine.core.config import DEFAULT_MODEL, DEPLOYMENT_OPTIONS, FLEET_OPTIONS, EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
+from cbench.engine.core.wording import flag
 
 _TOKENIZER_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
@@ -41,11 +42,13 @@ def find_shape(model: str) -> ModelShape:
 
 def find_checkpoint(options: EngineOptions) -> Checkpoint:
     """Downloads what is missing, and the weights only once the architecture is known to be supported."""
-    if options.replicas > 1 or options.router != "round-robin":
-        raise OptionError("--replicas and --router need --simulate; for real replicas, start each and repeat --url")
-    if options.deployment_options:
-        flag = "--" + options.deployment_options[0].replace("_", "-")
-        raise OptionError(f"{flag} has no effect on the bundled engine; it goes with a simulated GPU: --simulate h100")
+    if options.changed(FLEET_OPTIONS):
+        flags = " and ".join(map(flag, FLEET_OPTIONS))
+        raise OptionError(f"{flags} need --simulate; for real replicas, start each and repeat --url")
+    if simulated := options.changed(DEPLOYMENT_OPTIONS):
+        raise OptionError(
+            f"{flag(simulated[0])} has no effect on the bundled engine; it goes with a simulated GPU: --simulate h100"
+        )
     model = options.model
     if options.random_weights and (model in BUILT_IN_SHAPES or model == DEFAULT_MODEL):
         return Checkpoint(_limit_context(find_shape(model), options))

@@ -2,8 +2,10 @@
 
 import math
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
-from difflib import get_close_matches
+from collections.abc import Callable, Mapping
+
+from cbench.engine.core.wording import flag as flag
+from cbench.engine.core.wording import suggestion as suggestion
 
 UNKNOWN = "–"
 
@@ -70,10 +72,6 @@ def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
-
 def option_words(settings: Mapping[str, object]) -> list[str]:
     """Settings as the words of a command line."""
     words = []
@@ -95,9 +93,3 @@ def as_flags(settings: Mapping[str, object]) -> str:
 def plain(text: str) -> str:
     """Text from a file or a server, without terminal control characters."""
     return "".join("?" if char != "\n" and unicodedata.category(char) in ("Cc", "Cf", "Cs") else char for char in text)
-
-
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    close = get_close_matches(word.lower().replace("-", "_"), choices, n=1)
-    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"

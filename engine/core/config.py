@@ -1,13 +1,15 @@
 """The engine's options, and the limits that they resolve to on a device."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
+from enum import Enum
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from cbench.engine.core.errors import OptionError
+from cbench.engine.core.wording import suggestion
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICY_NAMES = ("fcfs", "priority", "deadline", "fair")
@@ -18,38 +20,71 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-class EngineOptions(BaseModel):
-    """Each field is a command-line flag and a key under `engine:` in a workload file. Times are in seconds."""
+class Trait(Enum):
+    """Marks on an option's type. Code that treats some options alike asks `options_with`, and keeps no list."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    TIME = "seconds, which a user writes with a unit"
+    REAL_ONLY = "a simulation ignores it"
+    PRICED = "a cost profile's terms hold for one value of it"
+    STORED = "a calibration of a server keeps it as a default of the profile"
 
-    model: str = Field(
+
+@dataclass(frozen=True)
+class Alias:
+    """A mark on an option's type: vLLM's flag for it, which the command line takes too."""
+
+    flag: str
+
+
+class _Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class ModelConfig(_Config):
+    """The model, and how a device computes it."""
+
+    model: Annotated[str, Trait.PRICED] = Field(
         DEFAULT_MODEL, min_length=1, description="A hub name, a folder, or a built-in shape such as llama-3.1-8b."
     )
-    random_weights: bool = Field(False, description="Use random weights of the model's shape; downloads no weights.")
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+    random_weights: Annotated[bool, Trait.REAL_ONLY] = Field(
+        False, description="Use random weights of the model's shape; downloads no weights."
+    )
+    device: Annotated[str, Trait.REAL_ONLY] = Field(
+        "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N."
+    )
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Trait.PRICED] = Field(
         "auto", description="auto is bfloat16 on CUDA and float32 on the CPU."
     )
     eager: bool = Field(False, description="Plain torch only: no kernels, C step, graphs, overlap or packed weights.")
-    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads for the model. Default: from the cores.")
-    batching: Literal["continuous", "static", "dynamic", "padded"] = Field(
+    threads: Annotated[int | None, Trait.REAL_ONLY] = Field(
+        None, ge=1, le=1024, description="CPU threads for the model. Default: from the cores."
+    )
+
+
+class SchedulerConfig(_Config):
+    """What goes into each step, and what the KV cache holds."""
+
+    batching: Annotated[Literal["continuous", "static", "dynamic", "padded"], Trait.STORED] = Field(
         "continuous", description="Admit at every step, or run one batch at a time as a baseline."
     )
-    batch_wait: float = Field(0.1, ge=0, description="How long dynamic batching waits for a full batch.")
-    token_budget: int | None = Field(
+    batch_wait: Annotated[float, Trait.TIME] = Field(
+        0.1, ge=0, description="How long dynamic batching waits for a full batch."
+    )
+    token_budget: Annotated[int | None, Trait.STORED, Alias("--max-num-batched-tokens")] = Field(
         None, ge=1, le=1 << 20, description="Maximum tokens in one step. Default: 512 on the CPU, 2048 on a GPU."
     )
-    max_seqs: int | None = Field(
+    max_seqs: Annotated[int | None, Trait.STORED, Alias("--max-num-seqs")] = Field(
         None, ge=1, le=1 << 14, description="Maximum sequences in one step. Default: 64 on the CPU, 256 on a GPU."
     )
-    max_context: int | None = Field(
+    max_context: Annotated[int | None, Alias("--max-model-len")] = Field(
         None, ge=2, description="Maximum prompt + output tokens in one request. Default: the model's context."
     )
-    prefill: Literal["chunked", "whole", "first"] = Field(
+    prefill: Annotated[Literal["chunked", "whole", "first"], Trait.STORED] = Field(
         "chunked", description="Prompts fill what decodes leave, are never split, or run alone ahead of decodes."
     )
-    prefill_chunk: int | None = Field(None, ge=1, description="Maximum tokens of one prompt in a chunked step.")
+    prefill_chunk: Annotated[int | None, Trait.STORED] = Field(
+        None, ge=1, description="Maximum tokens of one prompt in a chunked step."
+    )
     policy: str = Field(
         "fcfs", description="Who is served first: fcfs, priority, deadline, fair, or your own as FILE.py:Class."
     )
@@ -62,37 +97,27 @@ class EngineOptions(BaseModel):
     swap_tokens: int | None = Field(
         None, ge=0, le=1 << 26, description="KV swap space on the host. Default: from free memory."
     )
-    on_full: Literal["recompute", "swap", "auto", "wait", "reject"] = Field(
+    on_full: Annotated[Literal["recompute", "swap", "auto", "wait", "reject"], Trait.STORED] = Field(
         "recompute", description="What happens when the KV cache is full."
     )
-    max_wait: float | None = Field(None, ge=0, description="A request that has waited this long goes first.")
+    max_wait: Annotated[float | None, Trait.TIME] = Field(
+        None, ge=0, description="A request that has waited this long goes first."
+    )
     max_preemptions: int | None = Field(
         None, ge=0, description="A request preempted this often is not preempted again."
     )
     max_queue: int | None = Field(None, ge=0, description="Maximum waiting requests; more are answered with 429.")
-    prefix_cache: bool = Field(True, description="Reuse the KV blocks of a prompt's known prefix.")
+    prefix_cache: Annotated[bool, Trait.STORED] = Field(
+        True, description="Reuse the KV blocks of a prompt's known prefix."
+    )
     speculate: int = Field(0, ge=0, le=16, description="Draft up to N tokens a step from the request's own n-grams.")
-    tp: int = Field(1, ge=1, le=1024, description="Simulated GPUs that share one copy of the model (tensor parallel).")
-    quantization: Literal["auto", "none", "fp8", "int8", "fp4", "mxfp4", "int4"] = Field(
-        "auto", description="The simulated weights' format; auto is the checkpoint's."
-    )
-    kv_dtype: Literal["auto", "fp8"] = Field("auto", description="The simulated KV cache's format; auto is 16 bits.")
-    runtime: Literal["cbench", "vllm", "sglang", "trtllm"] = Field(
-        "cbench", description="The server whose costs, overheads and default settings are simulated."
-    )
-    replicas: int = Field(1, ge=1, le=1024, description="Simulated copies of the engine, behind --router.")
-    router: Literal["round-robin", "least-loaded", "prefix"] = Field(
-        "round-robin", description="How requests are shared among the replicas."
-    )
 
     @field_validator("policy")
     @classmethod
     def _check_policy(cls, policy: str) -> str:
         if policy in POLICY_NAMES or re.fullmatch(r".+\.py:\w+", policy):
             return policy
-        close = get_close_matches(policy.lower(), POLICY_NAMES, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(POLICY_NAMES)}, or FILE.py:Class"
-        raise ValueError(f"{policy!r} is not known; {hint}")
+        raise ValueError(f"{policy!r} is not known; {suggestion(policy, [*POLICY_NAMES, 'FILE.py:Class'])}")
 
     @property
     def policy_file(self) -> str:
@@ -100,19 +125,8 @@ class EngineOptions(BaseModel):
         return self.policy.rpartition(":")[0]
 
     @property
-    def deployment_options(self) -> list[str]:
-        """The options in use that only a simulated GPU can honour."""
-        names = ("tp", "quantization", "kv_dtype", "runtime")
-        return [name for name in names if getattr(self, name) != EngineOptions.model_fields[name].default]
-
-    @property
     def may_swap(self) -> bool:
         return self.batching == "continuous" and self.on_full in ("swap", "auto")
-
-    @property
-    def may_overlap(self) -> bool:
-        """Drafts are made from a request's latest token, so speculation cannot plan a step ahead."""
-        return not self.eager and not self.speculate
 
     def context_limit(self, model_context: int) -> int:
         if self.max_context and self.max_context > model_context:
@@ -123,6 +137,55 @@ class EngineOptions(BaseModel):
         """The token budget and the most sequences, with the device's defaults filled in."""
         token_budget = self.token_budget or (2048 if gpu else 512)
         return token_budget, min(self.max_seqs or (256 if gpu else 64), token_budget)
+
+
+class DeploymentConfig(_Config):
+    """How one replica lies on its GPUs. Only a simulated GPU honours these, and a cost profile's terms include them."""
+
+    tp: Annotated[int, Alias("--tensor-parallel-size")] = Field(
+        1, ge=1, le=1024, description="Simulated GPUs that share one copy of the model (tensor parallel)."
+    )
+    quantization: Literal["auto", "none", "fp8", "int8", "fp4", "mxfp4", "int4"] = Field(
+        "auto", description="The simulated weights' format; auto is the checkpoint's."
+    )
+    kv_dtype: Annotated[Literal["auto", "fp8"], Alias("--kv-cache-dtype")] = Field(
+        "auto", description="The simulated KV cache's format; auto is 16 bits."
+    )
+    runtime: Literal["cbench", "vllm", "sglang", "trtllm"] = Field(
+        "cbench", description="The server whose costs, overheads and default settings are simulated."
+    )
+
+
+class FleetConfig(_Config):
+    """The simulated replicas, and how requests reach them."""
+
+    replicas: int = Field(1, ge=1, le=1024, description="Simulated copies of the engine, behind --router.")
+    router: Literal["round-robin", "least-loaded", "prefix"] = Field(
+        "round-robin", description="How requests are shared among the replicas."
+    )
+
+
+class EngineOptions(FleetConfig, DeploymentConfig, SchedulerConfig, ModelConfig):
+    """Each field is a command-line flag and a key under `engine:` in a workload file. Times are in seconds."""
+
+    @property
+    def may_overlap(self) -> bool:
+        """Drafts are made from a request's latest token, so speculation cannot plan a step ahead."""
+        return not self.eager and not self.speculate
+
+    def changed(self, names: Iterable[str]) -> list[str]:
+        """Those of the named options that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != EngineOptions.model_fields[name].default]
+
+
+def options_with(trait: Trait) -> tuple[str, ...]:
+    return tuple(name for name, info in EngineOptions.model_fields.items() if trait in info.metadata)
+
+
+DEPLOYMENT_OPTIONS, FLEET_OPTIONS = tuple(DeploymentConfig.model_fields), tuple(FleetConfig.model_fields)
+PRICED_OPTIONS = (*options_with(Trait.PRICED), *DEPLOYMENT_OPTIONS)
+STORED_OPTIONS = (*options_with(Trait.STORED), *DEPLOYMENT_OPTIONS)
+TIME_OPTIONS = options_with(Trait.TIME)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, PreemptionCosts
+from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, EngineOptions, Limits, PreemptionCosts
 from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
+from cbench.engine.core.wording import flag
 from cbench.engine.sim.cost.constants import Constants, fitted_constants
 from cbench.engine.sim.cost.error_bands import find_band, held_out_errors
 from cbench.engine.sim.cost.profile import Profile, Source
@@ -44,12 +45,12 @@ class Machine:
         return description
 
 
-def find_simulated(name: str, flag: str = "--simulate") -> GPU | Profile:
+def find_simulated(name: str, given_as: str = "--simulate") -> GPU | Profile:
     """`name` is a built-in GPU, a GPU's file or a cost profile's file."""
     path = Path(name).expanduser()
     found = read_simulated(path) if path.is_file() else GPUS.get(name.lower())
     if found is None:
-        raise OptionError(f"{flag} {name} is neither a cost profile's or GPU's file nor one of {', '.join(GPUS)}")
+        raise OptionError(f"{given_as} {name} is neither a cost profile's or GPU's file nor one of {', '.join(GPUS)}")
     return found
 
 
@@ -108,10 +109,10 @@ def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:
 def profile_machine(profile: Profile, options: EngineOptions, name: str) -> Machine:
     """A profile's terms are fixed, so the options that would change them must agree with it."""
     source = profile.source
-    for option in options.deployment_options:
+    for option in options.changed(DEPLOYMENT_OPTIONS):
         if getattr(options, option) != source.options.get(option):
             raise OptionError(
-                f"--{option.replace('_', '-')} cannot change the costs in the profile {name}; "
+                f"{flag(option)} cannot change the costs in the profile {name}; "
                 "leave it out, or simulate a GPU, such as --simulate h100"
             )
     if options.dtype not in ("auto", source.dtype):

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.config import STORED_OPTIONS, EngineOptions
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.fit import fit_host_terms, fit_steps, step_errors
 from cbench.engine.sim.cost.profile import Profile, Source
@@ -32,10 +32,8 @@ _HELD_OUT_EVERY, _HELD_OUT_RUN = 5, 8  # one run of 8 steps in every 5 is held o
 _ROUNDS = 2
 _CALIBRATION_S = 120.0
 
-# With --url, engine options describe the server. The profile stores these as the simulation's defaults.
+# With --url, engine options describe the server. It must be told the first two, and may be told the limits.
 _REQUIRED_OPTIONS = ("token_budget", "max_seqs")
-_SCHEDULING_OPTIONS = ("batching", "prefill", "prefill_chunk", "on_full", "prefix_cache")
-_STORED_OPTIONS = (*_REQUIRED_OPTIONS, *_SCHEDULING_OPTIONS, "tp", "quantization", "kv_dtype", "runtime")
 _LIMIT_OPTIONS = ("kv_tokens", "max_context")
 
 
@@ -47,7 +45,7 @@ def calibrate(choice: TargetChoice, out: Path, duration_s: float, log: Log) -> P
         raise BadInput(f"--out {out} exists, and nothing is overwritten; name a new file")
     out.parent.mkdir(parents=True, exist_ok=True)
     if choice.urls:
-        if unused := sorted(options.model_fields_set.difference(_STORED_OPTIONS, _LIMIT_OPTIONS)):
+        if unused := sorted(options.model_fields_set.difference(STORED_OPTIONS, _LIMIT_OPTIONS)):
             raise BadInput(f"{flag(unused[0])} is for the bundled engine, and says nothing of a server at --url")
         server = Endpoint(choice.urls, choice.client, log)
         profile = calibrate_endpoint(server, _endpoint_source(server, options), duration_s, log)
@@ -63,7 +61,7 @@ def _endpoint_source(endpoint: Endpoint, options: EngineOptions) -> Source:
     reported = endpoint.engine.options if endpoint.engine else {}
     defaults = RUNTIMES[options.runtime].defaults
     known = {name: value for name, value in defaults.items() if name not in _REQUIRED_OPTIONS} | reported | given
-    stored = {name: known[name] for name in _STORED_OPTIONS if known.get(name) is not None}
+    stored = {name: known[name] for name in STORED_OPTIONS if known.get(name) is not None}
     if missing := [flag(name) for name in _REQUIRED_OPTIONS if name not in stored]:
         raise BadInput(
             f"calibrate --url needs the server's {' and '.join(missing)}: vLLM's --max-num-batched-tokens and "

@@ -97,11 +97,10 @@ def fit(
 @workload.command()
 def schema() -> None:
     """Print the JSON Schema of workload files, for editors."""
-    from cbench.engine.core.config import POLICY_NAMES, EngineOptions
-    from cbench.harness.targets.engine_options import TIMES
+    from cbench.engine.core.config import POLICY_NAMES, TIME_OPTIONS, EngineOptions
 
     content, engine = Workload.model_json_schema(), EngineOptions.model_json_schema()
-    for name in TIMES:
+    for name in TIME_OPTIONS:
         engine["properties"][name] = {"type": "string", "description": engine["properties"][name]["description"]}
     engine["properties"]["policy"]["enum"] = POLICY_NAMES  # only the flag can name a file
     content["properties"]["engine"] = engine | {"description": "Defaults for the engine options."}

@@ -5,29 +5,21 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.config import TIME_OPTIONS, Alias, EngineOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import Setting
-from cbench.harness.targets.engine_options import TIMES
 from cbench.harness.workload.spec.units import format_duration
-
-_ALIASES = {
-    "max_seqs": ["--max-num-seqs"],
-    "token_budget": ["--max-num-batched-tokens"],
-    "max_context": ["--max-model-len"],
-    "tp": ["--tensor-parallel-size"],
-    "kv_dtype": ["--kv-cache-dtype"],
-}
 
 
 def _field(name: str) -> tuple[str, Any, None]:
     info = EngineOptions.model_fields[name]
     kind: Any
-    names, metavar = [flag(name), *_ALIASES.get(name, ())], "TIME" if name in TIMES else "N"
+    names = [flag(name), *(mark.flag for mark in info.metadata if isinstance(mark, Alias))]
+    metavar = "TIME" if name in TIME_OPTIONS else "N"
     about, default = (
         info.description or "",
-        format_duration(info.default) if name in TIMES and info.default else info.default,
+        format_duration(info.default) if name in TIME_OPTIONS and info.default else info.default,
     )
     if info.annotation is bool:
         names, kind = [f"{flag(name)}/{flag('no_' + name)}" if info.default else flag(name)], bool | None

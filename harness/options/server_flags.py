@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
+from cbench.engine.core.config import DEFAULT_MODEL, DEPLOYMENT_OPTIONS, FLEET_OPTIONS, TIME_OPTIONS, EngineOptions
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.model.hf_config import find_architecture
@@ -66,7 +66,7 @@ _PROGRAMS = {
     "cbench": "cbench serve --model",
 }
 _MODES = ("policy", "prefill", "on_full")
-_NOT_OF_A_SERVER = ("model", "runtime", "replicas", "router", "quantization")
+_NOT_OF_A_SERVER = ("model", "runtime", "quantization", *FLEET_OPTIONS)
 _HUB_NAMES = (
     *(f"meta-llama/Llama-{size}-Instruct" for size in ("3.2-1B", "3.1-8B", "3.1-70B", "3.3-70B", "3.1-405B")),
     *(f"Qwen/Qwen3-{size}" for size in ("0.6B", "8B", "14B", "32B", "30B-A3B", "235B-A22B")),
@@ -83,7 +83,7 @@ _HUB_NAME_OF = {name.partition("/")[2].partition("-Instruct")[0].lower(): name f
 def server_flag(server: str, name: str, value: Setting) -> str | None:
     """None where that server has no such flag."""
     if server == "cbench":
-        return None if name in ("tp", "quantization", "kv_dtype") else shlex.join(option_words({name: value}))
+        return None if name in DEPLOYMENT_OPTIONS else shlex.join(option_words({name: value}))
     flags = _SERVER_FLAGS[server]
     flag = flags.get(f"{name}={value}", flags.get(name))
     return flag and flag.format(value)
@@ -107,9 +107,9 @@ def runtime_has(runtime: Setting, settings: Mapping[str, Setting]) -> bool:
 def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
     """The command that starts one replica, and notes on what it cannot say."""
     options, limits, source, notes = machine.options, machine.limits, machine.profile.source, []
-    defaults = EngineOptions().model_dump()
-    settings = {name: v for name, v in options if v != defaults[name] and name not in _NOT_OF_A_SERVER}
-    settings |= {name: f"{settings[name]:g}s" for name in ("batch_wait", "max_wait") if name in settings}
+    changed = options.changed(EngineOptions.model_fields)
+    settings = {name: getattr(options, name) for name in changed if name not in _NOT_OF_A_SERVER}
+    settings |= {name: f"{settings[name]:g}s" for name in TIME_OPTIONS if name in settings}
     settings |= {"token_budget": limits.token_budget, "max_seqs": limits.max_seqs}
     if server != "cbench":  # another server's default mode may differ from ours
         settings |= {name: getattr(options, name) for name in _MODES}

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.config import TIME_OPTIONS, EngineOptions
 from cbench.engine.core.description import EngineDescription
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.workload.spec.units import parse_seconds
 from cbench.harness.workload.spec.validation import explain
-
-TIMES = ("batch_wait", "max_wait")
 
 
 def engine_options(
@@ -28,7 +26,7 @@ def engine_options(
 
     if "policy" not in flags and ".py:" in str(given.get("policy")):
         raise refuse("policy", "a workload file never runs code; name the file with --policy")
-    for name in TIMES:
+    for name in TIME_OPTIONS:
         try:
             if given.get(name) is not None:
                 given[name] = parse_seconds(given[name])

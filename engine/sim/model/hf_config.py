@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from cbench.engine.checkpoint import config_folder, read_json
 from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.wording import suggestion
 from cbench.engine.sim.model.models import BUILT_IN_MODELS, Architecture, Experts, LatentAttention, built_in_model
 
 Json = Mapping[str, Any]
@@ -110,8 +110,7 @@ def find_architecture(model: str) -> Architecture:
     except EngineError as error:
         if "/" in model or Path(model).exists():
             raise
-        close = get_close_matches(model.lower(), BUILT_IN_MODELS, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"those are {', '.join(BUILT_IN_MODELS)}"
+        hint = suggestion(model, BUILT_IN_MODELS)
         raise OptionError(f"--model {model} is no folder, hub model or built-in model; {hint}") from error
     try:
         architecture = architecture_from_config(read_json(folder / "config.json"))

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.config import TIME_OPTIONS, EngineOptions
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.fit import fit_host_terms, fit_steps
 from cbench.engine.sim.cost.profile import Profile, Source
@@ -55,7 +55,7 @@ def machine_factory(choice: TargetChoice, workload: Workload, run: Run) -> Machi
     profile, resolved = fit_profile([run]), run.info.config.target.engine_options or {}
     if choice.is_external:
         given = {name: value for name, value in resolved.items() if name in EngineOptions.model_fields}
-        given |= {name: f"{given[name]}s" for name in ("batch_wait", "max_wait") if given.get(name) is not None}
+        given |= {name: f"{given[name]}s" for name in TIME_OPTIONS if given.get(name) is not None}
     else:
         given = {name.replace("-", "_"): value for name, value in workload.engine.items()} | choice.settings
     given = {name: value for name, value in given.items() if name not in ("model", "dtype")}

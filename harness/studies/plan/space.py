@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
+from cbench.engine.core.config import PRICED_OPTIONS
 from cbench.engine.core.errors import DoesNotFit
 from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.machine import Machine, find_machine, find_simulated
@@ -26,7 +27,6 @@ Value = TypeVar("Value")
 
 MAX_REPLICAS = 1024
 _MAX_TYPES = 200
-_TYPE_OPTIONS = ("model", "tp", "quantization", "kv_dtype", "dtype", "runtime")  # a profile's costs include these
 _LADDERS = {
     "token_budget": [2**power for power in range(6, 16)],
     "max_seqs": [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048],
@@ -130,7 +130,7 @@ def replica_types(
     shares_prefixes: bool,
 ) -> list[ReplicaType]:
     types, workload = [], workload.model_copy(update={"engine": {}})  # `fixed` has the file's options
-    type_lists = {name: values for name, values in lists.items() if name in _TYPE_OPTIONS}
+    type_lists = {name: values for name, values in lists.items() if name in PRICED_OPTIONS}
     if len(prices) * math.prod(map(len, type_lists.values())) > _MAX_TYPES:
         raise BadInput(f"--gpu and {', '.join(map(flag, type_lists))} give over {_MAX_TYPES} types of replica")
     for gpu, price in prices.items():
@@ -146,7 +146,7 @@ def replica_types(
                 types.append(
                     ReplicaType(gpu, label, tp, price, str(options["runtime"]), options | {"tp": tp}, workload)
                 )
-    setting_lists = _without(lists, "replicas", *_TYPE_OPTIONS)
+    setting_lists = _without(lists, "replicas", *PRICED_OPTIONS)
     return [_with_choices(kind, setting_lists, shares_prefixes=shares_prefixes) for kind in types]
 
 
@@ -166,7 +166,7 @@ def _tp_sizes(gpu: GPU, options: Settings) -> list[int]:
 
 def _profile_type(path: str, profile: Profile, price: float | None, fixed: Settings, workload: Workload) -> ReplicaType:
     """A profile describes one deployment, so the options that choose among deployments are left to the named GPUs."""
-    source, options = profile.source, _without(fixed, *_TYPE_OPTIONS)
+    source, options = profile.source, _without(fixed, *PRICED_OPTIONS)
     if "model" in fixed and not source.model:
         options["model"] = fixed["model"]
     server = str(source.options.get("runtime") or fixed.get("runtime") or "vllm")

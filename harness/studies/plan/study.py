@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from cbench.engine.core.config import PRICED_OPTIONS
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag, pluralize
 from cbench.harness.options.server_flags import PORT, serve_command
@@ -174,7 +175,7 @@ def _save_run(fleet: Fleet, spec: RunSpec, folder: Path, name: str) -> Summary:
 def _profile_notes(types: list[ReplicaType], given: list[str]) -> list[str]:
     notes = []
     for kind in (kind for kind in types if kind.is_profile):
-        if unused := [n for n in given if n in ("model", "tp", "quantization", "kv_dtype") and n not in kind.fixed]:
+        if unused := [n for n in given if n in PRICED_OPTIONS and n != "runtime" and n not in kind.fixed]:
             notes.append(
                 f"{kind.label} has its own model and GPUs, so {', '.join(map(flag, unused))} did not apply to it."
             )

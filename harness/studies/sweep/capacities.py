@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from cbench.engine.core.config import ModelConfig
 from cbench.harness.analysis.load_verdict import LoadVerdict
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import pluralize, seconds
@@ -23,7 +24,7 @@ from cbench.harness.targets.choice import TargetChoice
 
 _PRECISION, _MEASURED_PRECISION = 0.02, 0.05
 _STRIDE, _START_FRACTION = 1.3, 0.85
-_COST_OPTIONS = ("model", "random_weights", "device", "dtype", "eager", "threads")
+_COST_OPTIONS = tuple(ModelConfig.model_fields)
 _MIN_REQUESTS, _MAX_REQUESTS, _TOKENS = 1500, 4000, 200_000
 _MEASURED_PROBES = 4  # for each point, in the default time
 

@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import asdict
 
+from cbench.engine.core.config import TIME_OPTIONS
 from cbench.harness.calibration.calibrate import calibrated_choice
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, percent, pluralize, seconds
@@ -207,7 +208,7 @@ class _Sweep:
         settings: dict[str, Setting] = dict(grid_point.settings)
         if not self._choice.is_external:
             engine = self._choice.with_settings(grid_point.settings).engine(workload)
-            settings |= {name: getattr(engine, name) for name in settings if not name.endswith("_wait")}
+            settings |= {name: getattr(engine, name) for name in settings if name not in TIME_OPTIONS}
         for name, text in grid_point.workload_keys:
             settings[name] = (name == "rate" and workload.total_rate) or _as_number(text)
         return settings
