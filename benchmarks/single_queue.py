@@ -3,10 +3,10 @@
 import heapq
 
 import numpy as np
-import pandas as pd
 
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.arrays import Floats, Ints
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.run import Events, Run
 from cbench.harness.running.measure import RunSpec, StopRule
 from cbench.harness.running.run_config import run_info
@@ -43,10 +43,10 @@ def serve(target: Target, spec: RunSpec) -> RequestMetrics:
     arrivals, turns, class_ids = _arrivals(spec.schedule)
     ends, count = arrivals + ttfts(arrivals), len(arrivals)
     columns = {"scheduled_s": arrivals, "sent_s": arrivals, "last_token_s": ends, "ended_s": ends, "turn": turns}
-    requests = pd.DataFrame(columns).assign(output_tokens=1, buffered=False, **dict.fromkeys(_UNKNOWN, np.nan))
-    requests["class"] = pd.Categorical.from_codes(class_ids, [stream.name for stream in spec.schedule.measured])
-    for column, value in (("outcome", "ok"), ("code", "")):
-        requests[column] = pd.Categorical.from_codes(np.zeros(count, int), [value])
+    same = {"output_tokens": 1, "buffered": False, "outcome": "ok", "code": ""} | dict.fromkeys(_UNKNOWN, np.nan)
+    columns |= {name: np.full(count, value) for name, value in same.items()}
+    columns["class"] = np.array([stream.name for stream in spec.schedule.measured], object)[class_ids]
+    requests = Columns.of(columns)
     return request_metrics(Run(info, requests, Events(ends, np.ones(count, np.int32), np.arange(count + 1))))
 
 

@@ -232,11 +232,13 @@ def _load_run(folder: Path) -> Result:
     metrics = request_metrics(stored)
     # first_answer_s stays the time that the record holds.
     latencies = {f"{name}_s": metrics[f"{name}_s"] for name in REQUEST_LATENCIES if f"{name}_s" not in stored.requests}
-    good = metrics.verdicts.good if metrics.verdicts.has_slo.all() else metrics.good
-    ids = np.repeat(stored.requests["id"].to_numpy(), stored.events.counts)
+    requests = stored.requests.assign(good=metrics.verdicts.good, **latencies).to_pandas()
+    if not metrics.verdicts.has_slo.all():
+        requests["good"] = requests["good"].astype("boolean").where(metrics.verdicts.has_slo)
+    ids = np.repeat(stored.requests["id"], stored.events.counts)
     events = pd.DataFrame({"id": ids, "time_s": stored.events.times, "tokens": stored.events.tokens})
-    requests = stored.requests.assign(good=good, **latencies)
-    return Result(folder, _as_json(summarize(metrics)), requests, events, stored.steps, stored.samples)
+    steps, samples = (None if log is None else log.to_pandas() for log in (stored.steps, stored.samples))
+    return Result(folder, _as_json(summarize(metrics)), requests, events, steps, samples)
 
 
 def _load_study(folder: Path, kind: str) -> StudyResult:

@@ -1,4 +1,4 @@
-"""The NumPy array types."""
+"""The NumPy array types, and a few operations on columns."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,3 +6,35 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+
+def known(values: Floats) -> Floats:
+    return values[~np.isnan(values)]
+
+
+def fill_unknown(values: Floats, others: Floats) -> Floats:
+    return np.where(np.isnan(values), others, values)
+
+
+def is_given(objects: NDArray[np.object_]) -> Mask:
+    return np.array([value is not None for value in objects.tolist()], bool)
+
+
+def is_among(texts: NDArray[np.object_], *wanted: str) -> Mask:
+    return np.logical_or.reduce([texts == text for text in wanted])
+
+
+def encode_texts(texts: NDArray[np.object_]) -> tuple[list[str], Ints]:
+    """The distinct texts in sorted order, and each row's place among them. Long runs of one text cost little."""
+    starts = np.flatnonzero(np.append(True, texts[1:] != texts[:-1])[: len(texts)])
+    firsts = texts[starts].tolist()
+    places = {text: place for place, text in enumerate(sorted(set(firsts)))}
+    return list(places), np.array([places[text] for text in firsts], int).repeat(np.diff(starts, append=len(texts)))
+
+
+def group_medians(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
+    """The distinct keys in rising order, and the median of each one's values."""
+    order = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    groups = np.split(values[order], starts)[1:]
+    return keys[order[starts]], np.array([np.median(group) for group in groups])

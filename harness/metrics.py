@@ -64,6 +64,9 @@ class Timings:
     def max_gap_s(self) -> Floats:
         return self._per_request(np.fmax.reduceat(self.gaps_s, self._first_events))
 
+    def sum_by_request(self, per_event: Ints) -> Floats:
+        return np.nan_to_num(self._per_request(np.add.reduceat(per_event, self._first_events, dtype=per_event.dtype)))
+
     @cached_property
     def _first_events(self) -> Ints:
         return self.event_starts[:-1][self.num_events > 0]

@@ -1,9 +1,11 @@
 """A rule of thumb against each cause of SLO misses, and what can be said of a server that keeps no step log."""
 
-import pandas as pd
+import numpy as np
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.arrays import group_medians, known
 from cbench.harness.formatting import milliseconds, percent, pluralize
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.summary import Cause, Summary
 
@@ -23,6 +25,7 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
     budget, max_seqs = engine.token_budget, engine.max_seqs
     more_cache = f"--kv-tokens {2 * engine.kv_tokens}"
     cache_had_room = steps["kv_used_tokens"].max() < 0.9 * engine.kv_tokens
+    late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
     options: str | None = None
     match cause:
         case "slot":
@@ -47,7 +50,7 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
             reason = "Steps with other requests' prefills were long. Smaller steps cost some TTFT."
         case "own_prefill" if engine.batching == "padded":
             options, reason = "--batching continuous", "Padded batching holds each response until its batch has ended."
-        case "own_prefill" if metrics.table["prompt_tokens"][metrics.verdicts.exceeded["ttft"]].median() > budget:
+        case "own_prefill" if len(late_prompts) and np.median(late_prompts) > budget:
             options, reason = f"--token-budget {2 * budget}", "Their prefills took several steps."
         case "large_batch":
             options = f"--max-seqs {_batch_within_limits(metrics, steps)}"
@@ -68,20 +71,20 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
     return options, reason
 
 
-def _budget_within_limits(metrics: RequestMetrics, steps: pd.DataFrame) -> int:
+def _budget_within_limits(metrics: RequestMetrics, steps: Columns) -> int:
     """The largest power of two below this run's steps whose steps should meet the limits on TPOT and max ITL."""
     limits_s, tokens = metrics.verdicts.limits_s, steps["prefill_tokens"] + steps["decode_tokens"]
-    largest = steps[tokens >= tokens.max() / 2]
-    token_s = (largest["duration_s"] / tokens[largest.index]).median()
+    largest = tokens >= tokens.max() / 2
+    token_s = np.median(steps["duration_s"][largest] / tokens[largest])
     fitting = min(limits_s["max_itl"].min(), 2 * limits_s["tpot"].min()) * 0.7 / token_s
     return 1 << max(int(min(fitting, tokens.max() / 2)).bit_length() - 1, 4)
 
 
-def _batch_within_limits(metrics: RequestMetrics, steps: pd.DataFrame) -> int:
+def _batch_within_limits(metrics: RequestMetrics, steps: Columns) -> int:
     """A batch smaller than this run's, whose decode steps should meet the limits on TPOT and max ITL."""
-    limits_s, step_s = metrics.verdicts.limits_s, steps.groupby("sequences")["duration_s"].median()
-    fitting = step_s.index[step_s.cummax() <= 0.9 * min(limits_s["max_itl"].min(), limits_s["tpot"].min())]
-    return max(min(int(steps["sequences"].quantile(0.9)) // 2, max(fitting, default=1)), 1)
+    limits_s, (sizes, step_s) = metrics.verdicts.limits_s, group_medians(steps["sequences"], steps["duration_s"])
+    fitting = sizes[np.maximum.accumulate(step_s) <= 0.9 * min(limits_s["max_itl"].min(), limits_s["tpot"].min())]
+    return max(min(int(np.quantile(steps["sequences"], 0.9)) // 2, int(fitting.max(initial=1))), 1)
 
 
 def evidence(metrics: RequestMetrics, summary: Summary) -> list[str]:
@@ -90,8 +93,8 @@ def evidence(metrics: RequestMetrics, summary: Summary) -> list[str]:
     if not missed.any():
         return []
     engine, latency_ms = summary.engine, summary.latency_ms
-    late = metrics.table[missed & metrics.verdicts.exceeded["ttft"]]
-    in_client = (late["ttft_s"] - late["ttft_from_send_s"]).sum() / (late["ttft_s"].sum() or 1)
+    late = metrics.table.take(missed & metrics.verdicts.exceeded["ttft"])
+    in_client = np.nansum(late["ttft_s"] - late["ttft_from_send_s"]) / (np.nansum(late["ttft_s"]) or 1)
     facts = []
     if failed := int((missed & metrics.outcomes.failed).sum()):
         facts.append(f"{failed:,} of the {missed.sum():,} that missed failed or were rejected.")

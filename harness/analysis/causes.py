@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
 from cbench.harness.analysis.advice import rule_of_thumb
 from cbench.harness.analysis.engine_stats import CACHE_REFUSALS
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Floats, Ints
+from cbench.harness.arrays import Floats, Ints, encode_texts, fill_unknown, group_medians, is_among
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.summary import Cause
 
 CAUSES = {
@@ -40,90 +40,95 @@ def rank_causes(metrics: RequestMetrics) -> list[Cause] | None:
     if not metrics.verdicts.missed.any():
         return []
     seconds = split_misses(metrics)
-    shares = seconds.div(seconds.sum(axis=1), axis=0).fillna(0)
-    main_causes = shares.idxmax(axis=1).value_counts()
-    return [
-        Cause(
-            cause,
-            CAUSES[cause],
-            float(share),
-            float(seconds[cause].sum()),
-            int(main_causes.get(cause, 0)),
-            *rule_of_thumb(cause, metrics),
-        )
-        for cause, share in shares.mean().sort_values(ascending=False).items()
+    shares = (seconds / seconds.sum(axis=1, keepdims=True)).mean(axis=0)
+    main_causes = np.bincount(seconds.argmax(axis=1), minlength=len(CAUSES))
+    causes = [
+        Cause(cause, CAUSES[cause], float(share), float(total_s), int(count), *rule_of_thumb(cause, metrics))
+        for cause, share, total_s, count in zip(CAUSES, shares, seconds.sum(axis=0), main_causes, strict=True)
         if share >= _MIN_SHARE
     ]
+    return sorted(causes, key=lambda cause: -cause.share)
 
 
-def split_misses(metrics: RequestMetrics) -> pd.DataFrame:
-    """A row for each miss, holding the seconds of only those phases that the limits it exceeded cover."""
+def split_misses(metrics: RequestMetrics) -> Floats:
+    """Seconds, with a row for each miss and a column for each of CAUSES. Only the phases that it was late in count."""
+    return metrics.once("split_misses", lambda: _split_misses(metrics))
+
+
+def _split_misses(metrics: RequestMetrics) -> Floats:
     missed, engine = metrics.verdicts.missed, metrics.run.info.config.target.engine
-    assert engine
-    misses = metrics.table[missed]
-    integrals = _replica_integrals(metrics.run.steps, misses["replica"].to_numpy())
+    assert engine and metrics.run.steps is not None
+    misses = metrics.table.take(missed)
+    integrals = _replica_integrals(metrics.run.steps, misses["replica"])
     limits_s = {name: limits[missed] for name, limits in metrics.verdicts.limits_s.items()}
     exceeded = {name: rows[missed] for name, rows in metrics.verdicts.exceeded.items()}
-    first, last, max_itl = (misses[name].to_numpy() for name in ("first_token_s", "last_token_s", "max_itl_s"))
-    preempted = misses["preempted_s"].fillna(0).to_numpy()
+    first, last, max_itl = (misses[name] for name in ("first_token_s", "last_token_s", "max_itl_s"))
+    preempted = np.nan_to_num(misses["preempted_s"])
     preempted_in_decode = np.minimum(preempted, np.nan_to_num(last - first))
 
     is_baseline = engine.batching != "continuous"
     prefill = _before_first_token(misses, integrals, preempted - preempted_in_decode, is_baseline=is_baseline)
     decode = _while_decoding(integrals, first, last, preempted_in_decode)
     stall_end = _max_itl_ends(metrics)[missed]
-    preempted_in_stall = np.fmin(np.minimum(preempted_in_decode, misses["longest_wait_s"].to_numpy()), max_itl)
+    preempted_in_stall = np.fmin(np.minimum(preempted_in_decode, misses["longest_wait_s"]), max_itl)
     stall = _while_decoding(integrals, stall_end - max_itl, stall_end, preempted_in_stall)
     # No setting shortens the lightest step, so it is a cause only where it alone would exceed a limit.
     decode_limit_s = np.fmin(limits_s["e2e"], limits_s["tpot"] * metrics.timings.decode_tokens[missed])
-    decode.loc[decode["own_decoding"] <= decode_limit_s, "own_decoding"] = 0
-    stall.loc[stall["own_decoding"] <= limits_s["max_itl"], "own_decoding"] = 0
+    decode["own_decoding"][decode["own_decoding"] <= decode_limit_s] = 0
+    stall["own_decoding"][stall["own_decoding"] <= limits_s["max_itl"]] = 0
 
     code, buffered = misses["code"], metrics.timings.buffered[missed]
     whole_decode = (exceeded["tpot"] & ~buffered) | exceeded["e2e"]
     phases = [
-        (prefill, exceeded["ttft"] | exceeded["e2e"] | code.isin(["deadline"]).to_numpy()),
+        (prefill, exceeded["ttft"] | exceeded["e2e"] | (code == "deadline")),
         (decode, whole_decode),
         (stall, exceeded["max_itl"] & ~whole_decode & ~buffered),
     ]
-    seconds = pd.DataFrame(0.0, range(len(misses)), list(CAUSES))
+    seconds = {cause: np.zeros(len(misses)) for cause in CAUSES}
     for phase, applies in phases:
-        seconds = seconds.add(phase.fillna(0).clip(lower=0).mul(applies, axis=0), fill_value=0)
-    fallback = np.select(
-        [code.isin(CACHE_REFUSALS), code.isin(["queue_full"]), metrics.outcomes.failed[missed], buffered],
-        ["kv", "queue_full", "failed", "buffered"],
-        "own_decoding",
-    )
-    is_unexplained = seconds.sum(axis=1).to_numpy() <= 0
-    for cause in np.unique(fallback):  # a rejection takes no time, but is still one miss
-        seconds.loc[is_unexplained & (fallback == cause), cause] = 1e-9
-    return seconds.set_axis(misses.index)
+        for cause, spent_s in phase.items():
+            seconds[cause] += np.fmax(spent_s, 0) * applies
+    is_unexplained = np.sum(list(seconds.values()), axis=0) <= 0
+    fallbacks = {
+        "kv": is_among(code, *CACHE_REFUSALS),
+        "queue_full": code == "queue_full",
+        "failed": metrics.outcomes.failed[missed],
+        "buffered": buffered,
+        "own_decoding": True,
+    }
+    for cause, applies in fallbacks.items():  # a rejection takes no time, but is still one miss
+        seconds[cause][is_unexplained & applies] = 1e-9
+        is_unexplained &= np.logical_not(applies)
+    return np.column_stack(list(seconds.values()))
 
 
 def _before_first_token(
-    misses: pd.DataFrame, integrals: dict[str, Integral], preempted: Floats, *, is_baseline: bool
-) -> pd.DataFrame:
-    end = misses["first_token_s"].fillna(misses["ended_s"])
-    sent = misses["sent_s"].fillna(end).to_numpy()
-    start = np.fmin(sent + misses["queue_s"].to_numpy(), end.to_numpy())
-    parts = pd.DataFrame({name: integrals[name](sent, start) for name in _BLOCKERS})
+    misses: Columns, integrals: dict[str, Integral], preempted: Floats, *, is_baseline: bool
+) -> dict[str, Floats]:
+    end = fill_unknown(misses["first_token_s"], misses["ended_s"])
+    sent = fill_unknown(misses["sent_s"], end)
+    start = np.fmin(sent + misses["queue_s"], end)
+    parts = {name: integrals[name](sent, start) for name in _BLOCKERS}
     parts["others_prefill"] = integrals["unblocked_prefill"](sent, start)
-    parts["group" if is_baseline else "large_batch"] = start - sent - parts.drop(columns="group").sum(axis=1)
-    parts["client"] = sent - misses["scheduled_s"].to_numpy()
-    return parts.assign(preempted=preempted, own_prefill=end.to_numpy() - start - preempted)
+    explained_s = np.nansum([spent_s for name, spent_s in parts.items() if name != "group"], axis=0)
+    parts["group" if is_baseline else "large_batch"] = start - sent - explained_s
+    parts["client"] = sent - misses["scheduled_s"]
+    return parts | {"preempted": preempted, "own_prefill": end - start - preempted}
 
 
-def _while_decoding(integrals: dict[str, Integral], start: Floats, end: Floats, preempted: Floats) -> pd.DataFrame:
+def _while_decoding(integrals: dict[str, Integral], start: Floats, end: Floats, preempted: Floats) -> dict[str, Floats]:
     running = 1 - preempted / np.maximum(end - start, 1e-12)
-    parts = pd.DataFrame({name: integrals[name](start, end) * running for name in ("others_prefill", "large_batch")})
-    return parts.assign(own_decoding=(end - start) * running - parts.sum(axis=1), preempted=preempted)
+    parts = {name: integrals[name](start, end) * running for name in ("others_prefill", "large_batch")}
+    own_s = (end - start) * running - np.nansum(list(parts.values()), axis=0)
+    return parts | {"own_decoding": own_s, "preempted": preempted}
 
 
-def _replica_integrals(steps: pd.DataFrame, replicas: Ints) -> dict[str, Integral]:
+def _replica_integrals(steps: Columns, replicas: Ints) -> dict[str, Integral]:
     """Each miss is measured on the step log of the replica that served it."""
     if "replica" not in steps:
         return _integrals(steps)
-    by_replica = {replica: _integrals(log) for replica, log in steps.groupby("replica")}
+    stepped = np.flatnonzero(np.bincount(steps["replica"]))
+    by_replica = {replica: _integrals(steps.take(steps["replica"] == replica)) for replica in stepped}
 
     def integral(name: str, begin: Floats, end: Floats) -> Floats:
         seconds = np.zeros(len(replicas))
@@ -135,20 +140,22 @@ def _replica_integrals(steps: pd.DataFrame, replicas: Ints) -> dict[str, Integra
     return {name: partial(integral, name) for name in next(iter(by_replica.values()))}
 
 
-def _integrals(steps: pd.DataFrame) -> dict[str, Integral]:
+def _integrals(steps: Columns) -> dict[str, Integral]:
     """A step's time is that of the lightest decode, plus what its batch adds, plus what its prefills add."""
-    duration, start = steps["duration_s"].to_numpy(), steps["start_s"].to_numpy()
-    decode_s = steps[steps["prefill_tokens"] == 0].groupby("decode_tokens")["duration_s"].median()
+    duration, start = steps["duration_s"], steps["start_s"]
+    only_decodes = steps["prefill_tokens"] == 0
+    sizes, decode_s = group_medians(steps["decode_tokens"][only_decodes], duration[only_decodes])
     if len(decode_s):
-        decoding, lightest = np.interp(steps["decode_tokens"], decode_s.index, decode_s), decode_s.min()
+        decoding, lightest = np.interp(steps["decode_tokens"], sizes, decode_s), decode_s.min()
     else:
         decoding, lightest = np.full(len(steps), duration.min()), duration.min()
     decoding = np.where(steps["decode_tokens"] > 0, np.minimum(decoding, duration), 0)
     decoding = np.where(steps["prefill_tokens"] > 0, decoding, duration)
-    blocker = steps["blocked_by"]
-    amounts = {name: np.where(blocker == name, duration, 0) for name in _BLOCKERS} | {
+    blockers, places = encode_texts(steps["blocked_by"])
+    blocked = {name: (np.array(blockers) == name)[places] for name in ("", *_BLOCKERS)}
+    amounts = {name: duration * blocked[name] for name in _BLOCKERS} | {
         "others_prefill": duration - decoding,
-        "unblocked_prefill": np.where(blocker == "", duration - decoding, 0),
+        "unblocked_prefill": (duration - decoding) * blocked[""],
         "large_batch": np.maximum(decoding - lightest, 0),
     }
     edges = np.maximum.accumulate(np.column_stack([start, start + duration]).ravel())

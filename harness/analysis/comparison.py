@@ -88,7 +88,7 @@ def _share_a_schedule(a: RequestMetrics, b: RequestMetrics) -> bool:
 
 def _joined(a: RequestMetrics, b: RequestMetrics) -> pd.DataFrame:
     columns = ["class", "index", "turn", "asked_prompt_tokens", "asked_output_tokens", "ok", "reply_digest"]
-    return a.table[columns].merge(b.table[columns], on=["class", "index"], suffixes=("_a", "_b"))
+    return a.table.to_pandas(columns).merge(b.table.to_pandas(columns), on=["class", "index"], suffixes=("_a", "_b"))
 
 
 def _samples(run: RequestMetrics, traffic_class: str | None, *, is_paired: bool) -> dict[str, _Sample]:
@@ -97,7 +97,7 @@ def _samples(run: RequestMetrics, traffic_class: str | None, *, is_paired: bool)
     batch_values = {name: values for name, (_, values) in estimates.rate_batches.items()}
     if is_paired:
         # A request's place in its class is the same in every run of a schedule.
-        by_class = run.table.groupby("class")["index"]
+        by_class = run.table.to_pandas(["class", "index"]).groupby("class")["index"]
         batch_ids = ((by_class.rank() - 1) / by_class.transform("size") * NUM_BATCHES).to_numpy(int)
         batches = [rows & (batch_ids == index) for index in range(NUM_BATCHES)]
         batch_values["attainment"] = np.array([run.attainment(batch) for batch in batches], float)

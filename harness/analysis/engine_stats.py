@@ -1,9 +1,10 @@
 """What the engine did, from the best source at hand: its step log, its responses or its Prometheus metrics."""
 
 import numpy as np
-import pandas as pd
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.arrays import Floats, is_among, known
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.config import EngineSettings
 from cbench.harness.results.summary import EngineStats, LatencyStats
 
@@ -28,7 +29,7 @@ def engine_stats(metrics: RequestMetrics) -> EngineStats:
         preemptions=_total(table["preemptions"]),
         recomputed_tokens=_total(table["recomputed_tokens"]),
         starved=_starved(metrics),
-        out_of_memory=int(table["code"].isin(CACHE_REFUSALS).sum()) if engine else None,
+        out_of_memory=int(is_among(table["code"], *CACHE_REFUSALS).sum()) if engine else None,
         prefix_hit_rate=prefix_hit_rate(table, samples),
         peak_running=_peak(gauges, "running"),
         peak_waiting=_peak(gauges, "waiting"),
@@ -44,7 +45,7 @@ def engine_stats(metrics: RequestMetrics) -> EngineStats:
     return stats
 
 
-def scraped_queue_time(samples: pd.DataFrame | None) -> LatencyStats:
+def scraped_queue_time(samples: Columns | None) -> LatencyStats:
     """A server's histogram is too coarse for percentiles, but gives an exact mean."""
     count, total = _increase(samples, "queue_count"), _increase(samples, "queue_sum")
     return LatencyStats(int(count), 1e3 * total / count) if count and total is not None else LatencyStats()
@@ -53,24 +54,25 @@ def scraped_queue_time(samples: pd.DataFrame | None) -> LatencyStats:
 def _starved(metrics: RequestMetrics) -> int | None:
     waits, ttft_limits = metrics.table["longest_wait_s"], metrics.verdicts.limits_s["ttft"]
     default_s = np.where(np.isfinite(ttft_limits), _STARVED_TTFT_MULTIPLE * ttft_limits, _STARVED_S)
-    return int((waits > (metrics.run.info.starved_after_s or default_s)).sum()) if waits.notna().any() else None
+    return int((waits > (metrics.run.info.starved_after_s or default_s)).sum()) if len(known(waits)) else None
 
 
-def _total(values: pd.Series) -> int | None:
-    return int(values.sum()) if values.notna().any() else None
+def _total(values: Floats) -> int | None:
+    return int(known(values).sum()) if len(known(values)) else None
 
 
-def _increase(samples: pd.DataFrame | None, counter: str) -> float | None:
+def _increase(samples: Columns | None, counter: str) -> float | None:
     """As Prometheus's increase(), over the measured part: a counter that falls was reset to zero."""
     if samples is None or counter not in samples:
         return None
-    increases = samples.groupby("replica")[counter].diff()
-    increases = increases.mask(increases < 0, samples[counter])[samples["time_s"] > 0]
-    return float(increases.sum()) if increases.notna().any() else None
+    log = samples.take(np.argsort(samples["replica"], kind="stable"))
+    increases = np.where(np.diff(log["replica"]) == 0, np.diff(log[counter]), np.nan)
+    increases = known(np.where(increases < 0, log[counter][1:], increases)[log["time_s"][1:] > 0])
+    return float(increases.sum()) if len(increases) else None
 
 
-def prefix_hit_rate(table: pd.DataFrame, samples: pd.DataFrame | None) -> float | None:
-    reported = table[["cached_tokens", "prompt_tokens", "first_token_s"]].dropna()
+def prefix_hit_rate(table: Columns, samples: Columns | None) -> float | None:
+    reported = table.take(~np.isnan(table["cached_tokens"] + table["prompt_tokens"] + table["first_token_s"]))
     if reported["prompt_tokens"].sum():
         return float(reported["cached_tokens"].sum() / reported["prompt_tokens"].sum())
     if queries := _increase(samples, "prefix_queries"):
@@ -78,11 +80,9 @@ def prefix_hit_rate(table: pd.DataFrame, samples: pd.DataFrame | None) -> float 
     return None
 
 
-def _gauges(steps: pd.DataFrame | None, samples: pd.DataFrame | None, engine: EngineSettings | None) -> pd.DataFrame:
-    if steps is not None and len(steps) and engine:
-        return steps[["running", "waiting"]].assign(kv_usage=steps["kv_used_tokens"] / engine.kv_tokens)
-    return pd.DataFrame() if samples is None else samples
+def _gauges(steps: Columns | None, samples: Columns | None, engine: EngineSettings | None) -> Columns | None:
+    return steps.assign(kv_usage=steps["kv_used_tokens"] / engine.kv_tokens) if steps and engine else samples
 
 
-def _peak(gauges: pd.DataFrame, name: str) -> float | None:
-    return float(gauges[name].max()) if name in gauges else None
+def _peak(gauges: Columns | None, name: str) -> float | None:
+    return float(np.fmax.reduce(gauges[name])) if gauges and name in gauges else None

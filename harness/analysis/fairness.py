@@ -1,9 +1,11 @@
 """How evenly tenants were served."""
 
+from itertools import compress
+
 import numpy as np
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Floats
+from cbench.harness.arrays import Floats, encode_texts
 from cbench.harness.results.summary import Fairness
 
 
@@ -14,18 +16,24 @@ def fairness(metrics: RequestMetrics) -> Fairness | None:
     if len(tenant_of) < 2:
         return None
     until_s = info.offered_s or (metrics.busy_s or 0) / 2
-    served = np.concatenate([[0], np.cumsum(events.tokens * (events.times <= until_s))])
-    table = metrics.table.assign(served=np.diff(served[events.starts]), tenant=metrics.table["class"].map(tenant_of))
-    table["demand"] = table["output_tokens"].where(
-        table["outcome"].isin(["ok", "cancelled"]), table["asked_output_tokens"]
+    tenants, tenant_ids = encode_texts(np.array(list(tenant_of.values()), object))
+    offered = metrics["scheduled_s"] <= until_s
+    was_served = metrics.outcomes.ok | metrics.outcomes.cancelled
+    served, demand = (
+        np.bincount(tenant_ids[metrics.class_ids], tokens * offered, len(tenants))
+        for tokens in (
+            metrics.timings.sum_by_request(events.tokens * (events.times <= until_s)),
+            np.where(was_served, metrics["output_tokens"], metrics["asked_output_tokens"]),
+        )
     )
-    totals = table[table["scheduled_s"] <= until_s].groupby("tenant")[["served", "demand"]].sum().query("demand > 0")
-    if len(totals) < 2 or not totals["served"].sum():
+    tenants, served, demand = list(compress(tenants, demand)), served[demand > 0], demand[demand > 0]
+    if len(tenants) < 2 or not served.sum():
         return None
     engine = info.config.target.engine
-    weights = np.array([engine.tenant_weights.get(tenant, 1.0) if engine else 1.0 for tenant in totals.index])
-    ratios = totals["served"] / _max_min_shares(totals["demand"].to_numpy(float), weights, totals["served"].sum())
-    return Fairness(float(ratios.sum() ** 2 / (len(ratios) * (ratios**2).sum())), ratios.to_dict())
+    weights = np.array([engine.tenant_weights.get(tenant, 1.0) if engine else 1.0 for tenant in tenants])
+    ratios = served / _max_min_shares(demand.astype(float), weights, served.sum())
+    index = float(ratios.sum() ** 2 / (len(ratios) * (ratios**2).sum()))
+    return Fairness(index, dict(zip(tenants, ratios.tolist(), strict=True)))
 
 
 def _max_min_shares(demands: Floats, weights: Floats, supply: float) -> Floats:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
+from cbench.harness.analysis.quantiles import normal_quantile
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series, binomial_interval, half_width
 from cbench.harness.analysis.steady_state import Window
@@ -52,8 +52,7 @@ class RunEstimates:
     def estimates(self) -> dict[str, Estimate]:
         found: dict[str, Estimate] = {}
         for name in HEADLINE_LATENCIES:
-            if len(latencies := self.metrics.latencies(name, self._rows)):
-                series = Series(latencies)
+            if len((series := self.metrics.series(name, self._rows)).values):
                 for label, percentile in PERCENTILES.items():
                     found[percentile_name(name, label)] = self._percentile(name, series, percentile / 100)
         for name, (value, batch_values) in self.rate_batches.items():
@@ -89,7 +88,7 @@ class RunEstimates:
         max_seqs, occupancy = self._max_seqs, self._occupancy
         if not max_seqs or not occupancy or occupancy.quantile(0.8) >= max_seqs:
             return 0.0
-        z, margin = ndtri(fraction), ndtri((1 + self._confidence) / 2)
+        z, margin = normal_quantile(fraction), normal_quantile((1 + self._confidence) / 2)
         error = math.sqrt((1 + z**2 / 2) / occupancy.effective_samples())
         waiting = occupancy.values.mean() + (z + margin * error) * occupancy.values.std() - max_seqs
         return float(max(waiting, 0) * (self.metrics.goodput_span_s or 0) / len(occupancy.values))

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from cbench.engine.sim.cost.error_bands import held_out_errors, load_differences, widen
 from cbench.engine.sim.cost.profile import ErrorBand
@@ -53,19 +52,19 @@ def _verdict_flips(metrics: RequestMetrics, summary: Summary, error: PredictionE
 
 def stretched(metrics: RequestMetrics, ttft_factor: float, tpot_factor: float) -> RequestMetrics:
     """The same requests, with the time before each first token and the time after it stretched."""
-    timings, classes = metrics.timings, metrics.run.info.classes
+    timings = metrics.timings
 
-    def stretch(times: Floats, scheduled: Floats, first: Floats) -> Floats:
-        prefilled = np.fmin(times, first)
-        return scheduled + ttft_factor * (prefilled - scheduled) + tpot_factor * (times - prefilled)
+    def stretch(times: Floats) -> Floats:
+        prefilled = np.fmin(times, timings.first_token_s)
+        return timings.scheduled_s + ttft_factor * (prefilled - timings.scheduled_s) + tpot_factor * (times - prefilled)
 
-    starts = timings.scheduled_s, timings.first_token_s
+    event_times = np.repeat(stretch(timings.first_token_s) - tpot_factor * timings.first_token_s, timings.num_events)
+    event_times += tpot_factor * timings.event_times
     scaled = replace(
         timings,
-        first_answer_s=stretch(timings.first_answer_s, *starts),
-        ended_s=stretch(timings.ended_s, *starts),
-        event_times=stretch(timings.event_times, *(np.repeat(start, timings.num_events) for start in starts)),
+        first_answer_s=stretch(timings.first_answer_s),
+        ended_s=stretch(timings.ended_s),
+        event_times=event_times,
     )
-    class_ids = pd.Index(list(classes)).get_indexer(metrics.table["class"])
-    verdicts = check_requests(scaled, metrics.outcomes, list(classes.values()), class_ids)
+    verdicts = check_requests(scaled, metrics.outcomes, list(metrics.run.info.classes.values()), metrics.class_ids)
     return replace(metrics, timings=scaled, verdicts=verdicts)

@@ -1,29 +1,34 @@
 """A run with each request's latencies and SLO verdict worked out. All other analysis starts from this."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from cbench.harness.analysis.slo import Outcomes, Verdicts, check_requests
-from cbench.harness.arrays import Floats, Mask
+from cbench.harness.analysis.statistics import Series
+from cbench.harness.arrays import Floats, Ints, Mask, encode_texts, known
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES, Timings
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.records import CLIENT_FAULT
 from cbench.harness.results.run import Run
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class RequestMetrics:
     run: Run
-    table: pd.DataFrame  # the run's requests, with a column such as ttft_s for each latency
+    table: Columns  # the run's requests, with a column such as ttft_s for each latency
+    class_ids: Ints  # each request's place among the run's classes
     timings: Timings
     outcomes: Outcomes
     verdicts: Verdicts
 
     def __getitem__(self, column: str) -> Any:
-        return self.table[column].to_numpy()
+        return self.table[column]
 
     @cached_property
     def all_rows(self) -> Mask:
@@ -33,28 +38,35 @@ class RequestMetrics:
     def has_slo(self) -> bool:
         return any(info.has_slo for info in self.run.info.classes.values())
 
-    @cached_property
-    def good(self) -> pd.Series:
-        """As it is stored and exported: null for a request with no SLO."""
-        return pd.Series(self.verdicts.good, dtype="boolean").where(self.verdicts.has_slo)
-
     def where(self, column: str, value: object) -> Mask:
-        return _equals(self.table[column], value)
-
-    def samples(self, name: str, rows: Mask) -> tuple[Floats, Mask]:
-        """A latency for each request or each event, and which of them its percentiles cover."""
-        latency = LATENCIES[name]
-        covered = rows & self.outcomes.ok if latency.ok_only else rows
-        if latency.per_event:
-            values, covered = latency.formula(self.timings), np.repeat(covered, self.timings.num_events)
-        else:
-            values = self[f"{name}_s"]
-        return values, covered & ~np.isnan(values)
+        if column == "class":  # numbers compare many times faster than texts
+            return self.class_ids == list(self.run.info.classes).index(str(value))
+        return self[column] == value
 
     def latencies(self, name: str, rows: Mask) -> Floats:
-        """In seconds, in order of arrival."""
-        values, covered = self.samples(name, rows)
-        return values[covered]
+        """The values that a latency's percentiles cover, for each request or each event: in seconds, by arrival."""
+        latency = LATENCIES[name]
+        covered = rows & self.outcomes.ok if latency.ok_only else rows
+        if not latency.per_event:
+            return known(self[f"{name}_s"][covered])
+        values = latency.formula(self.timings)
+        return known(values if covered.all() else values[np.repeat(covered, self.timings.num_events)])
+
+    def series(self, name: str, rows: Mask) -> Series:
+        """The same values. Those of the whole run are kept, so that millions of gaps are sorted only once."""
+        if not rows.all():
+            return Series(self.latencies(name, rows))
+        return self.once(name, lambda: Series(self.latencies(name, rows)))
+
+    def once(self, key: str, compute: Callable[[], _Result]) -> _Result:
+        """For what both the summary and the report need."""
+        if key not in self._computed:
+            self._computed[key] = compute()
+        return self._computed[key]
+
+    @cached_property
+    def _computed(self) -> dict[str, Any]:
+        return {}
 
     def attainment(self, rows: Mask) -> float | None:
         counted = rows & self.verdicts.counted
@@ -68,7 +80,7 @@ class RequestMetrics:
     @cached_property
     def busy_s(self) -> float | None:
         """From the first measured arrival to the last measured token."""
-        span = self.table["last_token_s"].max() - self.table["scheduled_s"].min()
+        span = known(self["last_token_s"]).max(initial=-np.inf) - self["scheduled_s"].min(initial=np.inf)
         return float(span) if span > 0 else None
 
     @cached_property
@@ -84,7 +96,7 @@ def request_metrics(run: Run) -> RequestMetrics:
     requests, events = run.requests, run.events
 
     def column(name: str) -> Floats:
-        return requests[name].to_numpy(float)
+        return requests[name].astype(float, copy=False)
 
     timings = Timings(
         scheduled_s=column("scheduled_s"),
@@ -92,7 +104,7 @@ def request_metrics(run: Run) -> RequestMetrics:
         first_answer_s=column("first_answer_s"),
         ended_s=column("ended_s"),
         output_tokens=column("output_tokens"),
-        buffered=requests["buffered"].to_numpy(bool),
+        buffered=requests["buffered"],
         queue_s=column("queue_s"),
         preemptions=column("preemptions"),
         preempted_s=column("preempted_s"),
@@ -102,12 +114,13 @@ def request_metrics(run: Run) -> RequestMetrics:
         event_starts=events.starts,
     )
     outcomes = Outcomes(
-        ok=_equals(requests["outcome"], "ok"),
-        cancelled=_equals(requests["outcome"], "cancelled"),
-        unfinished=_equals(requests["outcome"], "unfinished"),
-        client_fault=_equals(requests["code"], CLIENT_FAULT),
+        ok=requests["outcome"] == "ok",
+        cancelled=requests["outcome"] == "cancelled",
+        unfinished=requests["outcome"] == "unfinished",
+        client_fault=requests["code"] == CLIENT_FAULT,
     )
-    class_ids = pd.Index(list(run.info.classes)).get_indexer(requests["class"])
+    names, places = encode_texts(requests["class"])
+    class_ids = np.array([list(run.info.classes).index(name) for name in names], int)[places]
     verdicts = check_requests(timings, outcomes, list(run.info.classes.values()), class_ids)
     table = requests.assign(
         **{f"{name}_s": LATENCIES[name].formula(timings) for name in REQUEST_LATENCIES},
@@ -116,8 +129,4 @@ def request_metrics(run: Run) -> RequestMetrics:
         good=verdicts.good,
         missed=verdicts.missed,
     )
-    return RequestMetrics(run, table, timings, outcomes, verdicts)
-
-
-def _equals(column: pd.Series, value: object) -> Mask:
-    return np.asarray((column == value).to_numpy(bool, na_value=False))
+    return RequestMetrics(run, table, class_ids, timings, outcomes, verdicts)

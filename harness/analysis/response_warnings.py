@@ -6,10 +6,11 @@ Each names only a cause that the records show, and gives only advice that can he
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.arrays import Floats, Ints, is_among, known
 from cbench.harness.formatting import number, percent, pluralize
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.config import ClientConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.summary import Summary
@@ -59,7 +60,7 @@ def _delivery(metrics: RequestMetrics) -> Iterator[RunWarning]:
 
 
 def _token_counts(metrics: RequestMetrics, client: ClientConfig) -> Iterator[RunWarning]:
-    ok, timings = metrics.table[metrics.outcomes.ok], metrics.timings
+    ok, timings = metrics.table.take(metrics.outcomes.ok), metrics.timings
     if (ok["counted_by"] == "events").any():
         advice = "" if client.has_tokenizer else "; give --tokenizer"
         yield RunWarning(
@@ -77,19 +78,19 @@ def _token_counts(metrics: RequestMetrics, client: ClientConfig) -> Iterator[Run
 
 def _prompt_lengths(metrics: RequestMetrics, client: ClientConfig | None) -> Iterator[RunWarning]:
     """Failed requests count too, since a truncated prompt can leave no room for a response."""
-    table = metrics.table[["asked_prompt_tokens", "prompt_tokens", "turn"]].dropna()
+    table = metrics.table.take(~np.isnan(metrics["asked_prompt_tokens"] + metrics["prompt_tokens"]))
     asked, got = table["asked_prompt_tokens"], table["prompt_tokens"]
     if _has_drifted(asked, got):
         cause = _prompt_cause(asked, got, table["turn"], client)
         yield RunWarning("prompt_length_drift", f"Prompts had {_means(asked, got)}: {cause}.")
 
 
-def _prompt_cause(asked: pd.Series, got: pd.Series, turn: pd.Series, client: ClientConfig | None) -> str:
+def _prompt_cause(asked: Floats, got: Floats, turn: Ints, client: ClientConfig | None) -> str:
     excess, is_first_turn = got - asked, turn == 0
     if client is None:
         return "the server counted them differently"
     if excess.sum() < 0:  # a generated word is never less than one token
-        limit = got[excess < -_LENGTH_DRIFT * asked].max()
+        limit = got[excess < -_LENGTH_DRIFT * asked].max(initial=0)
         if not (got <= 1.05 * limit).all() and client.dialect != "ollama":
             return "the server counted fewer tokens than it was sent"
         setting = "num_ctx" if client.dialect == "ollama" else "its context length"
@@ -112,24 +113,24 @@ def _prompt_cause(asked: pd.Series, got: pd.Series, turn: pd.Series, client: Cli
 
 
 def _output_lengths(metrics: RequestMetrics, client: ClientConfig | None) -> Iterator[RunWarning]:
-    ok = metrics.table[metrics.outcomes.ok]
+    ok = metrics.table.take(metrics.outcomes.ok)
     asked, got = ok["asked_output_tokens"], ok["output_tokens"]
     if _has_drifted(asked, got):
-        causes = pd.Series(_output_causes(ok, client), ok.index)
-        cause = (got - asked).abs().groupby(causes).sum().idxmax()  # the one behind most of the difference
+        causes, places = np.unique(_output_causes(ok, client), return_inverse=True)
+        cause = causes[np.bincount(places, abs(got - asked)).argmax()]  # the one behind most of the difference
         yield RunWarning("output_length_drift", f"Outputs had {_means(asked, got)}: {cause}.")
 
 
-def _output_causes(ok: pd.DataFrame, client: ClientConfig | None) -> np.ndarray:
+def _output_causes(ok: Columns, client: ClientConfig | None) -> np.ndarray:
     """For each response, why its length would differ from max_tokens. The first rule that holds applies."""
     asked, got, finish_reason = ok["asked_output_tokens"], ok["output_tokens"], ok["finish_reason"]
-    hit_limit = finish_reason.isin(["length", "max_tokens"])
-    cut_early = ok[hit_limit & (got < asked)]
-    context = (cut_early["prompt_tokens"] + cut_early["output_tokens"]).dropna()
-    is_one_context = context.max() - context.min() <= 1
+    hit_limit = is_among(finish_reason, "length", "max_tokens")
+    cut_early = ok.take(hit_limit & (got < asked))
+    context = known(cut_early["prompt_tokens"] + cut_early["output_tokens"])
+    is_one_context = len(context) and context.max() - context.min() <= 1
     if not is_one_context:
         limit = "the server ended them for length before max_tokens, so it has a lower limit of its own"
-    elif cut_early["output_tokens"].nunique() > 1:
+    elif np.ptp(cut_early["output_tokens"]):
         limit = f"prompt and output reached the server's context length of {context.max():,.0f} tokens"
     else:
         limit = (
@@ -143,9 +144,9 @@ def _output_causes(ok: pd.DataFrame, client: ClientConfig | None) -> np.ndarray:
         "the server does not honour max_tokens": got > asked,
         "the server gave no counts, and an event can hold several tokens": hit_limit & (ok["counted_by"] == "events"),
         limit: hit_limit,
-        "the model ended them with a tool call": finish_reason.isin(["tool_calls", "function_call"]),
+        "the model ended them with a tool call": is_among(finish_reason, "tool_calls", "function_call"),
     }
-    return np.select([rows.to_numpy(bool, na_value=False) for rows in rules.values()], list(rules), _stop_cause(client))
+    return np.select(list(rules.values()), list(rules), _stop_cause(client))
 
 
 def _stop_cause(client: ClientConfig | None) -> str:
@@ -163,8 +164,8 @@ def _stop_cause(client: ClientConfig | None) -> str:
 def _cache_hits(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
     """Every prompt starts with the same template tokens, so hits on those are expected."""
     hit_rate, client = summary.engine.prefix_hit_rate or 0, summary.config.target.client
-    prompt_tokens = metrics.table["prompt_tokens"].mean()
-    template_share = client.template_tokens / prompt_tokens if client and prompt_tokens > 0 else 0
+    prompt_tokens = known(metrics["prompt_tokens"])
+    template_share = client.template_tokens / prompt_tokens.mean() if client and prompt_tokens.any() else 0
     if hit_rate - template_share > _UNASKED_HITS and not summary.config.shared_prefixes:
         cause = " --same-prompts repeats the prompts of earlier runs." if summary.config.same_prompts else ""
         yield RunWarning(
@@ -174,9 +175,9 @@ def _cache_hits(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarnin
         )
 
 
-def _has_drifted(asked: pd.Series, got: pd.Series) -> bool:
-    return bool((got - asked).abs().sum() > _LENGTH_DRIFT * asked.sum())
+def _has_drifted(asked: Floats, got: Floats) -> bool:
+    return bool(abs(got - asked).sum() > _LENGTH_DRIFT * asked.sum())
 
 
-def _means(asked: pd.Series, got: pd.Series) -> str:
+def _means(asked: Floats, got: Floats) -> str:
     return f"{number(got.mean())} tokens on average, and {number(asked.mean())} were asked for"

@@ -7,8 +7,8 @@ samples give the interval of a fraction or of a percentile's rank.
 from functools import cached_property
 
 import numpy as np
-from scipy.special import betaincinv, ndtri, stdtrit
 
+from cbench.harness.analysis.quantiles import beta_quantile, normal_quantile, t_quantile
 from cbench.harness.arrays import Floats, Mask
 
 _MAX_BATCHES = 2048  # a longer series is reduced to this many batch means
@@ -21,24 +21,24 @@ _RESOLUTION = 1e-9
 
 def half_width(variance: float, degrees: float, confidence: float = 0.95) -> float:
     """Of Student's t interval."""
-    return float(stdtrit(max(degrees, 1), (1 + confidence) / 2) * np.sqrt(variance))
+    return float(t_quantile(max(degrees, 1), (1 + confidence) / 2) * np.sqrt(variance))
 
 
 def binomial_interval(fraction: float, samples: float, confidence: float = 0.95) -> tuple[float, float]:
     """Clopper-Pearson's, for a number of samples that need not be whole."""
-    hits, alpha = fraction * samples, (1 - confidence) / 2
-    low = betaincinv(hits, samples - hits + 1, alpha) if fraction > 0 else 0.0
-    high = betaincinv(hits + 1, samples - hits, 1 - alpha) if fraction < 1 else 1.0
-    return float(low), float(high)
+    hits, alpha = float(fraction * samples), (1 - confidence) / 2
+    low = beta_quantile(hits, samples - hits + 1, alpha) if fraction > 0 else 0.0
+    high = beta_quantile(hits + 1, samples - hits, 1 - alpha) if fraction < 1 else 1.0
+    return low, high
 
 
 def autocorrelation_time(flags: Mask) -> float:
     """How many neighbouring samples are worth one independent sample, by Geyer's initial positive sequence."""
-    fraction = flags.mean()
+    fraction = np.count_nonzero(flags) / len(flags)
     if fraction in (0, 1):
         return 1.0
     size = -(-len(flags) // _MAX_BATCHES)
-    means = flags[: len(flags) // size * size].reshape(-1, size).mean(axis=1)
+    means = flags[: len(flags) // size * size].reshape(-1, size).view(np.uint8).sum(axis=1, dtype=np.uint32) / size
     count = len(means)
     covariances = np.fft.irfft(np.abs(np.fft.rfft(means - means.mean(), 2 * count)) ** 2)[:count] / count
     pairs = covariances[: count // 2 * 2].reshape(-1, 2).sum(axis=1)
@@ -55,13 +55,13 @@ class Series:
         self.values = values
 
     @cached_property
-    def _sorted(self) -> Floats:
+    def sorted(self) -> Floats:
         return np.sort(self.values)
 
     def quantile(self, fraction: float) -> float:
         """NumPy's linear interpolation, which on its own gives NaN next to an infinite value."""
         place = min(max(fraction, 0), 1) * (len(self.values) - 1)
-        below, above = self._sorted[int(np.floor(place + 1e-9))], self._sorted[int(np.ceil(place - 1e-9))]
+        below, above = self.sorted[int(np.floor(place + 1e-9))], self.sorted[int(np.ceil(place - 1e-9))]
         return float(above if np.isinf(above) else below + (above - below) * (place % 1))
 
     @cached_property
@@ -84,9 +84,9 @@ class Series:
         low, high = self.quantile(1 - max_tail), self.quantile(1 - min_tail)
         if tail * samples < _MIN_TAIL_SAMPLES:
             start = self.quantile(_TAIL_START)
-            excess = self._sorted[self._sorted > start + _RESOLUTION] - start
+            excess = self.sorted[np.searchsorted(self.sorted, start + _RESOLUTION, "right") :] - start
             if len(excess):
                 error = np.sqrt(len(self.values) / (samples * len(excess)))
-                scale = excess.mean() * (1 + ndtri((1 + confidence) / 2) * error)
+                scale = excess.mean() * (1 + normal_quantile((1 + confidence) / 2) * error)
                 high = max(high, value + float(scale * np.log(max_tail / tail)))
         return low, high

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import stdtrit
 
+from cbench.harness.analysis.quantiles import t_quantile
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Floats, Ints, Mask
+from cbench.harness.arrays import Floats, Mask
 from cbench.harness.results.summary import SteadyState
 
 _MAX_RAMP_UP_FRACTION = 0.5
@@ -36,7 +36,7 @@ class Growth:
     degrees: int
 
     def bound(self, probability: float) -> float:
-        return self.slope + float(stdtrit(self.degrees, probability)) * self.standard_error
+        return self.slope + t_quantile(self.degrees, probability) * self.standard_error
 
 
 def steady_window(metrics: RequestMetrics) -> Window | None:
@@ -82,9 +82,8 @@ def steady_state(metrics: RequestMetrics, window: Window) -> SteadyState:
     """A request counts by the fraction of its tokens that came within the window."""
     timings, span_s = metrics.timings, window.end_s - window.start_s
     inside = (timings.event_times > window.start_s) & (timings.event_times <= window.end_s)
-    fractions = _sum_by_request(timings.event_tokens * inside, metrics) / np.maximum(
-        _sum_by_request(timings.event_tokens, metrics), 1
-    )
+    fractions = timings.sum_by_request(timings.event_tokens * inside)
+    fractions /= np.maximum(timings.sum_by_request(timings.event_tokens), 1)
     fractions[~metrics.outcomes.ok] = 0
     tokens_per_s = float((fractions * timings.output_tokens).sum() / span_s)
     gpus = metrics.run.info.config.target.gpus
@@ -102,12 +101,6 @@ def steady_state(metrics: RequestMetrics, window: Window) -> SteadyState:
 def tokens_per_s_per_user(metrics: RequestMetrics, rows: Mask) -> float | None:
     tpot = metrics.latencies("tpot", rows)
     return float(1 / tpot.mean()) if len(tpot) and tpot.mean() > 0 else None
-
-
-def _sum_by_request(per_event: Ints, metrics: RequestMetrics) -> Floats:
-    has_events, totals = metrics.timings.num_events > 0, np.zeros(len(metrics.table))
-    totals[has_events] = np.add.reduceat(per_event, metrics.timings.event_starts[:-1][has_events])
-    return totals
 
 
 def growth_window(metrics: RequestMetrics, window: Window) -> Window:

@@ -1,9 +1,10 @@
 """Computes a run's summary from its requests."""
 
 import math
+import re
+from collections import Counter
 
 import numpy as np
-import pandas as pd
 from msgspec.structs import asdict
 
 from cbench.harness.analysis.advice import evidence, run_advice
@@ -14,6 +15,7 @@ from cbench.harness.analysis.intervals import RunEstimates, convergence_warnings
 from cbench.harness.analysis.objectives import Objective, objectives, worst
 from cbench.harness.analysis.prediction_error import add_prediction_error
 from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.analysis.statistics import Series
 from cbench.harness.analysis.steady_state import (
     latency_growth,
     queue_growth,
@@ -22,7 +24,7 @@ from cbench.harness.analysis.steady_state import (
     tokens_per_s_per_user,
 )
 from cbench.harness.analysis.warnings import run_warnings
-from cbench.harness.arrays import Floats, Mask
+from cbench.harness.arrays import Mask, fill_unknown, is_given, known
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES
 from cbench.harness.results.folder import ClassInfo
 from cbench.harness.results.records import OUTCOMES
@@ -45,6 +47,7 @@ from cbench.harness.results.summary import (
 )
 
 _MAX_ERROR_GROUPS = 20
+_NUMBER = re.compile(r"(?<![0-9a-f-])[a-f-]*[0-9][0-9a-f-]*")  # or a hexadecimal id
 _MAX_CLASSES_WITH_INTERVALS = 50
 
 
@@ -105,30 +108,28 @@ def summarize(metrics: RequestMetrics) -> Summary:
     return summary
 
 
-def latency_stats(seconds: Floats) -> LatencyStats:
-    """It may reorder `seconds`."""
-    if not len(seconds):
+def latency_stats(series: Series) -> LatencyStats:
+    if not len(series.values):
         return LatencyStats()
-    mean = seconds.mean()
-    percentiles = np.percentile(seconds, [*PERCENTILES.values(), 100], overwrite_input=True)
-    return LatencyStats(len(seconds), *(np.array([mean, *percentiles]) * 1e3).round(6).tolist())
+    percentiles = [series.quantile(percentile / 100) for percentile in (*PERCENTILES.values(), 100)]
+    return LatencyStats(len(series.values), *(np.array([series.values.mean(), *percentiles]) * 1e3).round(6).tolist())
 
 
 def group_summary(metrics: RequestMetrics, rows: Mask) -> GroupSummary:
-    ok, outcomes = rows & metrics.outcomes.ok, metrics.table["outcome"][rows].value_counts()
+    ok, outcomes = rows & metrics.outcomes.ok, Counter(metrics["outcome"][rows].tolist())
 
     def rate(total: float) -> float | None:
         return float(total / metrics.busy_s) if metrics.busy_s and not math.isnan(total) else None
 
     return GroupSummary(
-        requests=RequestCounts(int(rows.sum()), **{name: int(outcomes.get(name, 0)) for name in OUTCOMES}),
+        requests=RequestCounts(int(rows.sum()), **{name: outcomes[name] for name in OUTCOMES}),
         throughput=Throughput(
             requests_per_s=rate(ok.sum()),
             output_tokens_per_s=rate(metrics["output_tokens"][ok].sum()),
             prompt_tokens_per_s=rate(metrics["prompt_tokens"][ok].sum()),
             output_tokens_per_s_per_user=tokens_per_s_per_user(metrics, rows),
         ),
-        latency_ms={name: latency_stats(metrics.latencies(name, rows)) for name in LATENCIES},
+        latency_ms={name: latency_stats(metrics.series(name, rows)) for name in LATENCIES},
     )
 
 
@@ -173,11 +174,14 @@ def _run_slo(metrics: RequestMetrics, all_objectives: list[Objective], classes: 
 def _sessions(metrics: RequestMetrics, rows: Mask) -> SessionStats | None:
     if not (rows := rows & ~np.isnan(metrics["session"])).any():
         return None
-    columns = {"session_turns": "max", "ok": "sum", "scheduled_s": "min", "last_token_s": "max", "e2e_s": "sum"}
-    sessions = metrics.table[rows].groupby(["class", "session"]).agg(columns)
-    whole = sessions[sessions["ok"] == sessions["session_turns"]].dropna()
-    times_s = (whole["last_token_s"] - whole["scheduled_s"], whole["e2e_s"])
-    return SessionStats(len(sessions), len(whole), *(latency_stats(s.to_numpy(copy=True)) for s in times_s))
+    keys = metrics["session"][rows] * len(metrics.run.info.classes) + metrics.class_ids[rows]
+    order = np.argsort(keys, kind="stable")
+    turns, firsts = metrics.table.take(rows).take(order), np.flatnonzero(np.diff(keys[order], prepend=-1))
+    time_s = np.fmax.reduceat(turns["last_token_s"], firsts) - np.fmin.reduceat(turns["scheduled_s"], firsts)
+    waiting_s = np.add.reduceat(np.nan_to_num(turns["e2e_s"]), firsts)
+    num_ok = np.add.reduceat(turns["ok"], firsts, dtype=int)
+    whole = (num_ok == np.fmax.reduceat(turns["session_turns"], firsts)) & ~np.isnan(time_s)
+    return SessionStats(len(firsts), int(whole.sum()), *(latency_stats(Series(s[whole])) for s in (time_s, waiting_s)))
 
 
 def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:
@@ -191,7 +195,7 @@ def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:
                 **asdict(group_summary(metrics, rows)),
                 url=url,
                 slo=slo,
-                prefix_hit_rate=prefix_hit_rate(metrics.table[rows], None),
+                prefix_hit_rate=prefix_hit_rate(metrics.table.take(rows), None),
             )
         )
     return replicas
@@ -212,23 +216,23 @@ def _client_stats(metrics: RequestMetrics) -> ClientStats:
     in_flight = np.arange(1, len(sent) + 1) - np.searchsorted(ended, sent, side="right")
     return ClientStats(
         achieved_rate_per_s=float((len(sent) - 1) / np.ptp(sent)) if len(sent) and np.ptp(sent) else None,
-        send_lag_ms=latency_stats(metrics.table["send_lag_s"].dropna().to_numpy(copy=True)),
+        send_lag_ms=latency_stats(Series(known(metrics["send_lag_s"]))),
         loop_lag_ms=metrics.run.info.loop_lag_ms,
         peak_concurrency=int(in_flight.max(initial=0)),
-        tokens_counted_by=metrics.table["counted_by"][metrics.outcomes.ok].value_counts().to_dict(),
+        tokens_counted_by=dict(Counter(metrics["counted_by"][metrics.outcomes.ok].tolist()).most_common()),
     )
 
 
 def _by_prompt_length(metrics: RequestMetrics) -> list[PromptLengthBucket]:
     """In buckets that double. A run whose prompts all lie in one bucket has none."""
-    lengths: pd.Series = metrics.table["prompt_tokens"].fillna(metrics.table["asked_prompt_tokens"])
-    exponents = np.floor(np.log2(np.maximum(lengths.to_numpy(), 1)))
-    present = np.unique(exponents[~np.isnan(exponents)]).astype(int).tolist()
+    lengths = fill_unknown(metrics["prompt_tokens"], metrics["asked_prompt_tokens"])
+    exponents = np.floor(np.log2(np.maximum(lengths, 1)))
+    present = sorted(set(known(exponents).astype(int).tolist()))
     names = [name for name in HEADLINE_LATENCIES if not LATENCIES[name].per_event]
     buckets = []
     for exponent in present if len(present) > 1 else []:
         rows = exponents == exponent
-        latency_ms = {name: latency_stats(metrics.latencies(name, rows)) for name in names}
+        latency_ms = {name: latency_stats(metrics.series(name, rows)) for name in names}
         bounds = 2**exponent, 2 ** (exponent + 1) - 1
         buckets.append(PromptLengthBucket(*bounds, int(rows.sum()), metrics.attainment(rows), latency_ms))
     return buckets
@@ -236,8 +240,8 @@ def _by_prompt_length(metrics: RequestMetrics) -> list[PromptLengthBucket]:
 
 def _errors(metrics: RequestMetrics) -> list[ErrorGroup]:
     """Messages that differ only in their numbers, past the HTTP status, form one group."""
-    failed = metrics.table[metrics.table["error"].notna()]
-    kind = failed["error"].str[:9] + failed["error"].str[9:].str.replace(r"[0-9a-f-]*\d[0-9a-f-]*", "#", regex=True)
-    groups = failed.groupby([failed["outcome"], kind])["error"].agg(["first", "size"])
-    largest = groups.nlargest(_MAX_ERROR_GROUPS, "size")
-    return [ErrorGroup(key[0], row["first"], int(row["size"])) for key, row in largest.iterrows()]
+    failed, groups = metrics.table.take(is_given(metrics["error"])), dict[tuple[str, str], ErrorGroup]()
+    for (outcome, error), count in Counter(zip(failed["outcome"], failed["error"], strict=True)).items():
+        kind = error[:9] + _NUMBER.sub("#", error[9:])
+        groups.setdefault((outcome, kind), ErrorGroup(outcome, error, 0)).count += count
+    return [groups[key] for key in sorted(groups, key=lambda key: (-groups[key].count, key))[:_MAX_ERROR_GROUPS]]

@@ -6,6 +6,7 @@ import numpy as np
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.response_warnings import response_warnings
+from cbench.harness.arrays import known
 from cbench.harness.formatting import milliseconds, number, pluralize
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.summary import Summary
@@ -67,7 +68,8 @@ def _load(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
     if not all(rates) or len(sent_s) < 10 or not metrics.goodput_span_s or info.offered_s is None:
         return
     span_s = min(info.offered_s, metrics.goodput_span_s)
-    declared, scheduled, sent = sum(rates), len(sent_s) / span_s, sent_s.count() / max(span_s, sent_s.max())
+    declared, scheduled = sum(rates), len(sent_s) / span_s
+    sent = len(known(sent_s)) / known(sent_s).max(initial=span_s)
     if abs(sent / declared - 1) > _RATE_DRIFT:
         was_on_time = abs(sent / scheduled - 1) < _RATE_DRIFT / 2
         why = "the schedule is too short for its arrival process" if was_on_time else "sends were held back"

@@ -8,7 +8,6 @@ from operator import itemgetter
 from pathlib import Path
 
 import msgspec
-import pandas as pd
 from msgspec import Struct
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
@@ -16,6 +15,7 @@ from cbench.harness.formatting import plain
 from cbench.harness.metrics import REQUEST_LATENCIES
 from cbench.harness.report.content import Cell, Overview, Table
 from cbench.harness.report.phases import PHASES, request_phases
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import replacing, write_text
 
 # Columns keep their places; a latency that is not listed here follows them.
@@ -27,7 +27,8 @@ _ENGINE, _REQUESTS = 1, 2  # Perfetto's process ids
 
 def write_csv(metrics: RequestMetrics, path: Path) -> None:
     columns = list(dict.fromkeys([*_CSV_COLUMNS, *(f"{name}_s" for name in REQUEST_LATENCIES)]))
-    table = metrics.table[columns].astype({"prompt_tokens": "Int64", "preemptions": "Int64"}).assign(good=metrics.good)
+    table = metrics.table.to_pandas(columns).astype({"prompt_tokens": "Int64", "preemptions": "Int64"})
+    table["good"] = table["good"].astype("boolean").where(metrics.verdicts.has_slo)
     for column in ("class", "error"):  # a spreadsheet would read these as formulas, numbers or dates
         table[column] = table[column].str.replace(r"^(?=[\s=+\-@.\d])", "'", regex=True)
     with replacing(path) as partial:
@@ -84,7 +85,7 @@ class TraceEvent(Struct, omit_defaults=True):
 def write_perfetto(metrics: RequestMetrics, path: Path) -> None:
     """The engine's steps on one track, and requests on as few tracks as hold them without overlap."""
     steps = metrics.run.steps
-    origin_s = min(0.0, steps["start_s"].min()) if steps is not None else 0.0
+    origin_s = float(steps["start_s"].min(initial=0)) if steps is not None else 0.0
     names = {_ENGINE: "engine", _REQUESTS: "requests"}
     groups = (
         (TraceEvent("M", process, "process_name", {"name": name}) for process, name in names.items()),
@@ -103,8 +104,8 @@ def _span(process: int, track: int, name: str, start_s: float, end_s: float, arg
     return TraceEvent("X", process, name, args, track, start_us, round(end_s * 1e6) - start_us)
 
 
-def _step_events(steps: pd.DataFrame, origin_s: float) -> Iterator[TraceEvent]:
-    for step in (row._asdict() for row in steps.itertuples(index=False)):
+def _step_events(steps: Columns, origin_s: float) -> Iterator[TraceEvent]:
+    for step in (row._asdict() for row in steps.to_pandas().itertuples(index=False)):
         kind = "decode" if not step["prefill_tokens"] else "mixed" if step["decode_tokens"] else "prefill"
         start_s, args = step["start_s"] - origin_s, {name: value for name, value in step.items() if value}
         event = _span(_ENGINE, 1 + step.get("replica", 0), kind, start_s, start_s + step["duration_s"], args)
@@ -115,7 +116,7 @@ def _step_events(steps: pd.DataFrame, origin_s: float) -> Iterator[TraceEvent]:
 
 
 def _request_events(metrics: RequestMetrics, origin_s: float) -> Iterator[TraceEvent]:
-    args = metrics.table[["id", "class", "outcome", "output_tokens"]].to_dict("records")
+    args = metrics.table.to_pandas(["id", "class", "outcome", "output_tokens"]).to_dict("records")
     arrivals, phases = (metrics["scheduled_s"] - origin_s).tolist(), request_phases(metrics)
     all_phases = zip(phases.row.tolist(), phases.phase.tolist(), (phases.end_s - origin_s).tolist(), strict=True)
     busy_until: list[tuple[float, int]] = []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Floats, Ints
+from cbench.harness.arrays import Floats, Ints, is_given
 
 PHASES = ("in the client", "queued", "queued or prefill", "prefill", "decode", "preempted", "refused", "failed")
 _CLIENT, _QUEUED, _QUEUED_OR_PREFILL, _PREFILL, _DECODE, _PREEMPTED, _REFUSED, _FAILED = range(len(PHASES))
@@ -65,7 +65,7 @@ def request_phases(metrics: RequestMetrics) -> Phases:
 
 
 def has_inferred_preemptions(metrics: RequestMetrics) -> bool:
-    return bool(metrics.table["preempted_at_s"][metrics.timings.preemptions > 0].isna().any())
+    return not is_given(metrics["preempted_at_s"][metrics.timings.preemptions > 0]).all()
 
 
 def _longest_gaps(metrics: RequestMetrics, row: int) -> list[tuple[float, float]]:

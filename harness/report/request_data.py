@@ -1,12 +1,12 @@
 """The requests of a run, packed for the page's table and timeline (templates/requests.js)."""
 
 import numpy as np
-import pandas as pd
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from cbench.harness.analysis.causes import CAUSES, split_misses
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Mask
+from cbench.harness.arrays import Mask, encode_texts, fill_unknown, known
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
 from cbench.harness.report.charts import Line, limit_lines
 from cbench.harness.report.page import PackedArray, pack_array
@@ -30,15 +30,13 @@ def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -
     names = [
         name
         for name in REQUEST_LATENCIES
-        if (LATENCIES[name].headline and table[f"{name}_s"].notna().any()) or LATENCIES[name].min_limit_s
+        if (LATENCIES[name].headline and len(known(table[f"{name}_s"]))) or LATENCIES[name].min_limit_s
     ]
     shown, phases = _sample(metrics, names, max_requests), request_phases(metrics)
-    errors = table["error"].fillna("").astype(str).str.slice(0, _MAX_ERROR_LENGTH)
-    errors = errors.where(errors.isin(["", *errors.unique()[:_MAX_ERROR_TEXTS]]), "see requests.parquet")
     texts = {
         "class": table["class"],
         "outcome": table["outcome"],
-        "error": errors,
+        "error": _error_texts(metrics),
         "slo": _slo_texts(metrics),
         "cause": _main_causes(metrics, summary),
     }
@@ -46,7 +44,7 @@ def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -
         "id": pack_array(np.flatnonzero(shown), "uint32"),
         "arrival_s": pack_array(metrics["scheduled_s"][shown], "float64"),
         "prompt_tokens": pack_array(
-            table["prompt_tokens"].fillna(table["asked_prompt_tokens"]).to_numpy()[shown], "float32"
+            fill_unknown(table["prompt_tokens"], table["asked_prompt_tokens"])[shown], "float32"
         ),
         "output_tokens": pack_array(metrics["output_tokens"][shown], "float32"),
         "preemptions": pack_array(metrics["preemptions"][shown], "float32"),
@@ -54,8 +52,8 @@ def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -
     }
     dictionaries = {"phase": list(PHASES)}
     for name, values in texts.items():
-        codes, unique = pd.factorize(values[shown], sort=True)
-        columns[name], dictionaries[name] = pack_array(codes, "uint8" if len(unique) < 256 else "uint32"), list(unique)
+        unique, codes = encode_texts(values[shown])
+        columns[name], dictionaries[name] = pack_array(codes, "uint8" if len(unique) < 256 else "uint32"), unique
     is_shown = shown[phases.row]
     limiting = (summary.slo.limiting or "") if summary.slo.met is False else ""
     return RequestData(
@@ -77,7 +75,7 @@ def _sample(metrics: RequestMetrics, latencies: list[str], size: int) -> Mask:
         return metrics.all_rows
     shown = np.zeros(len(metrics.table), bool)
     for name in latencies:
-        shown[metrics.table[f"{name}_s"].nlargest(size // 100).index] = True
+        shown[np.argsort(-metrics[f"{name}_s"], kind="stable")[: size // 100]] = True
     for candidates, total in ((metrics.timings.preemptions > 0, size // 2), (metrics.all_rows, size)):
         rows = np.flatnonzero(candidates & ~shown)
         count = min(total - int(shown.sum()), len(rows))
@@ -85,16 +83,22 @@ def _sample(metrics: RequestMetrics, latencies: list[str], size: int) -> Mask:
     return shown
 
 
-def _slo_texts(metrics: RequestMetrics) -> pd.Series:
+def _error_texts(metrics: RequestMetrics) -> NDArray[np.object_]:
+    errors = [(error or "")[:_MAX_ERROR_LENGTH] for error in metrics["error"].tolist()]
+    kept = {"", *list(dict.fromkeys(errors))[:_MAX_ERROR_TEXTS]}
+    return np.array([error if error in kept else "see requests.parquet" for error in errors], object)
+
+
+def _slo_texts(metrics: RequestMetrics) -> NDArray[np.object_]:
     verdicts = metrics.verdicts
-    exceeded = np.full(len(metrics.table), "", object)
+    texts = np.array(["", "PASS", "FAIL"], object)[verdicts.counted.astype(int) + verdicts.missed]
     for name, rows in verdicts.exceeded.items():
-        exceeded[rows] += f", over the {LATENCIES[name].label} limit"
-    return pd.Series(np.where(verdicts.missed, "FAIL" + exceeded, np.where(verdicts.counted, "PASS", "")))
+        texts[rows & verdicts.missed] += f", over the {LATENCIES[name].label} limit"
+    return texts
 
 
-def _main_causes(metrics: RequestMetrics, summary: Summary) -> pd.Series:
-    causes = pd.Series("", metrics.table.index, object)
+def _main_causes(metrics: RequestMetrics, summary: Summary) -> NDArray[np.object_]:
+    causes = np.full(len(metrics.table), "", object)
     if summary.causes:
-        causes[metrics.verdicts.missed] = split_misses(metrics).idxmax(axis=1).map(CAUSES).to_numpy()
+        causes[metrics.verdicts.missed] = np.array(list(CAUSES.values()), object)[split_misses(metrics).argmax(axis=1)]
     return causes

@@ -1,19 +1,20 @@
 """A run's charts. Each holds a bounded number of points, however long the run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
-import pandas as pd
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Floats
+from cbench.harness.arrays import Floats, Ints
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.report.charts import RED, Axis, Chart, Region, Series, limit_lines, rounded
+from cbench.harness.results.columns import Columns
+from cbench.harness.results.run import Events
 from cbench.harness.results.summary import Summary
 
 _BINS, _RATE_BINS, _MAX_CLASSES = 400, 80, 6
-_MAX_SORTED = 200_000  # a random sample of so many draws the same curve
 _QUANTILES = np.concatenate([np.linspace(0, 0.9, 46), np.linspace(0.905, 1, 39)])
+_EVENTS_AT_ONCE = 1 << 15
 _TIME = Axis("time", "time")
 
 
@@ -30,13 +31,9 @@ def distributions(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
             continue
         series = []
         for style, class_name in enumerate(classes):
-            seconds = metrics.latencies(name, rows[class_name])
-            if len(seconds) > _MAX_SORTED:
-                sample = np.random.default_rng(0).integers(len(seconds), size=_MAX_SORTED)
-                seconds = np.append(seconds[sample], [seconds.min(), seconds.max()])
-            if len(seconds):
-                seconds.sort()  # faster than selecting this many quantiles
-                values = np.interp(_QUANTILES * (len(seconds) - 1), np.arange(len(seconds)), seconds) * 1e3
+            latencies = metrics.series(name, rows[class_name])
+            if len(latencies.values):
+                values = [latencies.quantile(fraction) * 1e3 for fraction in _QUANTILES.tolist()]
                 series.append(Series(class_name if len(classes) > 1 else "", rounded(values), percentiles, style))
         if series:
             axes = Axis(latency.label, "ms", "log"), Axis("percentile", "percent")
@@ -44,14 +41,14 @@ def distributions(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
 
 
 def run_end_s(metrics: RequestMetrics) -> float:
-    return float(np.nanmax([metrics.table["ended_s"].max(), metrics.table["scheduled_s"].max(), 1e-3]))
+    return float(np.fmax(metrics["ended_s"], metrics["scheduled_s"]).max(initial=1e-3))
 
 
 def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
     run, end_s, steady = metrics.run, run_end_s(metrics), summary.steady_state
     if len(run.events.times):
         edges = np.linspace(0, end_s, _RATE_BINS + 1)
-        rates = np.histogram(run.events.times, _RATE_BINS, (0, end_s), weights=run.events.tokens)[0] / edges[1]
+        rates = _tokens_by_bin(run.events, edges) / edges[1]
         regions = [Region(steady.start_s, steady.end_s, "steady window")] if steady else []
         series = Series("", rounded(_middles(edges)), rounded(rates))
         yield Chart("Output tokens", _TIME, Axis("tokens/s"), [series], regions=regions)
@@ -59,7 +56,8 @@ def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
     if run.steps is not None and len(run.steps) and engine:
         counts, kv_usage = _from_step_log(run.steps, edges, engine.kv_tokens * engine.replicas)
     else:
-        in_flight = _mean_level(metrics.table["sent_s"], metrics.table["ended_s"], 1, edges)
+        sent = metrics.table.take(~np.isnan(metrics["sent_s"] + metrics["ended_s"]))
+        in_flight = _mean_level(sent["sent_s"], sent["ended_s"], edges)(np.ones(len(sent)))
         counts, kv_usage = _from_scraped_metrics(run.samples, max(float(edges[1]), 1.0))
         counts.insert(0, Series("in flight", rounded(_middles(edges)), rounded(in_flight)))
     yield Chart("Batch and queue", _TIME, Axis("requests"), counts)
@@ -67,57 +65,81 @@ def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
         yield Chart("KV cache usage", _TIME, Axis("in use", "percent"), kv_usage)
 
 
-def _from_step_log(steps: pd.DataFrame, edges: Floats, kv_tokens: int) -> tuple[list[Series], list[Series]]:
-    start, end, times = steps["start_s"], steps["start_s"] + steps["duration_s"], rounded(_middles(edges))
+def _tokens_by_bin(events: Events, edges: Floats) -> Floats:
+    """In parts that stay in the processor's cache."""
+    totals, num_bins = np.zeros(len(edges)), len(edges) - 1
+    for start in range(0, len(events.times), _EVENTS_AT_ONCE):
+        part = slice(start, start + _EVENTS_AT_ONCE)
+        bins = (events.times[part] * (num_bins / edges[-1]) + 1).astype(int).clip(0, num_bins)
+        totals += np.bincount(bins, events.tokens[part], len(edges))
+    return totals[1:]  # the first holds those before the start
+
+
+def _from_step_log(steps: Columns, edges: Floats, kv_tokens: int) -> tuple[list[Series], list[Series]]:
+    start, times = steps["start_s"], rounded(_middles(edges))
+    mean_level = _mean_level(start, start + steps["duration_s"], edges)
     counts = [
-        Series(label, times, rounded(_mean_level(start, end, steps[column], edges)), style)
+        Series(label, times, rounded(mean_level(steps[column])), style)
         for style, (label, column) in enumerate(
             {"running": "sequences", "waiting": "waiting", "swapped": "swapped"}.items()
         )
         if steps[column].any()
     ]
     used = steps["kv_used_tokens"] * 100 / kv_tokens
-    kv_usage = [Series("KV cache", times, rounded(_mean_level(start, end, used, edges)))]
-    if "replica" in steps:  # the curve is that of all replicas together
-        used = np.interp(start, _middles(edges), _mean_level(start, end, used, edges))
-    events = steps.assign(used=used)[steps["preemptions"] > 0]
-    if len(events):
-        if len(events) > _BINS:
-            events = events.groupby(events["start_s"] // edges[1]).agg(
-                {"start_s": "min", "used": "mean", "preemptions": "sum"}
-            )
-        notes = [f"{count:,} here" for count in events["preemptions"]]
-        points = events["start_s"].round(4).tolist(), rounded(events["used"])
+    mean_used = mean_level(used)
+    kv_usage = [Series("KV cache", times, rounded(mean_used))]
+    if len(rows := np.flatnonzero(steps["preemptions"])):
+        # With replicas, the curve is that of all of them together.
+        used = np.interp(start[rows], _middles(edges), mean_used) if "replica" in steps else used[rows]
+        groups = start[rows] // edges[1] if len(rows) > _BINS else rows
+        firsts = np.flatnonzero(np.diff(groups, prepend=-np.inf))
+        notes = [f"{count:,} here" for count in np.add.reduceat(steps["preemptions"][rows], firsts)]
+        heights = np.add.reduceat(used, firsts) / np.diff(firsts, append=len(rows))
+        points = start[rows[firsts]].round(4).tolist(), rounded(heights)
         kv_usage.append(Series("preemptions", *points, RED, "markers", "x", notes=notes))
     return counts, kv_usage
 
 
-def _from_scraped_metrics(samples: pd.DataFrame | None, bin_s: float) -> tuple[list[Series], list[Series]]:
+def _from_scraped_metrics(samples: Columns | None, bin_s: float) -> tuple[list[Series], list[Series]]:
     if samples is None:
         return [], []
-    by_time = samples.groupby([samples["time_s"] // bin_s * bin_s, "replica"]).mean().groupby(level=0)
-    counts, kv_usage = [], []
-    for style, name in enumerate(("running", "waiting"), 1):
-        if name in samples:
-            total = by_time[name].sum()
-            counts.append(Series(f"{name}, by the server", rounded(total.index), rounded(total), style))
-    if "kv_usage" in samples:
-        usage = by_time["kv_usage"].mean()
-        kv_usage.append(Series("KV cache", rounded(usage.index), rounded(usage * 100)))
-    return counts, kv_usage
+    times, bins = np.unique(samples["time_s"] // bin_s * bin_s, return_inverse=True)
+    cells = bins, samples["replica"].astype(int)
+
+    def by_replica(name: str) -> tuple[Floats, Floats]:
+        """In each bin, the sum of the replicas' means, and how many replicas have one."""
+        sums, sizes = np.zeros((2, len(times), cells[1].max() + 1))
+        np.add.at(sums, cells, np.nan_to_num(samples[name]))
+        np.add.at(sizes, cells, ~np.isnan(samples[name]))
+        return (sums / np.maximum(sizes, 1)).sum(axis=1), (sizes > 0).sum(axis=1)
+
+    counts = [
+        Series(f"{name}, by the server", rounded(times), rounded(by_replica(name)[0]), style)
+        for style, name in enumerate(("running", "waiting"), 1)
+        if name in samples
+    ]
+    if "kv_usage" not in samples:
+        return counts, []
+    total, replicas = by_replica("kv_usage")
+    return counts, [Series("KV cache", rounded(times), rounded(100 * total / np.where(replicas, replicas, np.nan)))]
 
 
 def _middles(edges: Floats) -> Floats:
     return np.asarray((edges[1:] + edges[:-1]) / 2)
 
 
-def _mean_level(start: pd.Series, end: pd.Series, height: "pd.Series | int", edges: Floats) -> Floats:
-    """The time-weighted mean, in each bin, of the summed heights of the intervals."""
-    spans = np.array(np.broadcast_arrays(start, end, height), float)
-    starts, ends, heights = spans[:, ~np.isnan(spans).any(axis=0)]
-    if not len(starts):
-        return np.zeros(len(edges) - 1)
-    times, changes = np.concatenate([starts, ends]), np.concatenate([heights, -heights])
-    order = np.argsort(times, kind="stable")
-    area = np.concatenate([[0], np.cumsum(np.cumsum(changes[order])[:-1] * np.diff(times[order]))])
-    return np.asarray(np.diff(np.interp(edges, times[order], area)) / np.diff(edges)).round(3)
+def _mean_level(starts: Floats, ends: Floats, edges: Floats) -> Callable[[Floats], Floats]:
+    """From the intervals' heights, it gives the time-weighted mean of their sum in each bin."""
+
+    def place(times: Floats) -> tuple[Ints, Floats]:
+        """Each time's bin, and the fraction of that bin which comes after it."""
+        positions = (times / edges[1]).clip(0, len(edges) - 1)
+        bins = positions.astype(int)
+        return bins, bins + 1 - positions
+
+    def rise(heights: Floats, bins: Ints, fractions: Floats) -> Floats:
+        whole = np.bincount(bins, heights, len(edges))
+        return whole.cumsum() - whole + np.bincount(bins, heights * fractions, len(edges))
+
+    up, down = place(starts), place(ends)
+    return lambda heights: (rise(heights, *up) - rise(heights, *down))[:-1].round(3) + 0.0  # never -0.0

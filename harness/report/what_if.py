@@ -7,7 +7,6 @@ the rules of analysis/slo.py, so that the page only has to count.
 import math
 
 import numpy as np
-import pandas as pd
 from msgspec import Struct
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
@@ -17,6 +16,7 @@ from cbench.harness.formatting import milliseconds
 from cbench.harness.metrics import LATENCIES, REQUEST_LIMITS
 from cbench.harness.report.page import PackedArray, pack_array
 from cbench.harness.report.run_overview import limit_label
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import ClassInfo
 from cbench.harness.results.summary import ClassSlo, Summary
 
@@ -49,10 +49,10 @@ class WhatIf(Struct):
 
 
 def what_if(metrics: RequestMetrics, summary: Summary) -> WhatIf:
-    def verdicts_at(limit_s: float) -> pd.DataFrame:
+    def verdicts_at(limit_s: float) -> Columns:
         slo = ClassInfo(limits_s=dict.fromkeys(REQUEST_LIMITS, limit_s))
         verdicts = check_requests(metrics.timings, metrics.outcomes, [slo], np.zeros(len(metrics.table), np.int64))
-        return pd.DataFrame({"counted": verdicts.counted, "attained": verdicts.attained, "good": verdicts.good})
+        return Columns.of({"counted": verdicts.counted, "attained": verdicts.attained, "good": verdicts.good})
 
     counts = verdicts_at(math.inf).assign(counted_if_over=verdicts_at(-1.0)["counted"])
     latencies = {name: latency_so_far(name, metrics.timings, metrics.outcomes) for name in REQUEST_LIMITS}
@@ -61,13 +61,11 @@ def what_if(metrics: RequestMetrics, summary: Summary) -> WhatIf:
         rows = metrics.where("class", name)
         if rows.any():
             in_class = {latency: values[rows] for latency, values in latencies.items()}
-            classes.append(_class_data(name, info, summary.classes[name].slo, in_class, counts[rows]))
+            classes.append(_class_data(name, info, summary.classes[name].slo, in_class, counts.take(rows)))
     return WhatIf(classes, metrics.goodput_span_s or math.inf)
 
 
-def _class_data(
-    name: str, info: ClassInfo, slo: ClassSlo, latencies: dict[str, Floats], counts: pd.DataFrame
-) -> ClassData:
+def _class_data(name: str, info: ClassInfo, slo: ClassSlo, latencies: dict[str, Floats], counts: Columns) -> ClassData:
     sliders, passes_from = [], {}
     for latency in LATENCIES:
         on_percentiles = [limit for limit in info.percentile_limits if limit.latency == latency]
@@ -85,15 +83,16 @@ def _class_data(
             first = len(stops) - 1 if is_infinite else int(np.searchsorted(stops + TOLERANCE_S, value_s))
             first = min(first, place) if result.met else max(first, place + 1)  # value_ms is rounded
             sliders.append(Slider(limit_label(limit.name), latency, labels, place, first))
-    rows = counts.groupby([*passes_from.values()] or np.zeros(len(counts))).sum()
+    keys = np.zeros(len(counts), int)
+    for places in passes_from.values():
+        keys = keys * (places.max() + 1) + places
+    _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
     return ClassData(
         name=name,
         target=info.attainment or _DEFAULT_TARGET,
         sliders=sliders,
-        passes_from={
-            key: pack_array(rows.index.get_level_values(i).to_numpy(), "uint8") for i, key in enumerate(passes_from)
-        },
-        counts={key: pack_array(rows[key].to_numpy(), "uint32") for key in rows},
+        passes_from={key: pack_array(places[firsts], "uint8") for key, places in passes_from.items()},
+        counts={key: pack_array(np.bincount(rows, counts[key]), "uint32") for key in counts.names},
     )
 
 

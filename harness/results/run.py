@@ -1,69 +1,71 @@
 """A run in memory, read from its Parquet files or from its journal."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import msgspec
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
+from msgspec.structs import astuple
+from numpy.typing import NDArray
 
-from cbench.harness.arrays import Floats, Ints
+from cbench.harness.arrays import Floats, Ints, Mask, encode_texts
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
 from cbench.harness.results import folder as files
-from cbench.harness.results.folder import RunInfo, read_info, replacing
+from cbench.harness.results import parquet
+from cbench.harness.results.arrow import from_arrow
+from cbench.harness.results.columns import Columns, concatenate
+from cbench.harness.results.folder import RunInfo, read_info
 from cbench.harness.results.journal import JournalReader, is_being_written
 from cbench.harness.results.records import Record, RecordBatch, ServerStats
 
-_TEXT, _INT, _TIME = pa.string(), pa.int64(), pa.float64()
-_RECORD_COLUMNS = {
-    "outcome": _TEXT,
-    "error": _TEXT,
-    "scheduled_s": _TIME,
-    "sent_s": _TIME,
-    "prompt_tokens": _INT,
-    "output_tokens": _INT,
-    "reply_digest": _TEXT,
-    "index": _INT,
-    "turn": _INT,
-    "due_s": _TIME,
-    "begun_s": _TIME,
-    "first_answer_s": _TIME,
-    "ended_s": _TIME,
-    "asked_prompt_tokens": _INT,
-    "asked_output_tokens": _INT,
-    "counted_by": _TEXT,
-    "finish_reason": _TEXT,
-    "code": _TEXT,
-    "request_id": _TEXT,
-    "replica": _INT,
-    "buffered": pa.bool_(),
-    "resent": pa.bool_(),
-    "hidden_reasoning_tokens": _INT,
-    "session": _INT,
-    "session_turns": _INT,
+# Each column's kind in requests.parquet. `int | None` is a float in memory, so that NaN can stand for null.
+_COUNT = int | None
+_RECORD_COLUMNS: dict[str, Any] = {
+    "outcome": str,
+    "error": str,
+    "scheduled_s": float,
+    "sent_s": float,
+    "prompt_tokens": _COUNT,
+    "output_tokens": int,
+    "reply_digest": str,
+    "index": int,
+    "turn": int,
+    "due_s": float,
+    "begun_s": float,
+    "first_answer_s": float,
+    "ended_s": float,
+    "asked_prompt_tokens": _COUNT,
+    "asked_output_tokens": int,
+    "counted_by": str,
+    "finish_reason": str,
+    "code": str,
+    "request_id": str,
+    "replica": int,
+    "buffered": bool,
+    "resent": bool,
+    "hidden_reasoning_tokens": int,
+    "session": _COUNT,
+    "session_turns": _COUNT,
 }
-_DEFAULTS_FOR_0_1 = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0}
-_SESSION_COLUMNS = ("session", "session_turns")
-_PREEMPTION_COLUMNS = dict.fromkeys(("preempted_at_s", "resumed_at_s"), pa.list_(_TIME))
-_SERVER_COLUMNS = {
-    name: _TIME if name.endswith("_s") else _INT
+_SERVER_COLUMNS: dict[str, Any] = {
+    name: list if name.endswith("_at_s") else float if name.endswith("_s") else _COUNT
     for name in ServerStats.__struct_fields__
-    if name not in _PREEMPTION_COLUMNS
 }
+_KINDS = {"class": str} | _RECORD_COLUMNS | _SERVER_COLUMNS
+_DTYPES = {str: object, list: object, _COUNT: float}
+_ADDED_AFTER_0_1: dict[str, Any] = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0}
+_ADDED_AFTER_0_1 |= dict.fromkeys(("preempted_at_s", "resumed_at_s", "session", "session_turns"))
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
-_ROW_GROUP_SIZE = 1 << 16  # events or steps; it bounds the memory that writing takes
 _RECORDS_PER_TABLE = 2000  # bounds the memory that reading takes
-_ENCODINGS = {_TIME: "BYTE_STREAM_SPLIT", _INT: "DELTA_BINARY_PACKED"}  # these compress better than dictionaries
+_NO_STATS = ServerStats()
 _KILLED = "the run was killed, and its records were recovered from the journal"
 _RESULTS_NOT_WRITTEN = "the run ended without writing its results, as on a full disk; its records were recovered"
 
@@ -99,22 +101,25 @@ class _EventBuffer:
             self._tokens.frombytes(record.event_tokens)
             self._starts.append(len(self._times))
 
-    def take(self, order: list[int]) -> Events:
+    def take(self, order: Ints) -> Events:
         """Empties the buffer."""
-        spans = [slice(*self._starts[row : row + 2]) for row in order]
-        times, tokens = (b"".join(map(memoryview(part).__getitem__, spans)) for part in (self._times, self._tokens))
-        self._times, self._tokens, self._starts = array("d"), array("i"), [0]
-        starts = np.cumsum([0, *(span.stop - span.start for span in spans)])
-        return Events(np.frombuffer(times), np.frombuffer(tokens, np.int32), starts)
+        starts = np.array(self._starts)
+        spans = list(map(slice, starts[order].tolist(), starts[order + 1].tolist()))
+        tokens, self._tokens = b"".join(map(memoryview(self._tokens).__getitem__, spans)), array("i")
+        times, self._times = b"".join(map(memoryview(self._times).__getitem__, spans)), array("d")
+        self._starts = [0]
+        return Events(
+            np.frombuffer(times), np.frombuffer(tokens, np.int32), np.append(0, np.diff(starts)[order].cumsum())
+        )
 
 
 @dataclass(frozen=True)
 class Run:
     info: RunInfo
-    requests: pd.DataFrame  # in order of arrival
+    requests: Columns  # in order of arrival
     events: Events
-    steps: pd.DataFrame | None = None
-    samples: pd.DataFrame | None = None  # the server's scraped metrics
+    steps: Columns | None = None
+    samples: Columns | None = None  # the server's scraped metrics
     keep_journal: bool = False  # it is damaged, and may hold more than could be read
 
 
@@ -153,140 +158,146 @@ def _describe_damage(journal: JournalReader, info: RunInfo, num_records: int) ->
 
 def _read_parquet(folder: Path, info: RunInfo) -> Run:
     try:
-        table = pq.read_table(folder / files.REQUESTS)
+        table = parquet.read_table(folder / files.REQUESTS)
         steps, samples = (
-            pd.read_parquet(path) if path.exists() else None for path in (folder / files.STEPS, folder / files.SAMPLES)
+            parquet.as_columns(parquet.read_table(path)) if path.exists() else None
+            for path in (folder / files.STEPS, folder / files.SAMPLES)
         )
         times, tokens = (table[name].combine_chunks() for name in _EVENT_COLUMNS)
-        starts = np.concatenate([[0], pc.list_value_length(times).to_numpy().cumsum()]).astype(np.int64)
-        events = Events(times.flatten().to_numpy(), tokens.flatten().to_numpy(), starts)
-        return Run(info, _frame(table.drop_columns(list(_EVENT_COLUMNS))), events, steps, samples)
+        events = Events(from_arrow(times.values), from_arrow(tokens.values), from_arrow(times.offsets).astype(int))
+        columns = {name: from_arrow(table[name]) for name in table.column_names if name not in _EVENT_COLUMNS}
+        columns |= {name: np.full(len(table), value) for name, value in _ADDED_AFTER_0_1.items() if name not in columns}
+        columns |= {name: columns[name].astype(_DTYPES.get(kind, kind), copy=False) for name, kind in _KINDS.items()}
     except (OSError, KeyError, pa.ArrowException) as error:
         raise BadInput(f"the records in {folder} are missing or damaged: {error}") from error
+    return Run(info, Columns.of(columns), events, steps, samples)
+
+
+class RunBuilder:
+    """Gathers a run's batches into columns."""
+
+    def __init__(self) -> None:
+        self._tables: list[dict[str, NDArray[Any]]] = []
+        self._steps: list[Columns] = []
+        self._samples: list[dict[str, float]] = []
+        self._loop_lags_s: list[float] = []
+        self._in_flight: dict[tuple[str, int, int], Record] = {}
+        self._abandoned: dict[str, ServerStats] = {}
+        self._pending: list[Record] = []
+        self._events = _EventBuffer()
+        self._now_s = 0.0
+
+    def add(self, batch: RecordBatch) -> None:
+        for record in batch.begun:
+            self._in_flight[record.traffic_class, record.index, record.turn] = record
+        for record in batch.records if self._in_flight else ():
+            self._in_flight.pop((record.traffic_class, record.index, record.turn), None)
+        self._pending += batch.records
+        if len(self._pending) > _RECORDS_PER_TABLE:
+            self._add_pending()
+        self._steps += batch_steps(batch)
+        self._samples += batch.samples
+        if batch.discard_engine_data:
+            self._steps, self._samples = [], []
+        self._loop_lags_s += batch.loop_lag_s
+        self._abandoned |= batch.abandoned
+        self._now_s = max(self._now_s, batch.now_s)
+
+    def finish(self, info: RunInfo) -> Run:
+        """Also sets the end time and the client's loop lag in `info`."""
+        info.ended_s = self._now_s
+        if self._loop_lags_s:
+            lags_ms = np.percentile(self._loop_lags_s, [50, 95, 99, 100]) * 1e3
+            info.loop_lag_ms = dict(zip(("p50", "p95", "p99", "max"), lags_ms.tolist(), strict=True))
+        self._pending += self._in_flight.values()
+        self._add_pending()
+        columns = {name: np.concatenate([table.pop(name) for table in self._tables]) for name in _KINDS}
+        self._add_abandoned(columns)
+        names, class_ids = encode_texts(columns["class"])
+        order = np.lexsort([class_ids, columns["index"], columns["scheduled_s"]])
+        is_declared = np.array([name in info.classes for name in names], bool)  # a damaged journal may garble a name
+        order = order[is_declared[class_ids[order]]]
+        events = self._events.take(order)
+        requests = (
+            Columns.of(columns)
+            .take(order)
+            .assign(
+                id=np.arange(len(order)),
+                first_token_s=events.at(events.times, events.starts[:-1]),
+                last_token_s=events.at(events.times, events.starts[1:] - 1),
+            )
+        )
+        steps = _step_log(self._steps) if self._steps else None
+        return Run(info, requests, events, steps, _sample_log(self._samples) if self._samples else None)
+
+    def _add_pending(self) -> None:
+        records, self._pending = self._pending, []
+        self._events.add(records)
+        fields = _by_field(Record, records)
+        fields |= _by_field(ServerStats, [stats or _NO_STATS for stats in fields["server_stats"]])
+        fields["class"] = fields["traffic_class"]
+        self._tables.append({name: _column(fields[name], kind) for name, kind in _KINDS.items()})
+
+    def _add_abandoned(self, columns: dict[str, NDArray[Any]]) -> None:
+        ids = columns["request_id"].tolist() if self._abandoned else []
+        rows = [row for row, request_id in enumerate(ids) if request_id in self._abandoned]
+        for name, values in _by_field(ServerStats, [self._abandoned[ids[row]] for row in rows]).items():
+            columns[name][rows] = _column(values, _KINDS[name])
 
 
 def run_from_batches(info: RunInfo, batches: Iterable[RecordBatch]) -> Run:
-    """Also sets the end time and the client's loop lag in `info`."""
-    tables, steps, samples, loop_lags = [], [], list[dict[str, float]](), list[float]()
-    in_flight: dict[tuple[str, int, int], Record] = {}
-    abandoned: dict[str, ServerStats] = {}
-    pending: list[Record] = []
-    events = _EventBuffer()
-    now_s = 0.0
+    builder = RunBuilder()
     for batch in batches:
-        for record in batch.begun:
-            in_flight[record.traffic_class, record.index, record.turn] = record
-        for record in batch.records:
-            in_flight.pop((record.traffic_class, record.index, record.turn), None)
-        pending += batch.records
-        if len(pending) > _RECORDS_PER_TABLE:
-            tables.append(_table(pending, events))
-            pending = []
-        if batch.steps:
-            steps.append(pa.table(batch.steps))
-        if batch.step_table:
-            steps.append(pa.ipc.open_stream(batch.step_table).read_all())
-        samples += batch.samples
-        if batch.discard_engine_data:
-            steps, samples = [], []
-        loop_lags += batch.loop_lag_s
-        abandoned |= batch.abandoned
-        now_s = max(now_s, batch.now_s)
-    requests = _frame(pa.concat_tables([*tables, _table([*pending, *in_flight.values()], events)]))
-    for row, request_id in requests["request_id"][requests["request_id"].isin(abandoned)].items():
-        stats = abandoned[request_id]
-        requests.loc[row, list(_SERVER_COLUMNS)] = np.array([getattr(stats, name) for name in _SERVER_COLUMNS], float)
-        for name in _PREEMPTION_COLUMNS:
-            requests.at[row, name] = list(getattr(stats, name)) or None
-    requests = requests[requests["class"].isin(info.classes)]  # a journal with no checksums may garble a name
-    requests = requests.sort_values(["scheduled_s", "index", "class"])
-    ordered = events.take(requests.index.tolist())
-    requests = requests.reset_index(drop=True)
-    requests["id"] = np.arange(len(requests))
-    requests["first_token_s"] = ordered.at(ordered.times, ordered.starts[:-1])
-    requests["last_token_s"] = ordered.at(ordered.times, ordered.starts[1:] - 1)
-
-    info.ended_s = now_s
-    if loop_lags:
-        lags_ms = np.percentile(loop_lags, [50, 95, 99, 100]) * 1e3
-        info.loop_lag_ms = dict(zip(("p50", "p95", "p99", "max"), lags_ms.tolist(), strict=True))
-    step_frame = _step_frame(steps) if steps else None
-    return Run(info, requests, ordered, step_frame, pd.DataFrame(samples) if samples else None)
+        builder.add(batch)
+    return builder.finish(info)
 
 
-def _step_frame(tables: list[pa.Table]) -> pd.DataFrame:
-    """It empties `tables`, so that the steps are not held twice."""
-    table = pa.concat_tables(tables, promote_options="permissive")
-    tables.clear()
-    for index, field in enumerate(table.schema):
-        if pa.types.is_run_end_encoded(field.type):
-            table = table.set_column(index, field.name, pc.run_end_decode(table[index].combine_chunks()))
-    steps = table.to_pandas(split_blocks=True, self_destruct=True)
-    pa.default_memory_pool().release_unused()
+def batch_steps(batch: RecordBatch) -> list[Columns]:
+    """The steps of a batch, in whichever form it has them."""
+    if batch.step_table:
+        return [parquet.as_columns(part) for part in pa.ipc.open_stream(batch.step_table)]
+    columns = {name: np.array(values, object if name == "blocked_by" else None) for name, values in batch.steps.items()}
+    return [Columns.of(columns)] if columns else []
+
+
+def _by_field(kind: type[msgspec.Struct], structs: Sequence[msgspec.Struct]) -> dict[str, Sequence[Any]]:
+    columns = zip(*map(astuple, structs), strict=True) if structs else [()] * len(kind.__struct_fields__)
+    return dict(zip(kind.__struct_fields__, columns, strict=True))
+
+
+def _column(values: Sequence[Any], kind: Any) -> NDArray[Any]:
+    if kind is list:
+        return np.fromiter((np.array(times) if times else None for times in values), object, len(values))
+    return np.array(values, _DTYPES.get(kind, kind))
+
+
+def _step_log(parts: list[Columns]) -> Columns:
+    names = mode(part.names for part in parts)  # a damaged journal may garble a name
+    steps = concatenate([part for part in parts if part.names == names])
     if "replica" in steps:  # a simulated replica may hand in its steps late
-        steps = steps.sort_values(["start_s", "replica"], ignore_index=True)
-    if steps["start_s"].iloc[0] < 0:  # leave out the warm-up
-        steps = steps[steps["start_s"] + steps["duration_s"] > 0].reset_index(drop=True)
+        steps = steps.take(np.lexsort([steps["replica"], steps["start_s"]]))
+    if len(steps) and steps["start_s"][0] < 0:  # leave out the warm-up
+        steps = steps.take(steps["start_s"] + steps["duration_s"] > 0)
     return steps
 
 
-def _table(records: list[Record], events: _EventBuffer) -> pa.Table:
-    events.add(records)
-    columns = {"class": pa.array([record.traffic_class for record in records], _TEXT)}
-    for name, kind in _RECORD_COLUMNS.items():
-        columns[name] = pa.array([getattr(record, name) for record in records], kind)
-    for name, kind in _SERVER_COLUMNS.items():
-        columns[name] = pa.array(
-            [record.server_stats and getattr(record.server_stats, name) for record in records], kind
-        )
-    for name, kind in _PREEMPTION_COLUMNS.items():
-        columns[name] = pa.array([getattr(record.server_stats, name, None) or None for record in records], kind)
-    return pa.table(columns)
+def _sample_log(samples: Sequence[Mapping[str, float]]) -> Columns:
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    return Columns.of({name: np.array([sample.get(name, np.nan) for sample in samples], float) for name in names})
 
 
-def _frame(table: pa.Table) -> pd.DataFrame:
-    """Counts that may be unknown are floats here, so that NaN can stand for null."""
-    frame = table.to_pandas()
-    for name, default in (dict.fromkeys((*_PREEMPTION_COLUMNS, *_SESSION_COLUMNS)) | _DEFAULTS_FOR_0_1).items():
-        if name not in frame:  # cbench 0.1 did not record them
-            frame[name] = default
-    return frame.astype(
-        dict.fromkeys([*_SERVER_COLUMNS, *_SESSION_COLUMNS, "prompt_tokens", "asked_prompt_tokens"], float)
-    )
-
-
-def write_records(folder: Path, run: Run, good: pd.Series) -> None:
-    """Replaces the journal with Parquet files."""
-    frame, events = run.requests.assign(good=good), run.events
-    names = [*_FIRST_COLUMNS, *(name for name in frame if name not in _FIRST_COLUMNS)]
-    kinds = _RECORD_COLUMNS | _SERVER_COLUMNS | _PREEMPTION_COLUMNS | {"id": _INT, "class": _TEXT, "good": pa.bool_()}
-    scalars = pa.table({name: pa.array(frame[name], kinds.get(name, _TIME), from_pandas=True) for name in names})
-
-    def row_group(first: int, end: int) -> pa.Table:
-        table, starts = scalars[first:end], events.starts[first : end + 1]
-        for name, values in zip(_EVENT_COLUMNS, (events.times, events.tokens), strict=True):
-            lists = pa.ListArray.from_arrays((starts - starts[0]).astype(np.int32), values[starts[0] : starts[-1]])
-            table = table.append_column(name, lists)
-        return table
-
-    edges = sorted(
-        {0, *np.searchsorted(events.starts, range(0, events.starts[-1], _ROW_GROUP_SIZE)).tolist(), len(frame)}
-    )
-    for name, extra in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
-        if extra is not None:
-            table = pa.Table.from_pandas(extra, preserve_index=False, nthreads=1)
-            with replacing(folder / name) as path, _parquet_writer(path, table.schema) as out:
-                out.write_table(table, _ROW_GROUP_SIZE)
+def write_records(folder: Path, run: Run, good: Mask, has_slo: Mask) -> None:
+    """Replaces the journal with Parquet files. `good` is null for a request with no SLO."""
+    for name, log in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
+        if log is not None:
+            parquet.write_log(folder / name, log)
     files.write_json(folder / files.INFO, run.info)
+    requests = run.requests.assign(good=np.where(has_slo, good, np.nan))
+    kinds = {name: int if kind == _COUNT else kind for name, kind in _KINDS.items()} | {"good": bool}
+    names = dict.fromkeys([*_FIRST_COLUMNS, *requests.names])
+    table = pa.table({name: parquet.stored_array(requests[name], kinds.get(name, float)) for name in names})
+    lists = dict(zip(_EVENT_COLUMNS, (run.events.times, run.events.tokens), strict=True))
     # Written last, so that where requests.parquet exists, the other files are whole.
-    with replacing(folder / files.REQUESTS) as path, _parquet_writer(path, row_group(0, 0).schema) as out:
-        for first, end in pairwise(edges):
-            out.write_table(row_group(first, end))
+    parquet.write_with_lists(folder / files.REQUESTS, table, run.events.starts, lists)
     if not run.keep_journal:
         (folder / files.JOURNAL).unlink(missing_ok=True)
-
-
-def _parquet_writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
-    types = {f.name: f.type for f in schema} | {"event_times_s.list.element": _TIME}
-    encodings = {name: _ENCODINGS[kind] for name, kind in types.items() if kind in _ENCODINGS}
-    return pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False, column_encoding=encodings)

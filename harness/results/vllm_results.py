@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from cbench.harness.arrays import Floats
+from cbench.harness.arrays import Floats, fill_unknown, is_given
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
 from cbench.harness.results.config import Contract, RunConfig, TargetConfig
@@ -127,9 +127,9 @@ def _record(result: _Result, index: int, start: float) -> Record:
 def vllm_metrics(run: Run, names: Sequence[str], percentiles: Sequence[float], *, detailed: bool) -> dict[str, object]:
     """The measured part of vLLM's result, by vLLM's definitions: latencies count from the send."""
     requests, events = run.requests, run.events
-    ok = (requests["outcome"] == "ok").to_numpy() & (events.counts > 0)
-    sent, scheduled = requests["sent_s"].to_numpy(float), requests["scheduled_s"].to_numpy(float)
-    inputs = requests["prompt_tokens"].fillna(requests["asked_prompt_tokens"]).fillna(0).to_numpy(int)
+    ok = (requests["outcome"] == "ok") & (events.counts > 0)
+    sent, scheduled = requests["sent_s"], requests["scheduled_s"]
+    inputs = np.nan_to_num(fill_unknown(requests["prompt_tokens"], requests["asked_prompt_tokens"])).astype(int)
     outputs = np.where(ok, requests["output_tokens"], 0)
     ttft, e2el = (np.where(ok, requests[column] - sent, 0.0) for column in ("first_token_s", "last_token_s"))
     tpot = (e2el - ttft) / np.maximum(outputs - 1, 1)
@@ -148,9 +148,9 @@ def vllm_metrics(run: Run, names: Sequence[str], percentiles: Sequence[float], *
     for class_name, info in run.info.classes.items():
         for name, values in (("ttft", ttft), ("tpot", tpot), ("e2e", e2el)):
             if name in info.limits_s:
-                good &= (requests["class"] != class_name).to_numpy() | (values <= info.limits_s[name])
+                good &= (requests["class"] != class_name) | (values <= info.limits_s[name])
                 has_limits = True
-    duration = max(float(np.nanmax(requests["ended_s"].to_numpy(float), initial=0)), 1e-9)
+    duration = max(float(np.nanmax(requests["ended_s"], initial=0)), 1e-9)
     total_input, total_output = int(inputs[ok].sum()), int(outputs.sum())
     result: dict[str, object] = {
         "duration": duration,
@@ -174,7 +174,9 @@ def vllm_metrics(run: Run, names: Sequence[str], percentiles: Sequence[float], *
             "latencies": e2el.tolist(),
             "start_times": np.where(np.isnan(sent), scheduled, sent).tolist(),
             "queue_times": queued.tolist(),
-            "errors": requests["error"].fillna(requests["outcome"].astype(str)).mask(ok, "").tolist(),
+            "errors": np.where(
+                ok, "", np.where(is_given(requests["error"]), requests["error"], requests["outcome"])
+            ).tolist(),
         }
     for name in names:
         values_ms = samples[name] * 1e3 if len(samples[name]) else np.zeros(1)

@@ -25,7 +25,11 @@ def rebuild_run(folder: Path, *, standalone: bool = False) -> Summary:
 def write_run(folder: Path, metrics: RequestMetrics, *, with_records: bool, standalone: bool = False) -> Summary:
     """Compression releases the GIL, so the records are written beside the analysis."""
     with ThreadPoolExecutor(1) as background:
-        written = background.submit(write_records, folder, metrics.run, metrics.good) if with_records else None
+        written = (
+            background.submit(write_records, folder, metrics.run, metrics.verdicts.good, metrics.verdicts.has_slo)
+            if with_records
+            else None
+        )
         if not metrics.run.info.study:
             background.submit(packed_plotly)
         summary = summarize(metrics)

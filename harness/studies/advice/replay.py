@@ -8,7 +8,6 @@ from threading import Event
 
 import msgspec
 import numpy as np
-import pandas as pd
 
 from cbench.engine.core.config import TIME_OPTIONS, EngineOptions
 from cbench.engine.core.outputs import Step
@@ -18,6 +17,8 @@ from cbench.engine.sim.machine import Machine, find_machine, profile_machine
 from cbench.harness.analysis.objectives import objectives
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.steady_state import latency_growth, queue_growth, steady_window
+from cbench.harness.arrays import known
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.config import Setting
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.results.run import Run, run_from_batches
@@ -68,7 +69,7 @@ def fit_profile(runs: Sequence[Run]) -> Profile:
     target = runs[0].info.config.target
     assert target.engine
     steps = []
-    for frame in (run.steps for run in runs if run.steps is not None):
+    for frame in (run.steps.to_pandas() for run in runs if run.steps is not None):
         frame = frame[frame["duration_s"] > 0].head(_MAX_FITTED_STEPS // len(runs))
         frame = frame.assign(prefill_tokens=frame["prefill_tokens"] + frame["padding_tokens"])
         steps += [Step(*row) for row in frame[list(Step.__struct_fields__)].itertuples(index=False)]
@@ -93,8 +94,8 @@ def fit_profile(runs: Sequence[Run]) -> Profile:
 def _http_s(run: Run) -> float:
     """Twice the usual time from the end of a step until the client has its token."""
     assert run.steps is not None
-    ends = (run.steps["start_s"] + run.steps["duration_s"]).to_numpy()
-    times = run.requests["first_token_s"].dropna().to_numpy()
+    ends = run.steps["start_s"] + run.steps["duration_s"]
+    times = known(run.requests["first_token_s"])
     lags = times - ends[np.searchsorted((ends[:-1] + ends[1:]) / 2, times)]  # from the nearest end
     return float(np.clip(2 * np.median(lags), 0, _MAX_HTTP_S)) if len(lags) else 0.0
 
@@ -119,7 +120,7 @@ def judge(metrics: RequestMetrics) -> Replay | None:
     if not found:
         return None
     if steps is None or not len(steps):  # every request was rejected
-        steps = pd.DataFrame([msgspec.structs.asdict(Step())])
+        steps = Columns.of({name: np.array([value]) for name, value in msgspec.structs.asdict(Step()).items()})
     missed = [objective for objective in found if not objective.met]
     scales = [objective.slo_scale for objective in found]
     exceeded = {name for name, rows in metrics.verdicts.exceeded.items() if rows.any()}
@@ -133,7 +134,7 @@ def judge(metrics: RequestMetrics) -> Replay | None:
         ),
         slo_scale=max(scales) if np.isfinite(scales).all() else math.inf,
         exceeded=exceeded | {o.percentile_limit.latency for o in missed if o.percentile_limit},
-        blockers=set(steps["blocked_by"].unique()),
+        blockers=set(steps["blocked_by"].tolist()),
         peak_running=int(steps["running"].max()),
         peak_step_tokens=int((steps["prefill_tokens"] + steps["decode_tokens"]).max()),
         peak_kv_tokens=int(steps["kv_used_tokens"].max()),

@@ -87,7 +87,7 @@ class _Side:
     def __init__(self, name: str) -> None:
         self.name, self.paths = name, list(_run_paths(name))
         runs = [run for path in self.paths for run in (read_vllm_results(path) if path.is_file() else [read_run(path)])]
-        if any(run.requests.empty for run in runs):
+        if any(not run.requests for run in runs):
             raise BadInput(f"{name} has a run with no requests, so there is nothing to compare")
         if any(run.info.classes.keys() != runs[0].info.classes.keys() for run in runs):
             raise BadInput(f"the runs of {name} have different classes, so they are not repeats of one workload")

@@ -196,7 +196,7 @@ def _simulate(target: Simulated, spec: RunSpec, ttft_factor: float, *, steady_on
     return FleetResult(
         verdict=judge_load([metrics], steady_only=steady_only),
         limits=limit_values(metrics, window.arrivals(metrics) if window and steady_only else metrics.all_rows),
-        error=next(iter(metrics.table["error"].dropna()), None),
+        error=next(filter(None, metrics["error"]), None),
         requests=len(metrics.table),
         output_tokens_per_s=steady_state(metrics, window).output_tokens_per_s if window else 0.0,
         peak_running=0 if steps is None else int(steps["running"].max()),

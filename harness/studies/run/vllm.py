@@ -75,11 +75,11 @@ def report_like_vllm(
     saves = vllm.save_result or vllm.append_result
     if not (saves or vllm.percentile_metrics or vllm.metric_percentiles):
         return
-    from cbench.harness.results.run import read_run  # it imports pandas, which loads only after the timed part
+    from cbench.harness.results.run import read_run  # it imports pyarrow, which loads only after the timed part
     from cbench.harness.results.vllm_results import vllm_metrics
 
     run = read_run(folder)
-    if run.requests.empty:
+    if not run.requests:
         return
     metrics = vllm_metrics(run, flags.metrics, flags.percentiles, detailed=vllm.save_detailed)
     if vllm.percentile_metrics or vllm.metric_percentiles:
