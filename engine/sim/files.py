@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import yaml
 from pydantic import ValidationError
 
 from cbench.engine.core.errors import OptionError
@@ -35,6 +34,8 @@ def read_simulated(path: Path) -> Profile | GPU:
 
 
 def _load(path: Path) -> object:
+    import yaml  # a GPU that is simulated by name need not wait for it
+
     if path.stat().st_size > MAX_FILE_BYTES:
         raise OptionError(f"{path} is larger than {MAX_FILE_BYTES >> 10} KiB, so it is no cost profile or GPU file")
     is_yaml = path.suffix.lower() in (".yaml", ".yml")

@@ -7,6 +7,10 @@ from cbench.harness.client.address import Address, Api, parse_address, split_url
 from cbench.harness.client.redaction import Redactor, secrets_in_json
 from cbench.harness.errors import BadInput
 
+# The load given to one worker: about half of what `benchmarks/client.py --parts workers` finds that it can measure.
+WORKER_TOKENS_PER_S, WORKER_REQUESTS_PER_S = 25_000, 2_000
+WORKER_STREAMS = 250  # the same tokens/s, at 10 ms a token
+
 _WORKLOAD_FIELDS = ("prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
 
 

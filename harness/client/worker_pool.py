@@ -10,15 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from cbench.harness.client.driver import Job
+from cbench.harness.client.options import WORKER_REQUESTS_PER_S, WORKER_STREAMS, WORKER_TOKENS_PER_S
 from cbench.harness.client.worker import Worker
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.workload.schedule.dispatch import Shard
 from cbench.harness.workload.schedule.schedule import Schedule
-
-# The load given to one worker: about half of what `benchmarks/client.py --parts workers` finds that it can measure.
-WORKER_TOKENS_PER_S, WORKER_REQUESTS_PER_S = 25_000, 2_000
-WORKER_STREAMS = 250  # the same tokens/s, at 10 ms a token
 
 _MAX_SILENCE_S = 10.0  # a live worker reports ten times a second
 _MAX_START_S = 120

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cbench.harness.analysis.live import record_timings
-from cbench.harness.client.worker_pool import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
+from cbench.harness.client.options import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, seconds
 from cbench.harness.metrics import LATENCIES, PERCENTILE_LIMITS

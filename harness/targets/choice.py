@@ -14,7 +14,6 @@ from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import Setting
 from cbench.harness.targets.base import Log, Target
-from cbench.harness.targets.endpoint import Endpoint
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.workload.spec.workload import Workload
 
@@ -68,6 +67,8 @@ class TargetChoice:
 
                 yield Simulated(find_machine(self.simulate, self.engine(workload)))
             elif self.urls and not self.serve_cmd:
+                from cbench.harness.targets.endpoint import Endpoint
+
                 if workload.engine:
                     log("The workload's engine settings do not apply to a server at --url.")
                 yield Endpoint(self.urls, self.client, log)

@@ -10,7 +10,7 @@ Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
 class GPU(BaseModel):
     """A user's GPU file has these keys. FLOPS are dense, without sparsity; links are one way."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     name: str = Field(min_length=1)
     memory_mib: int = Field(ge=1024, le=1 << 30)  # usable memory, as nvidia-smi shows it
