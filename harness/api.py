@@ -1,8 +1,7 @@
 """The Python API, which the package `cbench` gives its public names. Heavy imports wait for the first call."""
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -128,15 +127,7 @@ def sweep(
     from cbench.harness.workload.spec.units import parse_seconds
 
     capacity_time_s = parsed("capacity_time", capacity_time, parse_seconds) if capacity_time else None
-    how = SweepOptions(
-        _as_assignments(vary),
-        by,
-        capacity_time_s,
-        repeats,
-        shortlist,
-        resume,
-        price=None if price is None else str(price),
-    )
+    how = SweepOptions(_entries(vary), by, capacity_time_s, repeats, shortlist, resume, price=price)
     return _load_study(sweep_study(_study_options(workload, options), how, Progress())[0], "sweep")
 
 
@@ -178,7 +169,7 @@ def plan(
     from cbench.harness.studies.plan.study import PlanOptions
     from cbench.harness.studies.plan.study import plan as plan_study
 
-    how = PlanOptions(_as_assignments(gpu or ()), _as_assignments(() if price is None else price), max_gpus)
+    how = PlanOptions(_entries(gpu or ()), _entries(() if price is None else price), max_gpus)
     return _load_study(plan_study(_study_options(workload, options), how, Progress())[0], "plan")
 
 
@@ -208,7 +199,7 @@ def compare(
 
     names = [os.fspath(side.folder if isinstance(side, Result | StudyResult) else side) for side in runs]
     metrics = metric.split(",") if isinstance(metric, str) else metric
-    effect, prices = _as_fraction("min_effect", min_effect), parse_prices(_as_text(price))
+    effect, prices = _as_fraction("min_effect", min_effect), parse_prices(price)
     return _load_study(compare_study(names, Path(out) if out else None, metrics, effect, prices)[0], "compare")
 
 
@@ -262,52 +253,56 @@ def _study_options(
     from cbench.harness.options.vllm_flags import VllmFlags
     from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides
 
-    given = {_KEYWORD_ALIASES.get(name, name): value for name, value in keywords.items() if value not in (None, (), [])}
+    given = {
+        _KEYWORD_ALIASES.get(name, name): value for name, value in keywords.items() if _plain(value) not in (None, [])
+    }
     inline = dict(workload) if isinstance(workload, Mapping) else None
     if workload is not None and inline is None:
         given["workload"] = workload
-    if isinstance(limits := given.get("slo"), Mapping):
-        given["slo"] = [f"{name}:{limit}" for name, limit in limits.items()]
     if isinstance(given.get("policy"), type):
         raise BadInput('policy: name the class by its file, like policy="my_policy.py:ShortestFirst"')
     out, serve_cmd = given.pop("out", None), given.pop("serve_cmd", None)
 
-    def take(group: Any) -> Any:
-        names = [option for option in fields(group) if option.name in given]
-        return group(**{option.name: _as_option(given.pop(option.name), option.type) for option in names})
+    def take(group: Any, typed: Container[str] = ()) -> Any:
+        chosen = [option for option in fields(group) if option.name in given]
+        return group(**{o.name: _as_option(given.pop(o.name), o.type, is_typed=o.name in typed) for o in chosen})
 
-    source, overrides, target = take(WorkloadFlags), take(WorkloadOverrides), take(TargetFlags)
+    source, target = take(WorkloadFlags), take(TargetFlags, typed=["extra_body"])
+    overrides = take(WorkloadOverrides, typed=WorkloadOverrides.__annotations__)
     vllm = take(VllmFlags) if takes_vllm_flags else VllmFlags()
-    settings: dict[str, Any] = {
-        name: _as_text(value) if isinstance(value, list | tuple | range | os.PathLike) else value
-        for name, value in given.items()
-    }
+    settings: dict[str, Any] = {name: _plain(value) for name, value in given.items()}
     folder = Path(str(out)) if out else None
     return StudyOptions(
         source, overrides, target, settings, folder, inline, str(serve_cmd) if serve_cmd else None, vllm
     )
 
 
-def _as_option(value: object, annotation: Any) -> object:
-    """A Python value, as the command line would have given it for an option of that type."""
+def _as_option(value: object, annotation: Any, *, is_typed: bool) -> object:
+    """A typed option's reader takes numbers, lists and mappings. Other text options are names, or imitate vLLM's."""
+    from cbench.harness.values import as_text
+
     kind = annotation.__origin__
-    if kind == list[str] | None:
-        return _as_assignments(value)
+    if kind == list[str] | None:  # a flag that can be repeated
+        return _entries(value) if is_typed else list(map(as_text, _entries(value)))
     if kind == Path | None:
         return Path(str(value.folder if isinstance(value, Result) else value))
-    return _as_text(value) if kind in (str, str | None) else value
+    return _plain(value) if is_typed or kind not in (str, str | None) else as_text(_plain(value))
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, list | tuple | range):
-        return ",".join(map(_as_text, value))
-    return json.dumps(value) if isinstance(value, bool | Mapping) else str(value)
-
-
-def _as_assignments(value: object) -> list[str]:
+def _entries(value: object) -> list[Any]:
+    """A mapping stands for a list of KEY=VALUE, and a single value for a list of one."""
     if isinstance(value, Mapping):
-        return [f"{key}={_as_text(inner)}" for key, inner in value.items()]
-    return list(map(str, value)) if isinstance(value, list | tuple) else [str(value)]
+        return [(str(key), _plain(inner)) for key, inner in value.items()]
+    return list(map(_plain, value if isinstance(value, list | tuple) else [value]))
+
+
+def _plain(value: object) -> object:
+    """Paths become their names, NumPy's numbers and arrays Python's, and a range or a tuple a list."""
+    if isinstance(value, list | tuple | range):
+        return list(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _as_fraction(name: str, value: float | str) -> float:

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Annotated, Any, cast
@@ -70,6 +72,14 @@ class TargetFlags:
     ] = None
     ray: Annotated[str | None, _client(metavar="ADDRESS", help="Run those processes on a Ray cluster.")] = None
 
+    def body_fields(self) -> dict[str, object]:
+        body: object = self.extra_body or {}
+        with suppress(ValueError, RecursionError):
+            body = json.loads(body) if isinstance(body, str) else body
+        if not isinstance(body, Mapping):
+            raise BadInput("--extra-body: write a JSON object, like '{\"temperature\": 0.7}'")
+        return dict(body)
+
     def choice(self, settings: dict[str, Setting], serve_cmd: str | None = None) -> TargetChoice:
         is_external = bool(self.url or serve_cmd)
         given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], ())]
@@ -89,7 +99,7 @@ class TargetFlags:
             headers=self.header or (),
             api_key=os.environ.get("OPENAI_API_KEY") if is_external else None,
             proxy=self.proxy,
-            extra_body=parsed("--extra-body", self.extra_body or "{}", _parse_extra_body),
+            extra_body=self.body_fields(),
             ignore_eos=self.ignore_eos,
             reset_cache=self.reset_cache,
             workers=self.workers,
@@ -110,13 +120,3 @@ class SimulationWorkers:
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="A hub name or a tokenizer.json, to count real prompts' tokens.")
     ] = None
-
-
-def _parse_extra_body(text: str) -> dict[str, object]:
-    try:
-        body = json.loads(text)
-    except (ValueError, RecursionError):
-        body = None
-    if not isinstance(body, dict):
-        raise ValueError("write a JSON object, like '{\"temperature\": 0.7}'")
-    return body

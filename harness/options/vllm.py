@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import fields, replace
+from typing import Any, cast
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
@@ -11,7 +12,7 @@ from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.vllm_flags import OTHER_DATASETS, VllmFlags
 from cbench.harness.options.workload import parsed
 from cbench.harness.tokenizer import load_tokenizer
-from cbench.harness.workload.spec.overrides import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, is_offline
+from cbench.harness.workload.spec.overrides import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, is_offline, parse_slo
 
 _DEFAULT_PROMPTS, _DEFAULT_CUSTOM_OUTPUT_LEN = 1000, 256
 _BACKEND_APIS = {"openai": "completions", "vllm": "completions", "openai-chat": "chat"}
@@ -60,7 +61,7 @@ def translate(options: StudyOptions, log: Callable[[str], None]) -> StudyOptions
     content: dict[str, object] = {"name": dataset, "requests": _DEFAULT_PROMPTS, **_load(options)}
     content |= _random_lengths(options) if dataset == "random" else _real_prompts(options, dataset)
     overrides = replace(overrides, input_len=None, output_len=None)
-    if is_offline(overrides.rate or "inf"):
+    if is_offline(overrides.rate):
         overrides = replace(overrides, rate=None)
     options = replace(options, overrides=overrides, inline_workload=content)
     return _with_server(_with_goodput(options), dataset, given)
@@ -75,7 +76,7 @@ def _load(options: StudyOptions) -> dict[str, object]:
     cap, burstiness = options.vllm.max_concurrency, options.vllm.burstiness
     if cap and options.overrides.concurrency:
         raise BadInput("--max-concurrency and --concurrency both limit requests in flight; keep one")
-    if is_offline(options.overrides.rate or "inf"):  # vLLM times a request from its send, as a closed loop does
+    if is_offline(options.overrides.rate):  # vLLM times a request from its send, as a closed loop does
         return {"arrival": {"process": "closed", "concurrency": cap} if cap else {"process": "offline"}}
     arrival: dict[str, object] = {"process": "constant" if burstiness == math.inf else "poisson", "rate": 1}
     if burstiness not in (None, 1, math.inf):
@@ -153,13 +154,17 @@ def _real_prompts(options: StudyOptions, dataset: str) -> dict[str, object]:
 
 
 def _with_goodput(options: StudyOptions) -> StudyOptions:
-    limits = [options.overrides.slo] if options.overrides.slo else []
-    for pair in (pair for value in options.vllm.goodput or () for pair in value.split()):
+    if not options.vllm.goodput:
+        return options
+    limits = dict(parse_slo(options.overrides.slo or "none") or {})
+    for pair in (pair for value in options.vllm.goodput for pair in value.split()):
         name, _, limit_ms = pair.replace("=", ":").partition(":")
         if name not in _GOODPUT_LIMITS or not limit_ms.replace(".", "", 1).isdecimal():
             raise BadInput(f"--goodput {pair}: write ttft, tpot or e2el with milliseconds, like ttft:500 tpot:50")
-        limits.append(f"{_GOODPUT_LIMITS[name]}:{limit_ms}ms")
-    return replace(options, overrides=replace(options.overrides, slo=",".join(limits) or None))
+        if _GOODPUT_LIMITS[name] in limits:
+            raise BadInput(f"--goodput {pair}: that limit is repeated; keep one")
+        limits[_GOODPUT_LIMITS[name]] = f"{limit_ms}ms"
+    return replace(options, overrides=replace(options.overrides, slo=cast(Any, limits)))
 
 
 def _with_server(options: StudyOptions, dataset: str | None, given: list[str]) -> StudyOptions:
@@ -184,10 +189,7 @@ def _with_server(options: StudyOptions, dataset: str | None, given: list[str]) -
         urls = [url.rstrip("/").removesuffix(prefix) + prefix.rstrip("/") + route for url in urls]
     sampling = {name: getattr(vllm, name) for name in _SAMPLING if name in given}
     if sampling:
-        extra_body = parsed("--extra-body", target.extra_body or "{}", json.loads)
-        target = replace(
-            target, extra_body=json.dumps(sampling | extra_body if type(extra_body) is dict else extra_body)
-        )
+        target = replace(target, extra_body=cast(Any, sampling | target.body_fields()))
     if dataset and target.ignore_eos is None:
         target = replace(target, ignore_eos=dataset == "random")
     settings = options.settings | ({"model": vllm.served_model_name} if vllm.served_model_name else {})

@@ -15,6 +15,7 @@ from cbench.harness.formatting import flag
 from cbench.harness.results.config import Setting
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.engine_options import engine_options
+from cbench.harness.values import as_text
 from cbench.harness.workload.spec.workload import Workload
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z][\w-]*)\}")
@@ -98,7 +99,7 @@ class TargetChoice:
         if name := min(set(self.settings) - named, default=None):
             raise BadInput(f"{name} has values, but --serve-cmd has no {{{name}}} to put them in")
         values = self.settings | {"port": "{port}"}
-        return [_PLACEHOLDER.sub(lambda match: str(values[match[1].replace("-", "_")]), word) for word in words]
+        return [_PLACEHOLDER.sub(lambda match: as_text(values[match[1].replace("-", "_")]), word) for word in words]
 
 
 @contextmanager

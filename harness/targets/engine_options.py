@@ -9,6 +9,7 @@ from cbench.engine.core.description import EngineDescription
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import TargetConfig
+from cbench.harness.values import is_list
 from cbench.harness.workload.spec.units import parse_seconds
 from cbench.harness.workload.spec.validation import explain
 
@@ -20,7 +21,7 @@ def engine_options(
 
     def refuse(path: str, problem: str) -> BadInput:
         name = path.partition(".")[0]
-        if "," in str(flags.get(name)) and name != "tenant_weights":
+        if is_list(flags.get(name)):
             problem += "; lists are for cbench sweep"
         return BadInput(f"{flag(name) if name in flags else f'{source}: engine.{path}'}: {problem}")
 

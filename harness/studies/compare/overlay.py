@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from cbench.harness.errors import BadInput
 from cbench.harness.report.throughput_chart import is_concurrency_sweep, per_gpu
@@ -12,14 +13,17 @@ from cbench.harness.results.studies import ComparedSweep, CompareResult, SweepRe
 from cbench.harness.running.output import write_study
 
 
-def parse_prices(text: str | None) -> list[float]:
-    """Dollars for a GPU-hour, separated by commas. Each may follow a GPU's name, as `cbench plan` takes them."""
+def parse_prices(given: str | float | Sequence[float] | None) -> list[float]:
+    """Dollars for a GPU-hour. In text, commas separate them, and each may follow a GPU's name, as in `cbench plan`."""
+    parts: Any = given if isinstance(given, Sequence) else [] if given is None else [given]
+    if given and isinstance(given, str):
+        parts = [part.rpartition("=")[2].strip().removeprefix("$") for part in given.split(",")]
     try:
-        prices = [float(part.rpartition("=")[2].strip().removeprefix("$")) for part in text.split(",")] if text else []
-    except ValueError:
+        prices = list(map(float, parts))
+    except (ValueError, TypeError):
         prices = [math.nan]
     if not all(0 < price < math.inf for price in prices):
-        raise BadInput(f"--price {text}: write the dollars that a GPU costs for an hour, like --price 2.5")
+        raise BadInput(f"--price {given}: write the dollars that a GPU costs for an hour, like --price 2.5")
     return prices
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,8 +18,8 @@ from cbench.harness.formatting import as_flags, flag
 from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
 from cbench.harness.search.space import useful_policies
-from cbench.harness.studies.sweep.grid import Axes, split_list
 from cbench.harness.targets.engine_options import engine_options
+from cbench.harness.values import Assignment, as_text, is_list, split_list
 from cbench.harness.workload.spec.workload import Workload
 
 Settings = dict[str, Setting]
@@ -69,10 +69,11 @@ class ReplicaType:
         return round(replicas * self.tp * (self.price or 1), 9)
 
 
-def parse_gpus(texts: Sequence[str], prices: Sequence[str]) -> dict[str, float | None]:
+def parse_gpus(texts: Sequence[str], prices: Sequence[Assignment]) -> dict[str, float | None]:
     """Each GPU's price. Without --gpu, the prices name the GPUs."""
-    by_name = dict(_parse_price(entry) for text in prices for entry in split_list("price", text))
-    gpus = [gpu for text in texts for gpu in split_list("gpu", text)] or list(filter(None, by_name))
+    entries = [[price] if isinstance(price, tuple) else split_list("price", price) for price in prices]
+    by_name = dict(map(_parse_price, chain.from_iterable(entries)))
+    gpus = [str(gpu) for text in texts for gpu in split_list("gpu", text)] or list(filter(None, by_name))
     gpus = list(dict.fromkeys(gpu if Path(gpu).expanduser().is_file() else gpu.lower() for gpu in gpus))
     if not gpus:
         raise BadInput(
@@ -93,15 +94,17 @@ def parse_gpus(texts: Sequence[str], prices: Sequence[str]) -> dict[str, float |
     return found
 
 
-def _parse_price(entry: str) -> tuple[str, float]:
-    name, _, amount = entry.rpartition("=")
+def _parse_price(entry: object) -> tuple[str, float]:
+    name, amount = entry if isinstance(entry, tuple) else str(entry).rpartition("=")[::2]
     try:
-        price = float(amount.strip().removeprefix("$"))
-    except ValueError:
+        price = float(amount.strip().removeprefix("$") if isinstance(amount, str) else amount)
+    except (ValueError, TypeError):
         price = math.nan
     if not 0 < price < math.inf:
-        raise BadInput(f"--price {entry}: write the dollars that one GPU costs for an hour, like --price h100=2.5")
-    return name.strip(), price
+        raise BadInput(
+            f"--price {as_text(entry)}: write the dollars that one GPU costs for an hour, like --price h100=2.5"
+        )
+    return str(name).strip(), price
 
 
 def split_lists(settings: Settings, workload: Workload) -> tuple[Settings, dict[str, list[Setting]]]:
@@ -114,8 +117,7 @@ def split_lists(settings: Settings, workload: Workload) -> tuple[Settings, dict[
     in_file = {name.replace("-", "_"): value for name, value in workload.engine.items()}
     engine_options({}, in_file, f"the workload {workload.name}")
     given = in_file | settings
-    texts: Axes = {name: split_list(name, v) for name, v in settings.items() if isinstance(v, str) and "," in v}
-    lists = {name: [checked(name, value) for value in values] for name, values in texts.items()}
+    lists = {name: [checked(name, one) for one in split_list(name, v)] for name, v in settings.items() if is_list(v)}
     for name in lists.keys() & {"replicas", *_LADDERS}:
         lists[name].sort(key=lambda value: int(str(value)))
     return {name: checked(name, value) for name, value in given.items() if name not in lists}, lists

@@ -31,6 +31,7 @@ from cbench.harness.studies.plan.search import PlanSearch, describe_fleet
 from cbench.harness.studies.plan.space import MAX_REPLICAS, ReplicaType, parse_gpus, replica_types, split_lists
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.simulated import Simulated
+from cbench.harness.values import Assignment
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.stats import schedule_stats
 from cbench.harness.workload.spec.workload import Workload
@@ -44,7 +45,7 @@ _RUN_WARNINGS = ("extrapolated", "assumed_acceptance", "failures", "trace")
 @dataclass(frozen=True)
 class PlanOptions:
     gpus: Sequence[str] = ()
-    prices: Sequence[str] = ()
+    prices: Sequence[Assignment] = ()
     max_gpus: int = 256
 
 

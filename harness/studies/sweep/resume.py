@@ -13,6 +13,7 @@ from cbench.harness.results.studies import SweepResult, read_study
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.studies.sweep.grid import Axes
 from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.values import as_text
 from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.workload import Workload
 
@@ -31,7 +32,7 @@ def input_digests(
         "the policy's file": [_file_digest(path) for path in policies if path],
         "the workload": [dump_workload(workload) for workload in workloads],
         "the trace": [_file_digest(path) for path in traces],
-        "the grid": (axes, plan),
+        "the grid": ({name: list(map(as_text, values)) for name, values in axes.items()}, plan),
         "the engine options": {name: value for name, value in sorted(settings.items()) if name != "model"},
         "the model": [(model, _file_digest(str(model))) for model in models if model],
         "the cost profile": choice.simulate and (_file_digest(choice.simulate) or choice.simulate),

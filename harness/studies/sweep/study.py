@@ -37,10 +37,19 @@ from cbench.harness.running.workers import measure_all
 from cbench.harness.search.points import limits_ms, point_metrics
 from cbench.harness.studies.compare.overlay import parse_prices
 from cbench.harness.studies.sweep.capacities import CapacityTask, find_capacities
-from cbench.harness.studies.sweep.grid import LADDER, GridPoint, budget_ladder, grid_points, split_axes, workload_at
+from cbench.harness.studies.sweep.grid import (
+    LADDER,
+    GridPoint,
+    WorkloadKeys,
+    budget_ladder,
+    grid_points,
+    split_axes,
+    workload_at,
+)
 from cbench.harness.studies.sweep.ranking import choose_best, contenders, ranked
 from cbench.harness.studies.sweep.resume import digest, input_digests, locked, read_for_resume
 from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.values import Assignment, Scalar
 from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
 from cbench.harness.workload.spec.overrides import with_rate
 
@@ -48,19 +57,17 @@ _BUDGET_SWEEP_RATE = "90%"
 _START_S = 10.0  # a guess at a server's start and a run's drain, for the estimate
 _NEEDED_TO_START = ("model", "random_weights", "device")
 
-WorkloadKeys = tuple[tuple[str, str], ...]
-
 
 @dataclass(frozen=True)
 class SweepOptions:
-    vary: Sequence[str] = ()  # NAME=A,B
+    vary: Sequence[Assignment] = ()  # NAME=A,B
     by: Literal["goodput", "capacity"] = "goodput"
     capacity_time_s: float | None = None  # for telling points apart on a real server; 0 leaves that out
     repeats: int = 1
     shortlist: int | None = None
     resume: bool = False
     check: bool = False
-    price: str | None = None  # dollars for a GPU-hour
+    price: str | float | None = None  # dollars for a GPU-hour
 
 
 def sweep(options: StudyOptions, how: SweepOptions, progress: Progress) -> tuple[Path, SweepResult]:
@@ -340,9 +347,9 @@ class _Sweep:
         )
 
 
-def _as_number(text: str) -> Setting:
+def _as_number(text: Scalar) -> Setting:
     try:
-        return msgspec.convert(text, int | float, strict=False) if text[-1].isdigit() else text
+        return msgspec.convert(text, int | float, strict=False) if str(text)[-1].isdigit() else text
     except msgspec.ValidationError:
         return text
 

@@ -1,11 +1,12 @@
 """Changes that the command line makes to a workload."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cbench.harness.errors import BadInput
+from cbench.harness.values import Assignment, as_text, split_assignment
 from cbench.harness.workload.spec.distributions import IMPLIED_PROCESS, PROCESS_KEYS, Arrival
 from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import Count, SpecModel, TokenCount, parse_rate
@@ -26,14 +27,14 @@ class _Sizes(SpecModel):
 
 @dataclass(frozen=True)
 class Overrides:
-    """Values are as the user typed them, or numbers."""
+    """Values are as the user typed them, or as Python gave them."""
 
     rate: str | float | None = None
     requests: str | int | None = None
     duration: str | None = None
     seed: str | int | None = None
-    slo: str | None = None
-    settings: Sequence[str] = ()  # KEY=VALUE
+    slo: str | Mapping[str, object] | None = None
+    settings: Sequence[Assignment] = ()
     input_len: str | int | None = None
     output_len: str | int | None = None
     concurrency: str | int | None = None  # a closed loop; with a rate, a cap on the open loop
@@ -51,7 +52,7 @@ class Overrides:
         """The workload that these options change when no file is given."""
         users = self._sizes().concurrency or 1
         content: dict[str, object] = {"name": "fixed-lengths"}
-        if self.rate is None or is_offline(self.rate):
+        if is_offline(self.rate):
             content["requests"] = max(_REQUESTS_PER_USER * users, _MIN_REQUESTS)
         else:
             content["duration"] = _OPEN_LOOP_DURATION
@@ -69,18 +70,18 @@ class Overrides:
         if is_new_schedule and content.get("exact_rate") is None:  # there is no stored schedule left to repeat
             content["exact_rate"] = True
         if self.slo is not None:
-            _set_for_all_classes(content, "slo", _parse_slo(self.slo))
+            _set_for_all_classes(content, "slo", parse_slo(self.slo))
         if sizes.input_len:
             _set_for_all_classes(content, "prompt_tokens", sizes.input_len)
         if sizes.output_len:
             _set_for_all_classes(content, "output_tokens", sizes.output_len)
-        for setting in self.settings:
-            key, equals, value = setting.partition("=")
-            if not equals or not _split_key(key):
-                raise BadInput(f"--set {setting}: write KEY=VALUE, like arrival.cv=3")
+        for entry in self.settings:
+            setting = as_text(entry)
+            key, value = split_assignment(entry, f"--set {setting}: write KEY=VALUE, like arrival.cv=3")
             # A lone comma is no YAML value, but it is how one writes trace.decimal.
-            parsed = value if value in (",", ".") else parse_yaml(value, f"--set {setting}")
-            _assign(content, _split_key(key), parsed, setting)
+            if isinstance(value, str) and value not in (",", "."):
+                value = parse_yaml(value, f"--set {setting}")
+            _assign(content, _split_key(key), value, setting)
 
     def apply_load(self, workload: Workload) -> Workload:
         concurrency = self._sizes().concurrency
@@ -114,8 +115,9 @@ def class_sections(content: dict[str, object]) -> list[dict[str, object]]:
     return [section for section in classes if isinstance(section, dict)] if isinstance(classes, list) else []
 
 
-def is_offline(rate: str | float) -> bool:
-    return str(rate).strip().lower() in ("inf", "infinity")  # as in vllm bench serve
+def is_offline(rate: str | float | None) -> bool:
+    """As in vllm bench serve, where no rate is an infinite one."""
+    return rate is None or str(rate).strip().lower() in ("inf", "infinity")
 
 
 def _set_for_all_classes(content: dict[str, object], key: str, value: object) -> None:
@@ -124,7 +126,11 @@ def _set_for_all_classes(content: dict[str, object], key: str, value: object) ->
         section.pop(key, None)
 
 
-def _parse_slo(text: str) -> dict[str, str] | None:
+def parse_slo(given: object) -> Mapping[str, object] | None:
+    if isinstance(given, Mapping):
+        validate(Slo, dict(given), "--slo")
+        return dict(given)
+    text = as_text(given)
     if text.strip().lower() == "none":
         return None
     pairs = [re.split("[:=]", part, maxsplit=1) for part in text.split(",")]
