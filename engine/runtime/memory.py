@@ -1,13 +1,11 @@
 """How many KV blocks fit, on the device and in swap space."""
 
-from contextlib import suppress
-from pathlib import Path
-
 import psutil
 import torch
 
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, blocks_for
 from cbench.engine.core.errors import OptionError
+from cbench.engine.runtime.cgroup import cgroup_limit
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.trials import largest_plan
 
@@ -28,10 +26,8 @@ def cuda_bytes_for_cache(executor: ModelExecutor) -> int:
 
 
 def free_host_bytes() -> int:
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit; "max" is none
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
+    below_limit = max(cgroup_limit("memory") - psutil.Process().memory_info().rss, 0)
+    return int(min(psutil.virtual_memory().available, below_limit))
 
 
 def cache_blocks(options: EngineOptions, limits: Limits, free_bytes: int, default_bytes: int) -> int:

@@ -43,30 +43,38 @@ def load_library(isa: str) -> ctypes.CDLL:
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cbench")
-    cached = Path(os.path.expanduser(cache), f"cpu-{isa}-{digest.hexdigest()[:16]}.so")  # noqa: PTH111, never raises
-    with suppress(OSError):  # not built yet
-        return ctypes.CDLL(str(cached))
+    stem = Path(os.path.expanduser(cache), f"cpu-{isa}-{digest.hexdigest()[:16]}")  # noqa: PTH111, never raises
+    with suppress(OSError):
+        for cached in stem.parent.glob(f"{stem.name}-*.so"):
+            if cached == _named_by_content(stem, cached):
+                return ctypes.CDLL(str(cached))
+            cached.unlink()
     try:
-        return _build(flags, cached)
+        return _build(flags, stem)
     except OSError as error:
         raise BuildError(f"the C step could not be built: {error}") from error
 
 
-def _build(flags: list[str], cached: Path) -> ctypes.CDLL:
+def _named_by_content(stem: Path, library: Path) -> Path:
+    """The name shows whether a library is whole. Loading one that was cut short would kill the process with SIGBUS."""
+    return Path(f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so")
+
+
+def _build(flags: list[str], stem: Path) -> ctypes.CDLL:
     """Builds beside the cached path and renames, so that no other engine loads half a file."""
     command = _find_compiler()
     with suppress(OSError):
-        cached.parent.mkdir(parents=True, exist_ok=True)
-    can_cache = os.access(cached.parent, os.W_OK)
-    with tempfile.TemporaryDirectory(dir=cached.parent if can_cache else None) as folder:
-        built = Path(folder, cached.name)
+        stem.parent.mkdir(parents=True, exist_ok=True)
+    can_cache = os.access(stem.parent, os.W_OK)
+    with tempfile.TemporaryDirectory(dir=stem.parent if can_cache else None) as folder:
+        built = Path(folder, "step.so")
         arguments = [*command, *flags, str(_SOURCES / "model.c"), "-o", str(built), "-lm"]
         compiler = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
         if compiler.returncode:
             lines = compiler.stderr.splitlines() or [f"exit code {compiler.returncode}"]
             reason = next((line for line in lines if "error" in line), lines[-1])
             raise BuildError(f"{command[0]} could not compile the C step: {reason}")
-        return ctypes.CDLL(str(built.replace(cached) if can_cache else built))
+        return ctypes.CDLL(str(built.replace(_named_by_content(stem, built)) if can_cache else built))
 
 
 def _find_compiler() -> list[str]:

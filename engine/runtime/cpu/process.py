@@ -4,9 +4,10 @@ import ctypes
 import math
 import platform
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
+
+from cbench.engine.runtime.cgroup import cgroup_limit
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -16,9 +17,7 @@ def default_threads() -> int:
     cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
     with suppress(AttributeError):  # macOS has no affinity
         cores = min(cores, len(psutil.Process().cpu_affinity()))
-    with suppress(OSError, ValueError):  # a container's quota; "max" is none
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
+    cores = math.ceil(min(cores, cgroup_limit("cpu")))
     return cores if cores <= 4 else cores - 1
 
 

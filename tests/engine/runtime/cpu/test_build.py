@@ -25,6 +25,17 @@ def test_the_library_is_built_once_and_then_needs_no_compiler(tmp_path, monkeypa
     assert load_library("portable").panel_width() == 8
 
 
+def test_a_library_that_was_cut_short_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    load_library("portable")
+    [whole] = (tmp_path / "first/cbench").iterdir()
+    (tmp_path / "cbench").mkdir()
+    (tmp_path / "cbench" / whole.name).write_bytes(whole.read_bytes()[:5000])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert load_library("portable").panel_width() == 8
+    assert [path.stat().st_size for path in (tmp_path / "cbench").iterdir()] == [whole.stat().st_size]
+
+
 def test_a_cache_that_cannot_be_written_does_not_stop_the_build(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
