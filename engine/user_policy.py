@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+import reprlib
 import runpy
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,9 +39,13 @@ class _UserPolicy(SchedulingPolicy):
     def priority(self, request: RequestView) -> float:
         with _naming_the_line(self._path, EngineError):
             priority: object = self._policy.priority(request)
-        if not isinstance(priority, Real) or math.isnan(priority):
-            raise EngineError(f"--policy {self.options.policy}: priority() returned {priority!r}; return a number")
-        return float(priority)
+        try:
+            if isinstance(priority, Real) and not math.isnan(priority):
+                return float(priority)
+            problem = f"{reprlib.repr(priority)}; return a number"
+        except OverflowError:
+            problem = f"a number beyond {sys.float_info.max:.1e}; return a smaller one"
+        raise EngineError(f"--policy {self.options.policy}: priority() returned {problem}")
 
 
 def make_policy(options: EngineOptions) -> SchedulingPolicy:
@@ -69,7 +75,7 @@ def policy_digest(options: EngineOptions) -> dict[str, str]:
 def _naming_the_line(path: Path, kind: type[EngineError]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         message = str(error)
         if isinstance(error, SyntaxError) and not lines:

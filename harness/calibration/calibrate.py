@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from cbench.engine.core.config import STORED_OPTIONS, EngineOptions
+from cbench.engine.core.config import STORED_OPTIONS, EngineOptions, Trait, options_with
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.fit import fit_host_terms, fit_steps, step_errors
 from cbench.engine.sim.cost.profile import Profile, Source
@@ -153,4 +153,5 @@ def calibrated_choice(choice: TargetChoice, workload: Workload, folder: Path, pr
     profile = folder / "profile.json"
     if not profile.exists():
         write_json(profile, calibrate_bundled(choice.engine(workload), _CALIBRATION_S, progress.log).model_dump())
-    return replace(choice, simulate=str(profile))
+    settings = {name: value for name, value in choice.settings.items() if name not in options_with(Trait.REAL_ONLY)}
+    return replace(choice, simulate=str(profile), settings=settings)

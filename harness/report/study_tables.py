@@ -34,6 +34,7 @@ _WARNINGS = {
     "field_not_sent": "a field of the workload could not be sent to this server",
     "multi_token_events": "events carried several tokens each",
     "not_converged": "the run was too short, or too near saturation, to bound its metrics",
+    "option_ignored": "an option had no effect",
     "other_traffic": "the server also served other clients",
     "output_length_drift": "responses were not of the requested length",
     "partial": "the run ended early",

@@ -29,6 +29,7 @@ from cbench.harness.results.studies import ProbeResult
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.probe import probe_warnings
 from cbench.harness.targets.base import Target
+from cbench.harness.targets.engine_options import ignored_options
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.spec.units import format_duration, parse_duration
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
@@ -82,6 +83,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
     streams = {stream.name: stream for stream in schedule.measured}
     warnings = [RunWarning("trace", f"{note}.") for note in schedule.notes]
     config = run_config(workload, schedule, target, options)
+    warnings += ignored_options(config.target, schedule)
     return RunInfo(
         name=workload.name,
         started=datetime.now().astimezone().isoformat(timespec="seconds"),

@@ -1,15 +1,17 @@
 """Engine options as users spell them, in flags and under `engine:` in a workload file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import TIME_OPTIONS, EngineOptions
+from cbench.engine.core.config import TIME_OPTIONS, EngineOptions, Trait, options_with
 from cbench.engine.core.description import EngineDescription
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import TargetConfig
+from cbench.harness.results.folder import RunWarning
 from cbench.harness.values import is_list
+from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.units import parse_seconds
 from cbench.harness.workload.spec.validation import explain
 
@@ -49,3 +51,18 @@ def engine_config(description: EngineDescription) -> TargetConfig:
         engine_options=options,
         kv_bytes=description.kv_bytes or None,
     )
+
+
+def ignored_options(config: TargetConfig, schedule: Schedule) -> Iterator[RunWarning]:
+    """For the options that were given and cannot change this run."""
+    options, streams = config.engine_options or {}, schedule.streams
+    for name in options_with(Trait.REAL_ONLY) if config.simulated else ():
+        if options[name] != EngineOptions.model_fields[name].default:
+            yield RunWarning("option_ignored", f"{flag(name)} is for the bundled engine, and a simulation ignores it.")
+    lacking = {
+        "priority": len({stream.priority or 0 for stream in streams}) == 1 and "classes that differ in `priority`",
+        "deadline": not any(stream.deadline_s for stream in streams) and "a `deadline`",
+        "fair": len({stream.tenant or stream.name for stream in streams}) == 1 and "classes of several tenants",
+    }
+    if needed := lacking.get(policy := str(options.get("policy"))):
+        yield RunWarning("option_ignored", f"--policy {policy} needs a workload with {needed}, so it acted as fcfs.")

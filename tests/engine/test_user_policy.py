@@ -51,6 +51,9 @@ def test_a_users_policy_is_swept_beside_a_built_in_one(cbench, policy):
         ("request.max_tokens", "request.size", 1, "mine.py, line 5: AttributeError"),
         ("return request.max_tokens", "request.max_tokens = 1", 1, "mine.py, line 5: AttributeError"),
         ("request.max_tokens", "None", 1, "returned None"),
+        ("request.max_tokens", "10**400", 1, "returned a number beyond"),
+        ("return request.max_tokens", "import sys; sys.exit(0)", 1, "mine.py, line 5: SystemExit"),
+        ("import cbench", "import sys; sys.exit(0)", 2, "mine.py, line 1: SystemExit"),
         ("request):", "request)", 2, "mine.py, line 4: SyntaxError"),
         ("class Shortest", "class Other", 2, "it has Other"),
     ],
@@ -58,6 +61,16 @@ def test_a_users_policy_is_swept_beside_a_built_in_one(cbench, policy):
 def test_a_mistake_in_a_policy_is_named(cbench, policy, old, new, code, message):
     policy.write_text(SHORTEST_FIRST.replace(old, new))
     assert message in " ".join(cbench.simulate("--policy", f"{policy}:Shortest", code=code).err.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("body", "message"), [("return 10**400", "returned a number beyond"), ("raise SystemExit(0)", "line 5: SystemExit")]
+)
+def test_a_mistake_in_a_policy_is_named_on_the_real_engine(cbench, policy, body, message):
+    policy.write_text(SHORTEST_FIRST.replace("return request.max_tokens", body))
+    done = cbench.run(*TINY, "--policy", f"{policy}:Shortest", code=1)
+    assert message in " ".join(done.err.split()) and "Traceback" not in done.out + done.err
 
 
 def test_a_workload_file_cannot_run_a_policy(cbench, policy):

@@ -105,6 +105,11 @@ def _shorthand(key: str, short: Any, full: Any) -> BeforeValidator:
 TraceFile = Annotated[TraceConfig, _shorthand("path", str, TraceConfig)]
 
 
+def _none_for_its_name(value: object) -> object:
+    """YAML reads `none` as text, and `--slo none` teaches that spelling."""
+    return None if isinstance(value, str) and value.strip().lower() == "none" else value
+
+
 class Traffic(SpecModel):
     """What a class has. At the top of a file these describe the only class, or are defaults for every class."""
 
@@ -115,7 +120,7 @@ class Traffic(SpecModel):
     lengths: TraceFile | None = Field(None, description="Draw both lengths in pairs from a trace's rows.")
     prompts: TraceFile | None = Field(None, description="Real prompts, from JSON Lines or ShareGPT.")
     add_chat_template: bool | None = Field(None, description="The server's template comes on top of prompt_tokens.")
-    slo: Slo | None = None
+    slo: Annotated[Slo | None, BeforeValidator(_none_for_its_name, Slo | Literal["none"] | None)] = None
     tenant: Name | None = None
     priority: Annotated[Whole, Field(ge=-1_000_000, le=1_000_000)] | None = Field(None, description="Lower goes first.")
     deadline: Duration | None = Field(None, description="When the last token is due, from the arrival.")

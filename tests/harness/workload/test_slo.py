@@ -37,3 +37,10 @@ def test_percentile_limits_mix_with_per_request_limits_and_survive_being_written
 def test_a_bad_limit_is_named(slo, message):
     with pytest.raises(BadInput, match=message):
         load_workload("chat", Overrides(slo=slo))
+
+
+def test_slo_none_in_a_file_takes_a_class_out_of_the_slo(cbench):
+    assert cbench.simulate(slo="none").summary["slo"]["met"] is None
+    classes = [{"name": "chat"}, {"name": "batch", "slo": "None"}]
+    stored = cbench.simulate(slo={"ttft": "1s"}, classes=classes).json("run")["classes"]
+    assert (stored["chat"]["limits_s"], stored["batch"].get("limits_s") or None) == ({"ttft": 1}, None)
