@@ -33,8 +33,8 @@ def encode_texts(texts: NDArray[np.object_]) -> tuple[list[str], Ints]:
 
 
 def group_medians(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
-    """The distinct keys in rising order, and the median of each one's values."""
-    order = np.argsort(keys, kind="stable")
+    """The distinct keys, which are counts, in rising order, and the median of each one's values."""
+    order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")  # a radix sort
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
     groups = np.split(values[order], starts)[1:]
     return keys[order[starts]], np.array([np.median(group) for group in groups])

@@ -159,10 +159,17 @@ def _integrals(steps: Columns) -> dict[str, Integral]:
         "large_batch": np.maximum(decoding - lightest, 0),
     }
     edges = np.maximum.accumulate(np.column_stack([start, start + duration]).ravel())
+    starts, ends = edges[::2].copy(), edges[1::2]
 
     def integral(amount: Floats) -> Integral:
-        totals = np.repeat(np.concatenate([[0], np.cumsum(amount)]), 2)[1:-1]
-        return lambda begin, end: np.interp(end, edges, totals) - np.interp(begin, edges, totals)
+        totals = np.cumsum(amount)
+
+        def until(times: Floats) -> Floats:
+            step = np.searchsorted(starts[1:], times, "right")
+            to_come = (ends[step] - times) / np.maximum(ends[step] - starts[step], 1e-12)
+            return totals[step] - amount[step] * to_come.clip(0, 1)
+
+        return lambda begin, end: until(end) - until(begin)
 
     return {name: integral(amount) for name, amount in amounts.items()}
 

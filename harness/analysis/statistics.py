@@ -40,7 +40,8 @@ def autocorrelation_time(flags: Mask) -> float:
     size = -(-len(flags) // _MAX_BATCHES)
     means = flags[: len(flags) // size * size].reshape(-1, size).view(np.uint8).sum(axis=1, dtype=np.uint32) / size
     count = len(means)
-    covariances = np.fft.irfft(np.abs(np.fft.rfft(means - means.mean(), 2 * count)) ** 2)[:count] / count
+    padded = 1 << (2 * count - 1).bit_length()  # the transform is fastest at a power of two
+    covariances = np.fft.irfft(np.abs(np.fft.rfft(means - means.mean(), padded)) ** 2)[:count] / count
     pairs = covariances[: count // 2 * 2].reshape(-1, 2).sum(axis=1)
     lags = int(np.append(pairs > 0, False).argmin())
     variance = size * (2 * pairs[:lags].sum() - covariances[0])

@@ -1,13 +1,13 @@
 """Renders a report as HTML. A page needs nothing beside it, except that the runs in a study share one script."""
 
 import gzip
-import json
 from base64 import b64encode
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import jinja2
@@ -22,6 +22,7 @@ from cbench.harness.results.folder import write_text
 
 SHARED_SCRIPT = "plotly.packed.js"
 _SCRIPTS = ("page.js", "charts.js", "limits.js", "requests.js")
+_packing = Lock()
 _GLOSSARY = (
     "TTFT is the time from a request's scheduled arrival to its first token, and E2E to its last. ITL is the gap "
     "between streamed tokens, and TPOT is a request's mean time per output token after the first. Attainment is the "
@@ -65,9 +66,9 @@ def pack_array(values: NDArray[Any], dtype: str) -> PackedArray:
     return PackedArray(dtype, _pack(values.astype(dtype).tobytes()))
 
 
-def write_page(page: Page, path: Path) -> None:
+def render_page(page: Page, path: Path) -> str:
     template = _environment().get_template("report.html")
-    write_text(path, template.render(page=page, path=f"/{path.resolve().parent.name}/{path.name}"))
+    return template.render(page=page, path=f"/{path.resolve().parent.name}/{path.name}")
 
 
 def write_shared_script(folder: Path) -> None:
@@ -80,16 +81,21 @@ def overview_html(overview: Overview) -> str:
     return _environment().get_template("notebook.html").render(overview=overview)
 
 
-def _pack(data: bytes, level: int = 2) -> str:
+def _pack(data: bytes, level: int = 1) -> str:
     return b64encode(gzip.compress(data, level, mtime=0)).decode()
 
 
-@cache
 def packed_plotly() -> Markup:
+    with _packing:  # another thread may have begun it
+        return _packed_plotly()
+
+
+@cache
+def _packed_plotly() -> Markup:
     package = find_spec("plotly")  # importing it is slow, and only its script is needed
     assert package and package.origin
     script = (Path(package.origin).parent / "package_data" / "plotly.min.js").read_bytes()
-    return Markup(f"/* plotly.js (MIT licence), gzipped */ window.packedPlotly = {json.dumps(_pack(script, 6))};")
+    return Markup(f'/* plotly.js (MIT licence), gzipped */ window.packedPlotly = "{_pack(script, 4)}";')
 
 
 @cache

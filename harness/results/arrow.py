@@ -1,4 +1,4 @@
-"""NumPy arrays as Arrow arrays, and back. `pyarrow.array` would import pandas, which takes longer than a short run."""
+"""NumPy arrays as Arrow arrays, and back. pyarrow's own conversions import pandas, which is slow."""
 
 from typing import Any
 
@@ -28,7 +28,8 @@ def to_arrow_lists(starts: NDArray[Any], values: NDArray[Any], is_null: NDArray[
 
 def to_arrow_runs(run_ends: NDArray[Any], values: NDArray[Any]) -> pa.Array:
     """Run-end encoded: values[i] repeats up to the row run_ends[i]."""
-    children = [to_arrow(run_ends), to_arrow(values)]
+    is_last = np.append(values[1:] != values[:-1], True)  # most columns seldom change
+    children = [to_arrow(run_ends[is_last]), to_arrow(values[is_last])]
     kind = pa.run_end_encoded(*(child.type for child in children))
     return pa.Array.from_buffers(kind, int(run_ends[-1]), [None], children=children)
 
@@ -36,8 +37,12 @@ def to_arrow_runs(run_ends: NDArray[Any], values: NDArray[Any]) -> pa.Array:
 def from_arrow(array: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     """Integers with a null among them become floats, with NaN for it. Texts and lists become objects."""
     if isinstance(array, pa.RunEndEncodedArray):
-        return from_arrow(array.values).repeat(np.diff(from_arrow(array.run_ends), prepend=0))
-    return array.to_numpy(zero_copy_only=False)
+        is_text = pa.types.is_string(array.values.type)
+        values = np.array(array.values.to_pylist(), object) if is_text else from_arrow(array.values)
+        return values.repeat(np.diff(from_arrow(array.run_ends), prepend=0))
+    if isinstance(array, pa.NumericArray) and not array.null_count:
+        return np.from_dlpack(array)
+    return array.to_numpy(zero_copy_only=False)  # only a stored file has such a column
 
 
 def _validity(is_null: NDArray[np.bool_] | None) -> pa.Buffer | None:

@@ -1,17 +1,17 @@
 """latency.hlog: a tagged HdrHistogram for each latency, in microseconds."""
 
-from collections.abc import Iterable
 from datetime import datetime
-from pathlib import Path
 
 import numpy as np
 from hdrh.histogram import HdrHistogram
 
 from cbench.harness.arrays import Floats
-from cbench.harness.results.folder import HISTOGRAMS, RunInfo, write_text
+from cbench.harness.results.folder import RunInfo
 
 _MAX_US = 86_400 * 10**6
-_CHUNK, _SUB_BUCKETS = 1 << 16, 2048
+# The lowest value of each bucket. For three digits, each doubling has 1,024 of them.
+_BUCKETS_US = np.append(np.arange(1024), np.arange(1024, 2048) << np.arange(_MAX_US.bit_length() - 10)[:, None])
+_EDGES_S = (_BUCKETS_US[1:] - 0.5) / 1e6  # a value is rounded to the microsecond
 
 
 def new_histogram() -> HdrHistogram:
@@ -19,29 +19,34 @@ def new_histogram() -> HdrHistogram:
 
 
 def add_seconds(histogram: HdrHistogram, seconds: Floats) -> None:
-    """Rounds to the histogram's precision first, so that millions of values take thousands of calls."""
-    totals = np.zeros(_MAX_US.bit_length() * _SUB_BUCKETS + _SUB_BUCKETS, np.int64)
-    for start in range(0, len(seconds), _CHUNK):
-        fraction, exponent = np.frexp(np.clip(np.rint(seconds[start : start + _CHUNK] * 1e6), 0, _MAX_US))
-        counts = np.bincount(exponent * _SUB_BUCKETS + (fraction * _SUB_BUCKETS).astype(np.int32))
-        totals[: len(counts)] += counts
-    for bucket in np.flatnonzero(totals).tolist():
-        exponent, sub_bucket = divmod(bucket, _SUB_BUCKETS)
-        histogram.record_value((sub_bucket << exponent) // _SUB_BUCKETS, int(totals[bucket]))
+    _add_sorted(histogram, np.sort(seconds))
 
 
-def write_histograms(folder: Path, info: RunInfo, latencies: Iterable[tuple[str, Floats]]) -> None:
+def _add_sorted(histogram: HdrHistogram, seconds: Floats) -> None:
+    """It counts the values between the buckets' edges, since recording each one is a call in Python."""
+    if not len(seconds):
+        return
+    first, last = np.searchsorted(_EDGES_S, seconds[[0, -1]], "right").tolist()
+    places = np.searchsorted(seconds, _EDGES_S[first:last])
+    np.frombuffer(histogram.counts, np.int64)[first : last + 1] += np.diff(places, prepend=0, append=len(seconds))
+    histogram.total_count += len(seconds)
+    for bucket in (first, last):
+        histogram.record_value(int(_BUCKETS_US[bucket]), count=0)  # for its minimum and maximum
+
+
+def histogram_log(info: RunInfo, latencies: dict[str, Floats]) -> str:
+    """Each latency's values are sorted."""
     lines = [
         "#[Histogram log format version 1.3]",
         "#[Values are microseconds; Interval_Max is in milliseconds]",
         f"#[StartTime: {datetime.fromisoformat(info.started).timestamp():.3f} (seconds since epoch), {info.started}]",
         '"StartTimestamp","Interval_Length","Interval_Max","Interval_Compressed_Histogram"',
     ]
-    for name, seconds in latencies:
+    for name, seconds in latencies.items():
         if len(seconds):
             histogram = new_histogram()
-            add_seconds(histogram, seconds)
+            _add_sorted(histogram, seconds)
             lines.append(
-                f"Tag={name},0.000,{info.ended_s or 0:.3f},{seconds.max() * 1e3:.3f},{histogram.encode().decode()}"
+                f"Tag={name},0.000,{info.ended_s or 0:.3f},{seconds[-1] * 1e3:.3f},{histogram.encode().decode()}"
             )
-    write_text(folder / HISTOGRAMS, "\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"

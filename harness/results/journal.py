@@ -40,8 +40,7 @@ _DECODERS: dict[bytes, Callable[[bytes], RecordBatch]] = {
 
 
 def _frame(kind: bytes, body: bytes) -> bytes:
-    payload = kind + body
-    return _FRAME.pack(_MARKER, len(payload), zlib.crc32(payload)) + payload
+    return _FRAME.pack(_MARKER, len(kind) + len(body), zlib.crc32(body, zlib.crc32(kind))) + kind + body
 
 
 class Journal:

@@ -22,8 +22,9 @@ from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.workload import Workload
 
-if TYPE_CHECKING:  # they import pandas, which loads only after the timed part
+if TYPE_CHECKING:  # they import pyarrow, which a real run loads only after its timed part
     from cbench.harness.analysis.request_metrics import RequestMetrics
+    from cbench.harness.results.run import RunBuilder
 
 StopRule = Callable[[LiveMetrics], bool]
 _NO_SUCCESS = "no request succeeded"
@@ -63,13 +64,13 @@ class _Recorder:
         self.stop = threading.Event()
         self.failed = False
 
-    def run(self, store: Callable[[RecordBatch], None]) -> None:
+    def run(self, *stores: Callable[[RecordBatch], None]) -> None:
         def on_batch(batch: RecordBatch) -> None:
             self.live.add(batch)
             if self._should_stop and self._should_stop(self.live):
                 self.end_early("interrupted", "it was stopped once it could no longer meet the SLO")
             try:
-                if not self.failed:
+                for store in () if self.failed else stores:
                     store(batch)
             except OSError as error:
                 self.end_early("failed", f"its records could not be written: {error.strerror}")
@@ -100,16 +101,17 @@ class _Recorder:
 
 
 def measure(target: Target, spec: RunSpec, progress: Progress, should_stop: StopRule | None = None) -> RunResult:
-    """Records are journaled as they come, so that a crash loses none."""
+    """Records are journaled as they come, so that a crash loses none. A simulation's need not be read back."""
     recorder = _Recorder(target, spec, should_stop)
     folder = _new_run_folder(spec, recorder.info)
+    builder = _new_builder() if target.simulated else None
     with _deferring_interrupts(recorder.stop) as interrupt:
         with closing(Journal(folder / files.JOURNAL)) as journal, progress.watching(spec.label, recorder.live):
-            recorder.run(journal.append)
+            recorder.run(journal.append, *([builder.add] if builder else []))
         if interrupt.is_set():
             recorder.end_early("interrupted", "it was interrupted")
         info = recorder.finish()
-        summary = _finish_folder(folder, info, target.server_log())
+        summary = _finish_folder(folder, info, target.server_log(), builder)
     failure = info.failure
     if failure == _NO_SUCCESS and summary.errors:
         failure += f": {summary.errors[0].message}"
@@ -119,13 +121,12 @@ def measure(target: Target, spec: RunSpec, progress: Progress, should_stop: Stop
 def simulate(target: Target, spec: RunSpec, should_stop: StopRule | None = None) -> "RequestMetrics":
     """A run that writes nothing, for searches. A simulation can be repeated, so it needs no journal."""
     from cbench.harness.analysis.request_metrics import request_metrics
-    from cbench.harness.results.run import run_from_batches
 
-    recorder, batches = _Recorder(target, spec, should_stop), list[RecordBatch]()
-    recorder.run(batches.append)
+    recorder, builder = _Recorder(target, spec, should_stop), _new_builder()
+    recorder.run(builder.add)
     if recorder.failed:
         raise CbenchError(recorder.info.failure)
-    return request_metrics(run_from_batches(recorder.finish(), batches))
+    return request_metrics(builder.finish(recorder.finish()))
 
 
 def save(spec: RunSpec, metrics: "RequestMetrics") -> Summary:
@@ -135,6 +136,12 @@ def save(spec: RunSpec, metrics: "RequestMetrics") -> Summary:
     return write_run(_new_run_folder(spec, metrics.run.info), metrics, with_records=True)
 
 
+def _new_builder() -> "RunBuilder":
+    from cbench.harness.results.run import RunBuilder
+
+    return RunBuilder()
+
+
 def _new_run_folder(spec: RunSpec, info: files.RunInfo) -> Path:
     folder = files.new_folder(spec.out, spec.workload.name)
     files.write_text(folder / files.WORKLOAD, dump_workload(spec.workload))
@@ -142,14 +149,17 @@ def _new_run_folder(spec: RunSpec, info: files.RunInfo) -> Path:
     return folder
 
 
-def _finish_folder(folder: Path, info: files.RunInfo, server_log: str) -> Summary:
-    from cbench.harness.running.output import rebuild_run
+def _finish_folder(folder: Path, info: files.RunInfo, server_log: str, builder: "RunBuilder | None") -> Summary:
+    from cbench.harness.analysis.request_metrics import request_metrics
+    from cbench.harness.running.output import rebuild_run, write_run
 
     try:
         files.write_json(folder / files.INFO, info)
         if server_log:
             files.write_text(folder / files.ENGINE_LOG, server_log)
-        return rebuild_run(folder)
+        if builder is None:
+            return rebuild_run(folder)
+        return write_run(folder, request_metrics(builder.finish(files.read_info(folder))), with_records=True)
     except CbenchError as error:
         raise CbenchError(
             f"{error}. The records so far are kept; free some space, then run: cbench report {folder}"

@@ -7,11 +7,11 @@ from pathlib import Path
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.metrics import HEADLINE_LATENCIES
-from cbench.harness.report.page import packed_plotly, write_page, write_shared_script
+from cbench.harness.report.page import packed_plotly, render_page, write_shared_script
 from cbench.harness.report.run_page import run_page
 from cbench.harness.report.study_pages import study_page
 from cbench.harness.results import folder as files
-from cbench.harness.results.histograms import write_histograms
+from cbench.harness.results.histograms import histogram_log
 from cbench.harness.results.run import read_run, write_records
 from cbench.harness.results.studies import Study
 from cbench.harness.results.summary import Summary
@@ -23,23 +23,22 @@ def rebuild_run(folder: Path, *, standalone: bool = False) -> Summary:
 
 
 def write_run(folder: Path, metrics: RequestMetrics, *, with_records: bool, standalone: bool = False) -> Summary:
-    """Compression releases the GIL, so the records are written beside the analysis."""
-    with ThreadPoolExecutor(1) as background:
-        written = (
-            background.submit(write_records, folder, metrics.run, metrics.verdicts.good, metrics.verdicts.has_slo)
-            if with_records
-            else None
-        )
-        if not metrics.run.info.study:
+    """Compression releases the GIL, so the records and the chart library are packed beside the analysis."""
+    run, verdicts = metrics.run, metrics.verdicts
+    with ThreadPoolExecutor() as background:
+        if not run.info.study:
             background.submit(packed_plotly)
+        written = with_records and background.submit(write_records, folder, run, verdicts.good, verdicts.has_slo)
         summary = summarize(metrics)
-        page = run_page(metrics, summary, standalone=standalone)
+        html = render_page(run_page(metrics, summary, standalone=standalone), folder / files.REPORT)
+        histograms = histogram_log(
+            run.info, {name: metrics.series(name, metrics.all_rows).sorted for name in HEADLINE_LATENCIES}
+        )
         if written:
             written.result()
     files.write_json(folder / files.SUMMARY, summary)
-    latencies = ((name, metrics.latencies(name, metrics.all_rows)) for name in HEADLINE_LATENCIES)
-    write_histograms(folder, metrics.run.info, latencies)
-    write_page(page, folder / files.REPORT)
+    files.write_text(folder / files.HISTOGRAMS, histograms)
+    files.write_text(folder / files.REPORT, html)
     return summary
 
 
@@ -60,4 +59,4 @@ def write_study(folder: Path, study: Study) -> None:
 
 
 def write_study_report(folder: Path, study: Study) -> None:
-    write_page(study_page(study), folder / files.REPORT)
+    files.write_text(folder / files.REPORT, render_page(study_page(study), folder / files.REPORT))
