@@ -6,6 +6,7 @@ import io
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Annotated, NoReturn
 
@@ -41,13 +42,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="replace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(_GC_THRESHOLD)
-    atexit.register(gc.freeze)  # the collections at exit would walk all of pandas
+    if arguments is None:  # a caller's process may hold objects that must be freed, such as Triton's
+        atexit.register(gc.freeze)  # the collections at exit would walk every imported module
     try:
         if words[0] == "run":
             from cbench.harness.options.vllm_flags import normalize_words
 
             words[1:] = normalize_words(words[1:])
-        _app(words[0])(_with_ladder(words), prog_name="cbench")
+        _parser(words[0])(_with_ladder(words), prog_name="cbench")
     except (CbenchError, OSError) as error:
         print(f"Error: {plain(str(error))}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
@@ -56,7 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(0)
 
 
-def _app(typed: str) -> typer.Typer:
+@cache
+def _parser(typed: str) -> Callable[..., object]:
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
     app = typer.Typer(help=_ABOUT, context_settings=settings, **PLAIN)
     app.callback()(_version)
@@ -68,7 +71,7 @@ def _app(typed: str) -> typer.Typer:
             app.add_typer(command, name=name, help=about)
         else:
             app.command(name, cls=SectionedCommand, short_help=about)(flatten_groups(command))
-    return app
+    return typer.main.get_command(app)
 
 
 def _unused() -> None:

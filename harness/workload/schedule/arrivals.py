@@ -3,7 +3,8 @@
 import numpy as np
 
 from cbench.harness.arrays import Floats
-from cbench.harness.workload.schedule.sampling import Seed, gamma_times
+from cbench.harness.workload.schedule.sampling import gamma_times
+from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.spec.distributions import Arrival
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from cbench.harness.arrays import Ints
-from cbench.harness.workload.schedule.sampling import Seed
 from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream, Schedule
+from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource, request_source
 from cbench.harness.workload.schedule.timing import check_size, measured_sessions, warmup_arrivals
 from cbench.harness.workload.spec.units import MAX_REQUESTS

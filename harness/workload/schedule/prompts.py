@@ -10,7 +10,7 @@ from hashlib import blake2b
 import numpy as np
 
 from cbench.harness.workload.schedule.dispatch import WorkloadRequest
-from cbench.harness.workload.schedule.sampling import Seed
+from cbench.harness.workload.schedule.seed import Seed
 
 _POOL_TOKENS = 1 << 16
 _LEADING_TOKENS = 7  # drawn one by one, so that no two prompts share a prefix by chance

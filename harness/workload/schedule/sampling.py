@@ -1,27 +1,14 @@
-"""One random stream for each purpose, so that changing one part of a workload leaves the rest as it was."""
+"""Draws times and lengths from their distributions."""
 
 import math
-from dataclasses import dataclass
-from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cbench.harness.arrays import Floats, Ints
+from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.spec.distributions import Distribution
 from cbench.harness.workload.spec.units import MAX_TOKENS
-
-
-@dataclass(frozen=True)
-class Seed:
-    path: tuple[object, ...]
-
-    def __truediv__(self, purpose: object) -> "Seed":
-        return Seed((*self.path, purpose))
-
-    def generator(self) -> np.random.Generator:
-        """Its first draws do not depend on how many are asked for."""
-        return np.random.default_rng(int.from_bytes(blake2b(repr(self.path).encode(), digest_size=16).digest()))
 
 
 def gamma_times(seed: Seed, mean: float, cv: float, count: int) -> Floats:

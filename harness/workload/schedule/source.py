@@ -9,8 +9,9 @@ import numpy as np
 
 from cbench.harness.arrays import Ints
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.schedule.sampling import Seed, draw_lengths, gamma_times
+from cbench.harness.workload.schedule.sampling import draw_lengths, gamma_times
 from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream
+from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 from cbench.harness.workload.traces.rows import TraceRows

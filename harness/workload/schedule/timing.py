@@ -9,7 +9,7 @@ from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import number
 from cbench.harness.workload.schedule.arrivals import conditioned_arrivals, independent_arrivals
-from cbench.harness.workload.schedule.sampling import Seed
+from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource
 from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.units import MAX_REQUESTS, MAX_SECONDS

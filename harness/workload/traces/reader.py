@@ -17,7 +17,7 @@ from cbench.harness.arrays import Floats, Ints, Mask
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.tokenizer import count_tokens, load_tokenizer
-from cbench.harness.workload.schedule.sampling import Seed
+from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.spec.units import MAX_TOKENS
 from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.cells import is_text, read_delays, read_lengths, read_times
