@@ -42,10 +42,10 @@ def smollm2():
 
 
 @pytest.fixture
-def cbench(tmp_path, monkeypatch, capsys):
-    """Runs commands in an empty folder."""
+def cbench(tmp_path, monkeypatch, capsys, request):
+    """Runs commands in an empty folder. The search for advice is slow, so only a test named for advice makes it."""
     monkeypatch.chdir(tmp_path)
-    return Cbench(tmp_path, capsys)
+    return Cbench(tmp_path, capsys, advises="advice" in request.node.nodeid)
 
 
 @pytest.fixture

@@ -52,8 +52,8 @@ class Done:
 
 
 class Cbench:
-    def __init__(self, home, capsys):
-        self.home, self._capsys, self._numbers = home, capsys, count(1)
+    def __init__(self, home, capsys, *, advises):
+        self.home, self._capsys, self._numbers, self.advises = home, capsys, count(1), advises
 
     def __call__(self, *words, code=0):
         handler = signal.getsignal(signal.SIGTERM)
@@ -92,6 +92,7 @@ class Cbench:
         return {"trace": {"path": str(path)}, **dict.fromkeys(PLAIN)}
 
     def run(self, *flags, command="run", code=0, **keys):
+        flags += () if self.advises or command != "run" else ("--no-advice",)
         return self.into_folder(command, "--workload", self.workload(**keys), *flags, code=code)
 
     def simulate(self, *flags, terms=None, **keys):

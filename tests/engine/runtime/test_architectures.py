@@ -1,8 +1,8 @@
 import json
+from itertools import product
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 from cbench.engine.checkpoint import find_checkpoint
@@ -32,14 +32,12 @@ LLAMA_3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 CONFIGS = {
-    "llama": transformers.LlamaConfig(**TINY),
-    "llama-tied-rope3": transformers.LlamaConfig(**TINY, tie_word_embeddings=True, rope_parameters=LLAMA_3_ROPE),
-    "llama-biases-mha": transformers.LlamaConfig(
-        **TINY | {"num_key_value_heads": 6}, attention_bias=True, mlp_bias=True
-    ),
-    "mistral": transformers.MistralConfig(**TINY, head_dim=24, sliding_window=128),
-    "qwen2": transformers.Qwen2Config(**TINY),
-    "qwen3": transformers.Qwen3Config(**TINY, head_dim=32, tie_word_embeddings=True),
+    "llama": ("llama", {}),
+    "llama-tied-rope3": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA_3_ROPE}),
+    "llama-biases-mha": ("llama", {"num_key_value_heads": 6, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"head_dim": 24, "sliding_window": 128}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
 }
 
 
@@ -47,21 +45,30 @@ def load(folder):
     return load_model(find_checkpoint(EngineOptions(model=str(folder))), CPU, torch.float32, random=False)
 
 
-def save_random(config, folder):
+def save_random(name, folder):
+    from transformers import AutoConfig, AutoModelForCausalLM  # here, so that only one lane waits for it
+
+    model_type, changes = CONFIGS[name]
     torch.manual_seed(0)
-    reference = transformers.AutoModelForCausalLM.from_config(config).eval()
+    reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes)).eval()
     for parameter in reference.parameters():  # norms and biases too, which start as ones and zeros
         parameter.data.add_(torch.randn_like(parameter) * 0.15)
     reference.save_pretrained(folder, max_shard_size="40KB")
     return reference
 
 
-@pytest.mark.parametrize("path", ["plain", "in_place", "kernels", *supported_isas()])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        *product(CONFIGS, ["plain", "in_place", *supported_isas()]),
+        # Triton's interpreter takes seconds for each.
+        *(pytest.param(name, "kernels", marks=[] if name == "llama" else [pytest.mark.cuda]) for name in CONFIGS),
+    ],
+)
 @torch.inference_mode()
 def test_logits_match_transformers(name, path, tmp_path):
     prompt = random_prompt(41, 120)
-    expected = save_random(CONFIGS[name], tmp_path)(torch.tensor([prompt])).logits[0]
+    expected = save_random(name, tmp_path)(torch.tensor([prompt])).logits[0]
     checkpoint = find_checkpoint(EngineOptions(model=str(tmp_path)))
     if path in supported_isas():
         model, path = compiled_model(checkpoint, path), "compiled"
@@ -94,7 +101,7 @@ def test_logits_match_transformers(name, path, tmp_path):
     ],
 )
 def test_a_checkpoint_that_would_run_wrongly_is_refused(change, message, tmp_path):
-    save_random(CONFIGS["llama"], tmp_path)
+    save_random("llama", tmp_path)
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(OptionError, match=message):
@@ -105,14 +112,14 @@ def test_a_checkpoint_that_would_run_wrongly_is_refused(change, message, tmp_pat
     "name", ["hf_quant_config.json", "quantize_config.json", "quant_config.json", "adapter_config.json"]
 )
 def test_a_file_that_changes_what_the_weights_mean_is_refused_by_name(name, tmp_path):
-    save_random(CONFIGS["llama"], tmp_path)
+    save_random("llama", tmp_path)
     (tmp_path / name).write_text("{}")
     with pytest.raises(OptionError, match=name):
         find_checkpoint(EngineOptions(model=str(tmp_path)))
 
 
 def save_with(tensors, folder, config="llama"):
-    state = save_random(CONFIGS[config], folder).state_dict()
+    state = save_random(config, folder).state_dict()
     save_file({name: tensor.clone() for name, tensor in state.items()} | tensors, folder / "model.safetensors")
 
 
@@ -140,6 +147,6 @@ def test_a_stored_head_overrides_tying_and_old_rope_buffers_are_ignored(tmp_path
 
 
 def test_files_that_the_index_does_not_list_are_not_read(tmp_path):
-    reference = save_random(CONFIGS["llama"], tmp_path)
+    reference = save_random("llama", tmp_path)
     save_file({"model.norm.weight": torch.zeros(48)}, tmp_path / "model.old.safetensors")
     assert torch.equal(load(tmp_path).norm, reference.model.norm.weight)

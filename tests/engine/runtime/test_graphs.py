@@ -52,6 +52,7 @@ def start_kernels():
     return start(options, Checkpoint(TINY), kernels=True)
 
 
+@pytest.mark.cuda
 def test_start_up_takes_the_fast_path_with_overlap():
     info = start_kernels().info
     assert (info["attention"], info["overlap"], info["fallback"]) == ("triton", True, None)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cbench.engine.core.request import Submit
 from cbench.engine.runtime.cpu.fallback import packed_linear
@@ -21,6 +20,8 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def cases(smollm2):
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # here, so that only one lane waits for it
+
     reference = AutoModelForCausalLM.from_pretrained(smollm2.folder, dtype=torch.float32)
     reference.generation_config.eos_token_id = None
     prompts = AutoTokenizer.from_pretrained(smollm2.folder)(TEXTS).input_ids
@@ -52,10 +53,12 @@ def test_alone(cases, model):
     assert max(step.sequences for step in script.steps) == 1
 
 
+@pytest.mark.slow
 def test_eagerly(cases, smollm2):
     check(cases, make_executor(load_model(smollm2, CPU, torch.float32, random=False), "plain"))
 
 
+@pytest.mark.slow
 def test_without_a_compiler(cases, smollm2):
     check(cases, make_executor(load_model(smollm2, CPU, torch.float32, random=False, pack=packed_linear), "in_place"))
 

@@ -28,7 +28,7 @@ SLOW_DECODES = {"arrival": {"process": "constant", "rate": 8}, "slo": {"tpot": "
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_top_cause_is_the_planted_one_and_its_advice_raises_goodput(cbench, flags, keys, terms, causes):
+def test_the_top_cause_is_the_planted_one_and_its_remedy_raises_goodput(cbench, flags, keys, terms, causes):
     before = cbench.simulate(*flags.split(), terms=COSTS | terms, **LOAD | keys)
     top = before.summary["causes"][0]
     assert top["cause"] in causes

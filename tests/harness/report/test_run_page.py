@@ -40,7 +40,7 @@ def move(page, group, label, stop):
     assert moved, f"{label} has no stop at {stop}"
 
 
-def test_a_run_under_kv_pressure_leads_from_the_verdict_to_the_cause(cbench, visit):
+def test_a_run_under_kv_pressure_leads_from_the_verdict_to_the_cause_and_advice(cbench, visit):
     done = cbench.simulate("--kv-tokens", 1100, **LOAD | {"slo": {"ttft": "300ms", "tpot": "12ms"}})
     page, preemptions = visit(done.folder), done.summary["engine"]["preemptions"]
 
