@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from cbench.harness.arrays import Ints, encode_texts, is_given
-from cbench.harness.results.arrow import from_arrow, to_arrow, to_arrow_lists
+from cbench.harness.arrow import from_arrow, to_arrow, to_arrow_lists
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import replacing
 

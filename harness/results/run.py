@@ -15,11 +15,11 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from cbench.harness.arrays import Floats, Ints, Mask, encode_texts
+from cbench.harness.arrow import from_arrow
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
 from cbench.harness.results import folder as files
 from cbench.harness.results import parquet
-from cbench.harness.results.arrow import from_arrow
 from cbench.harness.results.columns import Columns, concatenate
 from cbench.harness.results.folder import RunInfo, read_info
 from cbench.harness.results.journal import JournalReader, is_being_written

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cbench.harness.arrays import Floats
+from cbench.harness.arrow import from_arrow
 from cbench.harness.errors import BadInput
 from cbench.harness.workload.spec.units import UNIT_SECONDS, unit_named
 from cbench.harness.workload.spec.workload import TraceConfig
@@ -120,7 +121,7 @@ def _without_spaces(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 def _floats(cells: pa.ChunkedArray) -> Floats:
     if pa.types.is_nested(cells.type) or pa.types.is_boolean(cells.type):
         return np.full(len(cells), np.nan)
-    return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    return from_arrow(cells.cast(pa.float64(), safe=False))
 
 
 def _matching(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:

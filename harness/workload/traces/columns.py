@@ -7,8 +7,6 @@ from itertools import groupby, islice
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize

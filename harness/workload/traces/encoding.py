@@ -14,7 +14,8 @@ from charset_normalizer import from_bytes
 from cbench.harness.errors import BadInput
 
 _HEAD_BYTES = 1 << 16
-# No legacy code page is a candidate: one would fit a UTF-8 file that has a single bad byte, and garble all of it.
+# No legacy code page is a candidate. Only the head is sampled, and its first accent may come later; and a UTF-8 file
+# with a single bad byte fits no encoding. So such bytes are decoded one by one.
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cbench.harness.arrays import Floats, Ints, Mask
+from cbench.harness.arrow import from_arrow
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.tokenizer import count_tokens, load_tokenizer
@@ -178,8 +179,8 @@ def _every_row_is_timed(table: TraceTable, times: Floats, sessions: Ints | None)
 def _session_numbers(cells: pa.ChunkedArray) -> Ints | None:
     """In order of first appearance. A row with no name is a session of its own. None if no session has two rows."""
     names = pc.utf8_trim_whitespace(cells.cast(pa.string())).combine_chunks()
-    codes = np.asarray(names.dictionary_encode().indices.fill_null(-1), np.int64)
-    codes = np.where(np.asarray(pc.equal(names, "").fill_null(True)), -1 - np.arange(len(codes)), codes)
+    is_named = from_arrow(pc.utf8_length(names)) > 0
+    codes = np.where(is_named, from_arrow(names.dictionary_encode().indices), -1 - np.arange(len(names)))
     _, first_rows, inverse = np.unique(codes, return_index=True, return_inverse=True)
     return first_rows.argsort().argsort()[inverse] if len(first_rows) < len(codes) else None
 
@@ -252,8 +253,9 @@ def _hash_ids(table: TraceTable, prompts: Floats, trace: TraceConfig, notes: lis
         found = [[int(n) % 2**63 for n in re.findall(r"\d{1,30}", str(text or ""))] for text in lists.to_pylist()]
         lists = pa.chunked_array([found], pa.list_(pa.int64()))
     try:
-        counts = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-        ids = pc.list_flatten(lists).cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
+        counts = np.nan_to_num(from_arrow(pc.list_value_length(lists))).astype(np.int64)
+        flat = pc.list_flatten(lists).cast(pa.int64(), safe=False)
+        ids = from_arrow(flat.fill_null(-1) if flat.null_count else flat)
     except pa.ArrowException as error:
         raise BadInput(f"{trace.path}: hash_ids must hold lists of whole numbers") from error
     usable = np.flatnonzero((counts > 0) & (prompts > 0))[:100_000]

@@ -32,6 +32,7 @@ from cbench.harness.workload.traces.formats import TraceLayout, recognise
 MAX_LINE_CHARACTERS = 1 << 25
 _MAX_TITLE_LINES = 50
 _BLOCK_CHARACTERS = 1 << 21
+_ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.list_(pa.int64())}
 
 
 def read_table(trace: TraceConfig) -> TraceTable:
@@ -211,14 +212,14 @@ def _parse_with_arrow(block: str) -> pa.Table | None:
     """With the types of the first line. Any other key or type fails, and the block is then read line by line."""
     try:
         first_row = msgspec.json.decode(block[: block.find("\n") + 1], type=dict)
-        schema = pa.Table.from_pylist([first_row]).schema
+        schema = pa.schema({key: _ARROW_TYPES[type(value)] for key, value in first_row.items()})
         data = block.encode()
         return pyarrow.json.read_json(
             io.BytesIO(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error"),
         )
-    except (pa.ArrowException, msgspec.DecodeError, OverflowError):
+    except (pa.ArrowException, msgspec.DecodeError, KeyError):
         return None
 
 

@@ -1,5 +1,7 @@
 import gzip
 import json
+import subprocess
+import sys
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -254,3 +256,19 @@ def test_skipped_rows_are_not_counted_as_sessions(read):
 def test_a_spreadsheet_s_serial_dates_are_pointed_out(read):
     assert any("spreadsheet's dates" in note for note in read(csv(time=lambda t: str(45730.5 + t / 86400))).notes)
     assert not any("spreadsheet" in note for note in read(csv()).notes)
+
+
+def test_hash_ids_of_64_bits_stay_apart(read):
+    rows = [{"timestamp": n, "input_length": 512, "output_length": 1, "hash_ids": [2**64 - 1 - n]} for n in range(3)]
+    assert len(set(read("\n".join(map(json.dumps, rows))).streams[0].blocks.ids)) == 3
+
+
+def test_the_published_formats_are_read_without_importing_pandas(tmp_path):
+    for name in ("azure-2023", "mooncake", "burstgpt"):
+        (tmp_path / name).write_text(SAME[name].replace(",5,0,5,", ",5,1,6,"))
+    script = """import sys
+from cbench.harness.workload.spec.workload import TraceConfig
+from cbench.harness.workload.traces.reader import read_trace
+print([len(read_trace(TraceConfig(path=path))) for path in sys.argv[1:]], "pandas" in sys.modules)"""
+    printed = subprocess.check_output([sys.executable, "-c", script, *sorted(tmp_path.iterdir())], text=True)
+    assert printed == "[4, 5, 4] False\n"

@@ -36,13 +36,15 @@ def to_arrow_runs(run_ends: NDArray[Any], values: NDArray[Any]) -> pa.Array:
 
 def from_arrow(array: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     """Integers with a null among them become floats, with NaN for it. Texts and lists become objects."""
+    if isinstance(array, pa.ChunkedArray) and pa.types.is_primitive(array.type):
+        array = array.combine_chunks()
     if isinstance(array, pa.RunEndEncodedArray):
         is_text = pa.types.is_string(array.values.type)
         values = np.array(array.values.to_pylist(), object) if is_text else from_arrow(array.values)
         return values.repeat(np.diff(from_arrow(array.run_ends), prepend=0))
     if isinstance(array, pa.NumericArray) and not array.null_count:
         return np.from_dlpack(array)
-    return array.to_numpy(zero_copy_only=False)  # only a stored file has such a column
+    return array.to_numpy(zero_copy_only=False)  # only a file has such a column
 
 
 def _validity(is_null: NDArray[np.bool_] | None) -> pa.Buffer | None:
