@@ -8,9 +8,10 @@ from cbench.harness.analysis.request_metrics import RequestMetrics, request_metr
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.run import Events, Run
-from cbench.harness.running.measure import RunSpec, StopRule
+from cbench.harness.running.measure import RunSpec
 from cbench.harness.running.run_config import run_info
 from cbench.harness.search.capacity_search import CapacitySearch
+from cbench.harness.search.evaluator import Trial
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule
 
@@ -65,8 +66,9 @@ def _arrivals(schedule: Schedule) -> tuple[Floats, Ints, Ints]:
 class SingleQueueSearch(CapacitySearch):
     """The product's search, whose open-loop probes this queue serves."""
 
-    def _run(self, spec: RunSpec, should_stop: StopRule | None) -> tuple[RequestMetrics, None]:
+    def _run(self, trial: Trial) -> tuple[RequestMetrics, None]:
+        spec = trial.spec()
         if spec.schedule.offered_s is None:
-            return super()._run(spec, should_stop)[0], None
+            return super()._run(trial)[0], None
         self.runs += 1
         return serve(self._target, spec), None

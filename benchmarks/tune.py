@@ -5,7 +5,7 @@ measured again on longer runs with another seed.
 """
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 from benchmarks.common import print_table
@@ -13,10 +13,11 @@ from benchmarks.simulation import simulator
 from cbench.harness.formatting import as_flags
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions
-from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
+from cbench.harness.search.evaluator import Evaluator
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.studies.sweep.capacities import paired_options
-from cbench.harness.studies.tune.search import Settings, TuneSearch
+from cbench.harness.search.paired_runs import PairedRuns
+from cbench.harness.search.space import Settings
+from cbench.harness.studies.tune.search import TuneSearch
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from
 
@@ -62,12 +63,11 @@ CASES = {
 }
 
 
-def capacity(choice: TargetChoice, levels: LoadLevels, options: SearchOptions, start: float) -> tuple[float, int]:
+def capacity(choice: TargetChoice, runs: PairedRuns, start: float, precision: float = 0.02) -> tuple[float, int]:
     """With the number of runs that it took."""
-    with choice.open(levels.workload, print) as target:
-        search = CapacitySearch(target, levels, options, RunOptions())
-        search.run(start, 1.03)
-    return search.low.level if search.low else 0.0, search.runs
+    evaluator = Evaluator()
+    bracket = evaluator.run(runs.capacity(choice.simulator(runs.levels.workload), start, 1.03, precision))
+    return bracket.low or 0.0, evaluator.runs
 
 
 def main() -> None:
@@ -87,22 +87,15 @@ def main() -> None:
                 for policy, budget, max_seqs in product(case.policies, BUDGETS, MAX_SEQS)
             ]
             # A point that fails at the best rate so far cannot be the best, so its own capacity is not needed.
-            best, best_rate, options = grid[0], levels.declared_level, paired_options(levels)
+            best, best_rate, runs = grid[0], levels.declared_level, PairedRuns(levels, RunOptions())
             for settings in grid:
-                with choice.with_settings(settings).open(levels.workload, print) as target:
-                    passes = (
-                        CapacitySearch(target, levels, options, RunOptions()).test(best_rate * 1.005).verdict.passed
-                    )
-                if passes:
-                    best = settings
-                    best_rate = max(
-                        best_rate, capacity(choice.with_settings(best), levels, options, best_rate * 1.005)[0]
-                    )
+                point, above = choice.with_settings(settings), best_rate * 1.005
+                if Evaluator().run(runs.test(point.simulator(levels.workload), above)).passed:
+                    best, best_rate = settings, max(best_rate, capacity(point, runs, above)[0])
             sample = grid[len(MAX_SEQS) // 2 :: len(grid) // SAMPLED_POINTS + 1]
-            sampled_runs = [capacity(choice.with_settings(s), levels, options, best_rate)[1] for s in sample]
-            longer = replace(options, min_size=5 * options.min_size, max_size=5 * options.min_size, precision=0.005)
-            other_seed = LoadLevels(workload_from(keys | {"seed": 1}, name))
-            rates = [capacity(choice.with_settings(s), other_seed, longer, best_rate)[0] for s in (best, search.best)]
+            sampled_runs = [capacity(choice.with_settings(s), runs, best_rate)[1] for s in sample]
+            longer = PairedRuns(LoadLevels(workload_from(keys | {"seed": 1}, name)), RunOptions(), 5 * runs.size)
+            rates = [capacity(choice.with_settings(s), longer, best_rate, 0.005)[0] for s in (best, search.best)]
         found = [
             f"{as_flags(settings)}: {rate:.4g}/s" for settings, rate in zip((best, search.best), rates, strict=True)
         ]

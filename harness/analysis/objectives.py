@@ -39,6 +39,11 @@ class Objective:
         return float(np.partition(self.ratios, rank)[rank])
 
     @property
+    def budgets_spent(self) -> float:
+        """The samples that exceed the limit, over those that may."""
+        return float(self.exceeded.mean()) / max(self.error_budget, 1e-9)
+
+    @property
     def met(self) -> bool:
         if self.percentile_limit:
             return self.slo_scale <= 1 + TOLERANCE_S / self.percentile_limit.limit_s
@@ -52,12 +57,7 @@ def objectives(metrics: RequestMetrics, rows: Mask) -> list[Objective]:
 
 def worst(candidates: list[Objective]) -> Objective | None:
     """A missed objective before a met one, then by the fraction of its error budget that it has spent."""
-
-    def severity(objective: Objective) -> tuple[bool, float, float]:
-        spent = float(objective.exceeded.mean()) / max(objective.error_budget, 1e-9)
-        return not objective.met, spent, objective.slo_scale
-
-    return max(candidates, key=severity, default=None)
+    return max(candidates, key=lambda o: (not o.met, o.budgets_spent, o.slo_scale), default=None)
 
 
 def limit_values(metrics: RequestMetrics, rows: Mask) -> list[LimitValue]:

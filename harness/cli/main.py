@@ -12,6 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from cbench._processes import GC_THRESHOLD
 from cbench.harness.cli.groups import flatten_groups
 from cbench.harness.cli.help import PLAIN, SectionedCommand
 from cbench.harness.errors import CbenchError
@@ -32,7 +33,6 @@ _COMMANDS = {
     "calibrate": ("serving", "Fit a cost profile to a server, for --simulate."),
     "serve": ("serving", "Serve the bundled engine over HTTP."),
 }
-_GC_THRESHOLD = 50_000  # at the default of 700, the collector takes a fifth of the time that imports do
 _ABOUT = "How much load a language-model server can take, which settings to ship, and why requests miss their SLO."
 
 
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.set_threshold(GC_THRESHOLD)
     if arguments is None:  # a caller's process may hold objects that must be freed, such as Triton's
         atexit.register(gc.freeze)  # the collections at exit would walk every imported module
     try:

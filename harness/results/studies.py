@@ -102,7 +102,15 @@ class Study(Struct, kw_only=True):
     kind: ClassVar[str]
     format_version: int = FORMAT_VERSION
     simulated: bool
-    notes: list[str] = []
+    warnings: list[RunWarning] = []
+    notes: list[str] = []  # the messages of the warnings, which is all that releases before 0.3 stored
+
+    def __post_init__(self) -> None:
+        self.warn(*(RunWarning("note", note) for note in self.notes if not self.warnings))
+
+    def warn(self, *warnings: RunWarning) -> None:
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+        self.notes = [warning.message for warning in self.warnings]
 
 
 class LoadStudy(Study, kw_only=True):
@@ -115,6 +123,7 @@ class LoadStudy(Study, kw_only=True):
     limits_ms: dict[str, dict[str, float]] = {}  # by class, then by limit: ttft, or p99_ttft
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.contract and not self.config:
             self.config = config_from_contract(self.contract)
 

@@ -1,25 +1,20 @@
-"""Simulations side by side, on this machine's cores or on a Ray cluster.
-
-A local worker is this module run as a program. Unlike multiprocessing's, it does not import the caller's script, and
-when it is killed it takes only its own task with it.
-"""
+"""Simulations side by side, on this machine's cores or on a Ray cluster."""
 
 import os
-import pickle
-import queue
-import subprocess
-import sys
+import re
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from cbench._checkout import child_environment, module_command
-from cbench._processes import describe_exit
+from loky import ProcessPoolExecutor
+
+from cbench._checkout import child_environment
+from cbench._processes import become_worker
 from cbench.harness.client.ray_worker import connect_to_ray
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.folder import replacing
@@ -31,42 +26,52 @@ Value = TypeVar("Value")
 
 
 class Workers:
-    """Processes that start when they are first needed, and serve every batch of tasks until the block ends."""
+    """Processes that start when they are first needed, and serve every batch of tasks until the block ends.
+
+    Unlike multiprocessing, loky does not import the caller's script. A pool fails all its tasks when one process is
+    killed, so each process has a pool of its own.
+    """
 
     def __init__(self, count: int | None, ray: str | None = None) -> None:
-        self._ray, self._stopped = ray, threading.Event()
-        self._processes: list[subprocess.Popen[bytes] | None] = [None] * (count or os.cpu_count() or 1)
+        self._count, self._ray, self._pools = count or os.cpu_count() or 1, ray, list[ProcessPoolExecutor]()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopped.set()
-        for process in filter(None, self._processes):
-            process.kill()
-            process.wait()
+        for pool in self._pools:
+            pool.shutdown(kill_workers=True)
 
     def run(self, tasks: Sequence[Callable[[], Value]]) -> Iterator[tuple[int, Value | CbenchError]]:
         """Each task's index and its value or error, as they end. Tasks must be picklable."""
         if self._ray:
             return _on_ray(tasks, self._ray)
-        if min(len(self._processes), len(tasks)) <= 1:
+        if min(self._count, len(tasks)) <= 1:
             return enumerate(map(_attempt, tasks))
-        todo, done = iter(list(enumerate(tasks))), queue.SimpleQueue[tuple[int, Value | CbenchError]]()
+        return self._on_this_machine(tasks)
 
-        def feed(slot: int) -> None:
-            for index, task in todo:
-                if self._stopped.is_set():
-                    return
-                process = self._processes[slot]
-                if process is None or process.poll() is not None:
-                    process = self._processes[slot] = _start_worker()
-                done.put((index, _call(process, task)))
+    def _on_this_machine(self, tasks: Sequence[Callable[[], Value]]) -> Iterator[tuple[int, Value | CbenchError]]:
+        todo, idle = list(enumerate(tasks)), list(self._pools)
+        running: dict[Future[Value | CbenchError], tuple[int, Executor]] = {}
+        while todo or running:
+            if todo and len(running) < self._count:
+                pool = idle.pop() if idle else self._new_pool()
+                try:
+                    running[pool.submit(_attempt, todo[0][1])] = todo[0][0], pool
+                    del todo[0]
+                except BrokenProcessPool:  # its process was killed, so another takes its place
+                    self._pools.remove(pool)
+                continue
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                index, pool = running.pop(future)
+                idle.append(pool)
+                yield index, _outcome(future)
 
-        threads = [threading.Thread(target=feed, args=[slot], daemon=True) for slot in range(len(self._processes))]
-        for thread in threads[: len(tasks)]:
-            thread.start()
-        return (done.get() for _ in tasks)
+    def _new_pool(self) -> ProcessPoolExecutor:
+        # A safe path keeps the user's own numpy.py out of the worker.
+        environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+        self._pools.append(ProcessPoolExecutor(1, initializer=become_worker, initargs=(os.getpid(),), env=environment))
+        return self._pools[-1]
 
 
 def run_tasks(
@@ -102,6 +107,15 @@ def _attempt(task: Callable[[], Value]) -> Value | CbenchError:
         return error
 
 
+def _outcome(future: "Future[Value | CbenchError]") -> Value | CbenchError:
+    try:
+        return future.result()
+    except BrokenProcessPool as error:
+        killer = re.search(r"\{(SIG\w+)", str(error))
+        how = f"was killed by {killer[1]}" if killer else "ended"
+        return CbenchError(f"its worker {how}; the system may have run out of memory")
+
+
 def _measure_remotely(target: Target, spec: RunSpec) -> tuple[RunResult, dict[str, bytes]]:
     """The nodes may share no disk, so the run folder travels back with the result."""
     with tempfile.TemporaryDirectory() as folder:
@@ -120,44 +134,3 @@ def _on_ray(tasks: Sequence[Callable[[], Value]], address: str) -> Iterator[tupl
         except ray.exceptions.RayError as error:
             outcome = CbenchError(f"its Ray worker was lost: {str(error).strip().splitlines()[-1]}")
         yield pending.pop(done), outcome
-
-
-def _start_worker() -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        module_command(__name__),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
-        start_new_session=True,  # Ctrl-C is for the parent
-    )
-
-
-def _call(process: "subprocess.Popen[bytes]", task: Callable[[], Value]) -> Value | CbenchError:
-    assert process.stdin and process.stdout
-    try:
-        pickle.dump(task, process.stdin)
-        process.stdin.flush()
-        return pickle.load(process.stdout)
-    except (OSError, EOFError, pickle.UnpicklingError):
-        return CbenchError(describe_exit("its worker", process.wait()))
-
-
-def _serve() -> None:
-    """Runs tasks from standard input, and ends as soon as the parent closes it."""
-    results, tasks = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[Callable[[], object]]()
-    os.dup2(2, 1)  # a task's prints must not mix with the results
-
-    def read_tasks() -> None:
-        with suppress(Exception):
-            while True:
-                tasks.put(pickle.load(sys.stdin.buffer))
-        os._exit(1)
-
-    threading.Thread(target=read_tasks, daemon=True).start()
-    while True:
-        pickle.dump(_attempt(tasks.get()), results)
-        results.flush()
-
-
-if __name__ == "__main__":
-    _serve()

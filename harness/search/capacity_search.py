@@ -1,7 +1,6 @@
 """The search for the highest load that a target sustains: bisection, with a sequential test at each level."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,23 +8,22 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from cbench.harness.analysis.intervals import MIN_EFFECTIVE_SAMPLES
-from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.analysis.load_verdict import LoadVerdict, judge_load
-from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
-from cbench.harness.errors import CbenchError
-from cbench.harness.formatting import number, pluralize
-from cbench.harness.results.run import read_run
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.formatting import pluralize
+from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import Bounds, CapacityProbe, PointMetrics
 from cbench.harness.results.summary import Summary
-from cbench.harness.running.measure import RunSpec, StopRule, measure, save, simulate
+from cbench.harness.running.measure import RunSpec, save
 from cbench.harness.running.output import link_to_study
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions
+from cbench.harness.search.bisection import Bracket, rounded
+from cbench.harness.search.evaluator import CLEAR_FAILURE, Trial, run_trial
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.points import point_metrics
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.build import build_schedule
-from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.units import MAX_RATE
 from cbench.harness.workload.spec.workload import Workload
 
@@ -43,10 +41,6 @@ class SearchOptions:
     max_size: int
     precision: float = 0.03
     max_level: float = MAX_RATE
-    # All probes share the workload's seed and one size, and no interval is sought. Settings that are searched so get
-    # the same luck (common random numbers), which tells them apart at a fraction of the cost.
-    paired: bool = False
-    deadline: float = math.inf  # on the monotonic clock; no probe starts after it
 
 
 @dataclass(frozen=True)
@@ -75,10 +69,9 @@ class CapacitySearch:
         self._folder, self._progress = folder, progress or Progress()
         self.tested: list[Level] = []
         self.probes: list[CapacityProbe] = []
-        self.notes: list[str] = []
+        self.warnings: list[RunWarning] = []
         self.summary: Summary | None = None  # of the last probe that was written
         self._bracketing: list[Level] = []  # without the tests that only bound the interval
-        self.study = (folder or Path(), "capacity search")  # the study that the probes link back to
         self.runs = 0
         self.on_probe: Callable[[], None] = lambda: None
 
@@ -107,49 +100,41 @@ class CapacitySearch:
                 passes.append(self._step(tested.level, 1 / (1 + tested.verdict.growth_bound)))
             elif not tested.verdict.passed and tested.level > low.level:
                 failures.append(tested.level)
-        return Bounds(_rounded(max(passes)) if passes else None, min(failures, default=None))
-
-    def assume(self, level: float, verdict: LoadVerdict) -> None:
-        """Takes the verdict of a run that has already been made."""
-        probe = CapacityProbe(rate_per_s=level, folder="")
-        self._bracketing.append(Level(_rounded(level), verdict, probe))
+        return Bounds(rounded(max(passes)) if passes else None, min(failures, default=None))
 
     def run(self, level: float, stride: float) -> None:
         self._bracket(level, stride)
-        if self._options.paired:
-            return
         self._find_bounds()
         if overruling := self._reopen():
             self._bracket(self._step(overruling.level, 1.05 if overruling.verdict.passed else 1 / 1.05), 1.1)
             self._find_bounds()
 
-    def _bracket(self, level: float, stride: float) -> None:
-        """Strides out until a pass and a failure bracket the capacity, then halves the bracket."""
+    def _bracket(self, start: float, stride: float) -> None:
+        """Bisects until a pass and a failure bracket the capacity, and neither was too short to trust."""
         options = self._options
-        while time.monotonic() < options.deadline:
+        users = range(1, int(options.max_level) + 1) if self._levels.search == "concurrency" else None
+        bracket = Bracket(start, stride, options.precision, highest=options.max_level, choices=users)
+        level = bracket.next()
+        while level:
             if len(self.tested) >= MAX_LEVELS:
-                self.notes.append(f"The search ended after {MAX_LEVELS} levels of load.")
-                break
-            tested = self.test(min(level, options.max_level))
-            self._bracketing.append(tested)
+                return self._warn("search_limit", f"The search ended after {MAX_LEVELS} levels of load.")
+            self._bracketing.append(tested := self.test(level))
             low, high = self.low, self.high
-            if low and high and not self._is_narrow(low.level, high.level):
-                level = math.sqrt(low.level * high.level)
-            elif low and high:
-                if not (doubtful := next(filter(self._is_too_short, (low, high)), None)):
-                    break
+            bracket.low, bracket.high = (end.level if end else None for end in (low, high))
+            if not high and (level >= rounded(options.max_level) or _outran_the_client(tested.probe)):
+                limit = "what this client can measure" if _outran_the_client(tested.probe) else "its upper limit"
+                message = f"The search ended at {limit} with no failure, so the capacity may be higher."
+                return self._warn("search_limit", message)
+            if not low and self._is_lowest(tested):
+                return None
+            level = bracket.next()
+            if not level and low and high and (doubtful := next(filter(self._is_too_short, (low, high)), None)):
                 self._bracketing.remove(doubtful)
-                level, stride = doubtful.level, 1.1
-            elif low:
-                if level >= options.max_level or _outran_the_client(tested.probe):
-                    limit = "its upper limit" if level >= options.max_level else "what this client can measure"
-                    self.notes.append(f"The search ended at {limit} with no failure, so the capacity may be higher.")
-                    break
-                level, stride = self._step(low.level, stride), min(stride**3, 2.0)
-            elif self._is_lowest(tested):
-                break
-            else:
-                level, stride = self._step(tested.level, 1 / stride), min(stride**3, 3.0)
+                level, bracket.stride = doubtful.level, 1.1
+        return None
+
+    def _warn(self, code: str, message: str) -> None:
+        self.warnings.append(RunWarning(code, message))
 
     def _reopen(self) -> Level | None:
         """A significant verdict on the wrong side of the bracket overrules the verdicts that it contradicts."""
@@ -187,32 +172,27 @@ class CapacitySearch:
     def _is_at_one_user(self, level: float) -> bool:
         return self._levels.search == "concurrency" and level < 1
 
-    def _is_narrow(self, low: float, high: float) -> bool:
-        is_adjacent = self._levels.search == "concurrency" and high - low <= 1
-        return is_adjacent or high <= low * (1 + self._options.precision)
-
     def test(self, level: float, *, for_bound: bool = False) -> Level:
         """Longer and longer runs at one level, until their verdict is significant or as precise as is needed."""
         levels, options = self._levels, self._options
-        level = _rounded(level) if levels.search == "rate" else round(level)
+        level = rounded(level) if levels.search == "rate" else round(level)
         size, max_size = max(options.min_size, self._size_of_neighbours(level)), options.max_size
         if for_bound:  # a level that needs far more is too close to the capacity, and the next one is further out
             max_size = min(max_size, _BOUND_SIZE_FACTOR * max(tested.size for tested in self.tested))
         replications, total = list[RequestMetrics](), 0
         while True:
-            spec = self._spec(level, size)
-            metrics, summary = self._run(spec, _stop_rule(spec.schedule))
+            trial = self._trial(level, size)
+            spec, (metrics, summary) = trial.spec(), self._run(trial)
             verdict = judge_load([*replications, metrics], steady_only=levels.is_stationary)
             was_too_short = verdict.passed and not verdict.covers_ramp_up and levels.underestimates(verdict.ramp_up_s)
-            # Paired probes keep their length unless it was too short, so that they keep their schedule.
-            if verdict.passed and not (options.paired and verdict.covers_ramp_up):
+            if verdict.passed:
                 levels.ramp_up_s = max(1.1 * verdict.ramp_up_s, levels.ramp_up_s / 2)
             if verdict.covers_ramp_up:
                 replications.append(metrics)
             total += levels.judged_size(spec.schedule)
             can_go_on = 1.3 * total < max_size and (levels.is_stationary or levels.can_replicate)
             is_enough = verdict.significant or (not for_bound and self._is_precise(level, verdict))
-            is_final = (is_enough or not can_go_on or options.paired) and not was_too_short
+            is_final = (is_enough or not can_go_on) and not was_too_short
             if is_final or summary:
                 probe = self._record(spec, metrics, summary, level, verdict if is_final else None, total)
             if is_final:
@@ -223,7 +203,7 @@ class CapacitySearch:
     def _size_of_neighbours(self, level: float) -> int:
         """A level close to one that needed a long test will not be settled by a much shorter run."""
         nearby = [tested.size // 4 for tested in self.tested if abs(math.log(tested.level / level)) < 0.1]
-        return 0 if self._options.paired else max(nearby, default=0)
+        return max(nearby, default=0)
 
     def _is_precise(self, level: float, verdict: LoadVerdict) -> bool:
         if not verdict.covers_ramp_up and verdict.passed:
@@ -241,40 +221,27 @@ class CapacitySearch:
             return _DEFAULT_SLOPE
         return min(max((above[1] - below[1]) / math.log(above[0] / below[0]), _MIN_SLOPE), _MAX_SLOPE)
 
-    def _spec(self, level: float, size: int) -> RunSpec:
-        seed = self._levels.workload.seed
-        if not self._options.paired:
-            seed = (seed + 1) * 1000 + self.runs
-        workload = self._levels.at(level, size, seed)
-        name = f"{len(self.probes) + 1:02}-{self._levels.search}={level:g}"
-        return self._spec_for(workload, name, self._describe(level))
+    def _trial(self, level: float, size: int) -> Trial:
+        """Each has a fresh seed."""
+        workload = self._levels.at(level, size, (self._levels.workload.seed + 1) * 1000 + self.runs)
+        trial = self._trial_of(workload, f"{self._levels.search}={level:g}", self._levels.describe(level))
+        return replace(trial, patience=CLEAR_FAILURE)
 
-    def _spec_for(self, workload: Workload, folder_name: str, label: str) -> RunSpec:
-        spec = RunSpec(workload, build_schedule(workload), self._run_options, label=label)
+    def _trial_of(self, workload: Workload, name: str, label: str) -> Trial:
+        trial = Trial(self._target, workload, self._run_options, build_schedule(workload), label=label)
         if not self._folder:
-            return spec
-        out = self._folder / folder_name
-        return replace(spec, out=out, study=link_to_study(*self.study, out, label))
+            return trial
+        out = self._folder / f"{len(self.probes) + 1:02}-{name}"
+        return replace(
+            trial, logs_steps=True, out=out, study=link_to_study(self._folder, "capacity search", out, label)
+        )
 
-    def _describe(self, level: float) -> str:
-        if self._levels.search == "concurrency":
-            return pluralize(round(level), "user")
-        return f"{number(level)} {'sessions' if self._levels.turns > 1 else 'requests'}/s"
-
-    def _run(self, spec: RunSpec, should_stop: StopRule | None) -> tuple[RequestMetrics, Summary | None]:
+    def _run(self, trial: Trial) -> tuple[RequestMetrics, Summary | None]:
         """A simulated run has no summary or folder yet, since most are replaced by a longer one."""
         self.runs += 1
-        if self._target.simulated:
-            return simulate(self._target, spec, should_stop), None
-        if self.summary:
-            self._target.wait_until_idle()
-        result = measure(self._target, spec, self._progress, should_stop)
-        self.summary = result.summary
-        if result.was_interrupted:
-            raise KeyboardInterrupt
-        if result.target_failed:
-            raise CbenchError(result.failure)
-        return request_metrics(read_run(result.folder)), result.summary
+        metrics, summary = run_trial(trial, self._progress)
+        self.summary = summary or self.summary
+        return metrics, summary
 
     def _record(
         self,
@@ -296,7 +263,7 @@ class CapacitySearch:
             rate = (point.steady_state.requests_per_s if point.steady_state else 0.0) / self._levels.turns
         probe = CapacityProbe(
             **asdict(point),
-            rate_per_s=_rounded(rate),
+            rate_per_s=rounded(rate),
             concurrency=round(level) if self._levels.search == "concurrency" else None,
             folder=spec.out.name if spec.out else "",
             passed=verdict.passed if verdict else None,
@@ -306,7 +273,7 @@ class CapacitySearch:
             requests=size,
         )
         self.probes.append(probe)
-        doubt = ", within noise" if verdict and not verdict.significant and not self._options.paired else ""
+        doubt = ", within noise" if verdict and not verdict.significant else ""
         outcome = "too short to judge" if not verdict else "PASS" if verdict.passed else f"FAIL, {probe.reason}"
         self._progress.log(f"{spec.label}, {pluralize(probe.requests or 0, 'request')}: {outcome}{doubt}")
         self.on_probe()
@@ -323,11 +290,11 @@ class CapacitySearch:
         traffic = classes.get(failed.verdict.traffic_class or "") or next(iter(classes.values()))
         count = _IDLE_SIMULATED_REQUESTS if self._target.simulated else _IDLE_REQUESTS
         idle = self._levels.one_at_a_time(traffic, count)
-        spec = self._spec_for(idle, f"{len(self.probes) + 1:02}-idle", "One request at a time")
-        verdict = judge_load([self._run(spec, None)[0]], steady_only=False)
+        metrics, _ = self._run(self._trial_of(idle, "idle", "One request at a time"))
+        verdict = judge_load([metrics], steady_only=False)
         if verdict.passed or not verdict.significant:
             return False
-        self.notes.append(f"Even one request at a time misses the SLO, with {verdict.reason}; loosen the limits.")
+        self._warn("too_slow", f"Even one request at a time misses the SLO, with {verdict.reason}; loosen the limits.")
         return True
 
 
@@ -343,21 +310,3 @@ def _contradict(one: Level, other: Level) -> bool:
 
 def _by_level(tested: Level) -> float:
     return tested.level
-
-
-def _rounded(level: float) -> float:
-    return float(f"{level:.4g}")
-
-
-def _stop_rule(schedule: Schedule) -> StopRule | None:
-    """Stops an open loop once a class has missed several times its error budget for the whole run."""
-    planned = {stream.name: len(stream.prompt_tokens) for stream in schedule.measured}
-
-    def has_failed(live: LiveMetrics) -> bool:
-        for name, misses in live.misses.items():
-            budget = live.classes[name].error_budget
-            if misses > min(3 * budget, (1 + budget) / 2) * planned[name] + 3:
-                return True
-        return False
-
-    return has_failed if schedule.offered_s else None

@@ -5,6 +5,7 @@ from typing import Literal
 
 from cbench.harness.analysis.steady_state import MIN_CYCLES
 from cbench.harness.errors import BadInput
+from cbench.harness.formatting import number, pluralize
 from cbench.harness.running.run_config import period_s, session_think_s
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Schedule
@@ -52,16 +53,18 @@ class LoadLevels:
         self._think_s = max(map(session_think_s, streams))
         self.ramp_up_s = self._think_s  # probes raise it by the time that responses take
 
-    def span_s(self, rate: float, size: int) -> float:
-        """How long a probe's arrivals last."""
+    def span_s(self, rate: float, size: int, share: float = 1.0) -> float:
+        """How long a probe's arrivals last. `share` shortens the part that comes after the ramp-up."""
         if not self.is_stationary:
             span_s = self.declared_size / self.turns / rate
             return self.workload.duration or span_s if not self.is_trace else span_s
         response_s = max(self.ramp_up_s - self._think_s, 0) / self.turns
-        steady_s = max(size / self.turns / rate, 1.1 * self.ramp_up_s, _MIN_SPAN_IN_RESPONSES * response_s)
+        steady_s = share * max(size / self.turns / rate, 1.1 * self.ramp_up_s, _MIN_SPAN_IN_RESPONSES * response_s)
         if not self.period_s:
             return steady_s + self.ramp_up_s
-        cycles = max(math.ceil(steady_s / self.period_s), MIN_CYCLES) + math.ceil(self.ramp_up_s / self.period_s)
+        cycles = math.ceil(max(steady_s / self.period_s, share * MIN_CYCLES)) + math.ceil(
+            self.ramp_up_s / self.period_s
+        )
         return cycles * self.period_s
 
     def underestimates(self, ramp_up_s: float) -> bool:
@@ -77,23 +80,28 @@ class LoadLevels:
             return requests
         return round(requests * max(1 - self.ramp_up_s / schedule.offered_s, 0.5))
 
-    def at(self, level: float, size: int, seed: int) -> Workload:
+    def at(self, level: float, size: int, seed: int, share: float = 1.0) -> Workload:
         length: dict[str, object]
         if self.search == "concurrency":
             workload = self.workload.at_concurrency(round(level))
-            requests = max(size, round(_MIN_REQUESTS_PER_USER * level * self.turns))
+            requests = round(max(share * size, (1 + share * (_MIN_REQUESTS_PER_USER - 1)) * level * self.turns))
             length = {"requests": requests, "duration": None, "min_requests": None}
         else:
             workload = self.workload.with_classes(lambda traffic: _scaled(traffic, level / self.declared_level))
             if self.is_stationary:
-                arrivals = max(round(level * self.span_s(level, size)), 1)
-                duration = self.span_s(level, size) if self.period_s else arrivals / level
+                arrivals = max(round(level * self.span_s(level, size, share)), 1)
+                duration = self.span_s(level, size, share) if self.period_s else arrivals / level
                 length = {"requests": None, "duration": duration, "min_requests": None}
             elif self.is_trace:  # the same rows at any speed
                 length = {"requests": self.declared_size, "duration": None, "min_requests": None}
             else:
                 length = {}
         return workload.model_copy(update=length | {"seed": seed})
+
+    def describe(self, level: float) -> str:
+        if self.search == "concurrency":
+            return pluralize(round(level), "user")
+        return f"{number(level)} {'sessions' if self.turns > 1 else 'requests'}/s"
 
     def one_at_a_time(self, traffic: TrafficClass, requests: int) -> Workload:
         """One class with no queueing, and so with the lowest latencies that it can have."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import seconds
 from cbench.harness.options.study import StudyOptions
-from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, StudyStatus
 from cbench.harness.running.output import checkpoint_study, write_study
 from cbench.harness.running.probe import check_consent, probe_warnings, require_slo, resolve, run_probe
@@ -86,7 +86,7 @@ def search_capacity(
     """A search that is interrupted, or whose target fails, writes the probes that it has before it raises."""
     sizes = search_options(levels, how, simulated=target.simulated)
     search = CapacitySearch(target, levels, sizes, options, folder, progress)
-    search.notes += [warning.message for warning in probe_warnings(options.probe)] if options.probe else []
+    search.warnings += probe_warnings(options.probe) if options.probe else []
     if not target.simulated and how.search == "rate":
         _announce_duration(search, levels.span_s(min(start, how.max_rate), sizes.min_size), levels, progress)
 
@@ -122,24 +122,24 @@ def _announce_duration(search: CapacitySearch, probe_s: float, levels: LoadLevel
             f"An honest answer takes long on this server. {text} Shorter probes would overstate the capacity; "
             "cbench calibrate --url and then --simulate answer in minutes."
         )
-        search.notes.append(text)
+        search.warnings.append(RunWarning("long_search", text))
     progress.log(text)
 
 
 def _result(search: CapacitySearch, levels: LoadLevels, status: StudyStatus, *, simulated: bool) -> CapacityResult:
-    low, high, summary, notes = search.low, search.high, search.summary, list(search.notes)
+    low, high, summary, warnings = search.low, search.high, search.summary, list(search.warnings)
     if high and "client_behind" in high.probe.warnings:
-        notes.append("The client fell behind in the probe that failed, so the limit found may be the client's.")
+        message = "The client fell behind in the probe that failed, so the limit found may be the client's."
+        warnings.append(RunWarning("client_behind", message))
     interval = search.interval
     if low and high and status == "complete" and (not interval.low or not interval.high):
         more = "a longer trace" if levels.is_trace else "a longer --duration or more --requests"
-        notes.append(f"The probes were too short to bound the capacity beyond sampling noise; it takes {more}.")
-    sizes = [probe.requests or 0 for probe in search.probes]
-    if levels.workload.requests and sizes and max(sizes) > 1.1 * levels.workload.requests:
-        notes.append(
-            f"Probes had up to {max(sizes):,} requests and not the workload's {levels.workload.requests:,}, since "
-            "fewer cannot tell a pass from luck."
-        )
+        message = f"The probes were too short to bound the capacity beyond sampling noise; it takes {more}."
+        warnings.append(RunWarning("not_converged", message))
+    asked, longest = levels.workload.requests, max((probe.requests or 0 for probe in search.probes), default=0)
+    if asked and longest > 1.1 * asked:
+        message = f"Probes had up to {longest:,} requests and not the workload's {asked:,}"
+        warnings.append(RunWarning("longer_probes", f"{message}, since fewer cannot tell a pass from luck."))
     rate = low.probe.rate_per_s if low else None
     return CapacityResult(
         name=levels.workload.name,
@@ -155,7 +155,7 @@ def _result(search: CapacitySearch, levels: LoadLevels, status: StudyStatus, *, 
         limiting=high.verdict.limiting if high else None,
         limiting_class=high.verdict.traffic_class if high else None,
         probes=search.probes,
-        notes=notes,
+        warnings=warnings,
         config=summary.config if summary else None,
         contract=summary.contract if summary else None,
         limits_ms=limits_ms(summary) if summary else {},

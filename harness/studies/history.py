@@ -19,6 +19,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.metrics import HEADLINE_LATENCIES, METRICS, percentile_name
 from cbench.harness.report.configuration import leaves, without_restatements
 from cbench.harness.results import folder as files
+from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import HistoryChange, HistoryGroup, HistoryResult, HistoryRun, study_kind
 from cbench.harness.results.summary import LatencyStats, SloResult
 from cbench.harness.running.output import write_study
@@ -53,9 +54,10 @@ class _Run:
 
 def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]:
     files.check_unused(out)
-    runs, notes = _read_runs(folder)
+    runs, warnings = _read_runs(folder)
     if not runs:
-        raise BadInput(f"{folder} holds no complete run{f'. {notes[0]}' if notes else '; name the folder above them'}")
+        why = f". {warnings[0].message}" if warnings else "; name the folder above them"
+        raise BadInput(f"{folder} holds no complete run{why}")
     out = files.new_folder(out, "history")
     grouped: list[tuple[dict[str, object], list[_Run]]] = []
     for run in runs:
@@ -72,13 +74,15 @@ def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]
         keys = dict.fromkeys(key for other in namesakes for key in _differences(identity, other))
         entries = [_entry(run, folder, out) for run in members[-MAX_RUNS:]]
         if len(members) > MAX_RUNS:
-            notes.append(f"Only the last {MAX_RUNS:,} of {len(members):,} runs of {identity['workload']} are shown.")
+            message = f"Only the last {MAX_RUNS:,} of {len(members):,} runs of {identity['workload']} are shown."
+            warnings.append(RunWarning("left_out", message))
         settings = {key: identity.get(key) for key in without_restatements(keys)}
         groups.append(HistoryGroup(members[0].info.name, members[-1].info.config, settings, entries, _changes(entries)))
     if any(run.info.contract.get("relative") for run in runs):
-        notes.append("Relative rates and limits follow the target's speed, which can hide a change; use absolute ones.")
+        message = "Relative rates and limits follow the target's speed, which can hide a change; use absolute ones."
+        warnings.append(RunWarning("relative", message))
     simulated = any(run.info.config.target.simulated for run in runs)
-    result = HistoryResult(simulated=simulated, notes=notes, source=str(folder), groups=groups)
+    result = HistoryResult(simulated=simulated, warnings=warnings, source=str(folder), groups=groups)
     write_study(out, result)
     return out, result
 
@@ -92,10 +96,10 @@ def _run_folders(folder: Path) -> Iterator[Path]:
             yield Path(parent)
 
 
-def _read_runs(folder: Path) -> tuple[list[_Run], list[str]]:
+def _read_runs(folder: Path) -> tuple[list[_Run], list[RunWarning]]:
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder")
-    runs, notes = [], []
+    runs, warnings = [], []
     for path in sorted(_run_folders(folder)):
         try:
             info = files.read_info(path)
@@ -103,10 +107,10 @@ def _read_runs(folder: Path) -> tuple[list[_Run], list[str]]:
                 raise BadInput("it is a partial run")
             runs.append(_Run(path, info, msgspec.convert(files.read_json(path / files.SUMMARY), _StoredSummary)))
         except (BadInput, msgspec.ValidationError) as error:
-            notes.append(f"{path} is left out: {error}.")
+            warnings.append(RunWarning("left_out", f"{path} is left out: {error}."))
     # `started` is in whole seconds, and simulations can be quicker than that.
     runs.sort(key=lambda run: (datetime.fromisoformat(run.info.started), (run.path / files.SUMMARY).stat().st_mtime))
-    return runs, notes
+    return runs, warnings
 
 
 def _identity(info: files.RunInfo) -> dict[str, object]:

@@ -50,23 +50,28 @@ class TargetChoice:
         elif self.urls:
             self.client.addresses(self.urls)
         elif self.simulate:
-            with self.open(workload, lambda _: None):
-                pass
+            self.simulator(workload)
         else:
             self.engine(workload)
 
     def engine(self, workload: Workload) -> EngineOptions:
         return engine_options(self.settings, workload.engine, f"the workload {workload.name}")
 
+    def simulator(self, workload: Workload) -> Target:
+        """Unlike a server, it holds nothing that has to be closed."""
+        from cbench.engine.sim.machine import find_machine
+        from cbench.harness.targets.simulated import Simulated
+
+        assert self.simulate
+        with engine_errors():
+            return Simulated(find_machine(self.simulate, self.engine(workload)))
+
     @contextmanager
     def open(self, workload: Workload, log: Log) -> Iterator[Target]:
         """Each kind is imported only when it is used, which gets the first request to a URL out sooner."""
         with engine_errors():
             if self.simulate:
-                from cbench.engine.sim.machine import find_machine
-                from cbench.harness.targets.simulated import Simulated
-
-                yield Simulated(find_machine(self.simulate, self.engine(workload)))
+                yield self.simulator(workload)
             elif self.urls and not self.serve_cmd:
                 from cbench.harness.targets.endpoint import Endpoint
 

@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from cbench.harness.errors import BadInput
 from cbench.harness.report.throughput_chart import is_concurrency_sweep, per_gpu
-from cbench.harness.results.folder import REPORT, check_unused, new_folder
+from cbench.harness.results.folder import REPORT, RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import ComparedSweep, CompareResult, SweepResult, read_study, study_kind
 from cbench.harness.running.output import write_study
 
@@ -47,7 +47,7 @@ def overlay(names: Sequence[str], out: Path | None, prices: Sequence[float]) -> 
     result = CompareResult(
         comparisons=[],
         simulated=any(side.result.simulated for side in sweeps),
-        notes=_notes(sweeps),
+        warnings=list(_warnings(sweeps)),
         sweeps=sweeps,
         reports={name: os.path.relpath(Path(name, REPORT), folder) for name in names},
     )
@@ -55,16 +55,16 @@ def overlay(names: Sequence[str], out: Path | None, prices: Sequence[float]) -> 
     return folder, result
 
 
-def _notes(sweeps: list[ComparedSweep]) -> list[str]:
-    notes, first = [], sweeps[0].result
+def _warnings(sweeps: list[ComparedSweep]) -> Iterator[RunWarning]:
+    first, first_name = sweeps[0].result, sweeps[0].name
     for side in sweeps:
         if not any(map(per_gpu, side.result.points)):
-            notes.append(f"{side.name} was run without --gpus, so it has no throughput per GPU and no cost.")
+            message = f"{side.name} was run without --gpus, so it has no throughput per GPU and no cost."
+            yield RunWarning("no_gpus", message)
         if side.result.limits_ms != first.limits_ms:
-            notes.append(
-                f"{side.name} has another SLO than {sweeps[0].name}; the chart shades the stricter TPOT limit."
-            )
+            message = f"{side.name} has another SLO than {first_name}; the chart shades the stricter TPOT limit."
+            yield RunWarning("other_slo", message)
         lengths = [(sweep.contract or {}).get("length_distributions") for sweep in (first, side.result)]
         if lengths[0] != lengths[1]:
-            notes.append(f"The first points of {sweeps[0].name} and {side.name} have different lengths.")
-    return notes
+            message = f"The first points of {first_name} and {side.name} have different lengths."
+            yield RunWarning("other_lengths", message)

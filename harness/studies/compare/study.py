@@ -15,12 +15,12 @@ from cbench.harness.analysis.comparison import (
     identical_responses,
     same_slo_and_load,
 )
-from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
+from cbench.harness.analysis.request_metrics import request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import UNIT_FORMATS, percent, suggestion
 from cbench.harness.metrics import METRICS
-from cbench.harness.results.folder import INFO, REPORT, check_unused, new_folder
+from cbench.harness.results.folder import INFO, REPORT, RunWarning, check_unused, new_folder
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import (
     ComparedSide,
@@ -71,7 +71,7 @@ def compare(
         confidence=CONFIDENCE,
         min_effect=min_effect,
         simulated=any(side.config.target.simulated for side in sides),
-        notes=_notes(sides),
+        warnings=list(_warnings(sides)),
     )
     folder = new_folder(out, "compare")
     result.reports = {
@@ -180,21 +180,16 @@ def _size(regression: Regression) -> float:
     return abs(math.log1p(regression.change))
 
 
-def _notes(sides: list[_Side]) -> list[str]:
-    notes = []
+def _warnings(sides: list[_Side]) -> Iterator[RunWarning]:
     for side in sides:
         if any(run.run.info.status != "complete" for run in side.runs):
-            notes.append(f"{side.name} is a partial run.")
-        if failed := sum(map(_count_failed, side.runs)):
-            notes.append(f"{side.name} has {failed:,} requests that did not succeed, which its latencies leave out.")
+            yield RunWarning("partial", f"{side.name} is a partial run.")
+        if failed := sum(int(run.outcomes.failed.sum()) for run in side.runs):
+            message = f"{side.name} has {failed:,} requests that did not succeed, which its latencies leave out."
+            yield RunWarning("failures", message)
         if side.config.target.kind == "vllm bench serve":
-            notes.append(f"{side.name} is timed from the send, so its TTFT and E2E leave out any wait in its client.")
+            message = f"{side.name} is timed from the send, so its TTFT and E2E leave out any wait in its client."
+            yield RunWarning("timed_from_send", message)
     if any(len(side.runs) == 1 and not side.config.target.simulated for side in sides):
-        notes.append(
-            "With one run a side, the intervals cannot see the machine drift between runs; use run --repeats 3."
-        )
-    return notes
-
-
-def _count_failed(run: RequestMetrics) -> int:
-    return int(run.outcomes.failed.sum())
+        message = "With one run a side, the intervals cannot see the machine drift between runs; use run --repeats 3."
+        yield RunWarning("no_repeats", message)

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from cbench.harness.formatting import dollars, option_words, percent, pluralize
 from cbench.harness.results.studies import PlanCandidate, PlanOutcome
-from cbench.harness.search.space import priority_settings
-from cbench.harness.studies.plan.fleets import FleetResult
+from cbench.harness.search.evaluator import Evaluation
+from cbench.harness.search.space import Settings, priority_settings
 from cbench.harness.studies.plan.search import FRESH_SEEDS, Branch, Tested
-from cbench.harness.studies.plan.space import ReplicaType, Settings
+from cbench.harness.studies.plan.space import ReplicaType
 
 
 def candidates(types: list[ReplicaType], branches: list[Branch], winner: Tested | None) -> list[PlanCandidate]:
@@ -31,7 +31,7 @@ def _of_branch(branch: Branch, winner: Tested | None) -> Iterator[PlanCandidate]
         reason = f"even one request at a time gets {branch.idle.reason}"
         yield _with_result(_candidate(kind, None, {}, "too_slow", reason), branch.idle)
     elif not branch.tested:
-        count = branch.counts[0] if branch.counts else branch.min_replicas
+        count = branch.counts[0] if branch.counts else branch.estimate.min_replicas
         beyond = _excess(kind, count, winner) if winner and branch.counts else "it is a larger fleet than is allowed"
         yield _candidate(kind, count, {}, "pruned", f"by arithmetic, {beyond}")
     for count, tested in branch.tested.items():
@@ -39,13 +39,13 @@ def _of_branch(branch: Branch, winner: Tested | None) -> Iterator[PlanCandidate]
         reason = tested.result.reason
         if tested is winner:
             outcome = "best"
-        elif tested.fresh_misses:
-            reason = f"on {tested.fresh_misses} of {FRESH_SEEDS} fresh seeds, at worst {reason}"
+        elif tested.conditions.replication and not tested.result.passed:
+            reason = f"on one of {FRESH_SEEDS} fresh seeds, {reason}"
         elif tested.result.passed and winner and tested.fleet.cost >= winner.fleet.cost:
             outcome, reason = "costlier", _excess(kind, count, winner)
         elif tested.result.passed:
             reason = "it passed on one seed, but a larger fleet failed on fresh ones"
-        yield _with_result(_candidate(kind, count, tested.fleet.settings, outcome, reason), tested.result)
+        yield _with_result(_candidate(kind, count, tested.fleet.effective_settings, outcome, reason), tested.result)
 
 
 def _excess(kind: ReplicaType, count: int, winner: Tested) -> str:
@@ -72,7 +72,7 @@ def _candidate(
         label=kind.label,
         tp=kind.tp,
         replicas=count,
-        gpus=count and count * kind.tp,
+        gpus=count and kind.gpus(count),
         settings={name: value for name, value in options.items() if name in settings},
         options=option_words(options),
         cost_per_hour=kind.cost(count) if count and kind.price else None,
@@ -81,7 +81,7 @@ def _candidate(
     )
 
 
-def _with_result(candidate: PlanCandidate, result: FleetResult) -> PlanCandidate:
+def _with_result(candidate: PlanCandidate, result: Evaluation) -> PlanCandidate:
     cost, scale = candidate.cost_per_hour, result.verdict.slo_scale
     has_cost = cost and result.passed and result.output_tokens_per_s
     return replace(

@@ -13,24 +13,20 @@ from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.machine import Machine, find_machine, find_simulated
 from cbench.engine.sim.model.hardware import GPU
 from cbench.engine.sim.model.hf_config import find_architecture
+from cbench.engine.sim.model.layout import Layout
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, flag
 from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
-from cbench.harness.search.space import useful_policies
+from cbench.harness.search.space import RANGES, Settings, ladder, useful_policies, useful_routers
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.values import Assignment, as_text, is_list, split_list
 from cbench.harness.workload.spec.workload import Workload
 
-Settings = dict[str, Setting]
 Value = TypeVar("Value")
 
 MAX_REPLICAS = 1024
 _MAX_TYPES = 200
-_LADDERS = {
-    "token_budget": [2**power for power in range(6, 16)],
-    "max_seqs": [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048],
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +60,12 @@ class ReplicaType:
     def largest(self, *names: str) -> Settings:
         return self.start | {name: self.choices[name][-1] for name in names if name in self.choices}
 
+    def gpus(self, replicas: int) -> int:
+        return Layout(self.tp, replicas).gpus
+
     def cost(self, replicas: int) -> float:
         """Dollars an hour, or GPUs where there are no prices."""
-        return round(replicas * self.tp * (self.price or 1), 9)
+        return round(self.gpus(replicas) * (self.price or 1), 9)
 
 
 def parse_gpus(texts: Sequence[str], prices: Sequence[Assignment]) -> dict[str, float | None]:
@@ -118,7 +117,7 @@ def split_lists(settings: Settings, workload: Workload) -> tuple[Settings, dict[
     engine_options({}, in_file, f"the workload {workload.name}")
     given = in_file | settings
     lists = {name: [checked(name, one) for one in split_list(name, v)] for name, v in settings.items() if is_list(v)}
-    for name in lists.keys() & {"replicas", *_LADDERS}:
+    for name in lists.keys() & {"replicas", *RANGES}:
         lists[name].sort(key=lambda value: int(str(value)))
     return {name: checked(name, value) for name, value in given.items() if name not in lists}, lists
 
@@ -183,15 +182,15 @@ def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], *, shar
     except DoesNotFit as error:
         return replace(kind, refusal=str(error))
     usual: dict[str, list[Setting]] = {
-        "router": ["prefix"] * shares_prefixes + ["least-loaded", "round-robin"],  # type: ignore[dict-item]
+        "router": [*useful_routers(shares_prefixes=shares_prefixes)],
         "policy": [name for name in useful_policies(kind.workload) if runtime_has(kind.server, {"policy": name})],
     }
     start: Settings = {name: values[0] for name, values in usual.items()}
-    for name, ladder in _LADDERS.items():
+    for name in RANGES:
         start[name] = default = getattr(machine.limits, name)
         # A calibration has measured no step beyond the server's own limits.
         highest = default if name in machine.profile.source.options else math.inf
-        usual[name] = [*sorted({default, *(value for value in ladder if value < highest)})]
+        usual[name] = [*sorted({default, *(value for value in ladder(name) if value < highest)})]
     choices = _without(usual, *kind.fixed) | dict(lists)
     start = {name: start[name] if start.get(name) in values else values[0] for name, values in choices.items()}
     return replace(kind, start=start, choices=choices)

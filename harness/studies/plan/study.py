@@ -1,39 +1,42 @@
 """From the options of `cbench plan` to its folder."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict
 
 from cbench.engine.core.config import PRICED_OPTIONS
+from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag, pluralize
 from cbench.harness.options.server_flags import PORT, serve_command
 from cbench.harness.options.study import StudyOptions
-from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import PlannedFleet, PlanResult
 from cbench.harness.results.summary import Summary
-from cbench.harness.running.measure import RunSpec, save, simulate
+from cbench.harness.running.measure import save
 from cbench.harness.running.output import link_to_study, write_study
 from cbench.harness.running.probe import require_slo
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
 from cbench.harness.running.workers import Workers
+from cbench.harness.search.bisection import rounded
+from cbench.harness.search.evaluator import Evaluator, Search, Trial, run_trial, together
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.space import describe_priorities
-from cbench.harness.studies.plan import margins
-from cbench.harness.studies.plan.bound import min_replicas
+from cbench.harness.search.space import priorities_warning
 from cbench.harness.studies.plan.candidates import candidates
-from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator, run_search
-from cbench.harness.studies.plan.search import PlanSearch, describe_fleet
+from cbench.harness.studies.plan.estimate import Demand, Estimate
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
+from cbench.harness.studies.plan.margins import Margins
+from cbench.harness.studies.plan.search import PlanSearch, Tested
 from cbench.harness.studies.plan.space import MAX_REPLICAS, ReplicaType, parse_gpus, replica_types, split_lists
 from cbench.harness.targets.choice import engine_errors
-from cbench.harness.targets.simulated import Simulated
 from cbench.harness.values import Assignment
 from cbench.harness.workload.schedule.build import build_schedule
-from cbench.harness.workload.schedule.stats import schedule_stats
 from cbench.harness.workload.spec.workload import Workload
 
 _FLEET_RUN, _REPLICA_RUN = "fleet", "one-replica"
@@ -58,44 +61,48 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
     check_unused(options.out)
     levels = _load_levels(workload)
     simulator = FleetSimulator(levels, run_options(options))
-    schedule = build_schedule(levels.at(levels.declared_level, simulator.size, workload.seed))
-    reuse = schedule_stats(schedule).prefix_reuse
+    demand = Demand(levels, build_schedule(levels.at(levels.declared_level, simulator.size, workload.seed)))
     with engine_errors():
         prices = parse_gpus(how.gpus, how.prices)
         fixed, lists = split_lists(options.settings, workload)
         counts = lists.get("replicas") or (
             [fixed.pop("replicas")] if "replicas" in fixed else range(1, MAX_REPLICAS + 1)
         )
-        types = replica_types(prices, fixed, lists, workload, shares_prefixes=reuse > _MIN_PREFIX_REUSE)
-        bounds = {kind: min_replicas(kind, levels, schedule, reuse) for kind in types if not kind.refusal}
-        search = PlanSearch(simulator, bounds, [int(str(count)) for count in counts], how.max_gpus, progress.log)
-        progress.log(f"Searching {pluralize(len(types), 'type')} of replica, in simulation. It may take minutes.")
+        types = replica_types(prices, fixed, lists, workload, shares_prefixes=demand.prefix_reuse > _MIN_PREFIX_REUSE)
+        estimates = {kind: Estimate(kind, demand) for kind in types if not kind.refusal}
+        search = PlanSearch(simulator, estimates, [int(str(count)) for count in counts], how.max_gpus, progress.log)
+        guess = search.first_estimate()
+        expected = f"{guess}, {guess.price}" if guess else "no fleet meets the SLO"
+        progress.log(f"First estimate, by arithmetic alone: {expected}.")
+        progress.log(f"Searching {pluralize(len(types), 'type')} of replica, in simulation.")
         with Workers(target.workers, target.ray) as workers:
-            folder = new_folder(options.out, f"{workload.name}-plan")
-            winner = run_search(search.run(), workers)
+            folder, evaluator = new_folder(options.out, f"{workload.name}-plan"), Evaluator(workers)
+            winner = evaluator.run(search.run())
             result = PlanResult(
                 name=workload.name,
                 status="interrupted" if winner else "complete",
                 simulated=True,
                 search=levels.search,
-                load=float(f"{levels.declared_level:.4g}"),
-                requests_per_s=float(f"{levels.declared_level * levels.turns:.4g}")
-                if levels.search == "rate"
-                else None,
+                load=rounded(levels.declared_level),
+                requests_per_s=rounded(levels.declared_level * levels.turns) if levels.search == "rate" else None,
                 ranked_by="cost" if how.prices else "gpus",
                 max_gpus=how.max_gpus,
                 best=None,
                 candidates=candidates(types, search.branches, winner),
-                notes=_profile_notes(types, [*fixed, *lists]),
+                warnings=list(_profile_warnings(types, [*fixed, *lists])),
             )
             if winner:
-                progress.log(f"{describe_fleet(winner.fleet)} is the plan. Finding its margins.")
-                _add_winner(result, search, simulator, winner.fleet, folder)
+                progress.log(f"The plan is {winner.fleet}, {winner.fleet.price}. Finding its margins.")
+                _add_winner(result, search.confirmations, simulator, folder)
             try:
                 if winner:
-                    _add_margins(result, simulator, winner.fleet, workers)
+                    idle = next(branch.idle for branch in search.branches if branch.kind is winner.fleet.kind)
+                    assert idle
+                    seed = Conditions(replication=winner.conditions.replication)
+                    margins = Margins(simulator, winner.fleet, seed, winner.result, idle.slo_scale, progress.log)
+                    _add_margins(result, margins, evaluator, folder)
             finally:
-                result.runs = simulator.runs
+                result.runs = evaluator.runs
                 write_study(folder, result)
                 if result.status == "interrupted":
                     progress.log(f"The plan, without its margins, is in {folder}")
@@ -121,66 +128,74 @@ def _load_levels(workload: Workload) -> LoadLevels:
     return LoadLevels(workload, "concurrency")
 
 
-def _add_winner(result: PlanResult, search: PlanSearch, simulator: FleetSimulator, fleet: Fleet, folder: Path) -> None:
-    """With its commands, and the runs that those check."""
-    replication = int(simulator.levels.can_replicate)
-    whole = _save_run(fleet, simulator.spec(fleet, Conditions(replication=replication)), folder, _FLEET_RUN)
-    _save_run(fleet.resized(1), _one_replica_spec(simulator, fleet), folder, _REPLICA_RUN)
+def _add_winner(result: PlanResult, confirmations: list[Tested], simulator: FleetSimulator, folder: Path) -> None:
+    """With its commands, and the report of one of the runs that confirmed it."""
+    kept = next(tested for tested in confirmations if tested.result.metrics)
+    fleet, metrics = kept.fleet, kept.result.metrics
+    assert metrics
+    whole = _save_run(fleet, simulator.trial(fleet, kept.conditions), metrics, folder, _FLEET_RUN)
     machine, chosen = fleet.kind.machine(fleet.settings), result.candidates[0]
     command, server_notes = serve_command(fleet.kind.server, machine)
     verify = ["cbench", "run", "--url", f"http://localhost:{PORT}", "--verify", str(folder / _REPLICA_RUN)]
-    tokens_per_s = sum(run.output_tokens_per_s for run in search.confirmations) / len(search.confirmations)
+    tokens_per_s = sum(tested.result.output_tokens_per_s for tested in confirmations) / len(confirmations)
     if chosen.cost_per_hour and tokens_per_s:
         chosen.cost_per_million_output_tokens = chosen.cost_per_hour * 1e6 / 3600 / tokens_per_s
     result.best = PlannedFleet(
         **asdict(chosen),
         command=command,
-        verify_command=shlex.join([*verify, "--gpus", str(fleet.kind.tp)]),
-        fresh_seeds=len(search.confirmations) * replication,
-        requests=search.confirmations[0].requests,
+        verify_command=shlex.join([*verify, "--gpus", str(fleet.kind.gpus(1))]),
+        fresh_seeds=len(confirmations) - 1,
+        requests=kept.result.requests,
         folder=_FLEET_RUN,
     )
     result.config, result.contract, result.prediction_error = whole.config, whole.contract, whole.prediction_error
-    result.notes += server_notes + [warning.message for warning in whole.warnings if warning.code in _RUN_WARNINGS]
+    result.warn(*(RunWarning("command", note) for note in server_notes))
+    result.warn(*(warning for warning in whole.warnings if warning.code in _RUN_WARNINGS))
     if machine.options.policy == "priority":
-        result.notes.append(describe_priorities(simulator.levels.workload))
+        result.warn(priorities_warning(fleet.kind.workload))
 
 
-def _add_margins(result: PlanResult, simulator: FleetSimulator, fleet: Fleet, workers: Workers) -> None:
+def _add_margins(result: PlanResult, margins: Margins, evaluator: Evaluator, folder: Path) -> None:
+    """The run of one replica is made and written while the workers find them."""
     assert result.best
-    result.best.headroom, result.best.slow_end, result.best.replica_lost = (
-        run_search(margins.headroom(simulator, fleet), workers),
-        run_search(margins.slow_end(simulator, fleet, result.prediction_error), workers),
-        run_search(margins.replica_lost(simulator, fleet), workers),
-    )
+    searches: list[Search[Any]] = [
+        margins.headroom(),
+        margins.slow_end(result.prediction_error),
+        margins.replica_lost(),
+    ]
+    with ThreadPoolExecutor(1) as background:
+        trial = _one_replica_trial(margins.simulator, margins.fleet)
+        saved = background.submit(
+            lambda: _save_run(margins.fleet.resized(1), trial, run_trial(trial, Progress())[0], folder, _REPLICA_RUN)
+        )
+        result.best.headroom, result.best.slow_end, result.best.replica_lost = evaluator.run(together(searches))
+        saved.result()
     result.status = "complete"
 
 
-def _one_replica_spec(simulator: FleetSimulator, fleet: Fleet) -> RunSpec:
+def _one_replica_trial(simulator: FleetSimulator, fleet: Fleet) -> Trial:
     """An even share of the load, for about as long as one would wait for a real server."""
     levels = simulator.levels
     rate = levels.declared_level * levels.turns / fleet.replicas if levels.search == "rate" else 0.0
     size = round(min(max(rate * _VERIFY_S, _MIN_VERIFY_REQUESTS), _MAX_VERIFY_REQUESTS))
-    spec = simulator.spec(fleet, Conditions(load=1 / fleet.replicas), size)
+    trial = simulator.trial(fleet.resized(1), Conditions(load=1 / fleet.replicas, keeps_records=True), size)
     if not levels.is_trace:
-        return spec
-    workload = spec.workload.model_copy(update={"requests": min(size, levels.declared_size)})
-    return replace(spec, workload=workload, schedule=build_schedule(workload))
+        return trial
+    return replace(trial, workload=trial.workload.model_copy(update={"requests": min(size, levels.declared_size)}))
 
 
-def _save_run(fleet: Fleet, spec: RunSpec, folder: Path, name: str) -> Summary:
-    spec = replace(spec, out=folder / name, study=link_to_study(folder, "plan", folder / name, describe_fleet(fleet)))
-    return save(spec, simulate(Simulated(fleet.kind.machine(fleet.settings, fleet.replicas)), spec))
+def _save_run(fleet: Fleet, trial: Trial, metrics: RequestMetrics, folder: Path, name: str) -> Summary:
+    metrics.run.info.study = link_to_study(folder, "plan", folder / name, fleet.label)
+    return save(replace(trial, out=folder / name).spec(), metrics)
 
 
-def _profile_notes(types: list[ReplicaType], given: list[str]) -> list[str]:
-    notes = []
+def _profile_warnings(types: list[ReplicaType], given: list[str]) -> Iterator[RunWarning]:
     for kind in (kind for kind in types if kind.is_profile):
         if unused := [n for n in given if n in PRICED_OPTIONS and n != "runtime" and n not in kind.fixed]:
-            notes.append(
-                f"{kind.label} has its own model and GPUs, so {', '.join(map(flag, unused))} did not apply to it."
+            flags = ", ".join(map(flag, unused))
+            yield RunWarning(
+                "unused_options", f"{kind.label} has its own model and GPUs, so {flags} did not apply to it."
             )
-        source = kind.machine(kind.start).profile.source
-        if not source.kv_tokens and "kv_tokens" not in given:
-            notes.append(f"{kind.label} gives no KV cache size, so its cache never fills; --kv-tokens sets one.")
-    return notes
+        if not kind.machine(kind.start).profile.source.kv_tokens and "kv_tokens" not in given:
+            message = f"{kind.label} gives no KV cache size, so its cache never fills; --kv-tokens sets one."
+            yield RunWarning("no_kv_size", message)

@@ -1,6 +1,5 @@
 """`cbench run`: one target on one workload."""
 
-import time
 from dataclasses import replace
 
 from cbench.harness.options.study import StudyOptions
@@ -31,14 +30,13 @@ def run(
         vllm_run.wait_until_ready(choice, spec, vllm.ready_check_timeout_sec)
 
     def measure_once(spec: RunSpec) -> RunResult:
-        began = time.monotonic()
         result = measure(target, spec, progress)
         is_whole = not (result.was_interrupted or result.target_failed)
         if advice and is_whole and result.summary.slo.met is False and result.summary.config.target.engine:
             from cbench.harness.studies.advice.study import add_advice  # it imports pandas
 
             progress.log("The SLO was missed. Testing other settings in the simulator.")
-            summary = add_advice(result.folder, spec.workload, spec.schedule, choice, time.monotonic() - began)
+            summary = add_advice(result.folder, spec.workload, spec.schedule, choice)
             result = replace(result, summary=summary)
         vllm_run.report_like_vllm(typed, result_flags, spec, result.folder, progress.log)
         return result

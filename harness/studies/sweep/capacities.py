@@ -3,29 +3,31 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from cbench.engine.core.config import ModelConfig
-from cbench.harness.analysis.load_verdict import LoadVerdict
+from cbench.harness.calibration.step_log import fit_profile
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import pluralize, seconds
-from cbench.harness.results.folder import slug, write_json
+from cbench.harness.results.folder import RunWarning, slug, write_json
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import PointCapacity
 from cbench.harness.running.measure import RunSpec
+from cbench.harness.running.output import link_to_study
 from cbench.harness.running.probe import run_probe
 from cbench.harness.running.progress import Progress
-from cbench.harness.running.workers import run_tasks
-from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
+from cbench.harness.running.workers import Workers
+from cbench.harness.search.bisection import Bracket
+from cbench.harness.search.evaluator import Evaluator, Search, evaluate, together
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.studies.advice.replay import fit_profile
+from cbench.harness.search.paired_runs import PairedRuns
 from cbench.harness.targets.choice import TargetChoice
+
+Outcome = PointCapacity | CbenchError
 
 _PRECISION, _MEASURED_PRECISION = 0.02, 0.05
 _STRIDE, _START_FRACTION = 1.3, 0.85
 _COST_OPTIONS = tuple(ModelConfig.model_fields)
-_MIN_REQUESTS, _MAX_REQUESTS, _TOKENS = 1500, 4000, 200_000
 _MEASURED_PROBES = 4  # for each point, in the default time
 
 
@@ -38,26 +40,33 @@ class CapacityTask:
     met: bool
 
 
-def paired_options(levels: LoadLevels, precision: float = _PRECISION) -> SearchOptions:
-    size = min(max(round(_TOKENS / levels.mean_output_tokens), _MIN_REQUESTS), _MAX_REQUESTS)
-    return SearchOptions(size, size, precision, paired=True)
-
-
 def find_capacities(
     tasks: list[CapacityTask], folder: Path, budget_s: float | None, progress: Progress
-) -> tuple[list[PointCapacity | None], list[str]]:
-    """Each point's capacity, and notes on how they were found."""
+) -> tuple[list[PointCapacity | None], list[RunWarning]]:
     if not tasks:
         return [], []
     if tasks[0].choice.simulate:
-        return _simulate_all(tasks, progress)
-    if budget_s or tasks[0].choice.is_external or not _share_their_costs(tasks):
-        return _measure_all(tasks, folder, budget_s, progress)
-    profile = folder / "fitted-profile.json"
-    write_json(profile, fit_profile([read_run(path) for task in tasks for path in task.folders]).model_dump())
-    capacities, notes = _simulate_all([_on_profile(task, profile) for task in tasks], progress)
-    note = f"Capacities are simulated, on costs fitted to these runs' step logs ({profile.name})"
-    return capacities, [f"{note}; --capacity-time measures them.", *notes]
+        outcomes, warnings = _simulate_all(tasks, progress), []
+    elif budget_s or tasks[0].choice.is_external or not _share_their_costs(tasks):
+        budget_s = budget_s or _MEASURED_PROBES * sum(task.spec.schedule.offered_s or 0 for task in tasks)
+        progress.log(f"Measuring the capacity of {pluralize(len(tasks), 'point')}, for about {seconds(budget_s)}.")
+        outcomes = [_measure(task, folder, budget_s / len(tasks), progress) for task in tasks]
+        message = f"Capacities were measured within a budget of {seconds(budget_s)}, which --capacity-time sets."
+        warnings = [RunWarning("capacity_time", message)]
+    else:
+        profile = folder / "fitted-profile.json"
+        write_json(profile, fit_profile([read_run(path) for task in tasks for path in task.folders]).model_dump())
+        outcomes = _simulate_all([_on_profile(task, profile) for task in tasks], progress)
+        message = f"Capacities are simulated, on costs fitted to these runs' step logs ({profile.name})"
+        warnings = [RunWarning("simulated_capacities", f"{message}; --capacity-time measures them.")]
+    for task, outcome in zip(tasks, outcomes, strict=True):
+        if isinstance(outcome, CbenchError):
+            warnings.append(RunWarning("unknown_capacity", f"The capacity of {task.label} is unknown: {outcome}."))
+    capacities = [None if isinstance(outcome, CbenchError) else outcome for outcome in outcomes]
+    if any(capacities):
+        message = "These capacities come from short runs, to rank by. Size a deployment with cbench capacity."
+        warnings.append(RunWarning("short_capacities", message))
+    return capacities, warnings
 
 
 def _share_their_costs(tasks: list[CapacityTask]) -> bool:
@@ -74,56 +83,48 @@ def _on_profile(task: CapacityTask, profile: Path) -> CapacityTask:
     return replace(task, choice=replace(task.choice, simulate=str(profile), settings=settings), spec=spec)
 
 
-def _simulate_all(tasks: list[CapacityTask], progress: Progress) -> tuple[list[PointCapacity | None], list[str]]:
+def _simulate_all(tasks: list[CapacityTask], progress: Progress) -> list[Outcome]:
     """The first point's capacity is where the others' searches start."""
     progress.log(f"Simulating the capacity of {pluralize(len(tasks), 'point')}.")
-    client, first = tasks[0].choice.client, _simulate(tasks[0], None)
-    others = [partial(_simulate, task, first.rate_per_s) for task in tasks[1:]]
-    outcomes = [first, *(outcome for _, outcome in sorted(run_tasks(others, client.workers, client.ray)))]
-    capacities, notes = list[PointCapacity | None](), []
-    for task, outcome in zip(tasks, outcomes, strict=True):
-        capacities.append(None if isinstance(outcome, CbenchError) else outcome)
-        if isinstance(outcome, CbenchError):
-            notes.append(f"The capacity of {task.label} is unknown: {outcome}.")
-    return capacities, notes
+    client = tasks[0].choice.client
+    with Workers(client.workers, client.ray) as workers:
+        evaluator = Evaluator(workers)
+        first = evaluator.run(_simulate(tasks[0], None))
+        start = first.rate_per_s if isinstance(first, PointCapacity) else None
+        return [first, *evaluator.run(together([_simulate(task, start) for task in tasks[1:]]))]
 
 
-def _simulate(task: CapacityTask, start: float | None) -> PointCapacity:
+def _simulate(task: CapacityTask, start: float | None) -> Search[Outcome]:
     levels, stride = LoadLevels(task.spec.workload), 1 + _PRECISION
-    with task.choice.open(levels.workload, lambda _: None) as target:
+    try:
+        target = task.choice.simulator(levels.workload)
         if not start:
             saturated = run_probe(target, levels.workload, lambda _: None, saturate=True).saturated_rate_per_s
             start, stride = _START_FRACTION * (saturated or levels.declared_level), 1.15
-        search = CapacitySearch(target, levels, paired_options(levels), task.spec.options)
-        search.run(start, stride)
-    return PointCapacity(search.low.level if search.low else None, search.high.level if search.high else None, True)
+        bracket = yield from PairedRuns(levels, task.spec.options).capacity(target, start, stride, _PRECISION)
+    except CbenchError as error:
+        return error
+    return PointCapacity(bracket.low, bracket.high, simulated=True)
 
 
-def _measure_all(
-    tasks: list[CapacityTask], folder: Path, budget_s: float | None, progress: Progress
-) -> tuple[list[PointCapacity | None], list[str]]:
-    """Each point gets an equal part of the time, and starts from the run that the sweep has made of it."""
-    budget_s = budget_s or _MEASURED_PROBES * sum(task.spec.schedule.offered_s or 0 for task in tasks)
-    note = f"Capacities were measured within a budget of {seconds(budget_s)}, which --capacity-time sets."
-    progress.log(f"Measuring the capacity of {pluralize(len(tasks), 'point')}, for about {seconds(budget_s)}.")
-    capacities, notes = list[PointCapacity | None](), [note]
-    for task in tasks:
-        try:
-            capacities.append(_measure(task, folder, budget_s / len(tasks), progress))
-        except CbenchError as error:
-            capacities.append(None)
-            notes.append(f"The capacity of {task.label} is unknown: {error}.")
-    return capacities, notes
-
-
-def _measure(task: CapacityTask, sweep_folder: Path, budget_s: float, progress: Progress) -> PointCapacity:
+def _measure(task: CapacityTask, sweep_folder: Path, budget_s: float, progress: Progress) -> Outcome:
+    """It starts from the run that the sweep has made of the point. No probe starts once the time is spent."""
     levels, home = LoadLevels(task.spec.workload), sweep_folder / "capacity" / slug(task.label)
-    attempt = len(list(home.glob("*"))) + 1  # a resumed sweep keeps its earlier probes
-    with task.choice.open(levels.workload, progress.log) as target:
-        size, deadline = levels.declared_size, time.monotonic() + budget_s
-        options = SearchOptions(size, size, _MEASURED_PRECISION, paired=True, deadline=deadline)
-        search = CapacitySearch(target, levels, options, task.spec.options, home / f"search-{attempt}", progress)
-        search.study = (sweep_folder, "sweep")
-        search.assume(levels.declared_level, LoadVerdict(task.met, significant=False))
-        search.run(levels.declared_level * (_STRIDE if task.met else 1 / _STRIDE), _STRIDE)
-    return PointCapacity(search.low.level if search.low else None, search.high.level if search.high else None, False)
+    folder = home / f"search-{len(list(home.glob('*'))) + 1}"  # a resumed sweep keeps its earlier probes
+    runs, evaluator = PairedRuns(levels, task.spec.options, levels.declared_size), Evaluator(progress=progress)
+    bracket = Bracket(levels.declared_level, _STRIDE, _MEASURED_PRECISION)
+    bracket.add(levels.declared_level, is_below=task.met)
+    try:
+        with task.choice.open(levels.workload, progress.log) as target:
+            deadline, level = time.monotonic() + budget_s, bracket.next()
+            while level and time.monotonic() < deadline:
+                out, label = folder / f"{evaluator.runs + 1:02}-rate={level:g}", levels.describe(level)
+                link = link_to_study(sweep_folder, "sweep", out, label)
+                found = evaluator.run(evaluate(replace(runs.trial(target, level), out=out, label=label, study=link)))
+                if not runs.was_too_short(level, found):
+                    progress.log(f"{label}: {found.outcome}")
+                    bracket.add(level, is_below=found.passed)
+                    level = bracket.next()
+    except CbenchError as error:
+        return error
+    return PointCapacity(bracket.low, bracket.high, simulated=False)

@@ -18,8 +18,8 @@ from cbench.harness.formatting import number, percent, pluralize, seconds
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results import folder as files
 from cbench.harness.results.config import Setting
+from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import (
-    PointCapacity,
     PointMetrics,
     ProbeResult,
     RankedBy,
@@ -92,7 +92,7 @@ class _Sweep:
         may_saturate = options.may_saturate
         options, axes = split_axes(options, how.vary)
         self._how, self._progress, self._out = how, progress, options.out
-        self._choice, self._run_options, self._notes = options.choice(), run_options(options), list[str]()
+        self._choice, self._run_options, self._warnings = options.choice(), run_options(options), list[RunWarning]()
         self._prices = parse_prices(how.price)
         if len(self._prices) > 1:
             raise BadInput("--price takes one price in a sweep, like --price 2.5")
@@ -112,7 +112,7 @@ class _Sweep:
         if how.check or how.by == "capacity":
             require_slo(self._workload, "--check" if how.check else "--by capacity")
         if not self._workload.has_slo:
-            self._notes.append("No SLO was declared, so points are ranked by throughput.")
+            self._warnings.append(RunWarning("no_slo", "No SLO was declared, so points are ranked by throughput."))
         for workload in self._workloads.values():
             check_consent(workload, self._choice, may_saturate=may_saturate or "rate" in axes)
             if sample_schedule(workload).offered_s is None and how.by == "capacity":
@@ -138,8 +138,8 @@ class _Sweep:
             self._folder = files.new_folder(self._out, f"{self._workload.name}-sweep")
         with locked(self._folder):
             self._make_specs()
-            for note in self._notes:
-                self._progress.log(note)
+            for warning in self._warnings:
+                self._progress.log(warning.message)
             try:
                 self._run_grid()
             except KeyboardInterrupt:
@@ -155,9 +155,8 @@ class _Sweep:
         for keys in relative:
             self._workloads[keys] = with_rate(self._workloads[keys], _BUDGET_SWEEP_RATE)
         if relative:
-            self._notes.append(
-                f"The relative rate is set to {_BUDGET_SWEEP_RATE} of saturation, where token budgets matter."
-            )
+            message = f"The relative rate is set to {_BUDGET_SWEEP_RATE} of saturation, where token budgets matter."
+            self._warnings.append(RunWarning("rate_raised", message))
 
     def _run_probe(self) -> None:
         """All points share one probe, made at the default settings."""
@@ -308,13 +307,8 @@ class _Sweep:
             )
             for runs in chosen
         ]
-        capacities: list[PointCapacity | None]
-        capacities, notes = find_capacities(tasks, self._folder, self._how.capacity_time_s, self._progress)
-        self._notes += notes
-        if any(capacities):
-            self._notes.append(
-                "These capacities come from short runs, to rank by. Size a deployment with cbench capacity."
-            )
+        capacities, warnings = find_capacities(tasks, self._folder, self._how.capacity_time_s, self._progress)
+        self._warnings += warnings
         for runs, capacity in zip(chosen, capacities, strict=True):
             runs.point.capacity = capacity
 
@@ -336,7 +330,7 @@ class _Sweep:
             reason=reason,
             points=points,
             simulated_points=[runs.point for runs in self._simulated_points],
-            notes=self._notes + [warning.message for warning in probe_warnings(probe)],
+            warnings=self._warnings + probe_warnings(probe),
             config=first.config if first else None,
             contract=first.contract if first else None,
             limits_ms=limits_ms(first) if first else {},

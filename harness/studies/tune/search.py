@@ -14,15 +14,13 @@ from cbench.harness.results.config import Setting
 from cbench.harness.results.studies import TuneCandidate
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions
-from cbench.harness.search.capacity_search import CapacitySearch
+from cbench.harness.search.bisection import rounded
+from cbench.harness.search.evaluator import Evaluator
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.space import useful_policies
-from cbench.harness.studies.sweep.capacities import paired_options
+from cbench.harness.search.paired_runs import PairedRuns
+from cbench.harness.search.space import MODES, RANGES, Settings, useful_policies
 from cbench.harness.targets.choice import TargetChoice
 
-Settings = dict[str, Setting]
-
-_RANGES = {"token_budget": (16, 65_536), "max_seqs": (1, 4096)}
 _STEPS = (4.0, 2.0, 2**0.5, 2**0.25)
 _PRECISION = 0.015
 _MIN_GAIN = 0.98  # in the SLO scale
@@ -39,18 +37,21 @@ class _Leader:
 
 class TuneSearch:
     def __init__(self, choice: TargetChoice, levels: LoadLevels, options: RunOptions, progress: Progress) -> None:
-        self._choice, self._levels, self._run_options, self._progress = choice, levels, options, progress
-        with choice.open(levels.workload, progress.log) as target:
-            engine = target.config().engine_options or {}
+        self._choice, self._workload, self._progress = choice, levels.workload, progress
+        self._runs, self._evaluator = PairedRuns(levels, options), Evaluator()
+        engine = choice.simulator(levels.workload).config().engine_options or {}
         self._choices = _categorical_choices(levels, engine, fixed=choice.settings)
         self._engine_defaults = engine
-        self.default: Settings = {name: engine[name] for name in _RANGES if name not in choice.settings}
+        self.default: Settings = {name: engine[name] for name in RANGES if name not in choice.settings}
         if not self.default and not self._choices:
             raise BadInput("every option that tune searches is given; leave out those that it should choose")
-        self.runs = 0
         self._leader = _Leader(self.default)
         self._candidates: dict[str, TuneCandidate] = {}
         self._tried: set[str] = set()  # since the search last started over
+
+    @property
+    def runs(self) -> int:
+        return self._evaluator.runs
 
     @property
     def best(self) -> Settings:
@@ -64,7 +65,7 @@ class TuneSearch:
         return self._candidate(settings).rate_per_s or self._leader.test_rate
 
     def run(self, rate: float) -> None:
-        self._leader.test_rate = rate
+        self._leader.test_rate = rounded(rate)
         self._challenge(self.default, stride=1.25)
         self._try_choices()
         # A small budget and a small batch both trade TTFT for TPOT, and the one that is tried first can hide the other.
@@ -103,7 +104,7 @@ class TuneSearch:
         """Moves in the first direction that helps, and tries that direction first again."""
         directions = [{name: factor} for name in names for factor in (step, 1 / step)]
         if len(directions) > 2 and step == _STEPS[1]:  # along a ridge, neither option helps alone
-            directions += [dict.fromkeys(_RANGES, step), dict.fromkeys(_RANGES, 1 / step)]
+            directions += [dict.fromkeys(RANGES, step), dict.fromkeys(RANGES, 1 / step)]
         while helped := next((move for move in directions if self._try_move(move)), None):
             directions.sort(key=lambda move: move is not helped)
 
@@ -121,32 +122,26 @@ class TuneSearch:
             return False
         self._tried.add(_key(settings))
         candidate, leader, is_first = self._candidate(settings), self._leader, self.runs == 0
-        options = paired_options(self._levels, _PRECISION)
-        with self._choice.with_settings(settings).open(self._levels.workload, lambda _: None) as target:
-            search = CapacitySearch(target, self._levels, options, self._run_options)
-            verdict = search.test(leader.test_rate).verdict
-            candidate.tested_at_per_s = leader.test_rate
-            candidate.slo_scale = verdict.slo_scale if math.isfinite(verdict.slo_scale) else None
-            if verdict.passed or is_first:
-                search.assume(leader.test_rate, verdict)
-                search.run(leader.test_rate * (stride if verdict.passed else 1 / stride), stride)
-                leads = True
-            elif wins_a_tie and math.isclose(verdict.slo_scale, leader.slo_scale, rel_tol=1e-3):
-                leads = math.isfinite(verdict.slo_scale)
-            else:  # it may be as good, with more room to improve
-                is_closer = verdict.slo_scale < _MIN_GAIN * leader.slo_scale
-                leads = is_closer and (not leader.capacity or search.test(leader.capacity).verdict.passed)
-            self.runs += search.runs
-        if not leads:
-            return False
-        if search.low:
-            above = search.high or search.low
-            test_rate = max(above.level, search.low.level * 1.005)
-            self._leader = _Leader(settings, search.low.level, test_rate, above.verdict.slo_scale)
-        elif is_first:  # no rate passes: look for settings that meet the SLO at a light load
-            self._leader = _Leader(settings, test_rate=leader.test_rate / 3)
+        target, run = self._choice.with_settings(settings).simulator(self._workload), self._evaluator.run
+        found = run(self._runs.test(target, leader.test_rate))
+        candidate.tested_at_per_s = leader.test_rate
+        candidate.slo_scale = found.slo_scale if math.isfinite(found.slo_scale) else None
+        if found.passed or is_first:
+            bracket = run(self._runs.capacity(target, leader.test_rate, stride, _PRECISION))
+            if bracket.low:
+                above = run(self._runs.test(target, bracket.high or bracket.low))
+                self._leader = _Leader(settings, bracket.low, bracket.high or bracket.low, above.slo_scale)
+            else:  # no rate passes: look for settings that meet the SLO at a light load
+                self._leader = _Leader(settings, test_rate=rounded(leader.test_rate / 3))
         else:
-            self._leader = replace(leader, settings=settings, slo_scale=verdict.slo_scale)
+            if wins_a_tie and math.isclose(found.slo_scale, leader.slo_scale, rel_tol=1e-3):
+                leads = math.isfinite(found.slo_scale)
+            else:  # it may be as good, with more room to improve
+                is_closer = found.slo_scale < _MIN_GAIN * leader.slo_scale
+                leads = is_closer and (not leader.capacity or run(self._runs.test(target, leader.capacity)).passed)
+            if not leads:
+                return False
+            self._leader = replace(leader, settings=settings, slo_scale=found.slo_scale)
         candidate.rate_per_s = self._leader.capacity or None
         self._progress.log(f"{as_flags(settings)}: capacity {number(candidate.rate_per_s)}/s")
         return True
@@ -155,7 +150,7 @@ class TuneSearch:
 def _moved(start: Settings, factors: dict[str, float]) -> Settings:
     settings = dict(start)
     for name, factor in factors.items():
-        value, (lowest, highest) = float(str(settings[name])) * factor, _RANGES[name]
+        value, (lowest, highest) = float(str(settings[name])) * factor, RANGES[name]
         unit = 2 ** max(math.floor(math.log2(value)) - 3, 0)  # round numbers, such as 1,408 and not 1,448
         settings[name] = min(max(round(value / unit) * unit, lowest), highest)
     if "max_seqs" in settings and "token_budget" in settings:
@@ -169,13 +164,8 @@ def _key(settings: Settings) -> str:
 
 def _categorical_choices(levels: LoadLevels, engine: Settings, fixed: Settings) -> dict[str, list[Setting]]:
     """Only the policies that the workload gives something to go on, and only what the simulated server has."""
+    searched = {"batching": ["continuous"], "policy": useful_policies(levels.workload), **MODES}
     choices: dict[str, list[Setting]] = {
-        "batching": ["continuous"],
-        "policy": [*useful_policies(levels.workload)],
-        "prefill": ["chunked", "whole", "first"],
-        "on_full": ["recompute", "swap", "wait"],
-    }
-    choices = {
-        name: [v for v in values if runtime_has(engine.get("runtime"), {name: v})] for name, values in choices.items()
+        name: [v for v in values if runtime_has(engine.get("runtime"), {name: v})] for name, values in searched.items()
     }
     return {name: values for name, values in choices.items() if name not in fixed and set(values) - {engine[name]}}

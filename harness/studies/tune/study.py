@@ -9,7 +9,7 @@ from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import as_flags, option_words
 from cbench.harness.options.server_flags import missing_flags, server_words
 from cbench.harness.options.study import StudyOptions
-from cbench.harness.results.folder import check_unused, new_folder
+from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, TunedSettings, TuneResult
 from cbench.harness.running.output import write_study
 from cbench.harness.running.probe import probe_warnings, require_slo, resolve, run_probe
@@ -17,9 +17,9 @@ from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions, run_options
 from cbench.harness.running.workers import run_tasks
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.space import describe_priorities, priority_settings, with_implied_priorities
+from cbench.harness.search.space import Settings, priorities_warning, priority_settings, with_implied_priorities
 from cbench.harness.studies.capacity import CapacityOptions, search_capacity
-from cbench.harness.studies.tune.search import Settings, TuneSearch
+from cbench.harness.studies.tune.search import TuneSearch
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.spec.workload import Workload
@@ -40,10 +40,11 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
     if sample_schedule(workload).offered_s is None:
         raise BadInput(f"tune ranks by rate, and {workload.name} is closed or offline; give a first rate like --rate 2")
     choice.check(workload)
-    folder, notes = new_folder(options.out, f"{workload.name}-tune"), []
+    folder, warnings = new_folder(options.out, f"{workload.name}-tune"), []
     if not choice.simulate:
         choice = calibrated_choice(choice, workload, folder, progress)
-        notes.append("The search is simulated, on a cost profile calibrated on this machine's engine (profile.json).")
+        message = "The search is simulated, on a cost profile calibrated on this machine's engine (profile.json)."
+        warnings.append(RunWarning("simulated_search", message))
     with choice.open(workload, progress.log) as target:
         probe = run_probe(target, workload, progress.log, saturate=True)
     workload, probe = resolve(workload, probe, simulated=True)
@@ -69,11 +70,12 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
     best = _tuned(search.best, confirmed["best"], "best")
     default = _tuned(search.default, confirmed["default"], "default") if "default" in confirmed else best
     if best is not default and (best.rate_per_s or 0) <= (default.rate_per_s or 0):
-        notes.append(f"On other seeds {as_flags(best.settings)} did no better than the defaults, so they stay.")
+        message = f"On other seeds {as_flags(best.settings)} did no better than the defaults, so they stay."
+        warnings.append(RunWarning("no_gain", message))
         best = default
     if best.settings.get("policy") == "priority":
         best.options += option_words(priority_settings(declared))
-        notes.append(describe_priorities(declared))
+        warnings.append(priorities_warning(declared))
     shown = confirmed[best.folder or "best"]
     result = TuneResult(
         name=workload.name,
@@ -83,9 +85,7 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
         baseline=default,
         candidates=search.candidates,
         runs=search.runs,
-        notes=list(
-            dict.fromkeys([*notes, *_missing_flags(best), *(w.message for w in probe_warnings(probe)), *shown.notes])
-        ),
+        warnings=[*warnings, *_missing_flags(best), *probe_warnings(probe), *shown.warnings],
         config=shown.config,
         contract=shown.contract,
         limits_ms=shown.limits_ms,
@@ -98,8 +98,8 @@ def _confirm(
     choice: TargetChoice, workload: Workload, options: RunOptions, folder: Path, rate: float
 ) -> CapacityResult:
     folder.mkdir()
-    with choice.open(workload, lambda _: None) as target:
-        return search_capacity(target, LoadLevels(workload), CapacityOptions(), options, folder, Progress(), rate, 1.05)
+    target = choice.simulator(workload)
+    return search_capacity(target, LoadLevels(workload), CapacityOptions(), options, folder, Progress(), rate, 1.05)
 
 
 def _tuned(settings: Settings, capacity: CapacityResult, folder: str) -> TunedSettings:
@@ -115,6 +115,10 @@ def _tuned(settings: Settings, capacity: CapacityResult, folder: str) -> TunedSe
     )
 
 
-def _missing_flags(best: TunedSettings) -> list[str]:
+def _missing_flags(best: TunedSettings) -> list[RunWarning]:
     missing = {server: missing_flags(server, best.settings) for server in ("vllm", "sglang")}
-    return [f"{text}; --runtime {server} searches only what it has." for server, text in missing.items() if text]
+    return [
+        RunWarning("command", f"{text}; --runtime {server} searches only what it has.")
+        for server, text in missing.items()
+        if text
+    ]

@@ -5,9 +5,9 @@ import pytest
 import cbench as api
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
+from cbench.harness.calibration.step_log import fit_profile
 from cbench.harness.results.run import read_run
 from cbench.harness.studies.advice import study as advice
-from cbench.harness.studies.advice.replay import fit_profile
 
 COSTS = {"tokens_ms": [[1000, 100]], "sequence_ms": 0.05}
 CHAT = {"arrival": {"rate": 6}, "prompt_tokens": 100, "output_tokens": 40, "slo": {"ttft": "300ms", "max_itl": "100ms"}}
@@ -42,7 +42,7 @@ def test_a_class_beside_long_prompts_needs_a_policy_and_a_smaller_budget(cbench,
 
 @pytest.mark.slow
 def test_a_long_run_is_searched_on_its_worst_part_and_confirmed_whole(cbench, monkeypatch):
-    monkeypatch.setattr(advice, "_REQUEST_S", 1.0)
+    monkeypatch.setattr(advice, "_BUDGET_REQUESTS", 3000)
     follow(cbench, ["--max-seqs", 2], requests=400, **CHAT | {"turns": 2, "prefix": 32})
 
 
@@ -55,34 +55,28 @@ def test_a_fleet_whose_router_scatters_prefixes_is_told_to_change_it(cbench):
     assert cbench.simulate("--replicas", 2, "--router", "prefix", requests=150, **keys).summary["slo"]["met"]
 
 
-def test_an_overload_that_time_ran_out_on_is_given_as_a_range(cbench, monkeypatch):
-    test = advice.AdviceSearch.test
-    slowed = []
-
-    def only_one_lower_load(search, changes, schedule=None):
-        slowed.extend([schedule] if schedule else [])
-        return None if schedule and len(slowed) > 1 else test(search, changes, schedule)
-
-    monkeypatch.setattr(advice.AdviceSearch, "test", only_one_lower_load)
+def test_an_overload_that_the_replays_ran_out_on_is_given_as_a_range(cbench, monkeypatch):
+    monkeypatch.setattr(advice, "_MAX_REPLAYS", 1)
+    monkeypatch.setattr(advice, "_MIN_WHOLE_REPLAYS", 1)
     keys = {"arrival": {"process": "constant", "rate": 12}, "prompt_tokens": 1000, "output_tokens": 1}
     summary = cbench.simulate(terms=COSTS, requests=60, slo={"ttft": "300ms"}, **keys).summary
     assert summary["overload"] is None and "between 1.0× and 2.0×" in summary["advice_note"]
 
 
-def test_a_search_that_finishes_no_replay_claims_no_overload(cbench, monkeypatch):
-    monkeypatch.setattr(advice, "_SEARCH_SHARE", 1e-9)
-    summary = cbench.simulate("--max-seqs", 1, requests=60, **CHAT).summary
-    assert summary["overload"] is None and "no advice was tested" in summary["advice_note"]
-    assert not any(entry["tested"] for entry in summary["advice"])
+def test_no_advice_skips_the_search_and_leaves_a_rule_of_thumb(cbench):
+    done = cbench.simulate("--max-seqs", 1, "--no-advice", requests=60, **CHAT)
+    from_python = api.run(CHAT | {"requests": 60}, simulate=cbench.profile(), max_seqs=1, advice=False)
+    assert "Testing other settings" not in done.err and not done.summary["slo"]["met"]
+    assert [entry["tested"] for entry in done.summary["advice"] + from_python.summary["advice"]] == [False, False]
 
 
-def test_an_overload_that_builds_up_slowly_is_sized_on_the_whole_run(cbench, monkeypatch):
+def test_an_overload_is_sized_by_a_stable_queue_and_not_by_what_the_limit_absorbs(cbench, monkeypatch):
     """The server takes 10 a second. Over 600 requests the limit absorbs 10.9, and over 50 it absorbs the whole load."""
-    monkeypatch.setattr(advice, "_REQUEST_S", 1.0)
+    monkeypatch.setattr(advice, "_BUDGET_REQUESTS", 1200)
     monkeypatch.setattr(advice, "_MIN_REPLAYED_REQUESTS", 50)
     keys = {"arrival": {"process": "constant", "rate": 14}, "prompt_tokens": 1000, "output_tokens": 1}
     summary = cbench.simulate(terms=COSTS | {"step_ms": 0}, requests=600, slo={"p99_ttft": "5s"}, **keys).summary
-    assert summary["overload"] == pytest.approx(14 / 10.9, rel=0.1)
+    assert summary["overload"] == pytest.approx(14 / 10 * 1.05, rel=0.06)  # it is the bracket's safe end
 
 
 def test_overload_is_named_with_its_size(cbench):

@@ -113,7 +113,7 @@ def test_a_plan_that_is_stopped_before_its_margins_is_kept(cbench, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(margins, "slow_end", interrupt)
+    monkeypatch.setattr(margins.Margins, "slow_end", interrupt)
     source = {"model": "tiny", "options": {"runtime": "cbench"}}
     with pytest.raises(KeyboardInterrupt):
         api.plan(LOAD, gpu=profile(cbench, "slow", 100, source=source), max_seqs=1, workers=1, out="stopped")

@@ -167,7 +167,7 @@ def workers_of(process):
     return [
         child
         for child in psutil.process_iter(["cmdline"])
-        if child.pid in children and "cbench.harness.running.workers" in (child.info["cmdline"] or ())
+        if child.pid in children and "loky.backend.popen_loky_posix" in (child.info["cmdline"] or ())
     ]
 
 
