@@ -20,4 +20,6 @@ def test_beta_quantiles_equal_scipys_from_a_sliver_of_a_sample_to_millions():
 def test_t_quantiles_equal_scipys():
     for degrees, probability in product((1, 1.7, 2, 9, 30.5, 1e4, math.inf, math.nan), PROBABILITIES):
         expected = 0 if probability == 0.5 else stdtrit(degrees, probability)
-        assert t_quantile(degrees, probability) == pytest.approx(expected, rel=1e-9, nan_ok=True)
+        assert t_quantile(degrees, probability) == pytest.approx(
+            expected, rel=1e-7, nan_ok=True
+        )  # SciPy 1.12 gives 8 digits
