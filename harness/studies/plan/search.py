@@ -126,8 +126,8 @@ class PlanSearch:
 
     def _is_fast_enough(self, branch: Branch) -> Search[bool]:
         if not branch.idle:
-            levels = self._simulator.levels
-            self._simulator.allow_for(branch.kind, levels.ramp_up_s + levels.turns * branch.estimate.response_s)
+            levels, response_s = self._simulator.levels, branch.estimate.response_s(branch.guess.replicas)
+            self._simulator.allow_for(branch.kind, levels.ramp_up_s + levels.turns * response_s)
             branch.idle = yield from self._simulator.test_idle(branch.kind)
             if branch.is_too_slow:
                 self._log(f"{branch.kind.label}: FAIL even one request at a time, {branch.idle.reason}")
