@@ -15,7 +15,6 @@ from loky import ProcessPoolExecutor
 
 from cbench._checkout import child_environment
 from cbench._processes import become_worker
-from cbench.harness.client.ray_worker import connect_to_ray
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.folder import replacing
 from cbench.harness.running.measure import RunResult, RunSpec, measure
@@ -124,6 +123,8 @@ def _measure_remotely(target: Target, spec: RunSpec) -> tuple[RunResult, dict[st
 
 
 def _on_ray(tasks: Sequence[Callable[[], Value]], address: str) -> Iterator[tuple[int, Value | CbenchError]]:
+    from cbench.harness.client.ray_worker import connect_to_ray  # it imports the HTTP client
+
     ray = connect_to_ray(address)
     remote = ray.remote(scheduling_strategy="SPREAD")(_attempt)
     pending = {remote.remote(task): index for index, task in enumerate(tasks)}
