@@ -80,10 +80,10 @@ class PaddedScheduler(StaticScheduler):
             if num_blocks > self.limits.kv_blocks or row_len > self.limits.max_context:
                 break
             prompt_len, output_len = longest_prompt, longest_output
-            self.admit(request, [], request.num_prompt_tokens)
-        for request in self.running:
+            self.admit(request, self.cache.tree.no_match, request.num_prompt_tokens)
+        for request in self.ungrouped:
             self.cache.allocate_slots(request, prompt_len + output_len - 1, self.plan)
-        self._rows, self._width = dict.fromkeys(self.running, 0), prompt_len
+        self._rows, self._width = dict.fromkeys(self.ungrouped, 0), prompt_len
 
     def schedule_tokens(self, now: float) -> None:
         self.plan.step.blocked_by = "group" if self.waiting else ""

@@ -59,19 +59,19 @@ class ScheduledRequest(Struct, gc=False):
 
 class BlockCopy(Struct):
     to_host: bool
-    device_blocks: list[int]
-    host_blocks: list[int]
+    device_blocks: Sequence[int]
+    host_blocks: Sequence[int]
 
 
-class BlockTableWrite(Struct):
+class BlockTableWrite(Struct, gc=False):
     """Put `blocks` into the block table of `slot`, from `index` on."""
 
     slot: int
     index: int
-    blocks: list[int]
+    blocks: Sequence[int]
 
 
-class Plan(Struct):
+class Plan(Struct, gc=False):
     """One step. An executor applies the lists in the order of these fields, and each list in its own order."""
 
     copies: list[BlockCopy] = []
@@ -80,6 +80,7 @@ class Plan(Struct):
     scheduled: list[ScheduledRequest] = []
     # These are for the scheduler itself.
     first_scheduled: list[int] = []  # requests that have never run before
+    has_group: bool = False  # the step also gives a token to each member of the DecodeGroup
     step: Step = field(default_factory=Step)
 
 
@@ -88,7 +89,7 @@ class TokenOutput(Struct, tag=True, array_like=True, gc=False):
     tokens: list[int]
 
 
-class Finished(Struct, tag=True, array_like=True):
+class Finished(Struct, tag=True, array_like=True, gc=False):
     """A request's last output. There is exactly one for each Submit."""
 
     id: int

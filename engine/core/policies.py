@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from msgspec import Struct
@@ -51,11 +51,11 @@ class SchedulingPolicy:
     def on_finish(self, request: Request) -> None:
         pass
 
-    def on_scheduled(self, requests: Iterable[Request], tokens_each: int, steps: int = 1) -> None:
-        pass
+    def on_scheduled(self, tokens_by_tenant: Mapping[str, int], steps: int = 1) -> None:
+        """It can be left out where the order is fixed."""
 
     def on_steps(self, durations_s: Iterable[float]) -> None:
-        pass
+        """It is called only if `drops_late_requests`."""
 
     def past_deadline(self, requests: Sequence[Request], now: float) -> list[Request]:
         """The requests to drop. It is asked only if `drops_late_requests`."""
@@ -134,10 +134,10 @@ class VirtualTokenCounter(SchedulingPolicy):
         }
         self._prune_at = 2 * len(self._counters) + 64
 
-    def on_scheduled(self, requests: Iterable[Request], tokens_each: int, steps: int = 1) -> None:
+    def on_scheduled(self, tokens_by_tenant: Mapping[str, int], steps: int = 1) -> None:
         weights, counters = self.options.tenant_weights, self._counters
-        for tenant, count in Counter(map(attrgetter("tenant"), requests)).items():
-            cost = count * tokens_each / weights.get(tenant, 1.0)
+        for tenant, tokens in tokens_by_tenant.items():
+            cost = tokens / weights.get(tenant, 1.0)
             for _ in range(steps):  # a product would round differently, and break ties differently
                 counters[tenant] += cost
 

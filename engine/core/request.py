@@ -10,7 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cbench.engine.core.config import EngineOptions, Limits
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.prefix_tree import Ids, Node
 
 # All but the first three mean that the engine rejected the request.
 Reason = Literal["stop", "length", "cancelled", "too_long", "cache_too_small", "cache_full", "queue_full", "deadline"]
@@ -24,9 +25,9 @@ class SamplingParams(Struct, frozen=True, array_like=True):
     seed: int = 0
 
 
-class Submit(Struct, tag=True, array_like=True):
+class Submit(Struct, tag=True, array_like=True, gc=False):
     id: int
-    prompt: Sequence[int]
+    prompt: Sequence[int]  # an array is not copied: the scheduler appends the output to it
     max_tokens: int
     arrival: float = 0.0
     sampling: SamplingParams = SamplingParams()
@@ -34,8 +35,9 @@ class Submit(Struct, tag=True, array_like=True):
     tenant: str = ""
     priority: int = 0  # lower goes first
     deadline: float | None = None  # when the last token is due
-    # A promise that no other request has a longer prefix in common. Prefix caching hashes no block beyond it.
-    max_shared_tokens: int | None = None
+    # Two promises that a simulated client can make, to save the scheduler work.
+    is_private: bool = False  # no other request begins as this one does
+    unwatched_tokens: int = 0  # nobody reads or waits for so many of the first output tokens
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -70,18 +72,19 @@ class Request:
         self.deadline = math.inf if submit.deadline is None else submit.deadline
         self.rank = rank  # the policy's priority, then the order of arrival; lower goes first
 
-        self.tokens = array("i", submit.prompt)  # the prompt, then the output so far
+        self.tokens = token_ids(submit.prompt)  # the prompt, then the output so far
         self.num_prompt_tokens = len(self.tokens)
         self.max_total_tokens = self.num_prompt_tokens + submit.max_tokens
         self.num_computed_tokens = 0  # includes the steps in flight
+        self.num_written_tokens = 0  # positions in its blocks whose step has ended
         self.num_prefill_tokens = self.num_prompt_tokens  # after a preemption, the output so far is prefilled too
         self.num_allocated_tokens = 0  # positions that have a KV block and will be needed
+        self.watched_from = self.num_prompt_tokens + submit.unwatched_tokens - 1  # it decodes alone from here on
 
         self.slot = NO_SLOT  # its row in the executor's block table, while it is running
-        self.blocks: list[int] = []
-        self.block_hashes: list[bytes] = []
-        self.num_hashed_tokens = 0  # positions in full blocks that the prefix cache has been given
-        self.max_shared_tokens = self.max_total_tokens if submit.max_shared_tokens is None else submit.max_shared_tokens
+        self.blocks = array("i")
+        self.prefix: Node | None = None  # the last of the prefix tree's nodes that it holds
+        self.is_private = submit.is_private
 
         self.arrival = submit.arrival
         self.has_started = False
@@ -90,10 +93,10 @@ class Request:
         self._max_computed_tokens = 0  # at any preemption; positions below it are recomputed
         self.stats = RequestStats()
 
-    @property
-    def needs_block(self) -> bool:
-        # The last output token is never fed back, so it needs no KV slot.
-        return self.num_allocated_tokens <= self.num_computed_tokens < self.max_total_tokens - 1
+    def append_blocks(self, blocks: Ids) -> None:
+        self.blocks += blocks
+        capacity, needed = len(self.blocks) * BLOCK_SIZE, self.max_total_tokens - 1
+        self.num_allocated_tokens = capacity if capacity < needed else needed
 
     def record_prefill(self, start: int, end: int, now: float) -> None:
         stats = self.stats
@@ -120,6 +123,10 @@ class Request:
             self.stats.longest_wait_s = waited_s
         if self.has_started and waited_s > 0:
             self.stats.preempted_s += waited_s
+
+
+def token_ids(prompt: Sequence[int]) -> Ids:
+    return prompt if isinstance(prompt, array) else array("i", prompt)
 
 
 def rejection(request: Request, options: EngineOptions, limits: Limits) -> tuple[Reason, str] | None:

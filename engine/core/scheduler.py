@@ -1,16 +1,22 @@
 """Continuous batching with chunked prefill and preemption: which requests run, and on how many tokens each."""
 
 import math
-from itertools import count
+from bisect import insort
+from collections import Counter
+from itertools import count, takewhile
+from operator import itemgetter
 
 from cbench.engine.core import prompt_lookup
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.decode_group import DecodeGroup
 from cbench.engine.core.kv_cache import KVCacheManager
 from cbench.engine.core.outputs import Blocker, Finished, Output, Plan, ScheduledRequest, Step, TokenOutput
 from cbench.engine.core.policies import OVERDUE, POLICIES, RequestView, SchedulingPolicy, WaitingQueue
+from cbench.engine.core.prefix_tree import Match
 from cbench.engine.core.request import NO_SLOT, Cancel, Reason, Request, Submit, rejection
 
 _PAST_DEADLINE = "the request could no longer meet its deadline"
+_LAST = (math.inf, math.inf)  # after any rank
 
 
 class Scheduler:
@@ -30,11 +36,17 @@ class Scheduler:
         self.cache = KVCacheManager(limits, prefix_caching=options.prefix_cache)
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue(self.policy, options.max_wait)
-        self.running: list[Request] = []
+        self.running: list[Request] = []  # in the order of service, if the policy's is fixed
+        self.group = DecodeGroup(self.cache.device)
+        self.ungrouped: list[Request] = []  # the other running requests, which a plan lists one by one
         self.free_slots = list(reversed(range(limits.max_seqs)))
         self.plan = Plan()  # the plan being made
         self.outputs: list[Output] = []
         self.last_step_end = -math.inf
+        self.repeatable: Step | None = None  # the last step, if it had only the group and nothing has changed since
+        # With overlap, a request can leave the group while its last step is in flight, and still finish with that step.
+        self._group_takes_last_steps = limits.depth > 1 and self.policy.has_fixed_order
+        self._prefills_first, self._speculates = options.prefill == "first", bool(options.speculate)
         self._arrival_order = count()
         self._arrivals: list[Request] = []  # since the last plan, if the queue has a limit
         self._preempted: set[Request] = set()  # by the plan being made
@@ -47,7 +59,12 @@ class Scheduler:
         if rejected := rejection(request, self.options, self.limits):
             self.outputs.append(Finished(request.id, *rejected, request.stats))
             return
+        if self.policy.drops_late_requests and request.deadline < math.inf:
+            request.watched_from = 0  # its deadline is checked at every step
+        elif not self._group_takes_last_steps and submit.unwatched_tokens == submit.max_tokens:
+            request.watched_from -= 1
         self.requests[request.id] = request
+        self.repeatable = None
         self.policy.on_arrival(request)
         self.waiting.push(request, submit.arrival)
         if self.options.max_queue is not None:
@@ -58,29 +75,42 @@ class Scheduler:
             request.cancelled_at = cancel.time
             self._finish(request, now, "cancelled")
 
+    def ungroup(self, request: Request) -> None:
+        """Bring a running request up to date, to treat it by itself."""
+        if request in self.group.members:
+            self.group.leave(request)
+            self.ungrouped.append(request)
+
     def schedule(self, now: float) -> Plan | None:
         """The next step, or None if nothing can run. Copies and table writes then wait for the next plan."""
         if not self.requests:
             return None
-        self._preempted.clear()
+        group = self.group
+        while group.next_exit <= group.num_steps:
+            self.ungroup(group.next_to_leave)
+        if self._preempted:
+            self._preempted.clear()
         if self.policy.drops_late_requests:
             self._drop_past_deadline(now)
-        self.running.sort(key=self.policy.sort_key)
+        if len(self.ungrouped) > 1:
+            self.ungrouped.sort(key=self.policy.sort_key)
         self.allocate(now)
         self.schedule_tokens(now)
         if self._arrivals:
             self._enforce_max_queue(now)
-        if not self.plan.scheduled:
+        plan, step = self.plan, self.plan.step
+        if not (plan.scheduled or plan.has_group):
             return None
-        plan, self.plan = self.plan, Plan()
-        samples = context_tokens = 0
+        self.plan = Plan()
+        self.repeatable = None if plan.scheduled or self._preempted or self.outputs else step
+        samples, context_tokens = (len(group.members), group.num_computed_tokens) if plan.has_group else (0, 0)
         for scheduled in plan.scheduled:
             samples += scheduled.samples
             context_tokens += scheduled.start + scheduled.count
             if scheduled.count > 1:
-                plan.step.attention_pairs += scheduled.count * (2 * scheduled.start + scheduled.count + 1) // 2
-        plan.step.samples, plan.step.context_tokens = samples, context_tokens
-        self.record_state(plan.step, now)
+                step.attention_pairs += scheduled.count * (2 * scheduled.start + scheduled.count + 1) // 2
+        step.samples, step.context_tokens = samples, context_tokens
+        self.record_state(step, now)
         return plan
 
     def update_from_output(self, plan: Plan, sampled: list[int], now: float) -> Step:
@@ -88,9 +118,16 @@ class Scheduler:
         if step.start_s < self.last_step_end:  # a plan made ahead starts when the device is free
             step.start_s = self.last_step_end
         step.duration_s, self.last_step_end = now - step.start_s, now
-        self.policy.on_steps((step.duration_s,))
+        if self.policy.drops_late_requests:
+            self.policy.on_steps((step.duration_s,))
+        if plan.has_group:
+            self.group.end_times.append(now)
+        if not plan.scheduled:
+            return step
 
+        self.repeatable = None
         requests, outputs, position = self.requests, self.outputs, 0
+        finished: list[tuple[tuple[float, float], Request, Reason]] = []
         for request_id in plan.first_scheduled:
             if request := requests.get(request_id):
                 request.stats.queue_s = max(step.start_s - request.arrival, 0.0)
@@ -109,12 +146,17 @@ class Scheduler:
             if samples:
                 request.tokens.fromlist(tokens)
                 outputs.append(TokenOutput(request.id, tokens))
-            if computed - request.num_hashed_tokens >= BLOCK_SIZE and request.slot != NO_SLOT:
-                self.cache.cache_full_blocks(request, computed)
-            if samples and tokens[-1] in request.stop_ids:
-                self._finish(request, now, "stop")
-            elif computed + 1 == request.max_total_tokens and samples:
-                self._finish(request, now, "length")
+            request.num_written_tokens = computed
+            # A prompt is cached as it is computed, for requests that run beside it. An output is cached when it ends.
+            is_prefill = computed <= request.num_prefill_tokens
+            if is_prefill and not request.is_private and request.slot != NO_SLOT:
+                self.cache.cache_full_blocks(request, self.plan)
+            if samples and ((stops := tokens[-1] in request.stop_ids) or computed + 1 == request.max_total_tokens):
+                finished.append((_LAST if is_prefill else request.rank, request, "stop" if stops else "length"))
+        if len(finished) > 1 and self._group_takes_last_steps:  # those that left the group were listed last
+            finished.sort(key=itemgetter(0))
+        for _, request, reason in finished:
+            self._finish(request, now, reason)
         return step
 
     def take_outputs(self) -> list[Output]:
@@ -133,32 +175,58 @@ class Scheduler:
             step.swapped = len(self.cache.swapped)
             step.waiting = len(self.waiting.since) - step.swapped
             step.oldest_wait_s = now - self.waiting.oldest_since()
-        step.kv_used_tokens = (pool.size - pool.num_free) * BLOCK_SIZE
+        step.kv_used_tokens = (pool.size - pool.num_empty - pool.tree.num_evictable) * BLOCK_SIZE
         step.evictions, pool.evictions = pool.evictions, 0
 
     # Allocation and preemption
 
     def allocate(self, now: float) -> None:
         # Admission allocates blocks for all of a request's known tokens, so only decodes need more.
-        for request in [r for r in self.running if r.num_computed_tokens >= r.num_allocated_tokens]:
-            while request.slot != NO_SLOT and request.needs_block:
-                allocated = self.cache.allocate_slots(request, request.num_computed_tokens + 1, self.plan)
-                if allocated or not self._preempt_for_blocks(request, now):
-                    break
+        group, pool = self.group, self.cache.device
+        growing = () if group.has_blocks else group.growing[0]
+        needy = []
+        for request in self.ungrouped:
+            if request.num_allocated_tokens <= request.num_computed_tokens < request.max_total_tokens - 1:
+                needy.append(request)  # the last output token is never fed back, so it needs no block
+        if needy or (growing and not pool.reserve(len(growing))):
+            self._allocate_in_order([*needy, *growing], now)
+        group.has_blocks = True
         if self.policy.preemptive and not self._preempted:
             self._preempt_for_priority(now)
 
-    def _preempt_for_blocks(self, request: Request, now: float) -> bool:
-        """Preempt the last request that is not ahead of this one. If none may be preempted, it skips this step."""
-        candidates = self.running[self.running.index(request) :]
-        victim = next((r for r in reversed(candidates) if not self._at_preemption_limit(r)), None)
-        if victim is None:
-            if not all(r.needs_block for r in self.running):
-                return False
-            victim = candidates[-1]  # nothing else could advance
-            self.plan.step.forced_preemptions += 1
-        self._preempt(victim, now)
-        return True
+    def _allocate_in_order(self, needy: list[Request], now: float) -> None:
+        """Give each a block. When none is free, the first without one preempts another request or skips this step."""
+        pool, num_skipping = self.cache.device, 0
+        if len(needy) > pool.num_free:
+            needy.sort(key=self.policy.sort_key)
+            if not self.policy.has_fixed_order:
+                self.running.sort(key=self.policy.sort_key)
+        while needy:
+            served, needy = needy[: pool.num_free], needy[pool.num_free :]
+            ungrouped = [request for request in served if request not in self.group.members]
+            pool.reserve(len(served) - len(ungrouped))
+            for request in ungrouped:
+                self.cache.allocate_slots(request, request.num_computed_tokens + 1, self.plan)
+            if not needy:
+                return
+            victim = self._last_preemptable_from(needy[0])
+            if victim is None and len(needy) + num_skipping == len(self.running):  # nothing else could advance
+                victim = self.running[-1]
+                self.plan.step.forced_preemptions += 1
+            if victim is None:
+                self.ungroup(needy.pop(0))
+                num_skipping += 1
+            else:
+                self._preempt(victim, now)
+                needy = [request for request in needy if request is not victim]
+
+    def _last_preemptable_from(self, first: Request) -> Request | None:
+        for request in reversed(self.running):
+            if not self._at_preemption_limit(request):
+                return request
+            if request is first:
+                break
+        return None
 
     def _preempt_for_priority(self, now: float) -> None:
         """Admit waiting requests in place of lower-priority ones, as many as this step could start."""
@@ -167,26 +235,34 @@ class Scheduler:
             request = self.next_waiting(now)
             if request is None or request.rank[0] == OVERDUE:
                 return
-            victims = [r for r in self.running if r.rank[0] > request.rank[0] and not self._at_preemption_limit(r)]
+            victims = self._victims_of(request)
+            if not victims:
+                return
             hits, num_tokens = self.cache.get_computed_blocks(request), self.tokens_to_reserve(request)
-            if not victims or sum(len(r.blocks) for r in victims) < self.cache.num_missing_blocks(hits, num_tokens):
+            if sum(map(self.group.num_blocks, victims)) < self.cache.num_missing_blocks(hits, num_tokens):
                 return
             while victims and self.blocker(request, hits):
                 self._preempt(victims.pop(), now)
+                hits = self.cache.get_computed_blocks(request)
             if self.blocker(request, hits):  # the victims' blocks were shared
                 return
             self.admit(request, hits, num_tokens)
-            self.running.sort(key=self.policy.sort_key)
+            self.ungrouped.sort(key=self.policy.sort_key)
             budget -= request.num_prefill_tokens - request.num_computed_tokens
+
+    def _victims_of(self, request: Request) -> list[Request]:
+        """The running requests that it may preempt, with the first to go at the end."""
+        worse = takewhile(lambda r: r.rank[0] > request.rank[0], reversed(self.running))
+        return [r for r in worse if not self._at_preemption_limit(r)][::-1]
 
     def _at_preemption_limit(self, request: Request) -> bool:
         return self.options.max_preemptions is not None and request.stats.preemptions >= self.options.max_preemptions
 
     def _preempt(self, request: Request, now: float) -> None:
+        self._stop_running(request)
         on_full = self.options.on_full
         swap = on_full == "swap" or (on_full == "auto" and self.limits.costs.favour_swap(request.num_computed_tokens))
         self.cache.preempt(request, self.plan, swap=swap)
-        self.running.remove(request)
         self._free_slot(request)
         request.record_preemption(now)
         self.waiting.push(request, now)
@@ -197,31 +273,40 @@ class Scheduler:
 
     def schedule_tokens(self, now: float) -> None:
         step, budget = self.plan.step, self.limits.token_budget
-        if self.options.prefill == "first":
+        if self._prefills_first:
             self._schedule_prefills(budget, now)
             decodes = [] if self.plan.scheduled else self.schedule_decodes()
         else:
             decodes = self.schedule_decodes()
-            self._schedule_prefills(budget - len(decodes), now)
-        if self.options.speculate:
+            self._schedule_prefills(budget - step.decode_tokens, now)
+        if self._speculates:
             self._schedule_drafts(decodes, budget - step.decode_tokens - step.prefill_tokens)
 
     def schedule_decodes(self) -> list[Request]:
-        # max_seqs <= token_budget, so all decodes fit.
-        decodes = [r for r in self.running if r.num_prefill_tokens <= r.num_computed_tokens < r.num_allocated_tokens]
-        scheduled = self.plan.scheduled
-        for request in decodes:
+        """Returns those outside the group. max_seqs <= token_budget, so all decodes fit."""
+        plan, group, decodes = self.plan, self.group, []
+        for request in self.ungrouped[:]:
             start = request.num_computed_tokens
-            request.num_computed_tokens = start + 1
-            scheduled.append(ScheduledRequest(request.id, request.slot, start, 1, request.tokens[start:], 1))
-        self.policy.on_scheduled(decodes, 1)
-        self.plan.step.decode_tokens = self.plan.step.sequences = len(decodes)
+            if not request.num_prefill_tokens <= start < request.num_allocated_tokens:
+                continue
+            if start < request.watched_from:
+                self.ungrouped.remove(request)
+                group.join(request)
+            else:
+                request.num_computed_tokens = start + 1
+                plan.scheduled.append(ScheduledRequest(request.id, request.slot, start, 1, request.tokens[start:], 1))
+                decodes.append(request)
+        if group.members:
+            group.advance(1, plan)
+        if not self.policy.has_fixed_order:
+            self.policy.on_scheduled(Counter(group.tenants) + Counter([request.tenant for request in decodes]))
+        plan.step.decode_tokens = plan.step.sequences = len(decodes) + len(group.members)
         return decodes
 
     def _schedule_prefills(self, budget: int, now: float) -> None:
         step = self.plan.step
-        if len(self.plan.scheduled) < len(self.running):
-            for request in [r for r in self.running if r.num_computed_tokens < r.num_prefill_tokens]:
+        for request in self.ungrouped:
+            if request.num_computed_tokens < request.num_prefill_tokens:
                 num_tokens = self._chunk_size(request.num_prefill_tokens - request.num_computed_tokens, budget)
                 if not num_tokens:
                     step.blocked_by = "budget" if self.waiting.since else ""
@@ -248,7 +333,8 @@ class Scheduler:
         if not request.has_started:
             plan.first_scheduled.append(request.id)
         request.record_prefill(start, end, now)
-        self.policy.on_scheduled((request,), num_tokens)
+        if not self.policy.has_fixed_order:
+            self.policy.on_scheduled({request.tenant: num_tokens})
         resumed_decodes = samples if end > request.num_prompt_tokens else 0  # the decode that a preemption put off
         plan.step.sequences += 1
         plan.step.decode_tokens += resumed_decodes
@@ -262,7 +348,7 @@ class Scheduler:
             if draft and self.cache.allocate_slots(request, request.num_computed_tokens + len(draft), self.plan):
                 scheduled.tokens = [*scheduled.tokens, *draft]
                 scheduled.count = scheduled.samples = 1 + len(draft)
-                self.policy.on_scheduled((request,), len(draft))
+                self.policy.on_scheduled({request.tenant: len(draft)})
                 self.plan.step.draft_tokens += len(draft)
                 budget -= len(draft)
 
@@ -272,7 +358,7 @@ class Scheduler:
         """Admit waiting requests in order until one cannot start, and return what stopped it."""
         if self._preempted:  # the blocks just freed are for the running requests
             return "kv" if self.free_slots else "slot"
-        while (request := self.next_waiting(now)) is not None:
+        while self.waiting.since and (request := self.next_waiting(now)) is not None:
             if not self.free_slots:
                 return "slot"
             hits = self.cache.get_computed_blocks(request)
@@ -301,14 +387,15 @@ class Scheduler:
     def tokens_to_reserve(self, request: Request) -> int:
         return request.max_total_tokens - 1 if self.options.on_full in ("wait", "reject") else len(request.tokens)
 
-    def blocker(self, request: Request, hits: list[int]) -> Blocker:
+    def blocker(self, request: Request, hits: Match) -> Blocker:
         if not self.free_slots:
             return "slot"
         return "kv" if self.cache.num_missing_blocks(hits, self.tokens_to_reserve(request)) > 0 else ""
 
-    def admit(self, request: Request, hits: list[int], num_tokens: int) -> None:
+    def admit(self, request: Request, hits: Match, num_tokens: int) -> None:
         self.waiting.remove(request)
-        self.running.append(request)
+        insort(self.running, request, key=self.policy.sort_key)
+        self.ungrouped.append(request)
         request.slot = self.free_slots.pop()
         request.num_prefill_tokens = len(request.tokens)
         self.plan.new_requests.append((request.slot, request.sampling))
@@ -327,23 +414,32 @@ class Scheduler:
     def _drop_past_deadline(self, now: float) -> None:
         # A step in flight began when the last one ended, and its token is still counted as to come.
         began = min(now, self.last_step_end) if self.limits.depth > 1 else now
-        for request in self.policy.past_deadline(self.running, began):
+        for request in self.policy.past_deadline(self.ungrouped, began):
             self._finish(request, now, "deadline", _PAST_DEADLINE)
 
     def _finish(self, request: Request, now: float, reason: Reason, detail: str = "") -> None:
         del self.requests[request.id]
-        (self.waiting if request.slot == NO_SLOT else self.running).remove(request)
+        self.repeatable = None
+        if request.slot == NO_SLOT:
+            self.waiting.remove(request)
+        else:
+            self._stop_running(request)
         self.policy.on_finish(request)
         request.end_wait(now)
         self.release(request, now, reason, detail)
 
     def release(self, request: Request, now: float, reason: Reason, detail: str) -> None:
         """Free what a finished request holds, and emit its final output."""
-        self.cache.free(request)
+        self.cache.free(request, self.plan)
         self._free_slot(request)
         if request.cancelled_at is not None:
             request.stats.cancel_to_release_s = now - request.cancelled_at
         self.outputs.append(Finished(request.id, reason, detail, request.stats))
+
+    def _stop_running(self, request: Request) -> None:
+        self.ungroup(request)
+        self.ungrouped.remove(request)
+        self.running.remove(request)
 
     def _free_slot(self, request: Request) -> None:
         if request.slot != NO_SLOT:

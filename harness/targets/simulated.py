@@ -1,12 +1,12 @@
 """The simulator as a target: the real scheduler in virtual time, with a cost model in place of the device."""
 
-import math
 from collections.abc import Callable
 from threading import Event
 
 from cbench.engine.core.errors import EngineError
-from cbench.engine.sim.fleet.cluster import Cluster
-from cbench.engine.sim.fleet.executor import SAME_TIME_S, SimulatedEngine, VirtualClock
+from cbench.engine.sim.fleet.executor import VirtualClock
+from cbench.engine.sim.fleet.loop import run_fleet
+from cbench.engine.sim.fleet.step_log import StepLog
 from cbench.engine.sim.machine import Machine
 from cbench.engine.user_policy import make_policy
 from cbench.harness.errors import CbenchError
@@ -22,6 +22,7 @@ from cbench.harness.workload.schedule.schedule import Schedule
 class Simulated:
     simulated = True
     max_workers = 1
+    logs_steps = True  # a search that needs only a verdict turns it off
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -32,7 +33,7 @@ class Simulated:
 
     def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
         try:
-            simulate(schedule, self._machine, on_batch, stop)
+            simulate(schedule, self._machine, on_batch, stop, logs_steps=self.logs_steps)
         except EngineError as error:  # from a user's policy
             raise CbenchError(str(error)) from error
 
@@ -65,26 +66,16 @@ class Simulated:
 
 
 def simulate(
-    schedule: Schedule, machine: Machine, on_batch: Callable[[RecordBatch], None], stop: Event, *, bulk: bool = True
+    schedule: Schedule,
+    machine: Machine,
+    on_batch: Callable[[RecordBatch], None],
+    stop: Event,
+    *,
+    bulk: bool = True,
+    logs_steps: bool = True,
 ) -> None:
-    """`bulk` advances over plain decode steps many at a time. It changes no result."""
-    clock = VirtualClock(schedule.start_s)
-    client = VirtualClient(schedule, machine, clock, on_batch)
-    if machine.options.replicas > 1:
-        Cluster(machine, clock, client, bulk=bulk).run(stop.is_set)
-    else:
-        _run_engine(SimulatedEngine(machine, clock, client), client, stop, bulk=bulk)
+    """`bulk` lets requests advance together, and over many plain decode steps at a time. It changes no result."""
+    clock, log = VirtualClock(schedule.start_s), StepLog(with_replicas=machine.layout.replicas > 1, is_kept=logs_steps)
+    client = VirtualClient(schedule, machine, clock, log, on_batch, bulk=bulk)
+    run_fleet(machine, clock, client, log, stop.is_set)
     client.close()
-
-
-def _run_engine(engine: SimulatedEngine, client: VirtualClient, stop: Event, *, bulk: bool) -> None:
-    clock, wakeup = engine.clock, math.inf
-    while not (stop.is_set() or client.is_done()):
-        due = client.next_due()
-        if due > clock.now + SAME_TIME_S:
-            if wakeup > clock.now:
-                clock.now = min(wakeup, due)
-            elif bulk and (decodes := engine.plan_decodes()) is not None:
-                engine.fast_forward(decodes, due)
-        now = clock.now + SAME_TIME_S
-        wakeup = engine.step([*client.pop_cancels(now), *client.pop_arrivals(now)] if due <= now else ())

@@ -8,15 +8,16 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import astuple, replace
 
-from cbench.engine.core.config import BLOCK_SIZE
-from cbench.engine.core.multi_step import DecodeSteps
-from cbench.engine.core.outputs import Finished, Output, Step, TokenOutput
-from cbench.engine.core.request import Cancel, Request, Submit
-from cbench.engine.sim.fleet.executor import VirtualClock
-from cbench.engine.sim.fleet.step_log import StepLog
+from cbench.engine.core.outputs import Finished, Output, TokenOutput
+from cbench.engine.core.prefix_tree import Ids
+from cbench.engine.core.request import Cancel, Submit
+from cbench.engine.sim.fleet.executor import Times, VirtualClock
+from cbench.engine.sim.fleet.step_log import VARYING, StepColumns, StepLog
 from cbench.engine.sim.machine import VOCAB, Machine
+from cbench.harness.results.arrow import to_arrow, to_arrow_runs
 from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, WorkloadRequest
 from cbench.harness.workload.schedule.prompts import PromptGenerator, ordinary_ids
@@ -31,10 +32,10 @@ _ONE_TOKEN = array("i", [1]).tobytes()
 class _InFlight:
     """A request that the engine has not finished. Its client may have left already."""
 
-    def __init__(self, request: WorkloadRequest, record: Record, delay_s: float) -> None:
+    def __init__(self, request: WorkloadRequest, record: Record, tokens: Ids, delay_s: float) -> None:
         self.request, self.record = request, record
+        self.tokens, self.prompt_tokens = tokens, len(tokens)  # the engine appends the output to the prompt
         self.delay_s = delay_s  # from the end of a step until the client has its tokens
-        self.history: array[int] | None = None  # the prompt and the output so far, if a later turn needs them
         self.cancel_s = self.cancel_after_tokens = math.inf
         self.step_ends = array("d")
         self.counts = array("i")  # tokens in each output, if that can be more than one
@@ -44,29 +45,40 @@ class _InFlight:
     def num_tokens(self) -> int:
         return sum(self.counts) if self.counts else len(self.step_ends)
 
+    def history(self) -> Ids:
+        """What the next turn begins with. After a cancel, the engine may hold tokens that the client never got."""
+        was_cancelled = self.record.outcome == "cancelled"
+        return self.tokens[: self.prompt_tokens + self.num_tokens] if was_cancelled else self.tokens
+
 
 class VirtualClient:
     def __init__(
-        self, schedule: Schedule, machine: Machine, clock: VirtualClock, on_batch: Callable[[RecordBatch], None]
+        self,
+        schedule: Schedule,
+        machine: Machine,
+        clock: VirtualClock,
+        steps: StepLog,
+        on_batch: Callable[[RecordBatch], None],
+        *,
+        bulk: bool,
     ) -> None:
-        self._clock, self._on_batch = clock, on_batch
+        self._clock, self._steps, self._on_batch = clock, steps, on_batch
         self._profile, self._speculates = machine.profile, bool(machine.options.speculate)
         self._counts_tokens = self._speculates or machine.options.batching == "padded"  # an output may have several
+        self._watches_tokens = self._counts_tokens or not bulk
         self._dispatcher = Dispatcher(schedule)
-        self._cancels_by_tokens = any(stream.cancel_after_tokens for stream in schedule.streams)
         self._cancels: list[tuple[float, int]] = []  # a heap of (time, request id)
         self._in_flight: dict[int, _InFlight] = {}
         self._num_submitted = 0
         self._records: list[Record] = []
-        self._steps = StepLog(with_replicas=machine.options.replicas > 1)
 
     def next_due(self) -> float:
         """When the next command is due, as far as is known now."""
         arrival = self._dispatcher.next_due
-        return self._cancels[0][0] if self._cancels and self._cancels[0][0] < arrival else arrival
+        return min(self._cancels[0][0], arrival) if self._cancels and self._in_flight else arrival
 
-    def is_done(self) -> bool:
-        return not self._in_flight and self._dispatcher.next_due == math.inf
+    def is_waiting(self) -> bool:
+        return bool(self._in_flight)
 
     def pop_cancels(self, now: float) -> list[Cancel]:
         cancels = []
@@ -79,19 +91,16 @@ class VirtualClient:
         return cancels
 
     def pop_arrivals(self, now: float) -> list[Submit]:
-        return [self._submit(request) for request in self._dispatcher.pop_due(now)]
+        return list(map(self._submit, self._dispatcher.pop_due(now)))
 
     def routed(self, request_id: int, replica: int) -> None:
         self._in_flight[request_id].record.replica = replica
 
-    def steps_are_from(self, replica: int) -> None:
-        self._steps.replica = replica
+    def replica_of(self, request_id: int) -> int:
+        return self._in_flight[request_id].record.replica
 
-    def now(self) -> float:
-        return self._clock.now
-
-    def send(self, outputs: list[Output], step: Step | None) -> None:
-        now, in_flight = self._clock.now, self._in_flight
+    def receive(self, outputs: list[Output], now: float) -> None:
+        in_flight = self._in_flight
         for output in outputs:
             if not isinstance(output, TokenOutput):
                 self._finish(output, now)
@@ -99,31 +108,14 @@ class VirtualClient:
                 flight.step_ends.append(now)
             elif now + flight.delay_s <= flight.cancel_s:
                 self._add_tokens(flight, output, now)
-        if step is not None:
-            self._steps.append(step)
         if len(self._records) >= _RECORDS_PER_BATCH or self._steps.num_steps >= _STEPS_PER_BATCH:
             self._flush()
 
-    def tokens_before_cancel(self, requests: list[Request]) -> float:
-        if not self._cancels_by_tokens:
-            return math.inf
-        flights = (self._in_flight[request.id] for request in requests)
-        return min(flight.cancel_after_tokens - flight.num_tokens for flight in flights) - 1
-
-    def send_decodes(self, requests: list[Request], times: list[float], first: Step | None, rest: DecodeSteps) -> None:
-        step_ends = array("d", times)
-        for request in requests:
-            flight = self._in_flight[request.id]
-            if flight.is_plain:
-                flight.step_ends += step_ends
-                continue
-            count = bisect_right(times, flight.cancel_s, key=flight.delay_s.__add__)
-            flight.step_ends += step_ends[:count]
-            if flight.history is not None:
-                flight.history.fromlist([0] * count)
-        if first is not None:
-            self._steps.append(first)
-        self._steps.extend(rest)
+    def receive_unwatched(self, request_id: int, times: Times) -> None:
+        flight = self._in_flight[request_id]
+        if not flight.is_plain:
+            times = times[: bisect_right(times, flight.cancel_s, key=flight.delay_s.__add__)]
+        flight.step_ends += times
 
     def close(self) -> None:
         now = self._clock.now
@@ -131,23 +123,30 @@ class VirtualClient:
         self._records += [replace(record_for(request), ended_s=now) for request in unsent]
         for flight in self._in_flight.values():
             flight.record.ended_s = flight.record.ended_s or now
+            received = bisect_right(flight.step_ends, now)  # a replica may be a step ahead of the fleet
+            del flight.step_ends[received:], flight.counts[received:]
             self._add_record(flight)
         self._flush()
 
     def _submit(self, request: WorkloadRequest) -> Submit:
         self._num_submitted += 1
         stream, request_id, sent_s = request.stream, self._num_submitted, request.due_s
-        record = record_for(request, len(request.history or ()))
-        prompt, max_shared_tokens = self._prompt(request, request_id)
+        earlier: _InFlight | None = request.history
+        request.history = None  # or a session would keep all its turns
+        prompt = earlier.history() if earlier else array("i")
+        record = record_for(request, len(prompt))
+        is_private = request.turns == 1 and stream.prefix_groups is None and not (stream.blocks or self._speculates)
+        if is_private:  # nothing reads its tokens, except to tell it from other requests
+            prompt = array("i", [-request_id]) * max(request.prompt_tokens, 1)
+        else:
+            prompt.frombytes(_prompt_generator().new_tokens(request))
         record.begun_s = record.sent_s = sent_s
         record.prompt_tokens, record.counted_by = len(prompt), "server"
-        flight = self._in_flight[request_id] = _InFlight(request, record, self._profile.delay_s(len(prompt)))
-        if request.has_next_turn:
-            flight.history, flight.is_plain = prompt[:], False
-        if self._counts_tokens:
-            flight.is_plain = False
+        flight = self._in_flight[request_id] = _InFlight(request, record, prompt, self._profile.delay_s(len(prompt)))
+        flight.is_plain, unwatched = not self._counts_tokens, record.asked_output_tokens
         if request.cancels:
             flight.cancel_after_tokens, flight.is_plain = stream.cancel_after_tokens or math.inf, False
+            unwatched = int(min(unwatched, flight.cancel_after_tokens - 1))
             if stream.cancel_after_s:
                 flight.cancel_s = round(sent_s + stream.cancel_after_s, 9)
                 heapq.heappush(self._cancels, (flight.cancel_s, request_id))
@@ -159,27 +158,14 @@ class VirtualClient:
             tenant=stream.tenant or stream.name,
             priority=stream.priority or 0,
             deadline=stream.deadline_s and sent_s + stream.deadline_s,
-            max_shared_tokens=max_shared_tokens,
+            is_private=is_private,
+            unwatched_tokens=0 if self._watches_tokens else unwatched,
         )
-
-    def _prompt(self, request: WorkloadRequest, request_id: int) -> tuple["array[int]", int | None]:
-        """The token ids, and how many of them another request could have in common."""
-        stream, num_new_tokens = request.stream, request.prompt_tokens
-        is_alone = request.turns == 1 and stream.prefix_groups is None and not stream.blocks
-        if is_alone and not self._speculates:  # nothing reads its tokens, except to tell it from other requests
-            return array("i", [-request_id]) * max(num_new_tokens, 1), 0
-        prompt = request.history or array("i")
-        prompt.frombytes(_prompt_generator().new_tokens(request))
-        if request.has_next_turn or stream.blocks or num_new_tokens < BLOCK_SIZE:
-            return prompt, None
-        return prompt, len(prompt) - num_new_tokens + BLOCK_SIZE - 1  # a block of random tokens is unique
 
     def _add_tokens(self, flight: _InFlight, output: TokenOutput, now: float) -> None:
         flight.step_ends.append(now)
         if self._counts_tokens:
             flight.counts.append(len(output.tokens))
-        if flight.history is not None:
-            flight.history.fromlist(output.tokens)
         if flight.cancel_after_tokens < math.inf and flight.num_tokens >= flight.cancel_after_tokens:
             flight.cancel_s, flight.cancel_after_tokens = now + flight.delay_s, math.inf
             heapq.heappush(self._cancels, (flight.cancel_s, output.id))
@@ -202,7 +188,7 @@ class VirtualClient:
         flight.record.outcome, flight.record.ended_s = outcome, time
         if flight.request.stream.concurrency:
             time = max(time, flight.request.due_s + _MIN_RETRY_S)
-        self._dispatcher.finish(flight.request, time, flight.history)
+        self._dispatcher.finish(flight.request, time, flight)
 
     def _add_record(self, flight: _InFlight) -> None:
         if not flight.request.measured:
@@ -216,9 +202,22 @@ class VirtualClient:
         self._records.append(record)
 
     def _flush(self) -> None:
-        now, steps = self._clock.now, self._steps.take_arrow_stream()
+        now, steps = self._clock.now, _as_arrow_stream(self._steps.take())
         self._on_batch(RecordBatch(now, self._records, in_flight=len(self._in_flight), heard_s=now, step_table=steps))
         self._records = []
+
+
+def _as_arrow_stream(steps: StepColumns | None) -> bytes:
+    if steps is None:
+        return b""
+    run_ends, columns = steps
+    arrays = [
+        to_arrow(values) if name in VARYING else to_arrow_runs(run_ends, values) for name, values in columns.items()
+    ]
+    table, sink = pa.RecordBatch.from_arrays(arrays, list(columns)), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_batch(table)
+    return sink.getvalue().to_pybytes()
 
 
 @cache

@@ -145,24 +145,34 @@ class Script:
         return self
 
 
+def nodes_of(tree):
+    nodes, below = [node for node in tree._evictable if not node.parent], [*tree.root.children.values()]
+    while below:
+        nodes.append(node := below.pop())
+        below += node.children.values()
+    return nodes
+
+
 def check_blocks(scheduler):
     """Every block is either free or held, and a shared block's reference count equals its holders."""
     holders = list(scheduler.running) + list(getattr(scheduler, "_finished", ()))
-    for pool, tables in (
-        (scheduler.cache.device, [request.blocks for request in holders]),
-        (scheduler.cache.host, scheduler.cache.swapped.values()),
+    reserved = sum(scheduler.group.num_blocks(request) - len(request.blocks) for request in holders)
+    for pool, tables, num_reserved in (
+        (scheduler.cache.device, [request.blocks for request in holders], reserved),
+        (scheduler.cache.host, scheduler.cache.swapped.values(), 0),
     ):
-        held = Counter(block for table in tables for block in table)
-        expected = {block: pool._ref_counts.get(block, 1) for block in held.keys() | pool._ref_counts.keys()}
+        held, nodes = Counter(block for table in tables for block in table), nodes_of(pool.tree)
+        expected = dict.fromkeys(held, 1) | {block: node.holders for node in nodes for block in node.blocks}
         assert held == Counter(expected), "reference counts do not match the holders"
-        free = [*pool._empty, *range(pool._num_touched, pool.size)]
-        free += [block for first, private in pool._evictable.items() for block in private or [first]]
+        assert set(pool.tree._evictable) == {node for node in nodes if not node.holders}
+        free = [*pool._unused, *range(pool._num_touched, pool.size)]
+        free += [block for node in pool.tree._evictable for block in node.blocks]
         assert sorted([*free, *held]) == list(range(pool.size)), "reference counts do not match the free blocks"
-        assert pool.num_free == len(free)
+        assert pool.num_free == len(free) - num_reserved
 
 
 def check_plan(scheduler, plan):
-    pool = scheduler.cache.device
+    cached = {block for node in nodes_of(scheduler.cache.tree) for block in node.blocks}
     assert not {scheduled.request_id for scheduled in plan.scheduled} & {request.id for request in scheduler._preempted}
     for scheduled in plan.scheduled:
         if request := scheduler.requests.get(scheduled.request_id):
@@ -170,7 +180,7 @@ def check_plan(scheduler, plan):
             written = request.blocks[
                 scheduled.start // BLOCK_SIZE : (scheduled.start + scheduled.count - 1) // BLOCK_SIZE + 1
             ]
-            assert not any(block in pool._hash_by_block for block in written), "wrote a shared block"
+            assert cached.isdisjoint(written), "wrote a shared block"
     step = plan.step
     counted = step.prefill_tokens + step.decode_tokens + step.draft_tokens + step.padding_tokens
     assert counted == sum(scheduled.count for scheduled in plan.scheduled)
@@ -182,6 +192,7 @@ def check_drained(scheduler):
     assert scheduler.cache.host.num_free == scheduler.limits.swap_blocks
     assert sorted(scheduler.free_slots) == list(range(scheduler.limits.max_seqs))
     tables = (scheduler.requests, scheduler.running, scheduler.waiting, scheduler.waiting._heaps)
+    tables += (scheduler.ungrouped, scheduler.group.members, scheduler.group.tenants, *scheduler.group.growing)
     assert not any(tables) and not scheduler.cache.swapped and not getattr(scheduler.policy, "_num_requests", None)
 
 

@@ -2,11 +2,11 @@
 
 from threading import Event
 
-import pyarrow as pa
-
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
+from cbench.harness.results.columns import concatenate
 from cbench.harness.results.records import RecordBatch
+from cbench.harness.results.run import batch_steps
 from cbench.harness.targets.simulated import simulate
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload
@@ -64,6 +64,6 @@ def run_in_memory(workload, options, profile_path, **how):
     batches: list[RecordBatch] = []
     machine = find_machine(str(profile_path), EngineOptions(**options))
     simulate(build_schedule(Workload.model_validate(workload)), machine, batches.append, Event(), **how)
-    tables = [pa.ipc.open_stream(batch.step_table).read_all() for batch in batches if batch.step_table]
-    steps = pa.concat_tables(tables).to_pydict() if tables else {}
+    parts = [part for batch in batches for part in batch_steps(batch)]
+    steps = {name: concatenate(parts)[name].tolist() for name in parts[0].names} if parts else {}
     return [record for batch in batches for record in batch.records], steps

@@ -1,7 +1,6 @@
 """A cost profile: the prices of the terms of a step's time, and where they come from."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Annotated, Literal, Self
@@ -93,30 +92,7 @@ class Profile(_Strict):
 
     def device_s(self, step: Step) -> float:
         """The counts may be means over several steps."""
-        prices = self._prices()
-        ms = prices.step_ms
-        for count, curve in prices.curves:
-            ms += curve(count(step))
-        for count, rate, unit in prices.rates:
-            ms += rate * count(step) * unit
-        if ms < prices.launch_ms and is_outside_graph(step, self.graph_tokens):
-            ms = prices.launch_ms
-        return 1e-3 * ms
-
-    def decode_s(self, step: Step, count: int) -> Iterator[float]:
-        """What device_s gives for `count` plain decode steps of one batch, of which `step` is the first."""
-        prices = self._prices()
-        batch_ms = prices.step_ms
-        for counted, curve in prices.curves:
-            batch_ms += curve(counted(step))
-        for counted, rate, unit in prices.batch_rates:
-            batch_ms += rate * counted(step) * unit
-        contexts = range(step.context_tokens, step.context_tokens + count * step.sequences, step.sequences)
-        token_ms, window_ms = prices.context_rates
-        if not window_ms:
-            return (1e-3 * (batch_ms + token_ms * context) for context in contexts)
-        windows = self.window_tokens * step.sequences
-        return (1e-3 * (batch_ms + token_ms * n + window_ms * (n if n < windows else windows)) for n in contexts)
+        return self.prices().device_s(step)
 
     def least_device_s(self, work: Step, largest: Step) -> float:
         """A lower bound for `work`, whose counts are summed over steps, however it is divided among them.
@@ -133,33 +109,65 @@ class Profile(_Strict):
         return 1e-3 * ms
 
     def host_s(self, step: Step) -> float:
-        return 1e-3 * (self.host_ms + self.host_sequence_ms * step.sequences)
+        return self.prices().host_s(step)
 
     def delay_s(self, prompt_tokens: int) -> float:
         """What a request spends outside the engine. It delays each of its tokens alike."""
         return (self.request_ms + self.prompt_token_ms * prompt_tokens) / 1e3
 
-    def _prices(self) -> "_Prices":
+    def prices(self) -> "Prices":
         try:
             return self._known_prices  # type: ignore[attr-defined]  # mypy does not see a slot
         except AttributeError:
-            object.__setattr__(self, "_known_prices", _Prices(self))
-            return self._prices()
+            object.__setattr__(self, "_known_prices", Prices(self))
+            return self.prices()
 
 
-class _Prices:
+class Prices:
     """The terms that cost something in one profile, in the form that is quickest to add up."""
 
     def __init__(self, profile: Profile) -> None:
-        self.step_ms, self.launch_ms = profile.step_ms, profile.launch_ms
+        self._step_ms, self._launch_ms, self._graph_tokens = profile.step_ms, profile.launch_ms, profile.graph_tokens
+        self._host_ms, self._host_sequence_ms = profile.host_ms, profile.host_sequence_ms
+        self._window = profile.window_tokens
         priced = [(term, price) for term in TERMS if (price := getattr(profile, term.key))]
-        self.curves = [(term.count, cache(partial(interpolate, curve))) for term, curve in priced if term.is_curve]
-        self.rates = [(t.within(profile.window_tokens), rate, t.unit) for t, rate in priced if not t.is_curve]
+        self._curves = [(term.count, cache(partial(interpolate, curve))) for term, curve in priced if term.is_curve]
+        self._rates = [(t.within(self._window), rate, t.unit) for t, rate in priced if not t.is_curve]
         # From one plain decode step to the next only the context grows, and such a step counts nothing of later terms.
-        growing = [term for term in TERMS if term.count is context_tokens]
-        earlier = {term.count for term in TERMS[: TERMS.index(growing[0])]}
-        self.batch_rates = [(count, rate, unit) for count, rate, unit in self.rates if count in earlier]
-        self.context_rates = [getattr(profile, term.key) for term in growing]
+        self._token_ms, self._window_ms = (getattr(profile, term.key) for term in TERMS if term.count is context_tokens)
+        self._batch_ms = cache(lambda size: self._ms(Step(sequences=size, decode_tokens=size, samples=size)))
+
+    def device_s(self, step: Step) -> float:
+        ms = self._ms(step)
+        if ms < self._launch_ms and is_outside_graph(step, self._graph_tokens):
+            ms = self._launch_ms
+        return 1e-3 * ms
+
+    def decode_s(self, step: Step, count: int) -> list[float]:
+        """What device_s gives for `count` plain decode steps of one batch, of which `step` is the first."""
+        size, token_ms, window_ms = step.sequences, self._token_ms, self._window_ms
+        batch_ms, contexts = self._batch_ms(size), range(step.context_tokens, step.context_tokens + count * size, size)
+        if not window_ms:
+            return [1e-3 * (batch_ms + token_ms * context) for context in contexts]
+        windows = self._window * size
+        return [1e-3 * (batch_ms + token_ms * n + window_ms * (n if n < windows else windows)) for n in contexts]
+
+    def one_decode_s(self, step: Step) -> float:
+        """The first of those."""
+        size, context = step.sequences, step.context_tokens
+        window_ms = self._window_ms and self._window_ms * min(context, self._window * size)
+        return 1e-3 * (self._batch_ms(size) + self._token_ms * context + window_ms)
+
+    def host_s(self, step: Step) -> float:
+        return 1e-3 * (self._host_ms + self._host_sequence_ms * step.sequences)
+
+    def _ms(self, step: Step) -> float:
+        ms = self._step_ms
+        for count, curve in self._curves:
+            ms += curve(count(step))
+        for count, rate, unit in self._rates:
+            ms += rate * count(step) * unit
+        return ms
 
 
 def interpolate(curve: Curve, count: int) -> float:

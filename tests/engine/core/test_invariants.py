@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cbench.engine.core import kv_cache
+from cbench.engine.core import prefix_tree
 from cbench.engine.core.config import PreemptionCosts
 from cbench.engine.core.kv_cache import KVCacheManager
 from cbench.engine.core.policies import POLICIES
@@ -32,7 +32,7 @@ def random_requests(rng, size):
         prompt += [rng.randrange(VOCAB) for _ in range(rng.choice([0, 0, 5, 20]))]
         is_private = rng.random() < 0.2
         if is_private:
-            prompt = [*prompt[:20], VOCAB + number, *prompt[20:]]
+            prompt = [VOCAB + number, *prompt]
         commands.append(
             Submit(
                 number,
@@ -44,7 +44,7 @@ def random_requests(rng, size):
                 tenant=rng.choice("abc"),
                 priority=rng.randrange(3),
                 deadline=arrival + rng.uniform(0, 1.5) if rng.random() < 0.4 else None,
-                max_shared_tokens=20 if is_private else None,
+                is_private=is_private,
             )
         )
         if rng.random() < 0.25:
@@ -101,9 +101,9 @@ def run_request_mixes():
 def test_checker_catches_a_planted_double_free(monkeypatch):
     free = KVCacheManager.free
 
-    def free_twice(cache, request):
+    def free_twice(cache, request, plan):
         cache.device.free(request.blocks[:1])
-        free(cache, request)
+        free(cache, request, plan)
 
     run_request_mixes()
     monkeypatch.setattr(KVCacheManager, "free", free_twice)
@@ -111,7 +111,7 @@ def test_checker_catches_a_planted_double_free(monkeypatch):
         run_request_mixes()
 
 
-def test_checker_catches_a_planted_hash_collision(monkeypatch):
-    monkeypatch.setattr(kv_cache, "_block_hash", lambda request, index: bytes([index]))
+def test_checker_catches_a_planted_false_match(monkeypatch):
+    monkeypatch.setattr(prefix_tree, "_common_bytes", lambda cached, wanted: len(wanted))
     with pytest.raises(AssertionError, match=r"another sequence|other tokens|shared block"):
         run_request_mixes()

@@ -3,14 +3,16 @@ import random
 
 import pytest
 
+from cbench.engine.core.scheduler import Scheduler
 from cbench.engine.sim.fleet.step_log import StepLog
+from tests.support.checking import check_blocks, check_drained
 from tests.support.simulations import random_case, run_in_memory
 
 
 @pytest.mark.parametrize("seeds", [[*range(80), 1172], pytest.param(range(80, 3000), marks=pytest.mark.slow)])
 def test_advancing_in_bulk_gives_the_same_records_and_step_log_as_step_by_step(tmp_path, monkeypatch, seeds):
     in_bulk, extend = [], StepLog.extend
-    monkeypatch.setattr(StepLog, "extend", lambda log, steps: (in_bulk.append(steps), extend(log, steps)))
+    monkeypatch.setattr(StepLog, "extend", lambda log, steps, *of: (in_bulk.append(steps), extend(log, steps, *of)))
     path, num_steps = tmp_path / "profile.json", 0
     for seed in seeds:
         workload, options, profile = random_case(random.Random(seed))
@@ -19,5 +21,24 @@ def test_advancing_in_bulk_gives_the_same_records_and_step_log_as_step_by_step(t
         assert run_in_memory(workload, options, path) == (records, steps), seed
         num_steps += len(steps.get("start_s", ()))
     assert sum(steps.count for steps in in_bulk) > num_steps / 2
-    assert {steps.first.blocked_by for steps in in_bulk} == {"", "slot", "kv", "group"}
-    assert any(any(steps.evictions) for steps in in_bulk)
+    assert {steps.plan.first.blocked_by for steps in in_bulk} == {"", "slot", "kv", "group"}
+    assert any(steps.plan.blocks_after(steps.count) > steps.empty_blocks for steps in in_bulk)
+
+
+def test_no_block_is_lost_while_requests_advance_as_a_group(tmp_path, monkeypatch):
+    schedule, schedulers, group_sizes, path = Scheduler.schedule, set(), set(), tmp_path / "profile.json"
+
+    def checked_schedule(scheduler, now):
+        plan = schedule(scheduler, now)
+        check_blocks(scheduler)
+        schedulers.add(scheduler)
+        group_sizes.add(len(scheduler.group.members))
+        return plan
+
+    monkeypatch.setattr(Scheduler, "schedule", checked_schedule)
+    for seed in range(25):
+        workload, options, profile = random_case(random.Random(seed))
+        path.write_text(json.dumps(profile))
+        run_in_memory(workload, options | {"kv_tokens": 512}, path)
+        check_drained(schedulers.pop())
+    assert max(group_sizes) > 4

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.fit import as_arrays, device_times_s, fit_steps, step_errors
 from cbench.engine.sim.cost.profile import Profile, interpolate
-from cbench.engine.sim.fleet.executor import round_to_ns
+from cbench.engine.sim.fleet.executor import round_all_to_ns, round_to_ns
 
 
 def test_a_curve_runs_from_zero_through_its_points_and_on():
@@ -34,7 +34,8 @@ def test_a_run_of_decodes_costs_exactly_what_its_steps_do(window):
     terms = {"context_token_ms": 0.0013, "window_tokens": window, "window_token_ms": 0.0007, "launch_ms": 50}
     profile = Profile(step_ms=5, tokens_ms=[(16, 2), (256, 60)], samples_ms=[(64, 3)], sequence_ms=0.01, **terms)
     steps = [Step(sequences=3, samples=3, decode_tokens=3, context_tokens=100 + 3 * index) for index in range(20)]
-    assert list(profile.decode_s(steps[0], 20)) == [profile.device_s(step) for step in steps]
+    prices, one_by_one = profile.prices(), [profile.device_s(step) for step in steps]
+    assert prices.decode_s(steps[0], 20) == list(map(prices.one_decode_s, steps)) == one_by_one
 
 
 EVERY_TERM = Profile(
@@ -117,4 +118,5 @@ def test_the_clock_rounds_as_python_does_even_at_ties():
     rng = random.Random(0)
     times = [rng.randint(-(10**digits), 10**digits) / 2e9 for digits in range(1, 19) for _ in range(500)]
     times += [rng.uniform(-100, 4000) for _ in range(5000)]
-    assert list(map(round_to_ns, times)) == [round(time, 9) for time in times]
+    for rising in (sorted(times), sorted(time for time in times if abs(time) < 1e6)):
+        assert list(map(round_to_ns, rising)) == round_all_to_ns(rising) == [round(time, 9) for time in rising]

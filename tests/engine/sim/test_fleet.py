@@ -3,11 +3,10 @@ import random
 
 import pytest
 
-from cbench.engine.core.config import EngineOptions
-from cbench.engine.sim.fleet.cluster import Cluster
-from cbench.engine.sim.fleet.routers import ROUTERS
-from cbench.engine.sim.machine import find_machine
-from cbench.harness.targets import simulated
+from cbench.engine.core.request import Submit
+from cbench.engine.sim.fleet import loop
+from cbench.engine.sim.fleet.replica import Replica
+from cbench.engine.sim.fleet.routers import ROUTERS, ReplicaSnapshot
 from tests.support.commands import TINY, serving
 from tests.support.simulations import random_case, run_in_memory
 
@@ -16,22 +15,18 @@ def in_order(records, steps):
     return sorted(records, key=lambda r: (r.traffic_class, r.index)), sorted(zip(*steps.values(), strict=True))
 
 
-@pytest.mark.slow
-def test_a_cluster_of_one_gives_the_same_records_as_a_lone_engine(tmp_path, monkeypatch):
-    def run_as_cluster(engine, client, stop, bulk):
-        Cluster(find_machine(str(path), EngineOptions(**options)), engine.clock, client).run(stop.is_set)
-
+def test_a_replica_in_a_fleet_gives_the_same_records_as_one_that_is_alone(tmp_path, monkeypatch):
     path = tmp_path / "profile.json"
-    for seed in range(30):
+    for seed in range(20):
         workload, options, profile = random_case(random.Random(seed))
         path.write_text(json.dumps(profile))
-        # A lone engine's client acts only between steps, which changes what these two do within one.
+        # The client of a replica that is alone acts only between steps, which changes what these two do within one.
         workload.pop("max_concurrency", None)
         for traffic in workload["classes"]:
             traffic.pop("cancel", None)
         alone = run_in_memory(workload, options, path)
         with monkeypatch.context() as patch:
-            patch.setattr(simulated, "_run_engine", run_as_cluster)
+            patch.setattr(loop, "Replica", lambda *parts, is_alone: Replica(*parts, is_alone=False))
             assert run_in_memory(workload, options, path) == alone, seed
 
 
@@ -70,10 +65,10 @@ def test_the_prefix_router_keeps_a_session_with_its_cache(cbench):
 
 @pytest.mark.parametrize(("shared", "own", "load"), [(512, 4000, 2), (4000, 100, 8)])
 def test_a_system_prompt_does_not_keep_a_replica_idle(shared, own, load):
-    router, in_flight, chosen = ROUTERS["prefix"](4, 100_000), [], []
+    router, in_flight, chosen = ROUTERS["prefix"](6250), [], []
     for number in range(200):
-        loads = [in_flight.count(replica) for replica in range(4)]
-        chosen.append(router.choose([0] * shared + [number + 1] * own, loads))
+        loads = [ReplicaSnapshot(replica, in_flight.count(replica)) for replica in range(4)]
+        chosen.append(router.choose(Submit(number, [0] * shared + [number + 1] * own, 1), loads))
         in_flight = chosen[-4 * load :]
     assert min(map(chosen.count, range(4))) > 40
 

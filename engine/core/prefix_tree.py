@@ -1,0 +1,158 @@
+"""The prefix cache's index: a radix tree whose nodes are runs of full KV blocks, as in SGLang.
+
+One comparison matches a whole run, so a sequence costs the nodes on its path, however long it is.
+"""
+
+from array import array
+from collections import OrderedDict
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from cbench.engine.core.config import BLOCK_SIZE
+
+Ids: TypeAlias = "array[int]"  # of tokens or of blocks
+_BLOCK_BYTES = BLOCK_SIZE * array("i").itemsize
+
+
+class Node:
+    """Whoever holds a node holds all of it, and all of its ancestors."""
+
+    __slots__ = ("blocks", "children", "holders", "parent", "start", "text")
+
+    def __init__(self, parent: "Node | None", text: bytearray, blocks: Ids, holders: int) -> None:
+        self.parent, self.text, self.blocks, self.holders = parent, text, blocks, holders  # the text is its tokens
+        self.start: int = parent.end if parent else 0  # the number of blocks before it
+        self.children: dict[bytes, Node] = {}  # by the text of their first block
+        if parent:
+            parent.children[self.key] = self
+
+    @property
+    def key(self) -> bytes:
+        return bytes(self.text[:_BLOCK_BYTES])
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.blocks)
+
+
+class Match(Struct, gc=False):
+    """The longest cached prefix of a sequence. It may end inside its last node, and holds until the tree changes."""
+
+    node: Node
+    num_blocks: int
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.root = Node(None, bytearray(), array("i"), holders=1)
+        self.no_match = Match(self.root, 0)
+        self.num_evictable = 0  # blocks
+        # Nodes that nobody holds, least recently used first. A node comes before its parent, so the first is a leaf.
+        self._evictable: OrderedDict[Node, None] = OrderedDict()
+
+    def match(self, tokens: Ids, max_blocks: int, held: Node | None = None) -> Match:
+        """`held` is a node that is known to be on the path."""
+        node, text = held or self.root, memoryview(tokens).cast("B")
+        position, limit = node.end * _BLOCK_BYTES, max_blocks * _BLOCK_BYTES
+        while position < limit and (child := node.children.get(bytes(text[position : position + _BLOCK_BYTES]))):
+            node, end = child, position + len(child.text)
+            position += _common_bytes(child.text, text[position : min(end, limit)])
+            if position < end:
+                break
+        return Match(node, position // _BLOCK_BYTES)
+
+    def num_evictable_in(self, match: Match) -> int:
+        node = match.node
+        while not node.holders and node.parent:
+            node = node.parent
+        return max(match.num_blocks - node.end, 0)
+
+    def hold(self, match: Match, held: Node | None = None) -> Node:
+        """Keep the matched blocks from eviction. Returns the last node, which `release` takes."""
+        last = node = match.node if match.num_blocks == match.node.end else _split(match.node, match.num_blocks)
+        while node is not held and node.parent:
+            if not node.holders:
+                self._evictable.pop(node, None)
+                self.num_evictable -= len(node.blocks)
+            node.holders += 1
+            node = node.parent
+        return last
+
+    def extend(self, held: Node, tokens: Ids, blocks: Ids) -> Node:
+        """Add the blocks that follow a held node, and hold them too. The tree must not have the first of them."""
+        if not blocks:
+            return held
+        start = held.end * BLOCK_SIZE
+        text = memoryview(tokens)[start : start + len(blocks) * BLOCK_SIZE]
+        if held.children or held.holders > 1 or held is self.root:
+            return Node(held, bytearray(text), blocks, holders=1)
+        held.text += text  # so a session stays one node, however many turns it has
+        held.blocks += blocks
+        return held
+
+    def release(self, node: Node) -> None:
+        while node.parent:
+            node.holders -= 1
+            if not node.holders:
+                self._evictable[node] = None
+                self.num_evictable += len(node.blocks)
+            node = node.parent
+
+    def add_private(self, blocks: Ids) -> None:
+        """Blocks that nobody will look for. They wait their turn to be evicted, as they would in a real cache."""
+        if blocks:
+            self._evictable[Node(None, bytearray(), blocks, holders=0)] = None
+            self.num_evictable += len(blocks)
+
+    def evict(self, count: int) -> Ids:
+        """The least recently used blocks. A sequence loses its tail before the prefix that the tail depends on."""
+        self.num_evictable -= count
+        evicted = self.root.blocks[:]  # none yet
+        while count:
+            node = next(iter(self._evictable))
+            kept = len(node.blocks) - count
+            if kept > 0:
+                evicted += node.blocks[kept:]
+                del node.blocks[kept:], node.text[kept * _BLOCK_BYTES :]
+                break
+            evicted += node.blocks
+            count = -kept
+            del self._evictable[node]
+            if node.parent:
+                del node.parent.children[node.key]
+        return evicted
+
+
+def blocks_through(node: Node) -> Ids:
+    """The blocks from the root to the end of the node."""
+    runs, blocks = [], array("i")
+    while node.parent:
+        runs.append(node.blocks)
+        node = node.parent
+    for run in reversed(runs):
+        blocks += run
+    return blocks
+
+
+def _split(node: Node, num_blocks: int) -> Node:
+    """Returns the new first part. The rest stays the node that its holders and the eviction order know."""
+    count = num_blocks - node.start
+    head = Node(node.parent, node.text[: count * _BLOCK_BYTES], node.blocks[:count], node.holders)
+    del node.text[: count * _BLOCK_BYTES], node.blocks[:count]
+    node.parent, node.start, head.children[node.key] = head, num_blocks, node
+    return head
+
+
+def _common_bytes(cached: bytearray, wanted: memoryview) -> int:
+    """In whole blocks. The first block is known to match."""
+    if cached.startswith(wanted):
+        return len(wanted)
+    same, different = 1, len(wanted) // _BLOCK_BYTES
+    while different - same > 1:
+        middle = (same + different) // 2
+        if cached.startswith(wanted[same * _BLOCK_BYTES : middle * _BLOCK_BYTES], same * _BLOCK_BYTES):
+            same = middle
+        else:
+            different = middle
+    return same * _BLOCK_BYTES
