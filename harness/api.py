@@ -270,7 +270,7 @@ def _study_options(
     source, target = take(WorkloadFlags), take(TargetFlags, typed=["extra_body"])
     overrides = take(WorkloadOverrides, typed=WorkloadOverrides.__annotations__)
     vllm = take(VllmFlags) if takes_vllm_flags else VllmFlags()
-    settings: dict[str, Any] = {name: _plain(value) for name, value in given.items()}
+    settings: dict[str, Any] = {name: _one_or_list(value) for name, value in given.items()}
     folder = Path(str(out)) if out else None
     return StudyOptions(
         source, overrides, target, settings, folder, inline, str(serve_cmd) if serve_cmd else None, vllm
@@ -286,7 +286,7 @@ def _as_option(value: object, annotation: Any, *, is_typed: bool) -> object:
         return _entries(value) if is_typed else list(map(as_text, _entries(value)))
     if kind == Path | None:
         return Path(str(value.folder if isinstance(value, Result) else value))
-    return _plain(value) if is_typed or kind not in (str, str | None) else as_text(_plain(value))
+    return _one_or_list(value) if is_typed or kind not in (str, str | None) else as_text(_plain(value))
 
 
 def _entries(value: object) -> list[Any]:
@@ -294,6 +294,12 @@ def _entries(value: object) -> list[Any]:
     if isinstance(value, Mapping):
         return [(str(key), _plain(inner)) for key, inner in value.items()]
     return list(map(_plain, value if isinstance(value, list | tuple) else [value]))
+
+
+def _one_or_list(value: object) -> object:
+    """As on the command line, a list of one is that value."""
+    value = _plain(value)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _plain(value: object) -> object:

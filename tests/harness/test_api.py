@@ -10,14 +10,14 @@ from tests.support.commands import PLAIN
 
 def test_a_run_takes_numbers_lists_and_mappings(cbench):
     lengths = {"dist": "mixture", "parts": [{"dist": "fixed", "value": 7}]}
-    options = {"slo": {"ttft": "1s"}, "set": {"prompt_tokens": lengths}, "tags": {"n": 3}, "seed": 0}
+    options = {"slo": {"ttft": "1s"}, "set": {"prompt_tokens": lengths}, "tags": {"n": 3}, "seed": 0, "max_seqs": [2]}
     result = api.run(PLAIN, simulate=cbench.profile(), requests=np.int64(3), out=cbench.home / "run", **options)
     assert result.requests["prompt_tokens"].tolist() == [7, 7, 7] and result.summary["slo"]["met"]
 
 
 def test_a_sweep_keeps_an_entry_that_holds_a_comma(cbench):
     slos = [{"ttft": "1s", "e2e": "1s"}, {"ttft": "1s", "e2e": "1ms"}]
-    options = {"vary": {"slo": slos, "prefix_cache": [True]}, "max_seqs": np.array([2]), "workers": 1}
+    options = {"vary": {"slo": slos, "prefix_cache": [True]}, "max_seqs": np.array([2, 2]), "workers": 1}
     sweep = api.sweep(PLAIN, simulate=cbench.profile(), out=cbench.home / "sweep", price=2, **options)
     assert [point["met"] for point in sweep.summary["points"]] == [True, False]
     assert sweep.best["settings"]["max_seqs"] == 2 and sweep.best["settings"]["prefix_cache"] is True

@@ -42,7 +42,7 @@ from cbench.harness.workload.spec.workload import Workload
 _FLEET_RUN, _REPLICA_RUN = "fleet", "one-replica"
 _MIN_PREFIX_REUSE = 0.02  # for the prefix router to be worth trying
 _VERIFY_S, _MIN_VERIFY_REQUESTS, _MAX_VERIFY_REQUESTS = 300, 100, 2000
-_RUN_WARNINGS = ("extrapolated", "assumed_acceptance", "failures", "trace")
+_RUN_WARNINGS = ("extrapolated", "assumed_acceptance", "failures", "trace", "option_ignored")
 
 
 @dataclass(frozen=True)
