@@ -4,7 +4,15 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from cbench.engine.core.config import DEFAULT_MODEL, DEPLOYMENT_OPTIONS, FLEET_OPTIONS, TIME_OPTIONS, EngineOptions
+from cbench.engine.core.config import (
+    DEFAULT_MODEL,
+    DEPLOYMENT_OPTIONS,
+    FLEET_OPTIONS,
+    TIME_OPTIONS,
+    EngineOptions,
+    Trait,
+    options_with,
+)
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.model.hf_config import find_architecture
@@ -112,6 +120,7 @@ def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
     settings |= {name: f"{settings[name]:g}s" for name in TIME_OPTIONS if name in settings}
     settings |= {"token_budget": limits.token_budget, "max_seqs": limits.max_seqs}
     if server != "cbench":  # another server's default mode may differ from ours
+        settings = {name: value for name, value in settings.items() if name not in options_with(Trait.REAL_ONLY)}
         settings |= {name: getattr(options, name) for name in _MODES}
     if source.kind == "data sheet":
         if not options.max_context and limits.kv_tokens < limits.max_context:  # vLLM would refuse to start
