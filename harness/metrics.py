@@ -1,19 +1,18 @@
 """The table of metrics. Summaries, intervals, SLOs, comparisons, exports and reports are all built from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
 from cbench.harness.arrays import Floats, Ints, Mask
 
 PERCENTILES = {"p50": 50, "p95": 95, "p99": 99}
 
 
-@dataclass(frozen=True)
-class Timings:
+class Timings(Struct, frozen=True, dict=True):
     """What the formulas read: one value for each request, in seconds, and NaN where it is unknown."""
 
     scheduled_s: Floats
@@ -81,8 +80,7 @@ class Timings:
 Formula = Callable[[Timings], Floats]
 
 
-@dataclass(frozen=True)
-class Latency:
+class Latency(Struct, frozen=True):
     """A latency in seconds. Lower is better."""
 
     name: str
@@ -147,8 +145,7 @@ PERCENTILE_LIMITS = tuple(name for name, latency in LATENCIES.items() if latency
 REQUEST_LIMITS = tuple(name for name in PERCENTILE_LIMITS if name in REQUEST_LATENCIES)
 
 
-@dataclass(frozen=True)
-class Metric:
+class Metric(Struct, frozen=True):
     """One number of a run, as `intervals` and `compare` name it."""
 
     name: str

@@ -1,10 +1,10 @@
 """Confidence intervals for the long-run value of a run's metrics, and the warning for a run that cannot bound them."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec import Struct
 
 from cbench.harness.analysis.quantiles import normal_quantile
 from cbench.harness.analysis.request_metrics import RequestMetrics
@@ -24,8 +24,7 @@ _NARROW_SPREAD, _MIN_NARROW_SAMPLES = 2.0, 1.5
 _HIGH_OCCUPANCY = 0.72  # of max_seqs: the batch is bound to fill in a longer run
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(Struct, frozen=True):
     """In the metric's unit. An end that the run cannot bound is infinite."""
 
     value: float

@@ -12,7 +12,7 @@ import numpy as np
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.slo import TOLERANCE_S, latency_so_far
-from cbench.harness.analysis.statistics import Series
+from cbench.harness.analysis.statistics import quantile
 from cbench.harness.arrays import Floats, Mask
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.results.folder import PercentileLimit
@@ -34,7 +34,7 @@ class Objective:
     def slo_scale(self) -> float:
         """The factor on the limit at which this objective is just met."""
         if self.percentile_limit:
-            return Series(self.ratios).quantile(1 - self.error_budget)
+            return quantile(self.ratios, 1 - self.error_budget)
         rank = max(int(np.ceil((1 - self.error_budget) * len(self.ratios) - 1e-9)) - 1, 0)
         return float(np.partition(self.ratios, rank)[rank])
 
@@ -68,7 +68,7 @@ def limit_values(metrics: RequestMetrics, rows: Mask) -> list[LimitValue]:
         on_requests = [PercentileLimit(latency, target, limit_s) for latency, limit_s in info.limits_s.items()]
         for limit in (*on_requests, *info.percentile_limits):
             if len(seconds := _samples_with_failures(metrics, rows & metrics.where("class", name), limit)):
-                value_ms = 1e3 * Series(seconds).quantile(limit.percentile / 100)
+                value_ms = 1e3 * quantile(seconds, limit.percentile / 100)
                 values.append(
                     LimitValue(name, limit.name, 1e3 * limit.limit_s, value_ms if value_ms < np.inf else None)
                 )
@@ -107,6 +107,8 @@ def _samples_with_failures(metrics: RequestMetrics, rows: Mask, limit: Percentil
     if LATENCIES[limit.latency].needs_streaming:
         failed |= rows & timings.buffered
     if LATENCIES[limit.latency].per_event:
+        if outcomes.ok[rows].all() and not failed.any():
+            return metrics.series(limit.latency, rows).values
         values = LATENCIES[limit.latency].formula(timings)
         values = np.where(np.repeat(rows & ~failed, timings.num_events), values, np.nan)
         lost_gaps = np.maximum(metrics["asked_output_tokens"][failed].astype(int) - 1, 1)

@@ -1,8 +1,7 @@
 """How far a simulated run can be trusted: its error band, and whether its SLO verdict holds across that band."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cbench.engine.sim.cost.error_bands import held_out_errors, load_differences, widen
 from cbench.engine.sim.cost.profile import ErrorBand

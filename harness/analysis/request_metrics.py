@@ -1,11 +1,11 @@
 """A run with each request's latencies and SLO verdict worked out. All other analysis starts from this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from cbench.harness.analysis.slo import Outcomes, Verdicts, check_requests
 from cbench.harness.analysis.statistics import Series
@@ -18,8 +18,7 @@ from cbench.harness.results.run import Run
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class RequestMetrics:
+class RequestMetrics(Struct, frozen=True, dict=True):
     run: Run
     table: Columns  # the run's requests, with a column such as ttft_s for each latency
     class_ids: Ints  # each request's place among the run's classes

@@ -1,9 +1,9 @@
 """The one place that decides whether a request met its SLO. It serves the live totals and the final analysis alike."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec import Struct
 
 from cbench.harness.arrays import Floats, Ints, Mask
 from cbench.harness.metrics import LATENCIES, REQUEST_LIMITS, Timings
@@ -12,8 +12,7 @@ from cbench.harness.results.folder import ClassInfo
 TOLERANCE_S = 1e-9  # a latency that equals its limit meets it, whatever the rounding
 
 
-@dataclass(frozen=True)
-class Outcomes:
+class Outcomes(Struct, frozen=True, dict=True):
     """How each request ended. The rest failed: error, timeout or rejected."""
 
     ok: Mask
@@ -30,8 +29,7 @@ class Outcomes:
         return ~(self.ok | self.cut_short | self.client_fault)
 
 
-@dataclass(frozen=True)
-class Verdicts:
+class Verdicts(Struct, frozen=True, dict=True):
     """For each request. One whose class has no SLO is neither counted nor good."""
 
     has_slo: Mask

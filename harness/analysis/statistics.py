@@ -4,6 +4,7 @@ The integrated autocorrelation time gives an effective sample size, and binomial
 samples give the interval of a fraction or of a percentile's rank.
 """
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -49,6 +50,22 @@ def autocorrelation_time(flags: Mask) -> float:
     return float(np.clip(variance / (fraction * (1 - fraction)), 1, len(flags)))
 
 
+def quantile(values: Floats, fraction: float) -> float:
+    """For one quantile of many values, this is quicker than a Series, which sorts them."""
+    above = math.ceil(fraction * (len(values) - 1) - 1e-9)
+    ordered = np.partition(values, above)
+    if above:
+        ordered[above - 1] = ordered[:above].max()
+    return _interpolate(ordered, fraction)
+
+
+def _interpolate(ordered: Floats, fraction: float) -> float:
+    """NumPy's linear interpolation, which on its own gives NaN next to an infinite value."""
+    place = min(max(fraction, 0), 1) * (len(ordered) - 1)
+    below, above = float(ordered[math.floor(place + 1e-9)]), float(ordered[math.ceil(place - 1e-9)])
+    return above if math.isinf(above) else below + (above - below) * float(place % 1)
+
+
 class Series:
     """Latencies in order of arrival. They may be infinite."""
 
@@ -60,10 +77,7 @@ class Series:
         return np.sort(self.values)
 
     def quantile(self, fraction: float) -> float:
-        """NumPy's linear interpolation, which on its own gives NaN next to an infinite value."""
-        place = min(max(fraction, 0), 1) * (len(self.values) - 1)
-        below, above = self.sorted[int(np.floor(place + 1e-9))], self.sorted[int(np.ceil(place - 1e-9))]
-        return float(above if np.isinf(above) else below + (above - below) * (place % 1))
+        return _interpolate(self.sorted, fraction)
 
     @cached_property
     def _cluster_size(self) -> float:

@@ -1,11 +1,12 @@
 """The steady window of a run, between its ramp-up and its drain, and whether the queue kept growing."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cbench.harness.analysis.quantiles import t_quantile
 from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.analysis.statistics import Series
 from cbench.harness.arrays import Floats, Mask
 from cbench.harness.results.summary import SteadyState
 
@@ -16,8 +17,7 @@ MIN_CYCLES = 3  # the fewest that show whether a backlog carries over from one c
 MIN_QUEUE_GROWTH = 0.015  # seconds of delay gained each second, which is also the fraction by which load is too high
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(Struct, frozen=True):
     start_s: float
     end_s: float
     ramp_up_s: float  # how long the load takes to build up; the window starts earlier in a run that is too short
@@ -26,8 +26,7 @@ class Window:
         return (metrics["scheduled_s"] >= self.start_s) & (metrics["scheduled_s"] <= self.end_s)
 
 
-@dataclass(frozen=True)
-class Growth:
+class Growth(Struct, frozen=True):
     """The drift of a class's latency, in seconds each second."""
 
     traffic_class: str
@@ -55,10 +54,10 @@ def _open_loop_window(metrics: RequestMetrics) -> Window:
     for name, traffic in info.classes.items():
         rows = metrics.where("class", name)
         if len(e2e := metrics.latencies("e2e", rows)):
-            early = e2e[: max(len(e2e) // 10, 10)]  # later ones may include a backlog
+            early = Series(e2e[: max(len(e2e) // 10, 10)])  # later ones may include a backlog
             turns = int(table["turn"][rows].max()) + 1
-            response_s = np.percentile(early, 95) + (turns - 1) * np.median(early)
-            ramp_up_s = max(ramp_up_s, traffic.session_think_s + float(response_s))
+            response_s = early.quantile(0.95) + (turns - 1) * early.quantile(0.5)
+            ramp_up_s = max(ramp_up_s, traffic.session_think_s + response_s)
     start_s = min(ramp_up_s, _MAX_RAMP_UP_FRACTION * end_s)
     if (period_s := info.period_s) and period_s <= end_s:  # whole cycles
         cycles = max(np.floor((end_s - start_s) / period_s + 1e-9), 1)
@@ -71,7 +70,7 @@ def _closed_loop_window(metrics: RequestMetrics) -> Window:
     timings = metrics.timings
     first, last = timings.first_token_s[metrics.outcomes.ok], timings.last_token_s[metrics.outcomes.ok]
     end_s = float(last[last >= np.nanmax(first)].min())
-    start_s = float(np.median(last[first <= np.nanmin(last)]))
+    start_s = Series(last[first <= np.nanmin(last)]).quantile(0.5)
     origin_s = float(timings.scheduled_s.min())
     if start_s - origin_s > 1.2 * _MAX_RAMP_UP_FRACTION * (end_s - origin_s):  # there was only about one wave
         return Window(origin_s, end_s, start_s)

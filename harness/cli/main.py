@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -44,6 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     gc.set_threshold(GC_THRESHOLD)
     if arguments is None:  # a caller's process may hold objects that must be freed, such as Triton's
         atexit.register(gc.freeze)  # the collections at exit would walk every imported module
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # to find them, it reads every installed package
     try:
         if words[0] == "run":
             from cbench.harness.options.vllm_flags import normalize_words

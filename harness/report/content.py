@@ -1,13 +1,13 @@
 """What a report says, apart from how it is drawn: the page, the terminal and Markdown all show these."""
 
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct
 
 Tone = Literal["good", "bad", "plain"]
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(Struct, frozen=True):
     text: str
     tone: Tone = "plain"
     detail: str = ""  # in smaller type, and left out of the terminal's tables
@@ -18,8 +18,7 @@ class Cell:
 Row = list[Cell | str]
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     title: str
     header: list[str]
     rows: list[Row]
@@ -30,8 +29,7 @@ class Table:
         return [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in self.rows]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Overview:
+class Overview(Struct, frozen=True, kw_only=True):
     """A report's first screen."""
 
     title: str
@@ -40,10 +38,10 @@ class Overview:
     tone: Tone
     simulated: bool
     explanation: str = ""
-    tiles: list[tuple[str, Cell]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
-    commands: list[tuple[str, str]] = field(default_factory=list)  # each with its label; never wrapped, to be pasted
+    tiles: list[tuple[str, Cell]] = []
+    warnings: list[str] = []
+    tables: list[Table] = []
+    commands: list[tuple[str, str]] = []  # each with its label; never wrapped, to be pasted
 
 
 def verdict_cell(met: bool | None, detail: str = "") -> Cell:

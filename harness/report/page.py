@@ -2,7 +2,6 @@
 
 import gzip
 from base64 import b64encode
-from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
@@ -30,14 +29,13 @@ _GLOSSARY = (
 )
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(Struct, frozen=True):
     title: str
-    charts: list[Chart] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
-    small_tables: list[Table] = field(default_factory=list)  # side by side
-    folded_tables: dict[str, Table] = field(default_factory=dict)  # by anchor
-    bullets: list[str] = field(default_factory=list)
+    charts: list[Chart] = []
+    tables: list[Table] = []
+    small_tables: list[Table] = []  # side by side
+    folded_tables: dict[str, Table] = {}  # by anchor
+    bullets: list[str] = []
     note: str = ""
     what_if: Struct | None = None  # for limits.js
     requests: Struct | None = None  # for requests.js
@@ -48,11 +46,10 @@ class Section:
         return bool(self.charts or tables or self.bullets) or self.what_if is not None or self.requests is not None
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(Struct, frozen=True):
     overview: Overview
-    sections: list[Section] = field(default_factory=list)
-    lead_charts: list[Chart] = field(default_factory=list)  # above the overview's tables
+    sections: list[Section] = []
+    lead_charts: list[Chart] = []  # above the overview's tables
     parent: Cell | None = None  # a link to the study that it belongs to
     shared_script: str | None = None  # the relative path of the study's copy of Plotly
 
@@ -106,6 +103,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(read),
         autoescape=True,
+        optimized=False,  # a template is compiled each time that it is used
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,

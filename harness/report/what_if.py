@@ -103,4 +103,4 @@ def _stops(values_s: Floats, declared_s: list[float]) -> Floats:
         return np.array([np.inf])
     in_range = (known.min() / 1.5 <= _ROUND_LIMITS_S) & (known.max() * 3 >= _ROUND_LIMITS_S)
     is_declared = np.isclose(_ROUND_LIMITS_S[:, None], declared_s).any(axis=1)
-    return np.unique([*_ROUND_LIMITS_S[in_range & ~is_declared], *declared_s, np.inf])
+    return np.array(sorted({*_ROUND_LIMITS_S[in_range & ~is_declared], *declared_s, np.inf}))

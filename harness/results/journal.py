@@ -26,7 +26,7 @@ _HEADER = struct.Struct(">QI")  # the file's size when it was closed (0 until th
 _LENGTH_BYTES = 4
 _UNFRAMED_BATCH = re.compile(rb"(?s).{4}[\x81-\x8f]\xa5now_s")  # a length, then a map whose first key is now_s
 
-_encode = msgspec.msgpack.encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 _decode_batch = msgspec.msgpack.Decoder(RecordBatch).decode
 _decode_record = msgspec.msgpack.Decoder(Record).decode
 
@@ -39,8 +39,16 @@ _DECODERS: dict[bytes, Callable[[bytes], RecordBatch]] = {
 }
 
 
-def _frame(kind: bytes, body: bytes) -> bytes:
-    return _FRAME.pack(_MARKER, len(kind) + len(body), zlib.crc32(body, zlib.crc32(kind))) + kind + body
+def _add_frame(frames: bytearray, kind: bytes, content: object) -> None:
+    """Encodes in place, since a simulation writes a hundred megabytes in seconds."""
+    start, payload_start = len(frames), len(frames) + _FRAME.size
+    frames += bytes(_FRAME.size) + kind
+    if isinstance(content, bytes):
+        frames += content
+    else:
+        _encode_into(content, frames, -1)
+    with memoryview(frames)[payload_start:] as payload:
+        _FRAME.pack_into(frames, start, _MARKER, len(payload), zlib.crc32(payload))
 
 
 class Journal:
@@ -56,11 +64,13 @@ class Journal:
             raise CbenchError(f"{path} cannot be written: {error.strerror}") from error
 
     def append(self, batch: RecordBatch) -> None:
-        frames = [_frame(_BATCH, _encode(msgspec.structs.replace(batch, records=[], begun=[])))]
-        frames += [_frame(_BEGUN, _encode(record)) for record in batch.begun]
-        frames += [_frame(_RECORD, _encode(record)) for record in batch.records]
+        frames = bytearray()
+        _add_frame(frames, _BATCH, msgspec.structs.replace(batch, records=[], begun=[]))
+        for kind, records in ((_BEGUN, batch.begun), (_RECORD, batch.records)):
+            for record in records:
+                _add_frame(frames, kind, record)
         try:
-            self._write(b"".join(frames))
+            self._write(frames)
         except OSError as error:
             self._errno = error.errno or 0
             raise
@@ -69,10 +79,12 @@ class Journal:
         with self._file, suppress(OSError):
             os.pwrite(self._file.fileno(), self._header(closed_size=self._file.tell()), 0)
 
-    def _header(self, closed_size: int) -> bytes:
-        return _frame(_HEADER_KIND, _HEADER.pack(closed_size, self._errno))
+    def _header(self, closed_size: int) -> bytearray:
+        frame = bytearray()
+        _add_frame(frame, _HEADER_KIND, _HEADER.pack(closed_size, self._errno))
+        return frame
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytearray) -> None:
         remaining = memoryview(data)
         while remaining:
             remaining = remaining[self._file.write(remaining) :]

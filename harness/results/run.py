@@ -2,16 +2,15 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import astuple
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
 from cbench.harness.arrays import Floats, Ints, Mask, encode_texts
@@ -70,8 +69,7 @@ _KILLED = "the run was killed, and its records were recovered from the journal"
 _RESULTS_NOT_WRITTEN = "the run ended without writing its results, as on a full disk; its records were recovered"
 
 
-@dataclass(frozen=True)
-class Events:
+class Events(Struct, frozen=True, dict=True):
     """Every request's token-bearing events, end to end. Request i has those from starts[i] to starts[i + 1]."""
 
     times: Floats
@@ -113,8 +111,7 @@ class _EventBuffer:
         )
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     info: RunInfo
     requests: Columns  # in order of arrival
     events: Events
@@ -130,7 +127,7 @@ def read_run(folder: Path) -> Run:
     if is_being_written(path):
         raise BadInput(f"the run in {folder} is still going; wait for it, or stop it with Ctrl-C")
     journal = JournalReader(path)
-    run = run_from_batches(msgspec.structs.replace(info), journal)
+    run = run_from_batches(replace(info), journal)
     damage = _describe_damage(journal, info, len(run.requests))
     if damage and (folder / files.REQUESTS).exists():  # written from this journal earlier, so it has no less
         return replace(_read_parquet(folder, info), keep_journal=True)
@@ -260,7 +257,7 @@ def batch_steps(batch: RecordBatch) -> list[Columns]:
     return [Columns.of(columns)] if columns else []
 
 
-def _by_field(kind: type[msgspec.Struct], structs: Sequence[msgspec.Struct]) -> dict[str, Sequence[Any]]:
+def _by_field(kind: type[Struct], structs: Sequence[Struct]) -> dict[str, Sequence[Any]]:
     columns = zip(*map(astuple, structs), strict=True) if structs else [()] * len(kind.__struct_fields__)
     return dict(zip(kind.__struct_fields__, columns, strict=True))
 

@@ -9,8 +9,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from charset_normalizer import from_bytes
-
 from cbench.harness.errors import BadInput
 
 _HEAD_BYTES = 1 << 16
@@ -42,6 +40,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 @contextmanager
 def open_text(path: Path, errors: str = "cbench.cp1252") -> Iterator[IO[str]]:
     """Every kind of line ending becomes a line feed. Bytes that are not Unicode are read as Windows-1252."""
+    from charset_normalizer import from_bytes  # a run that reads no file need not wait for it
+
     with open_bytes(path) as file:
         match = from_bytes(file.read(_HEAD_BYTES), cp_isolation=_UNICODE).best()
         file.seek(0)
