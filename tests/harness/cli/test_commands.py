@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import TINY
+from tests.support.commands import CBENCH, TINY
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,16 @@ def test_help_loads_nothing_heavy():
         [sys.executable, "-X", "importtime", "-m", "cbench", "--help"], capture_output=True, text=True
     ).stderr
     assert "typer" in imports and not any(name in imports for name in ("numpy", "pydantic", "torch"))
+
+
+def test_a_simulated_run_loads_neither_pandas_nor_scipy_nor_the_http_client(cbench):
+    load = ("--workload", cbench.workload(slo={"ttft": "1ms"}), "--simulate", "h100", "--replicas", "2", "--no-advice")
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *CBENCH[1:], "run", *load], capture_output=True, text=True
+    )
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "SLO missed" in done.stdout and "numpy" in imported
+    assert not imported & {"pandas", "scipy", "plotly", "asyncio", "torch"}
 
 
 def test_vllms_spellings_are_aliases(cbench, mock):
