@@ -27,7 +27,7 @@ class FreeExecutor:
         return tokens
 
 
-def start(config_module: str, options: Any, checkpoint: Any) -> SimpleNamespace:
+def start(config_module: str, options: Any, checkpoint: Any, **_: object) -> SimpleNamespace:
     config, shape = import_module(config_module), checkpoint.shape
     kv_blocks = config.blocks_for(options.kv_tokens or 1 << 20)
     limits = config.Limits(*options.step_limits(gpu=True), shape.max_context, kv_blocks)
@@ -38,4 +38,4 @@ def start(config_module: str, options: Any, checkpoint: Any) -> SimpleNamespace:
 # The second layout, like `plan.entries` above, is that of release 0.1.0, the benchmark's baseline.
 for package, config_name in (("cbench.engine", "config"), ("engine", "options")):
     startup = sys.modules[f"{package}.runtime.startup"] = ModuleType("startup")
-    vars(startup)["start"] = partial(start, f"{package}.core.{config_name}")
+    vars(startup).update(start=partial(start, f"{package}.core.{config_name}"), FastPathFailed=RuntimeError)

@@ -19,7 +19,7 @@ from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.graphs import capture_sizes
 from cbench.engine.runtime.kernels import ops
 from cbench.engine.runtime.kernels.inputs import StepInputs
-from cbench.engine.runtime.startup import Runtime
+from cbench.engine.runtime.startup import LoadedEngine
 from cbench.engine.runtime.state import DeviceState
 from cbench.engine.runtime.torch_runner import TorchOps, TorchRunner
 from cbench.engine.runtime.trials import trial_plan
@@ -91,7 +91,7 @@ def kernels(device: Device) -> Iterator[Row]:
     yield _check_sampler(runtime, inputs)
 
 
-def _check_sampler(runtime: Runtime, inputs: StepInputs) -> Row:
+def _check_sampler(runtime: LoadedEngine, inputs: StepInputs) -> Row:
     state = runtime.executor.state
     params = [
         SamplingParams(),

@@ -10,7 +10,7 @@ import torch
 from benchmarks.gpu_check.rows import Result, Row
 from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.config import EngineOptions
-from cbench.engine.runtime.startup import Runtime, start
+from cbench.engine.runtime.startup import LoadedEngine, start
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,11 @@ class Device:
             {"model": model, "random_weights": True, "device": self.name, **small, **options}
         )
 
-    def start(self, options: EngineOptions) -> Runtime:
+    def start(self, options: EngineOptions) -> LoadedEngine:
         """The CUDA path, with noise in the whole KV cache: zeros would hide a wrong address, and run faster."""
         if not self.is_gpu:
             _fix_interpreter_loops()
         runtime = start(options, find_checkpoint(options), kernels=True)
-        if runtime.info["fallback"]:
-            raise RuntimeError(f"the fast path failed at start-up: {runtime.info['fallback']}")
         for blocks in runtime.executor.state.kv_cache.split(256):
             blocks.normal_()
         return runtime

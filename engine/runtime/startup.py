@@ -1,16 +1,17 @@
 """From options to an executor that is warm: loaded, sized, compiled and captured."""
 
 import ctypes
-import gc
 import logging
+import sysconfig
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import torch
 
 from cbench.engine.checkpoint import Checkpoint
 from cbench.engine.core.config import EngineOptions, Limits
-from cbench.engine.core.errors import OptionError
+from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.runtime import memory, trials
 from cbench.engine.runtime.cpu.build import BuildError, load_library, supported_isas
 from cbench.engine.runtime.cpu.fallback import can_pack, packed_linear
@@ -28,15 +29,24 @@ log = logging.getLogger(__name__)
 Backend = Literal["triton", "compiled", "packed", "eager"]
 
 
+class FastPathFailed(EngineError):
+    """The process may be of no further use: after a failed capture, torch's stream and allocator stay capturing."""
+
+
 @dataclass(frozen=True)
-class Runtime:
+class LoadedEngine:
     executor: ModelExecutor
     model: Model
     info: dict[str, str | int | bool | None]  # recorded in a result's run configuration
 
 
-def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | None = None) -> Runtime:
-    """`kernels=True` takes the CUDA path on any device, which on the CPU needs Triton's interpreter."""
+def start(
+    options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | None = None, fallback: str | None = None
+) -> LoadedEngine:
+    """`kernels=True` takes the CUDA path on any device, which on the CPU needs Triton's interpreter.
+
+    `fallback` says why that path failed in an earlier process. The engine then runs in plain torch.
+    """
     device = _choose_device(options.device)
     gpu = device.type == "cuda"
     dtype = _choose_dtype(options.dtype, gpu=gpu)
@@ -48,8 +58,10 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
 
     backend: Backend = "eager"
     pack: LinearFactory | None = None
-    isa, fallback = supported_isas()[0], None
-    if kernels or (kernels is None and gpu and not options.eager):
+    isa = supported_isas()[0]
+    if fallback:
+        log.warning("WARNING: the CUDA fast path failed, so the engine runs eagerly and SLOWLY. %s", fallback)
+    elif kernels or (kernels is None and gpu and not options.eager):
         backend = "triton"
     elif not gpu and not options.eager and dtype == torch.float32:
         try:
@@ -63,18 +75,12 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
         torch.set_num_threads(1)  # torch's threads would spin on the cores that the C step's threads need
         library.start_threads(ctypes.c_long(threads))
 
-    executor = None
-    if backend == "triton":
-        try:
-            executor = _build(options, model, backend)
-        except OptionError:
-            raise
-        except Exception as error:  # Triton, its compilers and the driver raise unrelated types
-            backend, fallback = "eager", f"{type(error).__name__}: {error}".strip()[:500]
-            log.warning("WARNING: the CUDA fast path failed, so the engine runs eagerly and SLOWLY. %s", fallback)
-        gc.collect()
-    if executor is None:
+    try:
         executor = _build(options, model, backend)
+    except Exception as error:  # Triton, its compilers and the driver raise unrelated types
+        if backend != "triton" or isinstance(error, OptionError):
+            raise
+        raise FastPathFailed(_explain_failure(error)) from error
     info: dict[str, str | int | bool | None] = {
         "device": str(device),
         "gpu": torch.cuda.get_device_name(device) if gpu else None,
@@ -89,7 +95,14 @@ def start(options: EngineOptions, checkpoint: Checkpoint, *, kernels: bool | Non
         "packed_weights": pack is not None,
         "fallback": fallback,
     }
-    return Runtime(executor, model, info)
+    return LoadedEngine(executor, model, info)
+
+
+def _explain_failure(error: Exception) -> str:
+    reason, header = f"{type(error).__name__}: {error}".strip()[:500], Path(sysconfig.get_path("include"), "Python.h")
+    if header.exists():
+        return reason
+    return f"Triton needs Python's headers, and there is no {header}; install them, as python3-dev does. {reason}"
 
 
 def _build(options: EngineOptions, model: Model, backend: Backend) -> ModelExecutor:

@@ -17,6 +17,7 @@ _HEADER_BYTES = 4
 class Launch(Struct):
     options: dict[str, object]  # EngineOptions, dumped
     checkpoint: Checkpoint
+    fallback: str | None = None  # why the CUDA path failed, for the process that starts in its place
 
 
 class Ready(Struct, tag=True):

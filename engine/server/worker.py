@@ -2,15 +2,18 @@
 
 import gc
 import math
+import os
 import select
 import socket
 import sys
 import time
 import traceback
 from contextlib import suppress
+from typing import NoReturn
 
 import msgspec
 
+from cbench._checkout import module_command
 from cbench._processes import exit_with_parent
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.engine_core import make_scheduler, run_loop
@@ -44,16 +47,26 @@ class SocketPort:
 
 
 def run_engine(connection: socket.socket, launch: Launch) -> None:
-    from cbench.engine.runtime.startup import start  # here, so that a torch that fails to import is reported too
+    # Imported here, so that a torch that fails to import is reported too.
+    from cbench.engine.runtime.startup import FastPathFailed, start
 
     options = EngineOptions.model_validate(launch.options)
     policy = make_policy(options)
-    runtime = start(options, launch.checkpoint)
-    scheduler = make_scheduler(options, runtime.executor, policy)
+    try:
+        engine = start(options, launch.checkpoint, fallback=launch.fallback)
+    except FastPathFailed as failure:
+        _start_again(connection, msgspec.structs.replace(launch, fallback=str(failure)))
+    scheduler = make_scheduler(options, engine.executor, policy)
     gc.collect()
     gc.freeze()  # a full collection would walk all of torch in the middle of a step
-    connection.sendall(frame(Ready(runtime.executor.limits, {**runtime.info, **policy_digest(options)})))
-    run_loop(scheduler, runtime.executor, SocketPort(connection))
+    connection.sendall(frame(Ready(engine.executor.limits, {**engine.info, **policy_digest(options)})))
+    run_loop(scheduler, engine.executor, SocketPort(connection))
+
+
+def _start_again(connection: socket.socket, launch: Launch) -> NoReturn:
+    """A new program takes this process's place, with a new CUDA context. The server sees the same child and socket."""
+    command = [*module_command(__spec__.name), str(connection.fileno()), msgspec.json.encode(launch).decode()]
+    os.execv(command[0], command)
 
 
 def main() -> None:

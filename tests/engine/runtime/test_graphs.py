@@ -1,5 +1,6 @@
 """The CUDA path in Triton's interpreter: padding to graph sizes, overlap, and the check at start-up."""
 
+import os
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.runtime import state
 from cbench.engine.runtime.graphs import capture_sizes
 from cbench.engine.runtime.kernels import inputs, ops
-from cbench.engine.runtime.startup import start
+from cbench.engine.runtime.startup import FastPathFailed, start
 from tests.support.models import make_executor, play, random_model, random_prompt, total
 
 TINY = BUILT_IN_SHAPES["tiny"]
@@ -93,13 +94,38 @@ def configs_on_a_t4(shape, dtype, device, configs=inputs.attention_configs):
     ],
     ids=["raises", "wrong-attention", "ignores-temperature", "loses-last-token", "old-gpu"],
 )
-def test_a_broken_kernel_or_an_old_gpu_falls_back_loudly(owner, name, replacement, reason, monkeypatch, caplog):
+def test_a_broken_kernel_or_an_old_gpu_is_noticed_at_start_up(owner, name, replacement, reason, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=7, minor=5))
     monkeypatch.setattr(owner, name, replacement)
-    runtime = start_kernels()
-    assert reason in runtime.info["fallback"] and reason in caplog.text
-    assert (runtime.info["attention"], runtime.info["overlap"]) == ("torch", False)
-    assert len(play(runtime.executor, [Submit(0, [1, 2, 3], 4)]).replies[0]) == 4
+    with pytest.raises(FastPathFailed, match=reason):
+        start_kernels()
+
+
+# As a capture that is invalidated does, it leaves the process unable to run anything. This Python also has no headers.
+SPOILED_CAPTURE = """
+import sys
+
+if "cbench.engine.server.worker" in sys.orig_argv:
+    import functools, sysconfig
+    from cbench.engine.runtime import graphs, model, startup
+
+    def capture(*_):
+        model.Model.forward = None
+        sysconfig.get_path = lambda name: "/nowhere"
+        raise RuntimeError("the capture was invalidated")
+
+    graphs.GraphRunner.capture = capture
+    startup.start = functools.partial(startup.start, kernels=True)
+"""
+
+
+@pytest.mark.cuda
+def test_after_a_failed_capture_the_engine_serves_from_a_new_process_and_says_why(cbench, monkeypatch):
+    (cbench.home / "sitecustomize.py").write_text(SPOILED_CAPTURE)
+    monkeypatch.setenv("PYTHONPATH", str(cbench.home), prepend=os.pathsep)
+    done = cbench.run("--model", "tiny", "--random-weights", "--device", "cpu", "--kv-tokens", 256)
+    assert done.summary["requests"]["ok"] == 4 and done.summary["contract"]["runtime"]["attention"] == "torch"
+    assert all(part in done.warnings["eager_fallback"] for part in ("capture was invalidated", "/nowhere/Python.h"))
 
 
 @pytest.mark.parametrize(
