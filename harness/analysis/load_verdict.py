@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import logit
 
 from cbench.harness.analysis.intervals import MIN_EFFECTIVE_SAMPLES
 from cbench.harness.analysis.objectives import FAILURES, QUEUE_GROWTH, Objective, objectives, worst
@@ -56,7 +55,7 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
         g for g in growths if g.slope > (_MAX_GROWTH if covers_ramp_up else _RAMP_UP_GROWTH) and g.bound(0.1) > 0
     ]
     samples = Series(objective.ratios).effective_samples(objective.exceeded)
-    budget = max(objective.error_budget, _MIN_ERROR_BUDGET)
+    budget = min(max(objective.error_budget, _MIN_ERROR_BUDGET), 1 - _MIN_ERROR_BUDGET)
     fraction = (objective.exceeded.mean() * samples + budget) / (samples + 1)  # keeps the log odds finite
     verdict = LoadVerdict(
         passed=objective.met and not growing,
@@ -64,7 +63,7 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
         limiting=objective.limiting,
         traffic_class=objective.traffic_class,
         slo_scale=max(objective.slo_scale for objective in found),
-        log_odds=float(logit(fraction) - logit(budget)),
+        log_odds=math.log(fraction / (1 - fraction) * (1 - budget) / budget),
         log_odds_error=1 / math.sqrt(samples * budget * (1 - budget)),
         effective_samples=samples,
         is_growing=bool(growing),

@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import pandas as pd
+import psutil
 import yaml
 
 from cbench.harness.cli.main import main
@@ -113,6 +114,16 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return found
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return wait_until(lambda: all(map(is_gone, processes)))
 
 
 @contextmanager

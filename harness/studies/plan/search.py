@@ -77,7 +77,7 @@ class PlanSearch:
         max_gpus: int,
         log: Log,
     ) -> None:
-        self._simulator, self._log, self.branches = simulator, log, list[Branch]()
+        self.simulator, self._log, self.branches = simulator, log, list[Branch]()
         for kind, estimate in estimates.items():
             allowed = [count for count in counts if count >= estimate.min_replicas and kind.gpus(count) <= max_gpus]
             self.branches.append(Branch(kind, estimate, allowed))
@@ -126,9 +126,9 @@ class PlanSearch:
 
     def _is_fast_enough(self, branch: Branch) -> Search[bool]:
         if not branch.idle:
-            levels, response_s = self._simulator.levels, branch.estimate.response_s(branch.guess.replicas)
-            self._simulator.allow_for(branch.kind, levels.ramp_up_s + levels.turns * response_s)
-            branch.idle = yield from self._simulator.test_idle(branch.kind)
+            levels, response_s = self.simulator.levels, branch.estimate.response_s(branch.guess.replicas)
+            self.simulator.allow_for(branch.kind, levels.ramp_up_s + levels.turns * response_s)
+            branch.idle = yield from self.simulator.test_idle(branch.kind)
             if branch.is_too_slow:
                 self._log(f"{branch.kind.label}: FAIL even one request at a time, {branch.idle.reason}")
         return not branch.is_too_slow
@@ -177,7 +177,7 @@ class PlanSearch:
         branch.tuned.add(count)
         tested = yield from self._tune(branch, fleet, _SHORT)
         is_near_miss = not tested.result.passed and tested.result.budgets_spent < CLEAR_FAILURE
-        if is_near_miss and self._simulator.levels.is_stationary:  # one burst can fail a short run
+        if is_near_miss and self.simulator.levels.is_stationary:  # one burst can fail a short run
             tested = yield from self._test(tested.fleet, Conditions())
         self._record(branch, tested)
         if tested.result.passed and not is_near_miss:
@@ -191,7 +191,7 @@ class PlanSearch:
             branch.has_margin = True
             roomiest = (yield from self._tune(branch, leader.fleet, _WITH_MARGIN)).fleet
             fleets = [roomiest] if roomiest == leader.fleet else [roomiest, leader.fleet]
-            self._simulator.allow_for(branch.kind, leader.result.verdict.ramp_up_s)
+            self.simulator.allow_for(branch.kind, leader.result.verdict.ramp_up_s)
         misses = []
         for fleet in fleets:
             self._log(f"Confirming {fleet}.")
@@ -219,7 +219,7 @@ class PlanSearch:
         return runs
 
     def _test(self, fleet: Fleet, conditions: Conditions) -> Search[Tested]:
-        result = yield from self._simulator.test(fleet, conditions)
+        result = yield from self.simulator.test(fleet, conditions)
         case = f", at {percent(conditions.load)} of the load" if conditions.load != 1 else ""
         case += f", on fresh seed {conditions.replication}" if conditions.replication else ""
         if (line := f"{fleet}{case}: {result.outcome}") not in self._logged:

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from msgspec.structs import asdict
 
 from cbench.engine.core.config import PRICED_OPTIONS
-from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag, pluralize
 from cbench.harness.options.server_flags import PORT, serve_command
@@ -25,7 +23,7 @@ from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
 from cbench.harness.running.workers import Workers
 from cbench.harness.search.bisection import rounded
-from cbench.harness.search.evaluator import Evaluator, Search, Trial, run_trial, together
+from cbench.harness.search.evaluator import Evaluation, Evaluator, Search, Trial, evaluate, together
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.space import priorities_warning
 from cbench.harness.studies.plan.candidates import candidates
@@ -34,6 +32,7 @@ from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
 from cbench.harness.studies.plan.margins import Margins
 from cbench.harness.studies.plan.search import PlanSearch, Tested
 from cbench.harness.studies.plan.space import MAX_REPLICAS, ReplicaType, parse_gpus, replica_types, split_lists
+from cbench.harness.targets.base import Log
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.values import Assignment
 from cbench.harness.workload.schedule.build import build_schedule
@@ -91,20 +90,15 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
                 candidates=candidates(types, search.branches, winner),
                 warnings=list(_profile_warnings(types, [*fixed, *lists])),
             )
-            if winner:
-                progress.log(f"The plan is {winner.fleet}, {winner.fleet.price}. Finding its margins.")
-                _add_winner(result, search.confirmations, simulator, folder)
             try:
                 if winner:
-                    idle = next(branch.idle for branch in search.branches if branch.kind is winner.fleet.kind)
-                    assert idle
-                    seed = Conditions(replication=winner.conditions.replication)
-                    margins = Margins(simulator, winner.fleet, seed, winner.result, idle.slo_scale, progress.log)
-                    _add_margins(result, margins, evaluator, folder)
+                    progress.log(f"The plan is {winner.fleet}, {winner.fleet.price}. Finding its margins.")
+                    evaluator.run(_describe_winner(result, search, winner, folder, progress.log))
             finally:
                 result.runs = evaluator.runs
-                write_study(folder, result)
-                if result.status == "interrupted":
+                if result.best or not winner:
+                    write_study(folder, result)
+                if result.best and result.status == "interrupted":
                     progress.log(f"The plan, without its margins, is in {folder}")
     return folder, result
 
@@ -128,19 +122,38 @@ def _load_levels(workload: Workload) -> LoadLevels:
     return LoadLevels(workload, "concurrency")
 
 
-def _add_winner(result: PlanResult, confirmations: list[Tested], simulator: FleetSimulator, folder: Path) -> None:
-    """With its commands, and the report of one of the runs that confirmed it."""
+def _describe_winner(result: PlanResult, search: PlanSearch, winner: Tested, folder: Path, log: Log) -> Search[None]:
+    """The plan is in `result` before the longer searches for its margins begin."""
+    fleet, simulator = winner.fleet, search.simulator
+    idle = next(branch.idle for branch in search.branches if branch.kind is fleet.kind and branch.idle)
+    seed = Conditions(replication=winner.conditions.replication)
+    margins, share = Margins(simulator, fleet, seed, winner.result, idle.slo_scale, log), _one_replica(simulator, fleet)
+    alone, lost = yield from together(list[Search[Any]]([evaluate(share), margins.replica_lost()]))
+    _save_run(fleet.resized(1), share, alone, folder, _REPLICA_RUN)
+    best = result.best = _planned_fleet(result, search, folder)
+    longer: list[Search[Any]] = [margins.headroom(), margins.slow_end(result.prediction_error)]
+    best.headroom, best.slow_end = yield from together(longer)
+    best.replica_lost, result.status = lost, "complete"
+
+
+def _planned_fleet(result: PlanResult, search: PlanSearch, folder: Path) -> PlannedFleet:
+    """It also writes the report of one of the runs that confirmed the plan, and gives `result` that run's facts."""
+    confirmations = search.confirmations
     kept = next(tested for tested in confirmations if tested.result.metrics)
-    fleet, metrics = kept.fleet, kept.result.metrics
-    assert metrics
-    whole = _save_run(fleet, simulator.trial(fleet, kept.conditions), metrics, folder, _FLEET_RUN)
+    fleet = kept.fleet
+    whole = _save_run(fleet, search.simulator.trial(fleet, kept.conditions), kept.result, folder, _FLEET_RUN)
     machine, chosen = fleet.kind.machine(fleet.settings), result.candidates[0]
     command, server_notes = serve_command(fleet.kind.server, machine)
     verify = ["cbench", "run", "--url", f"http://localhost:{PORT}", "--verify", str(folder / _REPLICA_RUN)]
     tokens_per_s = sum(tested.result.output_tokens_per_s for tested in confirmations) / len(confirmations)
     if chosen.cost_per_hour and tokens_per_s:
         chosen.cost_per_million_output_tokens = chosen.cost_per_hour * 1e6 / 3600 / tokens_per_s
-    result.best = PlannedFleet(
+    result.config, result.contract, result.prediction_error = whole.config, whole.contract, whole.prediction_error
+    result.warn(*(RunWarning("command", note) for note in server_notes))
+    result.warn(*(warning for warning in whole.warnings if warning.code in _RUN_WARNINGS))
+    if machine.options.policy == "priority":
+        result.warn(priorities_warning(fleet.kind.workload))
+    return PlannedFleet(
         **asdict(chosen),
         command=command,
         verify_command=shlex.join([*verify, "--gpus", str(fleet.kind.gpus(1))]),
@@ -148,32 +161,9 @@ def _add_winner(result: PlanResult, confirmations: list[Tested], simulator: Flee
         requests=kept.result.requests,
         folder=_FLEET_RUN,
     )
-    result.config, result.contract, result.prediction_error = whole.config, whole.contract, whole.prediction_error
-    result.warn(*(RunWarning("command", note) for note in server_notes))
-    result.warn(*(warning for warning in whole.warnings if warning.code in _RUN_WARNINGS))
-    if machine.options.policy == "priority":
-        result.warn(priorities_warning(fleet.kind.workload))
 
 
-def _add_margins(result: PlanResult, margins: Margins, evaluator: Evaluator, folder: Path) -> None:
-    """The run of one replica is made and written while the workers find them."""
-    assert result.best
-    searches: list[Search[Any]] = [
-        margins.headroom(),
-        margins.slow_end(result.prediction_error),
-        margins.replica_lost(),
-    ]
-    with ThreadPoolExecutor(1) as background:
-        trial = _one_replica_trial(margins.simulator, margins.fleet)
-        saved = background.submit(
-            lambda: _save_run(margins.fleet.resized(1), trial, run_trial(trial, Progress())[0], folder, _REPLICA_RUN)
-        )
-        result.best.headroom, result.best.slow_end, result.best.replica_lost = evaluator.run(together(searches))
-        saved.result()
-    result.status = "complete"
-
-
-def _one_replica_trial(simulator: FleetSimulator, fleet: Fleet) -> Trial:
+def _one_replica(simulator: FleetSimulator, fleet: Fleet) -> Trial:
     """An even share of the load, for about as long as one would wait for a real server."""
     levels = simulator.levels
     rate = levels.declared_level * levels.turns / fleet.replicas if levels.search == "rate" else 0.0
@@ -184,9 +174,10 @@ def _one_replica_trial(simulator: FleetSimulator, fleet: Fleet) -> Trial:
     return replace(trial, workload=trial.workload.model_copy(update={"requests": min(size, levels.declared_size)}))
 
 
-def _save_run(fleet: Fleet, trial: Trial, metrics: RequestMetrics, folder: Path, name: str) -> Summary:
-    metrics.run.info.study = link_to_study(folder, "plan", folder / name, fleet.label)
-    return save(replace(trial, out=folder / name).spec(), metrics)
+def _save_run(fleet: Fleet, trial: Trial, found: Evaluation, folder: Path, name: str) -> Summary:
+    assert found.metrics
+    found.metrics.run.info.study = link_to_study(folder, "plan", folder / name, fleet.label)
+    return save(replace(trial, out=folder / name).spec(), found.metrics)
 
 
 def _profile_warnings(types: list[ReplicaType], given: list[str]) -> Iterator[RunWarning]:

@@ -78,7 +78,8 @@ def test_when_no_rate_passes_it_says_so(cbench):
 
 def test_it_says_why_probes_are_longer_than_asked(cbench):
     _, found = capacity(cbench, "--requests", 100, "--precision", "50%")
-    assert any("not the workload's 100" in note for note in found["notes"])
+    [warning] = [warning for warning in found["warnings"] if warning["code"] == "longer_probes"]
+    assert "not the workload's 100" in warning["message"] and warning["message"] in found["notes"]
 
 
 def test_it_needs_an_slo_and_an_open_loop(cbench):

@@ -34,6 +34,8 @@ def test_a_planted_slowdown_is_found_and_fails_the_gate(cbench):
     compare(cbench, base, tiny, "--check")
     compare(cbench, base, tiny, "--check", "--min-effect", "1%", code=3)
     compare(cbench, base, slow, "--check", "--metric", "output_tokens_per_s")
+    _, [as_in_an_slo] = compare(cbench, base, slow, "--check", "--metric", "p99_tpot", code=3)
+    assert as_in_an_slo["regressions"] == ["tpot_p99_ms"]
 
 
 def test_seeds_alone_seldom_differ(cbench):

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.support.commands import CBENCH, TINY, Done, started, wait_until
+from tests.support.commands import CBENCH, TINY, Done, are_gone, started, wait_until
 from tests.support.mock_server import HANG, steady
 
 LONG = {"requests": 2000, "arrival": {"process": "constant", "rate": 20}}
@@ -28,16 +28,6 @@ def ended(cbench, process):
 def journal_size(cbench):
     path = cbench.home / "run" / "journal.bin"
     return path.stat().st_size if path.exists() else 0
-
-
-def are_gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return wait_until(lambda: all(map(is_gone, processes)))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

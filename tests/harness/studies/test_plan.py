@@ -10,7 +10,10 @@ import cbench as api
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.options.server_flags import serve_command
+from cbench.harness.search.evaluator import Evaluator, Trial, evaluate
 from cbench.harness.studies.plan import fleets, margins
+from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.spec.files import workload_from
 
 LOAD = {"requests": 600, "arrival": {"process": "constant", "rate": 35}, "prompt_tokens": 4, "output_tokens": 1}
 LOAD |= {"slo": {"p99_ttft": "500ms"}}
@@ -50,6 +53,8 @@ def test_prices_decide_between_replicas_of_10_and_20_requests_a_second(cbench, f
     assert (best["replica_lost"]["met"], best["replica_lost"]["replicas"]) == (False, replicas + 1)
     assert all(candidate["reason"] for candidate in found["candidates"][1:]) and "an hour more" in done.out
     assert run_plan(cbench, best)["slo"]["met"]
+    assert done.err.startswith(f"First estimate, by arithmetic alone: {replicas} replicas of {winner}")
+    assert f"{winner} with --router least-loaded --token-budget" in done.err.split("\n", 2)[2]
 
 
 def test_the_plan_is_the_cheapest_of_an_enumerated_space_and_needs_another_budget(cbench):
@@ -199,3 +204,22 @@ def test_workers_and_python_give_the_same_plan_as_one_process(cbench):
 def test_what_cannot_be_planned_is_refused_before_anything_is_written(cbench, flags, keys, message):
     done, _ = plan(cbench, *flags, code=2, **keys)
     assert message in done.err and not done.folder.exists()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"prompt_tokens": 1000, "output_tokens": 40, "slo": {"p95_tpot": "25ms"}},
+        {"prompt_tokens": 50, "output_tokens": 60, "slo": {"tpot": "12ms"}},
+        {"prompt_tokens": {"dist": "uniform", "min": 100, "max": 3000}, "output_tokens": 2, "slo": {"ttft": "20s"}},
+    ],
+)
+def test_a_fleet_that_arithmetic_rules_out_fails_under_even_arrivals_with_any_budget(cbench, keys):
+    gpu = profile(cbench, "a", 10, tokens_ms=[[100, 2], [1000, 100]], context_token_ms=0.0005, prefill_step_ms=2)
+    keys = LOAD | keys | {"requests": 400}
+    [pruned] = plan(cbench, "--gpu", gpu, "--max-gpus", 1, **keys)[1]["candidates"]
+    workload = workload_from(keys, "the test")
+    for budget in (64, 256, 2048):
+        settings = {"replicas": pruned["replicas"] - 1, "token_budget": budget}
+        target = TargetChoice(simulate=gpu, settings=settings).simulator(workload)
+        assert pruned["outcome"] == "pruned" and not Evaluator().run(evaluate(Trial(target, workload))).passed

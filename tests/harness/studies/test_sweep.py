@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import cbench as api
-from tests.support.commands import CBENCH, TINY, started, wait_until
+from tests.support.commands import CBENCH, TINY, are_gone, started, wait_until
 
 LOAD = {"requests": 200, "arrival": {"rate": 10}, "output_tokens": 50, "slo": {"ttft": "200ms", "tpot": "30ms"}}
 COSTS = {"sequence_ms": 0.5}
@@ -179,6 +179,16 @@ def test_a_killed_worker_fails_only_its_own_point(cbench):
     points = api.load("s").points
     assert sorted(points["status"]) == ["complete", "complete", "failed"]
     assert "SIGKILL" in points["error"].dropna().iloc[0]
+
+
+def test_workers_end_when_their_parent_is_killed(cbench):
+    workload = cbench.workload(requests=20_000, output_tokens=200)
+    words = ["--workload", workload, "--simulate", cbench.profile(), "--max-seqs", "1,2", "--workers", 2]
+    with started(*CBENCH, "sweep", *words, "--out", "s") as process:
+        wait_until(lambda: len(list((cbench.home / "s").glob("*/journal.bin"))) == 2)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert len(children) >= 2 and are_gone(children)
 
 
 def test_a_shortlist_is_simulated_first_and_then_measured(cbench):
