@@ -94,20 +94,6 @@ class Profile(_Strict):
         """The counts may be means over several steps."""
         return self.prices().device_s(step)
 
-    def least_device_s(self, work: Step, largest: Step) -> float:
-        """A lower bound for `work`, whose counts are summed over steps, however it is divided among them.
-
-        No step has more tokens or samples than `largest`.
-        """
-        ms = self.step_ms * max(term.count(work) / term.count(largest) for term in TERMS if term.is_curve)
-        for term in TERMS:
-            rate = getattr(self, term.key)
-            if term.is_curve:  # at the size that costs least for each token or sample, which is a corner or the limit
-                sizes = [term.count(largest), *(size for size, _ in rate if size < term.count(largest))]
-                rate = min(interpolate(rate, size) / size for size in sizes)
-            ms += rate * term.count(work) * term.unit if term.is_additive else 0
-        return 1e-3 * ms
-
     def host_s(self, step: Step) -> float:
         return self.prices().host_s(step)
 

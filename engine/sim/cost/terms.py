@@ -20,7 +20,6 @@ class Term:
     count: Count
     is_curve: bool = False
     is_fitted: bool = True  # a calibration can tell it from the others
-    is_additive: bool = True  # the count of several steps together is the sum of their counts
     unit: float = 1.0  # one of the count, in the unit that the rate is for
     windows: Count | None = None  # the count is at most this many sliding windows
 
@@ -53,7 +52,7 @@ TERMS = (
     Term("attention_pair_ms", attention_pairs),
     Term("swap_gb_ms", attrgetter("swapped_bytes"), is_fitted=False, unit=1e-9),
     # A step records only sums over its sequences, so each counts as having the mean length.
-    Term("window_token_ms", context_tokens, is_fitted=False, is_additive=False, windows=sequences),
-    Term("window_pair_ms", attention_pairs, is_fitted=False, is_additive=False, windows=tokens),
-    Term("prefill_step_ms", lambda step: step.prefill_tokens > 0, is_additive=False),
+    Term("window_token_ms", context_tokens, is_fitted=False, windows=sequences),
+    Term("window_pair_ms", attention_pairs, is_fitted=False, windows=tokens),
+    Term("prefill_step_ms", lambda step: step.prefill_tokens > 0),
 )

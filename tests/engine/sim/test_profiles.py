@@ -3,7 +3,6 @@ import random
 
 import numpy as np
 import pytest
-from msgspec.structs import astuple
 
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.fit import as_arrays, device_times_s, fit_steps, step_errors
@@ -82,18 +81,6 @@ def test_a_copy_of_a_profile_has_its_own_prices():
     before = EVERY_TERM.device_s(step)
     assert EVERY_TERM.slowed(2).device_s(step) == pytest.approx(2 * before)
     assert pickle.loads(pickle.dumps(EVERY_TERM)) == EVERY_TERM
-
-
-def test_no_steps_do_their_work_in_less_than_the_bound_and_the_best_ones_reach_it():
-    def bound(profile, steps, largest):
-        columns = zip(*map(astuple, steps), strict=True)
-        return profile.least_device_s(Step(*(sum(filter(None, column)) for column in columns)), largest)
-
-    steps = random_steps(200)
-    assert bound(EVERY_TERM, steps, Step(prefill_tokens=512, samples=64)) < sum(map(EVERY_TERM.device_s, steps))
-    plain = EVERY_TERM.model_copy(update={"window_tokens": 0})
-    full = Step(sequences=64, samples=64, decode_tokens=64, context_tokens=9000)
-    assert bound(plain, [full] * 10, full) == pytest.approx(10 * plain.device_s(full))
 
 
 @pytest.mark.parametrize(

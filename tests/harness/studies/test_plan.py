@@ -210,7 +210,7 @@ def test_what_cannot_be_planned_is_refused_before_anything_is_written(cbench, fl
     "keys",
     [
         {"prompt_tokens": 1000, "output_tokens": 40, "slo": {"p95_tpot": "25ms"}},
-        {"prompt_tokens": 50, "output_tokens": 60, "slo": {"tpot": "12ms"}},
+        {"arrival": {"process": "constant", "rate": 150}, "output_tokens": 60, "slo": {"tpot": "13ms"}},
         {"prompt_tokens": {"dist": "uniform", "min": 100, "max": 3000}, "output_tokens": 2, "slo": {"ttft": "20s"}},
     ],
 )
