@@ -30,7 +30,7 @@ async function gunzip(base64) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).arrayBuffer();
 }
 
-// The inverse of page.pack_array.
+// The inverse of packing.pack_array.
 const ARRAYS = { uint8: Uint8Array, uint32: Uint32Array, float32: Float32Array, float64: Float64Array };
 const unpackArray = async ({ dtype, data }) => new ARRAYS[dtype](await gunzip(data));
 const unpackArrays = async (packed) =>

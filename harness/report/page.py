@@ -1,27 +1,21 @@
 """Renders a report as HTML. A page needs nothing beside it, except that the runs in a study share one script."""
 
-import gzip
-from base64 import b64encode
 from functools import cache
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
-from threading import Lock
-from typing import Any
 
 import jinja2
 import msgspec
 from markupsafe import Markup
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from cbench.harness.report.charts import Chart
 from cbench.harness.report.content import Cell, Overview, Table
+from cbench.harness.report.packing import packed_plotly
 from cbench.harness.results.folder import write_text
 
 SHARED_SCRIPT = "plotly.packed.js"
 _SCRIPTS = ("page.js", "charts.js", "limits.js", "requests.js")
-_packing = Lock()
 _GLOSSARY = (
     "TTFT is the time from a request's scheduled arrival to its first token, and E2E to its last. ITL is the gap "
     "between streamed tokens, and TPOT is a request's mean time per output token after the first. Attainment is the "
@@ -54,15 +48,6 @@ class Page(Struct, frozen=True):
     shared_script: str | None = None  # the relative path of the study's copy of Plotly
 
 
-class PackedArray(Struct):
-    dtype: str
-    data: str
-
-
-def pack_array(values: NDArray[Any], dtype: str) -> PackedArray:
-    return PackedArray(dtype, _pack(values.astype(dtype).tobytes()))
-
-
 def render_page(page: Page, path: Path) -> str:
     template = _environment().get_template("report.html")
     return template.render(page=page, path=f"/{path.resolve().parent.name}/{path.name}")
@@ -70,29 +55,12 @@ def render_page(page: Page, path: Path) -> str:
 
 def write_shared_script(folder: Path) -> None:
     if not (folder / SHARED_SCRIPT).exists():
-        write_text(folder / SHARED_SCRIPT, packed_plotly())
+        write_text(folder / SHARED_SCRIPT, packed_plotly().result())
 
 
 def overview_html(overview: Overview) -> str:
     """A fragment with no scripts, for a notebook."""
     return _environment().get_template("notebook.html").render(overview=overview)
-
-
-def _pack(data: bytes, level: int = 1) -> str:
-    return b64encode(gzip.compress(data, level, mtime=0)).decode()
-
-
-def packed_plotly() -> Markup:
-    with _packing:  # another thread may have begun it
-        return _packed_plotly()
-
-
-@cache
-def _packed_plotly() -> Markup:
-    package = find_spec("plotly")  # importing it is slow, and only its script is needed
-    assert package and package.origin
-    script = (Path(package.origin).parent / "package_data" / "plotly.min.js").read_bytes()
-    return Markup(f'/* plotly.js (MIT licence), gzipped */ window.packedPlotly = "{_pack(script, 4)}";')
 
 
 @cache

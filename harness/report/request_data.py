@@ -9,7 +9,7 @@ from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Mask, encode_texts, fill_unknown, known
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
 from cbench.harness.report.charts import Line, limit_lines
-from cbench.harness.report.page import PackedArray, pack_array
+from cbench.harness.report.packing import PackedArray, pack_array
 from cbench.harness.report.phases import PHASES, request_phases
 from cbench.harness.results.summary import Summary
 

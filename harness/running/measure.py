@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.errors import CbenchError
+from cbench.harness.report.packing import packed_plotly
 from cbench.harness.results import folder as files
 from cbench.harness.results.journal import Journal
 from cbench.harness.results.records import RecordBatch
@@ -104,6 +105,8 @@ def measure(target: Target, spec: RunSpec, progress: Progress, should_stop: Stop
     """Records are journaled as they come, so that a crash loses none. A simulation's need not be read back."""
     recorder = _Recorder(target, spec, should_stop)
     folder = _new_run_folder(spec, recorder.info)
+    if target.simulated and not spec.study:  # beside a real run, the thread would disturb the timing
+        packed_plotly()
     builder = _new_builder() if target.simulated else None
     with _deferring_interrupts(recorder.stop) as interrupt:
         with closing(Journal(folder / files.JOURNAL)) as journal, progress.watching(spec.label, recorder.live):

@@ -7,7 +7,8 @@ from pathlib import Path
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.metrics import HEADLINE_LATENCIES
-from cbench.harness.report.page import packed_plotly, render_page, write_shared_script
+from cbench.harness.report.packing import packed_plotly
+from cbench.harness.report.page import render_page, write_shared_script
 from cbench.harness.report.run_page import run_page
 from cbench.harness.report.study_pages import study_page
 from cbench.harness.results import folder as files
@@ -25,9 +26,9 @@ def rebuild_run(folder: Path, *, standalone: bool = False) -> Summary:
 def write_run(folder: Path, metrics: RequestMetrics, *, with_records: bool, standalone: bool = False) -> Summary:
     """Compression releases the GIL, so the records and the chart library are packed beside the analysis."""
     run, verdicts = metrics.run, metrics.verdicts
-    with ThreadPoolExecutor() as background:
-        if not run.info.study:
-            background.submit(packed_plotly)
+    if not run.info.study:
+        packed_plotly()
+    with ThreadPoolExecutor(1) as background:
         written = with_records and background.submit(write_records, folder, run, verdicts.good, verdicts.has_slo)
         summary = summarize(metrics)
         html = render_page(run_page(metrics, summary, standalone=standalone), folder / files.REPORT)
