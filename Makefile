@@ -28,7 +28,7 @@ test-slow: setup
 
 # Needs no GPU: it compiles the kernels for real ones, and runs them and the GPU check in Triton's interpreter.
 test-cuda: setup
-	$(BIN)/pytest -n 2 --dist loadfile -ra -m cuda
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile -ra -m cuda
 
 # Installs Ollama, Dynamo and vllm-router in ~/.cache/cbench-ci, and runs them where only loopback can be reached.
 test-servers: setup

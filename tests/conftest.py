@@ -12,23 +12,24 @@ os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 os.environ.pop("OPENAI_API_KEY", None)
 os.environ.update(child_environment())  # processes that the tests start run this checkout
 
-# `make test` runs two lanes side by side. These tests only compute, and give way to the others, which watch a clock.
-COMPUTING = ("engine/core", "engine/runtime", "harness/analysis", "harness/workload")
-COMPUTING += ("harness/studies/test_compare", "harness/studies/test_tune", "harness/studies/test_advice", "engine/sim")
-COMPUTING += ("harness/report", "harness/results", "test_gpu_check")
+# `make test` runs two lanes side by side. Tests that watch a clock go first, all in one lane. The others only compute,
+# so they have a lower priority, and each file of them goes to whichever lane is free.
+CLOCKED = ("engine/server", "harness/client", "harness/targets")
+CLOCKED += tuple(f"harness/studies/test_{name}" for name in ("calibrate", "endings", "sweep"))
+SERVERS = {"mock", "tiny_server"}  # fixtures
 IS_IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 if IS_IN_A_LANE:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would take the other lane's core
 
 
 def only_computes(test):
-    return test.nodeid.removeprefix("tests/").startswith(COMPUTING)
+    return not test.nodeid.removeprefix("tests/").startswith(CLOCKED) and SERVERS.isdisjoint(test.fixturenames)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for test in items:
-        test.add_marker(pytest.mark.xdist_group("computing" if only_computes(test) else "clocked"))
+        test.add_marker(pytest.mark.xdist_group(test.path.stem if only_computes(test) else "clocked"))
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ from tests.support.commands import TINY, serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW_PAGES = ("README.md", "planning.md", "simulator.md", "studies.md")  # they search, or start several engines
 STAND_IN_SERVER = f"""#!{sys.executable}
 import sys, time
 sys.path.insert(0, {str(ROOT)!r})
@@ -55,7 +56,7 @@ def small(words, url):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in ("studies.md", "planning.md") else [])
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in SLOW_PAGES else [])
         for page in PAGES
         if any(commands(text) for language, text in blocks(page) if language == "sh")
     ],

@@ -51,6 +51,7 @@ def test_python_refuses_what_the_command_refuses(mock, tmp_path):
         calibrate(tmp_path / "p.json", url=mock().url, token_budget=64)
 
 
+@pytest.mark.slow
 def test_calibration_writes_a_profile_of_its_model(cbench):
     assert "not fitted to" in cbench("calibrate", *TINY, "--duration", "3s", "--out", "p.json").out
     source = json.loads((cbench.home / "p.json").read_text())["source"]

@@ -34,6 +34,7 @@ def test_kv_pressure_shows_preemption(cbench):
     assert done.summary["requests"]["ok"] == 32 and done.summary["latency_ms"]["preempted"]["p50"] > 0
 
 
+@pytest.mark.slow
 def test_tenant_priority_and_deadline_travel_with_the_request(cbench):
     def finishing_order(policy, first, second):
         classes = [{"name": "a", "requests": 6, **first}, {"name": "b", "requests": 6, **second}]
