@@ -27,9 +27,9 @@ from benchmarks.common import CBENCH, print_machine, print_table, timed
 from benchmarks.load_clients import PEERS, TOKENS, Client, Load, cbench_checkout, cbench_command, run_client, vllm_flags
 from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
-from cbench.harness.client.response import Response
-from cbench.harness.client.server_metrics import parse_metrics
-from cbench.harness.client.sse import EventTooLarge, SseParser
+from cbench.harness.client.http.sse import EventTooLarge, SseParser
+from cbench.harness.client.protocol.response import Response
+from cbench.harness.client.server.server_metrics import parse_metrics
 
 RATES = (20, 40, 60, 80, 100, 150, 200, 250, 300, 400, 500, 600, 800, 1000, 1200)  # requests/s
 COMMON_RATE, STEP_S, TRIES = 100, 8, 2

@@ -40,7 +40,7 @@ class Result:
         import msgspec
 
         from cbench.harness.report.page import overview_html
-        from cbench.harness.report.run_overview import overview
+        from cbench.harness.report.run.overview import overview
         from cbench.harness.results.summary import Summary
 
         return overview_html(overview(msgspec.convert(self.summary, Summary)))
@@ -74,7 +74,7 @@ class StudyResult:
         import msgspec
 
         from cbench.harness.report.page import overview_html
-        from cbench.harness.report.study_pages import study_page
+        from cbench.harness.report.studies.study_pages import study_page
         from cbench.harness.results.studies import STUDIES
 
         return overview_html(study_page(msgspec.convert(self.summary, STUDIES[self.kind])).overview)

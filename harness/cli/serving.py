@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cbench.harness.cli.terminal import TerminalProgress, err, tell
-from cbench.harness.client.address import is_loopback
+from cbench.harness.client.http.address import is_loopback
 from cbench.harness.formatting import percent
 from cbench.harness.options.engine import EngineFlags, given_settings
 from cbench.harness.options.target import TargetFlags

@@ -17,7 +17,7 @@ from rich.text import Text
 from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.formatting import milliseconds, plain, pluralize, seconds
 from cbench.harness.report.content import Cell, Overview, Table, sentences
-from cbench.harness.report.run_overview import overview as run_overview
+from cbench.harness.report.run.overview import overview as run_overview
 from cbench.harness.results.folder import REPORT
 from cbench.harness.results.studies import Study
 from cbench.harness.results.summary import Summary
@@ -113,7 +113,7 @@ def show_run(summary: Summary, folder: Path) -> None:
 
 
 def show_study(study: Study, folder: Path) -> None:
-    from cbench.harness.report.study_pages import study_page  # it imports Jinja, which --help can do without
+    from cbench.harness.report.studies.study_pages import study_page  # it imports Jinja, which --help can do without
 
     show(study_page(study).overview, folder / REPORT)
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from cbench.harness.client.address import Address, Api, parse_address, split_url
-from cbench.harness.client.redaction import Redactor, secrets_in_json
+from cbench.harness.client.http.address import Address, Api, parse_address, split_url
+from cbench.harness.client.http.redaction import Redactor, secrets_in_json
 from cbench.harness.errors import BadInput
 
 # The load given to one worker: about half of what `benchmarks/client.py --parts workers` finds that it can measure.

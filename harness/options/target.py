@@ -10,9 +10,9 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from cbench.harness.client.address import Api
-from cbench.harness.client.dialects import DIALECTS
+from cbench.harness.client.http.address import Api
 from cbench.harness.client.options import ClientOptions
+from cbench.harness.client.protocol.dialects import DIALECTS
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.options.workload import parsed

@@ -14,7 +14,7 @@ from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import plain
 from cbench.harness.metrics import REQUEST_LATENCIES
 from cbench.harness.report.content import Cell, Overview, Table
-from cbench.harness.report.phases import PHASES, request_phases
+from cbench.harness.report.run.phases import PHASES, request_phases
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import replacing, write_text
 

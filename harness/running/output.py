@@ -9,8 +9,8 @@ from cbench.harness.analysis.summary import summarize
 from cbench.harness.metrics import HEADLINE_LATENCIES
 from cbench.harness.report.packing import packed_plotly
 from cbench.harness.report.page import render_page, write_shared_script
-from cbench.harness.report.run_page import run_page
-from cbench.harness.report.study_pages import study_page
+from cbench.harness.report.run.page import run_page
+from cbench.harness.report.studies.study_pages import study_page
 from cbench.harness.results import folder as files
 from cbench.harness.results.histograms import histogram_log
 from cbench.harness.results.run import read_run, write_records

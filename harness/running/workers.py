@@ -123,7 +123,7 @@ def _measure_remotely(target: Target, spec: RunSpec) -> tuple[RunResult, dict[st
 
 
 def _on_ray(tasks: Sequence[Callable[[], Value]], address: str) -> Iterator[tuple[int, Value | CbenchError]]:
-    from cbench.harness.client.ray_worker import connect_to_ray  # it imports the HTTP client
+    from cbench.harness.client.load.ray_worker import connect_to_ray  # it imports the HTTP client
 
     ray = connect_to_ray(address)
     remote = ray.remote(scheduling_strategy="SPREAD")(_attempt)

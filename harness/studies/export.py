@@ -7,10 +7,11 @@ from cbench.harness.analysis.request_metrics import RequestMetrics, request_metr
 from cbench.harness.analysis.summary import summarize
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
-from cbench.harness.report import exports, run_tables
+from cbench.harness.report import exports
 from cbench.harness.report.configuration import configuration_tables
-from cbench.harness.report.run_overview import overview
-from cbench.harness.report.study_pages import study_page
+from cbench.harness.report.run.overview import overview
+from cbench.harness.report.run.tables import cause_tables, count_tables
+from cbench.harness.report.studies.study_pages import study_page
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import read_study, study_kind
 
@@ -37,5 +38,5 @@ def export_folder(folder: Path, formats: Sequence[str]) -> list[Path]:
 
 def _write_run_markdown(metrics: RequestMetrics, path: Path) -> None:
     summary = summarize(metrics)
-    details = [*run_tables.count_tables(summary), *configuration_tables(summary.contract)]
-    exports.write_markdown(overview(summary), run_tables.cause_tables(summary), details, path)
+    details = [*count_tables(summary), *configuration_tables(summary.contract)]
+    exports.write_markdown(overview(summary), cause_tables(summary), details, path)

@@ -12,17 +12,17 @@ from typing import Any
 import msgspec
 
 from cbench.engine.core.description import EngineDescription
-from cbench.harness.client.address import is_loopback
-from cbench.harness.client.bodies import RequestFormat
-from cbench.harness.client.detect import check_cache_reset, detect_server, refuses_connections, reset_cache
-from cbench.harness.client.driver import Job
-from cbench.harness.client.monitor import Monitor
+from cbench.harness.client.http.address import is_loopback
+from cbench.harness.client.load.driver import Job
+from cbench.harness.client.load.ray_worker import RayWorker, ray_nodes
+from cbench.harness.client.load.worker import LocalWorker
+from cbench.harness.client.load.worker_pool import WorkerPool, max_workers, spare_cores, workers_needed
 from cbench.harness.client.options import ClientOptions
-from cbench.harness.client.ray_worker import RayWorker, ray_nodes
-from cbench.harness.client.response import is_buffered
-from cbench.harness.client.trial import Negotiated, negotiate, send_trial
-from cbench.harness.client.worker import LocalWorker
-from cbench.harness.client.worker_pool import WorkerPool, max_workers, spare_cores, workers_needed
+from cbench.harness.client.protocol.bodies import RequestFormat
+from cbench.harness.client.protocol.response import is_buffered
+from cbench.harness.client.server.detect import check_cache_reset, detect_server, refuses_connections, reset_cache
+from cbench.harness.client.server.monitor import Monitor
+from cbench.harness.client.server.trial import Negotiated, negotiate, send_trial
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.results.config import ClientConfig, TargetConfig

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from cbench.harness.client.address import Address
-from cbench.harness.client.fetch import fetch
+from cbench.harness.client.http.address import Address
+from cbench.harness.client.http.fetch import fetch
 from cbench.harness.errors import CbenchError
 from cbench.harness.targets.base import Log
 

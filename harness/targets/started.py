@@ -19,10 +19,10 @@ from cbench._processes import describe_exit
 from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.server.ipc import Failed, Launch, Listening
-from cbench.harness.client.address import Address
-from cbench.harness.client.fetch import fetch
+from cbench.harness.client.http.address import Address
+from cbench.harness.client.http.fetch import fetch
+from cbench.harness.client.http.redaction import secrets_in_command
 from cbench.harness.client.options import ClientOptions
-from cbench.harness.client.redaction import secrets_in_command
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.results.config import TargetConfig, TargetKind
 from cbench.harness.targets import watchdog

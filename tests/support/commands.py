@@ -18,7 +18,7 @@ import psutil
 import yaml
 
 from cbench.harness.cli.main import main
-from cbench.harness.client.server_metrics import parse_metrics
+from cbench.harness.client.server.server_metrics import parse_metrics
 
 CBENCH = [sys.executable, "-P", "-m", "cbench"]
 TINY = ("--model", "tiny", "--random-weights", "--threads", "1")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cbench.harness.errors import BadInput
-from cbench.harness.report.throughput_chart import is_concurrency_sweep, per_gpu
+from cbench.harness.report.studies.throughput_chart import is_concurrency_sweep, per_gpu
 from cbench.harness.results.folder import REPORT, RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import ComparedSweep, CompareResult, SweepResult, read_study, study_kind
 from cbench.harness.running.output import write_study

@@ -7,7 +7,7 @@ import pytest
 
 from cbench.harness.analysis.request_metrics import request_metrics
 from cbench.harness.analysis.summary import summarize
-from cbench.harness.client.response import is_buffered
+from cbench.harness.client.protocol.response import is_buffered
 from cbench.harness.results.config import ClientConfig, RunConfig, TargetConfig
 from cbench.harness.results.folder import ClassInfo, PercentileLimit, RunInfo
 from cbench.harness.results.records import Record, RecordBatch, ServerStats

@@ -12,13 +12,13 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from cbench.harness.client.address import _ssl_context, parse_address
-from cbench.harness.client.bodies import RequestFormat
-from cbench.harness.client.connection import Connection, ConnectionPool
-from cbench.harness.client.dialects import DIALECTS
-from cbench.harness.client.fetch import run_async
+from cbench.harness.client.http.address import _ssl_context, parse_address
+from cbench.harness.client.http.connection import Connection, ConnectionPool
+from cbench.harness.client.http.fetch import run_async
 from cbench.harness.client.options import ClientOptions
-from cbench.harness.client.trial import send_trial
+from cbench.harness.client.protocol.bodies import RequestFormat
+from cbench.harness.client.protocol.dialects import DIALECTS
+from cbench.harness.client.server.trial import send_trial
 from cbench.harness.errors import BadInput
 from tests.support.mock_server import steady
 

@@ -66,7 +66,9 @@ else:
         with on_ray(cbench, "run", "--url", server.url) as process:
             wait_until(lambda: len(server.load) > 10)
             cluster = psutil.Process().parent().children(recursive=True)
-            next(p for p in cluster if p.is_running() and "cbench.harness.client.worker" in p.cmdline()).parent().kill()
+            next(
+                p for p in cluster if p.is_running() and "cbench.harness.client.load.worker" in p.cmdline()
+            ).parent().kill()
             done = ended(cbench, process)
         assert done.code == 1 and "was lost" in done.warnings["partial"] and 40 <= done.summary["requests"]["ok"] < 80
 

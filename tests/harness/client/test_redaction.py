@@ -11,11 +11,11 @@ from urllib.parse import quote, quote_plus
 import msgspec
 import pytest
 
-from cbench.harness.client.bodies import RequestFormat
-from cbench.harness.client.dialects import DIALECTS
+from cbench.harness.client.http.redaction import Redactor, secrets_in_command
 from cbench.harness.client.options import ClientOptions
-from cbench.harness.client.redaction import Redactor, secrets_in_command
-from cbench.harness.client.trial import send_trial
+from cbench.harness.client.protocol.bodies import RequestFormat
+from cbench.harness.client.protocol.dialects import DIALECTS
+from cbench.harness.client.server.trial import send_trial
 from tests.support.mock_server import DONE, Whole, event, steady, token
 
 ENCODINGS = {

@@ -8,11 +8,11 @@ from itertools import count
 
 import pytest
 
-from cbench.harness.client.address import parse_address
-from cbench.harness.client.detect import detect_server
-from cbench.harness.client.fetch import BodyTooLarge, fetch
+from cbench.harness.client.http.address import parse_address
+from cbench.harness.client.http.fetch import BodyTooLarge, fetch
 from cbench.harness.client.options import ClientOptions
-from cbench.harness.client.server_metrics import parse_metrics
+from cbench.harness.client.server.detect import detect_server
+from cbench.harness.client.server.server_metrics import parse_metrics
 from cbench.harness.errors import CbenchError
 
 

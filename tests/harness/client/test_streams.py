@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from cbench.harness.analysis.live import record_timings
-from cbench.harness.client.address import parse_address
-from cbench.harness.client.bodies import RequestFormat
-from cbench.harness.client.dialects import DIALECTS
-from cbench.harness.client.sse import SseParser
-from cbench.harness.client.trial import send_trial
+from cbench.harness.client.http.address import parse_address
+from cbench.harness.client.http.sse import SseParser
+from cbench.harness.client.protocol.bodies import RequestFormat
+from cbench.harness.client.protocol.dialects import DIALECTS
+from cbench.harness.client.server.trial import send_trial
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
 from tests.support.mock_server import CLOSE, DONE, HANG, Whole, delta, event, token, usage
 

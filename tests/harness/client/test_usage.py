@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from cbench.harness.client.response import Response
+from cbench.harness.client.protocol.response import Response
 from cbench.harness.results.records import Record, RecordBatch
 from tests.support.mock_server import DONE, token, usage
 

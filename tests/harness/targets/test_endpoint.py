@@ -179,12 +179,12 @@ def test_load_beyond_the_client_is_warned_of(cbench, mock):
 
 
 def test_a_frozen_worker_ends_the_run_with_the_records_so_far(cbench, mock, monkeypatch):
-    monkeypatch.setattr("cbench.harness.client.worker_pool._MAX_SILENCE_S", 2.0)
+    monkeypatch.setattr("cbench.harness.client.load.worker_pool._MAX_SILENCE_S", 2.0)
     frozen = []
 
     def script(sent):
         if len(server.load) == 30:
-            frozen.extend(p for p in psutil.Process().children() if "cbench.harness.client.worker" in p.cmdline())
+            frozen.extend(p for p in psutil.Process().children() if "cbench.harness.client.load.worker" in p.cmdline())
             frozen[0].suspend()
         return steady()(sent)
 

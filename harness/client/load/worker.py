@@ -22,7 +22,7 @@ import uvloop
 
 from cbench._checkout import child_environment, module_command
 from cbench._processes import describe_exit
-from cbench.harness.client.driver import Driver, Job
+from cbench.harness.client.load.driver import Driver, Job
 from cbench.harness.results.records import RecordBatch
 
 _READY = b"!"
@@ -56,7 +56,7 @@ class LocalWorker:
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            module_command("cbench.harness.client.worker"),
+            module_command("cbench.harness.client.load.worker"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=child_environment() | {"OPENBLAS_NUM_THREADS": "1"},

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from cbench.harness.client.address import Api
-from cbench.harness.client.dialects import Dialect, priority_value
-from cbench.harness.client.response import Response
-from cbench.harness.client.words import COMMON_WORDS
+from cbench.harness.client.http.address import Api
+from cbench.harness.client.protocol.dialects import Dialect, priority_value
+from cbench.harness.client.protocol.response import Response
+from cbench.harness.client.protocol.words import COMMON_WORDS
 from cbench.harness.workload.schedule.dispatch import WorkloadRequest
 from cbench.harness.workload.schedule.prompts import PromptGenerator
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from cbench.harness.client.driver import Job
+from cbench.harness.client.load.driver import Job
+from cbench.harness.client.load.worker import Worker
 from cbench.harness.client.options import WORKER_REQUESTS_PER_S, WORKER_STREAMS, WORKER_TOKENS_PER_S
-from cbench.harness.client.worker import Worker
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.workload.schedule.dispatch import Shard

@@ -16,7 +16,7 @@ from cbench.harness.formatting import (
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES, percentile_name
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
-from cbench.harness.report.prediction import describe_prediction, prediction_tables
+from cbench.harness.report.run.prediction import describe_prediction, prediction_tables
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.summary import (
     ClassSlo,

@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from cbench.harness.client.detect import Server
-from cbench.harness.client.fetch import fetch
-from cbench.harness.client.server_metrics import is_same_process, scrape
+from cbench.harness.client.http.fetch import fetch
+from cbench.harness.client.server.detect import Server
+from cbench.harness.client.server.server_metrics import is_same_process, scrape
 from cbench.harness.formatting import pluralize
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import RecordBatch, ServerStats

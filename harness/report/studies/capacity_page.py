@@ -3,11 +3,11 @@
 import shlex
 
 from cbench.harness.formatting import UNKNOWN, number, per_second, percent, pluralize, value_range
-from cbench.harness.report import study_tables as shared
 from cbench.harness.report.charts import GREEN, RED, Axis, Chart, Line, Region, Series, rounded
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run_overview import limit_label
+from cbench.harness.report.run.overview import limit_label
+from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.results.studies import Bounds, CapacityProbe, CapacityResult, TunedSettings, TuneResult
 
 _AXIS_MARGIN = 1.5  # a mark further than this from the curves would squeeze them

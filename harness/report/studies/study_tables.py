@@ -11,7 +11,7 @@ from cbench.harness.report.charts import Axis, Chart, Series, Value, limit_lines
 from cbench.harness.report.configuration import configuration_tables, describe_target
 from cbench.harness.report.content import Cell, Row, Table, sentences
 from cbench.harness.report.page import Section
-from cbench.harness.report.run_overview import column_latencies, describe_band, limit_label, tail_label, tail_percentile
+from cbench.harness.report.run.overview import column_latencies, describe_band, limit_label, tail_label, tail_percentile
 from cbench.harness.results.studies import LoadStudy, PointMetrics
 
 # Studies store only the codes of their runs' warnings.

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from cbench.harness.report.capacity_page import capacity_page, tune_page
-from cbench.harness.report.compare_page import compare_page
-from cbench.harness.report.history_page import history_page
 from cbench.harness.report.page import Page
-from cbench.harness.report.plan_page import plan_page
-from cbench.harness.report.sweep_page import sweep_page
+from cbench.harness.report.studies.capacity_page import capacity_page, tune_page
+from cbench.harness.report.studies.compare_page import compare_page
+from cbench.harness.report.studies.history_page import history_page
+from cbench.harness.report.studies.plan_page import plan_page
+from cbench.harness.report.studies.sweep_page import sweep_page
 from cbench.harness.results.studies import Study
 
 _PAGES: dict[str, Callable[[Any], Page]] = {

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from cbench.harness.client.address import ROUTES, Address, Api
-from cbench.harness.client.bodies import RequestFormat
-from cbench.harness.client.detect import Server
-from cbench.harness.client.dialects import DIALECTS
-from cbench.harness.client.driver import Driver, Job
-from cbench.harness.client.fetch import run_async
+from cbench.harness.client.http.address import ROUTES, Address, Api
+from cbench.harness.client.http.fetch import run_async
+from cbench.harness.client.load.driver import Driver, Job
 from cbench.harness.client.options import ClientOptions
-from cbench.harness.client.response import Response
-from cbench.harness.client.words import single_token_words
+from cbench.harness.client.protocol.bodies import RequestFormat
+from cbench.harness.client.protocol.dialects import DIALECTS
+from cbench.harness.client.protocol.response import Response
+from cbench.harness.client.protocol.words import single_token_words
+from cbench.harness.client.server.detect import Server
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.records import UNREACHABLE, Record
 from cbench.harness.workload.schedule.prompts import ordinary_ids

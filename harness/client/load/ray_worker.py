@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cbench.harness.client.driver import Job
-from cbench.harness.client.worker import LocalWorker
+from cbench.harness.client.load.driver import Job
+from cbench.harness.client.load.worker import LocalWorker
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.results.records import RecordBatch
 

@@ -1,14 +1,15 @@
 """A run's report."""
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.report import run_charts, run_tables
 from cbench.harness.report.configuration import configuration_tables
 from cbench.harness.report.content import Cell, sentences
 from cbench.harness.report.page import SHARED_SCRIPT, Page, Section
-from cbench.harness.report.phases import has_inferred_preemptions
-from cbench.harness.report.request_data import request_data
-from cbench.harness.report.run_overview import overview
-from cbench.harness.report.what_if import MAX_CLASSES, what_if
+from cbench.harness.report.run.charts import distributions, over_time, run_end_s
+from cbench.harness.report.run.overview import overview
+from cbench.harness.report.run.phases import has_inferred_preemptions
+from cbench.harness.report.run.request_data import request_data
+from cbench.harness.report.run.tables import breakdown_tables, cause_tables, count_tables
+from cbench.harness.report.run.what_if import MAX_CLASSES, what_if
 from cbench.harness.results.folder import REPORT
 from cbench.harness.results.summary import Summary
 
@@ -18,14 +19,14 @@ _MAX_REQUESTS, _MAX_REQUESTS_IN_A_STUDY = 100_000, 2000
 def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> Page:
     """A run within a study links back to it, and shares its script unless it must stand alone."""
     study = metrics.run.info.study
-    sections = [Section("Why requests missed", tables=run_tables.cause_tables(summary), bullets=summary.evidence)]
+    sections = [Section("Why requests missed", tables=cause_tables(summary), bullets=summary.evidence)]
     if metrics.outcomes.ok.any() and len(summary.classes) <= MAX_CLASSES:
         sections.append(Section("Try other limits", what_if=what_if(metrics, summary)))
     if len(metrics.table):
         sections += _request_sections(metrics, summary, shares_script=study is not None and not standalone)
     sections += [
-        Section("Latency distributions", list(run_charts.distributions(metrics, summary))),
-        Section("Counts", small_tables=run_tables.count_tables(summary), tables=run_tables.breakdown_tables(summary)),
+        Section("Latency distributions", list(distributions(metrics, summary))),
+        Section("Counts", small_tables=count_tables(summary), tables=breakdown_tables(summary)),
         Section("Run configuration", small_tables=configuration_tables(summary.contract)),
     ]
     if study is None:
@@ -49,10 +50,10 @@ def _request_sections(metrics: RequestMetrics, summary: Summary, *, shares_scrip
     if has_inferred_preemptions(metrics):
         inferred = "This run stored only how many preemptions each request had; they are drawn in its longest gaps."
     charts, usage = (
-        list(run_charts.over_time(metrics, summary)),
+        list(over_time(metrics, summary)),
         "Click a heading to sort, and a row for its timeline and cause.",
     )
     return [
-        Section("Over time", charts, note=sentences(sampled, inferred), end_s=run_charts.run_end_s(metrics)),
+        Section("Over time", charts, note=sentences(sampled, inferred), end_s=run_end_s(metrics)),
         Section("Requests", requests=request_data(metrics, summary, max_requests), note=sentences(usage, sampled)),
     ]

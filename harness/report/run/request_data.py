@@ -10,7 +10,7 @@ from cbench.harness.arrays import Mask, encode_texts, fill_unknown, known
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
 from cbench.harness.report.charts import Line, limit_lines
 from cbench.harness.report.packing import PackedArray, pack_array
-from cbench.harness.report.phases import PHASES, request_phases
+from cbench.harness.report.run.phases import PHASES, request_phases
 from cbench.harness.results.summary import Summary
 
 _MAX_ERROR_TEXTS, _MAX_ERROR_LENGTH = 1000, 300

@@ -5,13 +5,13 @@ from pathlib import PurePath
 
 from cbench.harness.formatting import UNIT_FORMATS, UNKNOWN, as_flags, number, percent, pluralize, value_range
 from cbench.harness.metrics import METRICS
-from cbench.harness.report import study_tables as shared
 from cbench.harness.report.charts import GREEN, GREY, RED, Axis, Chart, Line, Series, rounded
 from cbench.harness.report.configuration import describe_target, format_value, label, without_restatements
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.sweep_page import point_table
-from cbench.harness.report.throughput_chart import NamedSweep, per_gpu, per_user, throughput_charts, total
+from cbench.harness.report.studies import study_tables as shared
+from cbench.harness.report.studies.sweep_page import point_table
+from cbench.harness.report.studies.throughput_chart import NamedSweep, per_gpu, per_user, throughput_charts, total
 from cbench.harness.results.studies import ComparedSide, CompareResult, Comparison, MetricChange
 
 _TONES: dict[str, Tone] = {"better": "good", "worse": "bad"}

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from cbench.harness.formatting import UNKNOWN, as_flags, capitalize, dollars, milliseconds, number, percent, pluralize
-from cbench.harness.report import study_tables as shared
 from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run_overview import describe_band, limit_label
+from cbench.harness.report.run.overview import describe_band, limit_label
+from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.results.studies import LimitValue, PlanCandidate, PlannedFleet, PlanResult
 
 _MAX_LIMIT_CHARTS = 6

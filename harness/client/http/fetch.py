@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import uvloop
 
-from cbench.harness.client.address import Address
+from cbench.harness.client.http.address import Address
 
 Result = TypeVar("Result")
 MAX_BODY_BYTES = 16 << 20

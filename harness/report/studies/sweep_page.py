@@ -4,14 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from cbench.harness.formatting import as_flags, dollars, number, per_second, percent, value_range
-from cbench.harness.report import study_tables as shared
-from cbench.harness.report import throughput_chart
 from cbench.harness.report.charts import Axis, Chart, HeatMap, Value
 from cbench.harness.report.configuration import format_value
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run_overview import limit_label
-from cbench.harness.report.throughput_chart import CONCURRENCY, NamedSweep, is_concurrency_sweep, throughput_charts
+from cbench.harness.report.run.overview import limit_label
+from cbench.harness.report.studies import study_tables as shared
+from cbench.harness.report.studies import throughput_chart
+from cbench.harness.report.studies.throughput_chart import (
+    CONCURRENCY,
+    NamedSweep,
+    is_concurrency_sweep,
+    throughput_charts,
+)
 from cbench.harness.results.config import Setting
 from cbench.harness.results.studies import SweepPoint, SweepResult
 

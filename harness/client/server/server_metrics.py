@@ -10,8 +10,8 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from cbench.harness.client.address import Address
-from cbench.harness.client.fetch import fetch
+from cbench.harness.client.http.address import Address
+from cbench.harness.client.http.fetch import fetch
 
 _QUEUE_HISTOGRAMS = (
     "cbench_queue_seconds",

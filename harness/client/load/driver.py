@@ -8,10 +8,10 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from cbench.harness.client.address import ROUTES, Address
-from cbench.harness.client.bodies import BodyBuilder, History, RequestFormat
-from cbench.harness.client.connection import ConnectionPool
-from cbench.harness.client.exchange import Exchange, ExchangeContext
+from cbench.harness.client.http.address import ROUTES, Address
+from cbench.harness.client.http.connection import ConnectionPool
+from cbench.harness.client.load.exchange import Exchange, ExchangeContext
+from cbench.harness.client.protocol.bodies import BodyBuilder, History, RequestFormat
 from cbench.harness.results.records import RecordBatch, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard, WorkloadRequest
 from cbench.harness.workload.schedule.schedule import Schedule

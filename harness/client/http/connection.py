@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import aiohappyeyeballs
 import httptools
 
-from cbench.harness.client.address import Address
-from cbench.harness.client.reader import TimestampingReader
+from cbench.harness.client.http.address import Address
+from cbench.harness.client.http.reader import TimestampingReader
 
 _MAX_IDLE_S = 3.0  # servers commonly close an idle connection after 5 s
 _HAPPY_EYEBALLS_DELAY_S = 0.25  # RFC 8305

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-from cbench.harness.client.redaction import Redactor
+from cbench.harness.client.http.redaction import Redactor
 from cbench.harness.errors import BadInput
 
 Api = Literal["completions", "chat"]

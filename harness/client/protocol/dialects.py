@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cbench.harness.client.address import Api
+from cbench.harness.client.http.address import Api
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
 

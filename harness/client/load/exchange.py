@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
-from cbench.harness.client.connection import Connection, ConnectionPool
-from cbench.harness.client.fetch import describe_os_error
-from cbench.harness.client.response import NORMAL_FINISH_REASONS, Response, is_buffered
-from cbench.harness.client.sse import MAX_EVENT_BYTES, EventTooLarge, SseParser
+from cbench.harness.client.http.connection import Connection, ConnectionPool
+from cbench.harness.client.http.fetch import describe_os_error
+from cbench.harness.client.http.sse import MAX_EVENT_BYTES, EventTooLarge, SseParser
+from cbench.harness.client.protocol.response import NORMAL_FINISH_REASONS, Response, is_buffered
 from cbench.harness.results.records import BROKEN, CLIENT_FAULT, UNREACHABLE, Outcome, Record
 from cbench.harness.workload.schedule.dispatch import WorkloadRequest
 

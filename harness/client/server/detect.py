@@ -8,11 +8,11 @@ from itertools import pairwise
 
 import msgspec
 
-from cbench.harness.client.address import Address
-from cbench.harness.client.dialects import DIALECTS, Dialect, dialect_named
-from cbench.harness.client.fetch import BodyTooLarge, describe_os_error, fetch
+from cbench.harness.client.http.address import Address
+from cbench.harness.client.http.fetch import BodyTooLarge, describe_os_error, fetch
 from cbench.harness.client.options import ClientOptions
-from cbench.harness.client.server_metrics import MetricsUrl, is_same_process, scrape
+from cbench.harness.client.protocol.dialects import DIALECTS, Dialect, dialect_named
+from cbench.harness.client.server.server_metrics import MetricsUrl, is_same_process, scrape
 from cbench.harness.errors import BadInput, CbenchError
 
 _IDENTITY_SCRAPES = 4  # each on a new connection, which a load balancer sends to its next replica

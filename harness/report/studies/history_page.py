@@ -9,7 +9,7 @@ from cbench.harness.report.charts import Axis, Chart, Line, Series, rounded
 from cbench.harness.report.configuration import describe_target, format_value, label
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run_overview import format_date, format_tags
+from cbench.harness.report.run.overview import format_date, format_tags
 from cbench.harness.results.studies import HistoryChange, HistoryGroup, HistoryResult, HistoryRun
 
 _COLUMNS = ("goodput_per_s", "attainment", "output_tokens_per_s", "ttft_p95_ms", "tpot_p95_ms")

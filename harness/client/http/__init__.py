@@ -1,0 +1,1 @@
+"""Bytes on the wire: addresses, connections, server-sent events, and keeping secrets out of results."""

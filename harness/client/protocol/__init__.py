@@ -1,0 +1,1 @@
+"""What a request and a response hold, for each kind of server."""
