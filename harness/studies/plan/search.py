@@ -190,7 +190,8 @@ class PlanSearch:
         if not branch.has_margin:
             branch.has_margin = True
             roomiest = (yield from self._tune(branch, leader.fleet, _WITH_MARGIN)).fleet
-            fleets = [roomiest] if roomiest == leader.fleet else [roomiest, leader.fleet]
+            if roomiest != leader.fleet and (yield from self._test(roomiest, _SHORT)).result.passed:
+                fleets.insert(0, roomiest)
             self.simulator.allow_for(branch.kind, leader.result.verdict.ramp_up_s)
         misses = []
         for fleet in fleets:
@@ -267,6 +268,8 @@ def _neighbours(branch: Branch, tested: Tested, name: str) -> list[Fleet]:
 def _line(name: str, tested: Tested) -> list[Setting]:
     """The values of one setting that are worth a run, given the limit that the fleet is nearest to."""
     result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings[name]
+    if current == "prefix":  # where shared prefixes do not matter, that router is the least-loaded one
+        return [value for value in values if value != current][:1]
     if name not in RANGES:
         return [value for value in values if value != current]
     limit, numbers, peak = int(str(current)), [int(str(value)) for value in values], result.peak_decoding
