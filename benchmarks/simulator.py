@@ -1,21 +1,28 @@
-"""The simulator's speed: an hour of a trace against another version, and the cost of a request in a fleet."""
+"""The simulator's speed: whole commands against another commit, and what a request's cost depends on."""
 
 import argparse
+import compileall
 import json
+import subprocess
+import sys
 import tempfile
 import time
-from itertools import product
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from threading import Event
 
-from benchmarks.common import CBENCH, Usage, print_machine, print_table, timed
+import pyarrow.parquet as pq
+import yaml
+
+from benchmarks.common import Usage, print_machine, print_table, timed
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.targets.simulated import simulate
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload
 
+ROOT = Path(__file__).parents[1]
 # Llama-3.1-8B on an H100, in the terms that every release reads.
 PROFILE = {
     "step_ms": 0.64,
@@ -29,58 +36,131 @@ PROFILE = {
     "overlap": True,
     "source": {"kv_tokens": 467_000},
 }
-ROUNDS = 3
-FLEET_REQUESTS, RATE_PER_REPLICA = 6400, 6
+AGENTS = {
+    "duration": "20m",
+    "arrival": {"rate": 0.2},
+    "prefix": {"tokens": 18_000},
+    "prompt_tokens": {"dist": "lognormal", "median": 1000, "sigma": 0.6, "max": 8000},
+    "output_tokens": {"dist": "lognormal", "median": 210, "sigma": 0.6, "max": 2000},
+    "turns": {"count": {"dist": "uniform", "min": 10, "max": 40}, "think": "10s", "think_cv": 1},
+}
+USERS = {
+    "requests": 5120,
+    "arrival": {"concurrency": 512},
+    "prompt_tokens": 1000,
+    "output_tokens": {"dist": "uniform", "min": 800, "max": 1000},
+}
+README_PLAN = (
+    "plan --input-len 1000 --output-len 150 --rate 40 --slo p99_ttft:2s,p95_tpot:50ms "
+    "--model llama-3.3-70b --quantization fp8 --gpu h100,h200 --price h100=2.5,h200=3.5"
+)
+CASES = ("short", "agents", "users", "trace", "plan")
 
 
-def print_trace_times(trace: Path, profile: Path, baseline: Path | None) -> None:
-    """The whole command, with its report."""
-    programs: dict[str, list[object]] = {"this checkout": [*CBENCH]}
-    if baseline:
-        programs["baseline"] = [baseline]
-    usages, latencies = {name: list[Usage]() for name in programs}, {}
-    for number, name in product(range(ROUNDS), programs):
-        out = profile.parent / f"{name}-{number}"
-        usages[name].append(timed([*programs[name], "run", "--workload", trace, "--simulate", profile, "--out", out]))
-        stats = json.loads((out / "summary.json").read_text())["latency_ms"]
-        latencies[name] = [stats[key][p] for key in ("ttft", "tpot", "itl", "e2e") for p in ("p50", "p95", "p99")]
-    rows = [
-        [name, ", ".join(f"{run.wall_s:.1f}" for run in runs), f"{max(run.peak_bytes for run in runs) / 1e9:.2f}"]
-        for name, runs in usages.items()
-    ]
-    print_table(["the trace", "seconds", "peak GB"], rows)
-    if baseline:
-        ours_s, theirs_s = (median(run.wall_s for run in runs) for runs in usages.values())
-        difference = max(abs(ours / theirs - 1) for ours, theirs in zip(*latencies.values(), strict=True))
-        print(f"{theirs_s / ours_s:.2f}× as fast, by the medians; percentiles differ by at most {difference:.3%}.\n")
+def commands(profile: Path, trace: Path | None) -> dict[str, Sequence[object]]:
+    def run(name: str, workload: Mapping[str, object], *flags: object) -> list[object]:
+        (path := profile.with_name(f"{name}.yaml")).write_text(yaml.safe_dump(workload))
+        return ["run", "--workload", path, "--simulate", profile, *flags]
+
+    return {
+        "short": ["run", "--simulate", "h100", "--model", "llama-3.1-8b", "--requests", 20],
+        "agents": run("agents", AGENTS, "--replicas", 4, "--router", "prefix"),
+        "users": run("users", USERS, "--max-seqs", 512),
+        **({"trace": ["run", "--workload", trace.resolve(), "--simulate", profile]} if trace else {}),
+        "plan": README_PLAN.split(),
+    }
 
 
-def request_us(profile: Path, replicas: int, router: str) -> float:
-    lengths = {"prompt_tokens": 1000, "output_tokens": {"dist": "uniform", "min": 50, "max": 350}}
-    keys = {"requests": FLEET_REQUESTS, "arrival": {"rate": RATE_PER_REPLICA * replicas}, **lengths}
+def check_out(commit: str, folder: Path) -> Path:
+    folder.mkdir()
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], check=True, capture_output=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
+def agreement(ours: Path, theirs: Path) -> str:
+    if (ours / "plan.json").exists():
+        plans = (json.loads((folder / "plan.json").read_text())["best"] for folder in (ours, theirs))
+        return "; was ".join(f"{best['replicas']} × {best['tp']} {best['gpu']}" for best in plans)
+    if all(
+        pq.read_table(ours / name) == pq.read_table(theirs / name) for name in ("requests.parquet", "steps.parquet")
+    ):
+        return "the same records and steps"
+    summaries = (json.loads((folder / "summary.json").read_text()) for folder in (ours, theirs))
+    return "prefix hit rate " + "; was ".join(f"{summary['engine']['prefix_hit_rate']:.2%}" for summary in summaries)
+
+
+def print_commands(cases: Mapping[str, Sequence[object]], baseline: Path, folder: Path, rounds: int) -> None:
+    """The two take turns, in this Python and with their bytecode compiled, so that only their code differs."""
+    checkouts = {"ours": ROOT, "theirs": baseline}
+    for checkout in checkouts.values():
+        for package in ("cbench", "engine", "harness"):
+            compileall.compile_dir(checkout / package, quiet=1)
+    rows = []
+    for case, words in cases.items():
+        usages = {side: list[Usage]() for side in checkouts}
+        for number in range(rounds):
+            for side, checkout in checkouts.items():
+                program = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "cbench"]
+                usages[side].append(timed([*program, *words, "--out", folder / f"{case}-{side}-{number}"]))
+        ours_s, theirs_s = (median(usage.wall_s for usage in runs) for runs in usages.values())
+        ours_mb, theirs_mb = (max(usage.peak_bytes for usage in runs) / 1e6 for runs in usages.values())
+        result = agreement(folder / f"{case}-ours-0", folder / f"{case}-theirs-0")
+        speeds = [f"{ours_s:.2f}", f"{theirs_s:.2f}", f"{theirs_s / ours_s:.1f}×"]
+        rows.append([case, *speeds, f"{ours_mb:.0f}", f"{theirs_mb:.0f}", result])
+    print_table(["command", "seconds", "baseline", "faster by", "peak MB", "baseline", "result"], rows)
+
+
+def request_us(profile: Path, users: int = 32, context: int = 1000, replicas: int = 1, **options: object) -> float:
+    """Turns of 100 + about 200 tokens, on a context that the first turn finds in the cache."""
+    keys = {
+        "requests": 6000,
+        "arrival": {"concurrency": users * replicas},
+        "prefix": {"tokens": context},
+        "prompt_tokens": 100,
+        "output_tokens": {"dist": "uniform", "min": 50, "max": 350},
+        "turns": {"count": 10, "think": "0s"},
+    }
     schedule = build_schedule(Workload.model_validate(keys))
-    machine = find_machine(str(profile), EngineOptions.model_validate({"replicas": replicas, "router": router}))
+    settings = {"replicas": replicas, "max_seqs": 512, "kv_tokens": 1 << 22, **options}
+    machine = find_machine(str(profile), EngineOptions.model_validate(settings))
     began = time.process_time()
     simulate(schedule, machine, lambda _: None, Event())
-    return 1e6 * (time.process_time() - began) / FLEET_REQUESTS
+    return 1e6 * (time.process_time() - began) / 6000
+
+
+def print_request_costs(profile: Path, rounds: int) -> None:
+    cases = {
+        "a batch of 32, a context of 1,000": lambda: request_us(profile),
+        "a context of 100,000": lambda: request_us(profile, context=100_000),
+        "a batch of 8": lambda: request_us(profile, users=8),
+        "a batch of 512": lambda: request_us(profile, users=512),
+        "64 replicas": lambda: request_us(profile, users=8, replicas=64, router="least-loaded"),
+        "64 replicas, prefix router": lambda: request_us(profile, users=8, replicas=64, router="prefix"),
+    }
+    costs = list(map(median, zip(*([case() for case in cases.values()] for _ in range(rounds)), strict=True)))
+    rows = [[name, f"{us:.0f}", f"{us / costs[0]:.2f}×"] for name, us in zip(cases, costs, strict=True)]
+    print_table(["simulating", "µs a request", "of the first"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--baseline", metavar="COMMIT", help="time whole commands against this commit, such as 505b3d3")
     parser.add_argument("--trace", type=Path, help="AzureLLMInferenceTrace_conv.csv, from Azure/AzurePublicDataset")
-    parser.add_argument("--baseline", type=Path, help="the cbench program of another version, in its own environment")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        profile = Path(folder) / "profile.json"
-        profile.write_text(json.dumps(PROFILE))
-        if arguments.trace:
-            print_trace_times(arguments.trace.resolve(), profile, arguments.baseline and arguments.baseline.resolve())
-        fleets = [(1, "round-robin"), (64, "round-robin"), (64, "least-loaded"), (64, "prefix")]
-        rounds = [[request_us(profile, *fleet) for fleet in fleets] for _ in range(ROUNDS)]
-    costs = list(map(median, zip(*rounds, strict=True)))
-    rows = [[*fleet, f"{us:.0f}", f"{us / costs[0]:.2f}×"] for fleet, us in zip(fleets, costs, strict=True)]
-    print_table(["replicas", "router", "µs a request", "of one replica's"], rows)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (profile := folder / "profile.json").write_text(json.dumps(PROFILE))
+        if arguments.baseline:
+            cases = {
+                case: words for case, words in commands(profile, arguments.trace).items() if case in arguments.only
+            }
+            print_commands(cases, check_out(arguments.baseline, folder / "baseline"), folder, arguments.rounds)
+        else:
+            print_request_costs(profile, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -18,18 +18,16 @@ _BLOCK_BYTES = BLOCK_SIZE * array("i").itemsize
 class Node:
     """Whoever holds a node holds all of it, and all of its ancestors."""
 
-    __slots__ = ("blocks", "children", "holders", "parent", "start", "text")
+    __slots__ = ("blocks", "holders", "num_children", "parent", "start", "text")
 
     def __init__(self, parent: "Node | None", text: bytearray, blocks: Ids, holders: int) -> None:
         self.parent, self.text, self.blocks, self.holders = parent, text, blocks, holders  # the text is its tokens
         self.start: int = parent.end if parent else 0  # the number of blocks before it
-        self.children: dict[bytes, Node] = {}  # by the text of their first block
-        if parent:
-            parent.children[self.key] = self
+        self.num_children = 0
 
     @property
-    def key(self) -> bytes:
-        return bytes(self.text[:_BLOCK_BYTES])
+    def key(self) -> tuple["Node | None", bytes]:
+        return self.parent, bytes(self.text[:_BLOCK_BYTES])
 
     @property
     def end(self) -> int:
@@ -48,6 +46,8 @@ class PrefixTree:
         self.root = Node(None, bytearray(), array("i"), holders=1)
         self.no_match = Match(self.root, 0)
         self.num_evictable = 0  # blocks
+        # By parent and first block. Kept in the nodes, it would form cycles, and hold a finished simulation's memory.
+        self._nodes: dict[tuple[Node | None, bytes], Node] = {}
         # Nodes that nobody holds, least recently used first. A node comes before its parent, so the first is a leaf.
         self._evictable: OrderedDict[Node, None] = OrderedDict()
 
@@ -55,7 +55,7 @@ class PrefixTree:
         """`held` is a node that is known to be on the path."""
         node, text = held or self.root, memoryview(tokens).cast("B")
         position, limit = node.end * _BLOCK_BYTES, max_blocks * _BLOCK_BYTES
-        while position < limit and (child := node.children.get(bytes(text[position : position + _BLOCK_BYTES]))):
+        while position < limit and (child := self._nodes.get((node, bytes(text[position : position + _BLOCK_BYTES])))):
             node, end = child, position + len(child.text)
             position += _common_bytes(child.text, text[position : min(end, limit)])
             if position < end:
@@ -70,7 +70,7 @@ class PrefixTree:
 
     def hold(self, match: Match, held: Node | None = None) -> Node:
         """Keep the matched blocks from eviction. Returns the last node, which `release` takes."""
-        last = node = match.node if match.num_blocks == match.node.end else _split(match.node, match.num_blocks)
+        last = node = match.node if match.num_blocks == match.node.end else self._split(match.node, match.num_blocks)
         while node is not held and node.parent:
             if not node.holders:
                 self._evictable.pop(node, None)
@@ -85,8 +85,11 @@ class PrefixTree:
             return held
         start = held.end * BLOCK_SIZE
         text = memoryview(tokens)[start : start + len(blocks) * BLOCK_SIZE]
-        if held.children or held.holders > 1 or held is self.root:
-            return Node(held, bytearray(text), blocks, holders=1)
+        if held.num_children or held.holders > 1 or held is self.root:
+            node = Node(held, bytearray(text), blocks, holders=1)
+            self._nodes[node.key] = node
+            held.num_children += 1
+            return node
         held.text += text  # so a session stays one node, however many turns it has
         held.blocks += blocks
         return held
@@ -120,8 +123,18 @@ class PrefixTree:
             count = -kept
             del self._evictable[node]
             if node.parent:
-                del node.parent.children[node.key]
+                del self._nodes[node.key]
+                node.parent.num_children -= 1
         return evicted
+
+    def _split(self, node: Node, num_blocks: int) -> Node:
+        """Returns the new first part. The rest stays the node that its holders and the eviction order know."""
+        count = num_blocks - node.start
+        head = Node(node.parent, node.text[: count * _BLOCK_BYTES], node.blocks[:count], node.holders)
+        del node.text[: count * _BLOCK_BYTES], node.blocks[:count]
+        node.parent, node.start, head.num_children = head, num_blocks, 1
+        self._nodes[head.key], self._nodes[node.key] = head, node
+        return head
 
 
 def blocks_through(node: Node) -> Ids:
@@ -133,15 +146,6 @@ def blocks_through(node: Node) -> Ids:
     for run in reversed(runs):
         blocks += run
     return blocks
-
-
-def _split(node: Node, num_blocks: int) -> Node:
-    """Returns the new first part. The rest stays the node that its holders and the eviction order know."""
-    count = num_blocks - node.start
-    head = Node(node.parent, node.text[: count * _BLOCK_BYTES], node.blocks[:count], node.holders)
-    del node.text[: count * _BLOCK_BYTES], node.blocks[:count]
-    node.parent, node.start, head.children[node.key] = head, num_blocks, node
-    return head
 
 
 def _common_bytes(cached: bytearray, wanted: memoryview) -> int:

@@ -17,7 +17,7 @@ from cbench.engine.core.request import Cancel, Submit
 from cbench.engine.sim.fleet.executor import Times, VirtualClock
 from cbench.engine.sim.fleet.step_log import VARYING, StepColumns, StepLog
 from cbench.engine.sim.machine import VOCAB, Machine
-from cbench.harness.results.arrow import to_arrow, to_arrow_runs
+from cbench.harness.arrow import to_arrow, to_arrow_runs
 from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
 from cbench.harness.workload.schedule.dispatch import Dispatcher, WorkloadRequest
 from cbench.harness.workload.schedule.prompts import PromptGenerator, ordinary_ids

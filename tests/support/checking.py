@@ -146,11 +146,7 @@ class Script:
 
 
 def nodes_of(tree):
-    nodes, below = [node for node in tree._evictable if not node.parent], [*tree.root.children.values()]
-    while below:
-        nodes.append(node := below.pop())
-        below += node.children.values()
-    return nodes
+    return [*tree._nodes.values(), *(node for node in tree._evictable if not node.parent)]
 
 
 def check_blocks(scheduler):

@@ -98,6 +98,7 @@ class Replica:
         self._catch_up(now)
         for request in self._scheduler.running:
             self._scheduler.ungroup(request)
+        del self._engine  # it refers to this replica, and a search would pile up such cycles
 
     def _expect(self, time: float, kind: EventKind) -> None:
         event = (time, kind, self.number)
