@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 
-GC_THRESHOLD = 300_000  # more objects than the imports make; at the default of 700, collecting slows them by a fifth
+GC_THRESHOLD = 50_000  # at the default of 700, the collector takes a fifth of the time that imports do
 
 
 def describe_exit(name: str, returncode: int) -> str:

@@ -43,10 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="replace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(GC_THRESHOLD)
-    if arguments is None:  # a caller's process may hold objects that must be freed, such as Triton's
-        atexit.register(gc.freeze)  # the collections at exit would walk every imported module
-        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # to find them, it reads every installed package
     try:
+        if arguments is None:  # a caller's process may hold objects that must be freed, such as Triton's
+            _import_for_good(words[0])
         if words[0] == "run":
             from cbench.harness.options.vllm_flags import normalize_words
 
@@ -58,6 +57,16 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
+
+
+def _import_for_good(typed: str) -> None:
+    """Modules live as long as the process, so the garbage collector need not walk them, now or at exit."""
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # to find them, it reads every installed package
+    gc.disable()
+    _parser(typed)
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
 
 
 @cache

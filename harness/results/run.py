@@ -215,17 +215,13 @@ class RunBuilder:
         is_declared = np.array([name in info.classes for name in names], bool)  # a damaged journal may garble a name
         order = order[is_declared[class_ids[order]]]
         events = self._events.take(order)
-        requests = (
-            Columns.of(columns)
-            .take(order)
-            .assign(
-                id=np.arange(len(order)),
-                first_token_s=events.at(events.times, events.starts[:-1]),
-                last_token_s=events.at(events.times, events.starts[1:] - 1),
-            )
-        )
+        columns = {name: columns.pop(name)[order] for name in _KINDS} | {
+            "id": np.arange(len(order)),
+            "first_token_s": events.at(events.times, events.starts[:-1]),
+            "last_token_s": events.at(events.times, events.starts[1:] - 1),
+        }
         steps = _step_log(self._steps) if self._steps else None
-        return Run(info, requests, events, steps, _sample_log(self._samples) if self._samples else None)
+        return Run(info, Columns.of(columns), events, steps, _sample_log(self._samples) if self._samples else None)
 
     def _add_pending(self) -> None:
         records, self._pending = self._pending, []
