@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cbench.harness.analysis.statistics import Series, autocorrelation_time
+from cbench.harness.analysis.statistics import Series, autocorrelation_time, quantile
 
 QUEUE = {"prompt_tokens": 4, "output_tokens": 1, "slo": {"ttft": "200ms"}}  # with one sequence, 100 a second
 
@@ -73,6 +73,14 @@ def test_a_run_near_saturation_says_how_much_longer_it_needs(cbench):
 def test_a_run_shorter_than_its_sessions_has_not_converged(cbench):
     keys = {"requests": None, "duration": "100s", "arrival": {"rate": 5}, "turns": {"count": 5, "think": "60s"}}
     assert "builds up over 4 min" in cbench.simulate(**QUEUE | keys).warnings["not_converged"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 101, 1000])
+def test_a_quantile_is_numpys_with_or_without_sorting(count):
+    values = np.random.default_rng(0).random(count)
+    for fraction in (0, 0.29, 0.5, 0.99, 1):
+        expected = pytest.approx(np.quantile(values, fraction))
+        assert quantile(values, fraction) == Series(values).quantile(fraction) == expected
 
 
 def test_the_autocorrelation_time_of_a_two_state_chain():

@@ -55,6 +55,18 @@ def test_after_kill_9_the_run_is_recovered_and_no_process_is_left(cbench):
     assert done.summary["status"] == "interrupted" and done.summary["requests"]["ok"] > 5 and len(done.steps)
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_simulation_that_is_stopped_keeps_its_records(cbench, number):
+    with launch(cbench, "--simulate", cbench.profile(), **LONG | {"requests": 200_000}) as process:
+        wait_until(lambda: journal_size(cbench) > 500_000)
+        process.send_signal(number)
+        done = ended(cbench, process)
+    if number == signal.SIGKILL:
+        cbench("report", "run")
+    assert done.summary["status"] == "interrupted" and 100 < done.summary["requests"]["ok"] < 200_000
+    assert len(done.steps) == done.summary["engine"]["steps"] > 100
+
+
 def test_when_the_engine_dies_the_run_ends_with_its_error(cbench):
     with launch(cbench, *TINY, **LONG) as process:
         wait_until(lambda: journal_size(cbench) > 8000)
