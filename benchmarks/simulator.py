@@ -78,13 +78,16 @@ def check_out(commit: str, folder: Path) -> Path:
     return folder
 
 
+def are_equal(ours: Path, theirs: Path) -> bool:
+    expected = pq.read_table(theirs)
+    return bool(pq.read_table(ours, columns=expected.column_names).cast(expected.schema) == expected)
+
+
 def agreement(ours: Path, theirs: Path) -> str:
     if (ours / "plan.json").exists():
         plans = (json.loads((folder / "plan.json").read_text())["best"] for folder in (ours, theirs))
         return "; was ".join(f"{best['replicas']} × {best['tp']} {best['gpu']}" for best in plans)
-    if all(
-        pq.read_table(ours / name) == pq.read_table(theirs / name) for name in ("requests.parquet", "steps.parquet")
-    ):
+    if all(are_equal(ours / name, theirs / name) for name in ("requests.parquet", "steps.parquet")):
         return "the same records and steps"
     summaries = (json.loads((folder / "summary.json").read_text()) for folder in (ours, theirs))
     return "prefix hit rate " + "; was ".join(f"{summary['engine']['prefix_hit_rate']:.2%}" for summary in summaries)
@@ -105,9 +108,10 @@ def print_commands(cases: Mapping[str, Sequence[object]], baseline: Path, folder
                 usages[side].append(timed([*program, *words, "--out", folder / f"{case}-{side}-{number}"]))
         ours_s, theirs_s = (median(usage.wall_s for usage in runs) for runs in usages.values())
         ours_mb, theirs_mb = (max(usage.peak_bytes for usage in runs) / 1e6 for runs in usages.values())
-        result = agreement(folder / f"{case}-ours-0", folder / f"{case}-theirs-0")
         speeds = [f"{ours_s:.2f}", f"{theirs_s:.2f}", f"{theirs_s / ours_s:.1f}×"]
-        rows.append([case, *speeds, f"{ours_mb:.0f}", f"{theirs_mb:.0f}", result])
+        rows.append([case, *speeds, f"{ours_mb:.0f}", f"{theirs_mb:.0f}"])
+    for case, row in zip(cases, rows, strict=True):  # only now, since a child's peak memory is at least its parent's
+        row.append(agreement(folder / f"{case}-ours-0", folder / f"{case}-theirs-0"))
     print_table(["command", "seconds", "baseline", "faster by", "peak MB", "baseline", "result"], rows)
 
 
@@ -155,9 +159,8 @@ def main() -> None:
         folder = Path(name)
         (profile := folder / "profile.json").write_text(json.dumps(PROFILE))
         if arguments.baseline:
-            cases = {
-                case: words for case, words in commands(profile, arguments.trace).items() if case in arguments.only
-            }
+            known = commands(profile, arguments.trace)
+            cases = {case: words for case, words in known.items() if case in arguments.only}
             print_commands(cases, check_out(arguments.baseline, folder / "baseline"), folder, arguments.rounds)
         else:
             print_request_costs(profile, arguments.rounds)
