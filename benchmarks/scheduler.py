@@ -1,13 +1,7 @@
 """The time of the scheduler's step with 256 requests running, with an empty queue and with a long one."""
 
-import argparse
-import runpy
 import statistics
-import sys
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 
 from benchmarks.common import print_machine, print_table
 from cbench.engine.core.config import EngineOptions, Limits
@@ -16,7 +10,6 @@ from cbench.engine.core.request import Submit
 from cbench.engine.core.scheduler import Scheduler
 
 RUNNING, QUEUES, ROUNDS, STEPS = 256, (0, 10_000), 40, 64
-Timer = Callable[[], list[float]]
 
 
 def filled(policy: str, waiting: int) -> Scheduler:
@@ -42,33 +35,18 @@ def step_times(scheduler: Scheduler) -> list[float]:
     return times
 
 
-def baseline_timer(checkout: Path) -> Callable[[str], Timer]:
-    """The same benchmark in a checkout of release 0.1, whose packages have other names and so load beside ours."""
-    sys.path.insert(0, str(checkout))
-    names = runpy.run_path(str(checkout / "benchmarks" / "scheduler.py"))
-    if names["Scheduler"] is Scheduler:
-        sys.exit("--baseline must be a checkout of release 0.1")
-    return lambda policy: partial(names["step_times"], names["filled"](policy, 0))
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baseline", type=Path, help="a checkout of release 0.1, as `git worktree add` makes")
-    checkout = parser.parse_args().baseline
-    baseline = baseline_timer(checkout.resolve()) if checkout else None
     rows = []
     for policy in POLICIES:
-        timers: list[Timer] = [partial(step_times, filled(policy, waiting)) for waiting in QUEUES]
-        timers += [baseline(policy)] if baseline else []
+        schedulers = [filled(policy, waiting) for waiting in QUEUES]
         # They take turns, so that a slow period of the machine falls on all alike.
-        rounds = [[1e3 * statistics.mean(timer()) for timer in timers] for _ in range(ROUNDS)]
+        rounds = [[1e3 * statistics.mean(step_times(scheduler)) for scheduler in schedulers] for _ in range(ROUNDS)]
         times = [times_ms[0] for times_ms in rounds]
         queued = statistics.median(times_ms[1] / times_ms[0] for times_ms in rounds)
-        against = f"{statistics.median(times_ms[0] / times_ms[2] for times_ms in rounds):.2f}×" if baseline else ""
         spread = f"{min(times):.2f} to {max(times):.2f}"
-        rows.append([policy, f"{statistics.median(times):.2f}", spread, f"{queued:.2f}×", against])
+        rows.append([policy, f"{statistics.median(times):.2f}", spread, f"{queued:.2f}×"])
     print_machine()
-    print_table(["policy", "ms a step", "range of the rounds", "with 10,000 waiting", "of the baseline's"], rows)
+    print_table(["policy", "ms a step", "range of the rounds", "with 10,000 waiting"], rows)
 
 
 if __name__ == "__main__":
