@@ -255,7 +255,9 @@ class Estimate:
             budgets = [float(str(each.get("token_budget", 1))) for each in (settings, start)]
             return settings.get("policy") != start.get("policy"), abs(math.log(budgets[0] / budgets[1]))
 
-        close = [option[2] for option in expected if option[0] == overload and option[1] <= _AS_GOOD * scale]
+        # A session that misses the prefix cache has a far longer prompt than is priced here, and needs large steps.
+        enough = max(_AS_GOOD * scale, 1.0 if self._demand.think_s and self._demand.prefix_reuse else 0.0)
+        close = [option[2] for option in expected if option[0] == overload and option[1] <= enough]
         return min(close, key=distance, default=start)
 
     def response_s(self, replicas: int) -> float:

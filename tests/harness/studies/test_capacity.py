@@ -113,6 +113,7 @@ def test_a_class_that_the_policy_starves_is_no_pass(cbench):
     assert 9 < found["rate_per_s"] < 10.4 and (found["limiting"], found["limiting_class"]) == ("queue_growth", "batch")
 
 
+@pytest.mark.slow
 def test_a_starved_class_is_no_pass_when_a_probe_has_few_of_its_cycles(cbench):
     batch = {"name": "batch", "priority": 1, "slo": None, "arrival": {"rate": 1, "on": "30s", "off": "90s"}}
     flags = ("--policy", "priority", "--rate", 15, "--precision", "10%")

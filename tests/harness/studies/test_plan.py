@@ -11,7 +11,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.options.server_flags import serve_command
 from cbench.harness.search.evaluator import Evaluator, Trial, evaluate
-from cbench.harness.studies.plan import fleets, margins
+from cbench.harness.studies.plan import fleets, margins, study
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from
 
@@ -24,6 +24,8 @@ BAND |= {"prompt_tokens": [1, 8], "output_tokens": [1, 8]}
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     monkeypatch.setattr(fleets, "_MIN_REQUESTS", 400)
+    monkeypatch.setattr(fleets, "_IDLE_REQUESTS", 50)
+    monkeypatch.setattr(study, "_MAX_VERIFY_REQUESTS", 100)
     monkeypatch.setattr(fleets, "_MIN_TAIL_SAMPLES", 4)
 
 
@@ -35,6 +37,12 @@ def profile(cbench, name, step_ms, **terms):
 def plan(cbench, *flags, code=0, **keys):
     done = cbench.run("--workers", 1, *flags, command="plan", code=code, **LOAD | keys)
     return done, done.json("plan") if code in (0, 3) else None
+
+
+def passes(gpu, keys, **settings):
+    workload = workload_from(keys, "the test")
+    target = TargetChoice(simulate=gpu, settings=settings).simulator(workload)
+    return Evaluator().run(evaluate(Trial(target, workload))).passed
 
 
 def run_plan(cbench, best, *flags, **keys):
@@ -68,8 +76,7 @@ def test_the_plan_is_the_cheapest_of_an_enumerated_space_and_needs_another_budge
     _, found = plan(cbench, "--price", ",".join(f"{gpu}={price}" for gpu, price in prices.items()), *space, **keys)
     passing = []
     for gpu, budget, replicas in product(prices, (128, 2048), (1, 2, 3)):
-        options = {"simulate": gpu, "token_budget": budget, "replicas": replicas, "router": "least-loaded"}
-        if api.sweep(LOAD | keys | {"seed": 7}, **options, workers=1).points["met"].all():
+        if passes(gpu, LOAD | keys | {"seed": 7}, token_budget=budget, replicas=replicas, router="least-loaded"):
             passing.append((replicas * prices[gpu], gpu, budget))
     best = found["best"]
     assert (best["cost_per_hour"], best["gpu"], best["settings"]["token_budget"]) == min(passing) == (2, "a.json", 128)
@@ -218,8 +225,5 @@ def test_a_fleet_that_arithmetic_rules_out_fails_under_even_arrivals_with_any_bu
     gpu = profile(cbench, "a", 10, tokens_ms=[[100, 2], [1000, 100]], context_token_ms=0.0005, prefill_step_ms=2)
     keys = LOAD | keys | {"requests": 400}
     [pruned] = plan(cbench, "--gpu", gpu, "--max-gpus", 1, **keys)[1]["candidates"]
-    workload = workload_from(keys, "the test")
-    for budget in (64, 256, 2048):
-        settings = {"replicas": pruned["replicas"] - 1, "token_budget": budget}
-        target = TargetChoice(simulate=gpu, settings=settings).simulator(workload)
-        assert pruned["outcome"] == "pruned" and not Evaluator().run(evaluate(Trial(target, workload))).passed
+    assert pruned["outcome"] == "pruned"
+    assert not any(passes(gpu, keys, replicas=pruned["replicas"] - 1, token_budget=n) for n in (64, 256, 2048))

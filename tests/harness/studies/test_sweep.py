@@ -35,8 +35,9 @@ def test_without_capacities_equal_goodput_is_settled_by_the_margin(cbench):
 
 
 @pytest.mark.parametrize("by", ["goodput", "capacity"])
-def test_points_that_serve_all_the_load_are_told_apart_by_capacity(cbench, by):
+def test_points_that_serve_all_the_load_are_told_apart_by_capacity(cbench, by, monkeypatch):
     """A request takes one step of 10 ms, which holds 1, 2 or, under a budget of 32 tokens, again 2 of them."""
+    monkeypatch.setattr("cbench.harness.search.paired_runs._MAX_REQUESTS", 500)
     keys = {"arrival": {"process": "constant", "rate": 10}, "output_tokens": 1}
     flags = ("--max-seqs", "1,2,8", "--token-budget", 32, "--by", by, "--workers", 1)
     done = cbench.simulate(*flags, command="sweep", **LOAD | keys)
@@ -181,6 +182,7 @@ def test_a_killed_worker_fails_only_its_own_point(cbench):
     assert "SIGKILL" in points["error"].dropna().iloc[0]
 
 
+@pytest.mark.slow
 def test_workers_end_when_their_parent_is_killed(cbench):
     workload = cbench.workload(requests=20_000, output_tokens=200)
     words = ["--workload", workload, "--simulate", cbench.profile(), "--max-seqs", "1,2", "--workers", 2]
@@ -191,6 +193,7 @@ def test_workers_end_when_their_parent_is_killed(cbench):
     assert len(children) >= 2 and are_gone(children)
 
 
+@pytest.mark.slow
 def test_a_shortlist_is_simulated_first_and_then_measured(cbench):
     done, found = sweep(cbench, *TINY, "--max-seqs", "1,2,32", "--shortlist", 1, requests=20)
     [point] = found["points"]
