@@ -141,9 +141,7 @@ class PlanSearch:
         """Finds the fewest replicas that pass. It stops where another type undercuts it, or replicas gain nothing."""
         bracket, previous_scale, stable_failures = Bracket(fleet.replicas, _STRIDE, choices=branch.counts), math.inf, 0
         while (count := int(bracket.next() or 0)) and not (branch.tested and self._is_undercut(branch, count)):
-            is_untried = conditions.is_short and not (
-                bracket.high or branch.tuned
-            )  # no settings have shown their worth
+            is_untried = conditions.is_short and not (bracket.high or branch.tuned)  # no settings are proven yet
             tested = yield from self._test(branch.estimated(count) if is_untried else fleet.resized(count), conditions)
             if not tested.result.passed and not bracket.high:
                 stable_failures += not tested.result.verdict.is_growing
