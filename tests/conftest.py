@@ -15,7 +15,7 @@ os.environ.update(child_environment())  # processes that the tests start run thi
 # `make test` runs two lanes side by side. Tests that watch a clock go first, all in one lane. The others only compute,
 # so they have a lower priority, and each file of them goes to whichever lane is free.
 CLOCKED = ("engine/server", "harness/client", "harness/targets")
-CLOCKED += tuple(f"harness/studies/test_{name}" for name in ("calibrate", "endings", "sweep"))
+CLOCKED += tuple(f"harness/studies/test_{name}" for name in ("calibrate", "endings", "sweep.py::test_a_tie_on"))
 SERVERS = {"mock", "tiny_server"}  # fixtures
 IS_IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 if IS_IN_A_LANE:

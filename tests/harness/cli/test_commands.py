@@ -47,6 +47,7 @@ def test_a_flag_wins_over_the_workloads_engine_settings(cbench):
     assert (options["max_seqs"], options["max_wait"]) == (3, 2)
 
 
+@pytest.mark.slow
 def test_a_users_own_modules_do_not_break_a_run(cbench):
     for name in ("engine.py", "harness.py"):
         (cbench.home / name).write_text("raise SystemExit('the wrong module')")
