@@ -26,10 +26,6 @@ class Node:
         self.num_children = 0
 
     @property
-    def key(self) -> tuple["Node | None", bytes]:
-        return self.parent, bytes(self.text[:_BLOCK_BYTES])
-
-    @property
     def end(self) -> int:
         return self.start + len(self.blocks)
 
@@ -42,12 +38,14 @@ class Match(Struct, gc=False):
 
 
 class PrefixTree:
-    def __init__(self) -> None:
+    def __init__(self, max_chunk: int = 1) -> None:
+        """It matches and evicts whole chunks, which double in size along a sequence from one block to `max_chunk`."""
+        self._max_chunk = max_chunk
         self.root = Node(None, bytearray(), array("i"), holders=1)
         self.no_match = Match(self.root, 0)
         self.num_evictable = 0  # blocks
-        # By parent and first block. Kept in the nodes, it would form cycles, and hold a finished simulation's memory.
-        self._nodes: dict[tuple[Node | None, bytes], Node] = {}
+        # By parent and first chunk. Kept in the nodes, it would form cycles, and hold a finished simulation's memory.
+        self._nodes: dict[tuple[Node, bytes], Node] = {}
         # Nodes that nobody holds, least recently used first. A node comes before its parent, so the first is a leaf.
         self._evictable: OrderedDict[Node, None] = OrderedDict()
 
@@ -55,12 +53,12 @@ class PrefixTree:
         """`held` is a node that is known to be on the path."""
         node, text = held or self.root, memoryview(tokens).cast("B")
         position, limit = node.end * _BLOCK_BYTES, max_blocks * _BLOCK_BYTES
-        while position < limit and (child := self._nodes.get((node, bytes(text[position : position + _BLOCK_BYTES])))):
+        while position < limit and (child := self._nodes.get(self._key(node, text[position:]))):
             node, end = child, position + len(child.text)
             position += _common_bytes(child.text, text[position : min(end, limit)])
             if position < end:
                 break
-        return Match(node, position // _BLOCK_BYTES)
+        return Match(node, self.whole_chunks(position // _BLOCK_BYTES))
 
     def num_evictable_in(self, match: Match) -> int:
         node = match.node
@@ -87,7 +85,7 @@ class PrefixTree:
         text = memoryview(tokens)[start : start + len(blocks) * BLOCK_SIZE]
         if held.num_children or held.holders > 1 or held is self.root:
             node = Node(held, bytearray(text), blocks, holders=1)
-            self._nodes[node.key] = node
+            self._nodes[self._key(held, node.text)] = node
             held.num_children += 1
             return node
         held.text += text  # so a session stays one node, however many turns it has
@@ -110,30 +108,40 @@ class PrefixTree:
 
     def evict(self, count: int) -> Ids:
         """The least recently used blocks. A sequence loses its tail before the prefix that the tail depends on."""
-        self.num_evictable -= count
         evicted = self.root.blocks[:]  # none yet
-        while count:
+        while count > 0:
             node = next(iter(self._evictable))
             kept = len(node.blocks) - count
+            if kept > 0 and self._max_chunk > 1:
+                kept = self.whole_chunks(node.start + kept) - node.start
             if kept > 0:
                 evicted += node.blocks[kept:]
                 del node.blocks[kept:], node.text[kept * _BLOCK_BYTES :]
                 break
             evicted += node.blocks
-            count = -kept
+            count -= len(node.blocks)
             del self._evictable[node]
             if node.parent:
-                del self._nodes[node.key]
+                del self._nodes[self._key(node.parent, node.text)]
                 node.parent.num_children -= 1
+        self.num_evictable -= len(evicted)
         return evicted
+
+    def whole_chunks(self, num_blocks: int) -> int:
+        """How many of a sequence's first blocks make up whole chunks."""
+        size = self._max_chunk
+        return num_blocks // size * size if num_blocks >= size else 1 << num_blocks.bit_length() >> 1
+
+    def _key(self, parent: Node, text: bytearray | memoryview) -> tuple[Node, bytes]:
+        return parent, bytes(text[: _BLOCK_BYTES * min(parent.end or 1, self._max_chunk)])
 
     def _split(self, node: Node, num_blocks: int) -> Node:
         """Returns the new first part. The rest stays the node that its holders and the eviction order know."""
-        count = num_blocks - node.start
-        head = Node(node.parent, node.text[: count * _BLOCK_BYTES], node.blocks[:count], node.holders)
+        count, parent = num_blocks - node.start, node.parent or self.root
+        head = Node(parent, node.text[: count * _BLOCK_BYTES], node.blocks[:count], node.holders)
         del node.text[: count * _BLOCK_BYTES], node.blocks[:count]
         node.parent, node.start, head.num_children = head, num_blocks, 1
-        self._nodes[head.key], self._nodes[node.key] = head, node
+        self._nodes[self._key(parent, head.text)], self._nodes[self._key(head, node.text)] = head, node
         return head
 
 

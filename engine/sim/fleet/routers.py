@@ -11,6 +11,7 @@ from cbench.engine.core.request import Submit, token_ids
 
 _MAX_LOAD_FACTOR, _LOAD_SLACK = 1.25, 4  # how far above the least load the prefix router lets a replica go
 _MIN_MATCH = 0.25  # of the prompt; a shorter prefix, such as a system prompt, is not worth a longer queue
+_MAX_CHUNK = 16  # blocks; matches that differ by less tie, and the load decides
 _NO_BLOCK = array("i", [0])  # a router counts blocks, and does not know which ones a replica uses
 
 
@@ -54,11 +55,11 @@ class PrefixRouter(LeastLoadedRouter):
     def __init__(self, kv_blocks: int) -> None:
         super().__init__(kv_blocks)
         self._kv_blocks = kv_blocks
-        self._sent = defaultdict[int, PrefixTree](PrefixTree)  # by replica
+        self._sent = defaultdict[int, PrefixTree](lambda: PrefixTree(_MAX_CHUNK))  # by replica
 
     def choose(self, request: Submit, replicas: list[ReplicaSnapshot]) -> int:
         prompt, loads = token_ids(request.prompt), [replica.unfinished for replica in replicas]
-        num_blocks = len(prompt) // BLOCK_SIZE
+        num_blocks = self._sent[replicas[0].number].whole_chunks(len(prompt) // BLOCK_SIZE)
         if request.is_private:
             chosen = self._next_with_least(loads)
             sent = self._sent[replicas[chosen].number]
@@ -77,7 +78,7 @@ class PrefixRouter(LeastLoadedRouter):
             chosen = self._next_with_least(loads)
             sent, match = self._sent[replicas[chosen].number], matches[chosen]
             sent.release(sent.extend(sent.hold(match), prompt, _NO_BLOCK * (num_blocks - match.num_blocks)))
-        sent.evict(max(sent.num_evictable - self._kv_blocks, 0))
+        sent.evict(sent.num_evictable - self._kv_blocks)
         return chosen
 
 

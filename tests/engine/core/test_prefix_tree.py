@@ -49,3 +49,17 @@ def test_a_session_stays_one_node_beside_its_shared_prefix():
         for session in "ab":
             tree.release(add(tree, "system" + session * turn, new_blocks)[1])
     assert sorted(len(node.blocks) for node in nodes_of(tree)) == [6, 39, 39]
+
+
+def test_a_tree_of_chunks_matches_and_evicts_only_whole_ones():
+    tree, new_blocks = PrefixTree(max_chunk=4), count()
+    assert list(map(tree.whole_chunks, range(10))) == [0, 1, 2, 2, 4, 4, 4, 4, 8, 8]
+    tree.release(add(tree, "abcdefghijkl", new_blocks)[1])
+    num_hits, node = add(tree, "abcdefgX", new_blocks)
+    tree.release(node)
+    assert (num_hits, tree.num_evictable, sorted(tree.evict(1))) == (4, 16, [8, 9, 10, 11])
+    assert [tree.match(tokens_of(text), len(text)).num_blocks for text in ("abcdefghijkl", "abcdefgX", "abcX")] == [
+        8,
+        8,
+        2,
+    ]
