@@ -62,7 +62,9 @@ class Trial:
         return RunSpec(self.workload, schedule, self.options, self.out, self.label, self.study)
 
     def key(self) -> bytes:
-        """Equal for trials that have the same evaluation."""
+        """Equal for trials that have the same evaluation. No two runs on a real server do."""
+        if not self.target.simulated:
+            return bytes(self.out or Path())
         judging = self.steady_only, self.patience, self.ttft_factor, self.logs_steps, self.keeps_records
         described = msgspec.json.encode(self.target.config()), self.workload.model_dump_json()
         return blake2b(pickle.dumps((described, self.schedule, judging))).digest()
@@ -179,6 +181,7 @@ def run_trial(trial: Trial, progress: Progress) -> tuple[RequestMetrics, Summary
     if isinstance(target, Simulated):
         target.logs_steps = trial.logs_steps
         return simulate(target, spec, should_stop), None
+    target.prepare(spec.schedule)
     target.wait_until_idle()
     result = measure(target, spec, progress, should_stop)
     if result.was_interrupted:
