@@ -50,11 +50,12 @@ USERS = {
     "prompt_tokens": 1000,
     "output_tokens": {"dist": "uniform", "min": 800, "max": 1000},
 }
+TWENTY = "run --simulate h100 --model llama-3.1-8b --requests 20"
 README_PLAN = (
     "plan --input-len 1000 --output-len 150 --rate 40 --slo p99_ttft:2s,p95_tpot:50ms "
     "--model llama-3.3-70b --quantization fp8 --gpu h100,h200 --price h100=2.5,h200=3.5"
 )
-CASES = ("short", "agents", "users", "trace", "plan")
+CASES = ("short", "probed", "agents", "users", "trace", "plan")
 
 
 def commands(profile: Path, trace: Path | None) -> dict[str, Sequence[object]]:
@@ -63,7 +64,8 @@ def commands(profile: Path, trace: Path | None) -> dict[str, Sequence[object]]:
         return ["run", "--workload", path, "--simulate", profile, *flags]
 
     return {
-        "short": ["run", "--simulate", "h100", "--model", "llama-3.1-8b", "--requests", 20],
+        "short": [*TWENTY.split(), "--input-len", 100, "--output-len", 20, "--rate", 5],
+        "probed": TWENTY.split(),  # the default workload, whose rate and SLO take a probe
         "agents": run("agents", AGENTS, "--replicas", 4, "--router", "prefix"),
         "users": run("users", USERS, "--max-seqs", 512),
         **({"trace": ["run", "--workload", trace.resolve(), "--simulate", profile]} if trace else {}),

@@ -99,7 +99,7 @@ def run_decodes(
             context_tokens=group.num_computed_tokens,
             oldest_wait_s=last_s - oldest_since if oldest_since < math.inf else 0.0,
             kv_used_tokens=first.kv_used_tokens + new_blocks * BLOCK_SIZE,
-            evictions=min(evictions, new_blocks - decodes.blocks_after(count - 1)),
+            evictions=evictions and min(evictions, new_blocks - decodes.blocks_after(count - 1)),
         )
     if not policy.has_fixed_order:
         policy.on_scheduled(group.tenants, count)

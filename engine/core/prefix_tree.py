@@ -18,16 +18,13 @@ _BLOCK_BYTES = BLOCK_SIZE * array("i").itemsize
 class Node:
     """Whoever holds a node holds all of it, and all of its ancestors."""
 
-    __slots__ = ("blocks", "holders", "num_children", "parent", "start", "text")
+    __slots__ = ("blocks", "end", "holders", "num_children", "parent", "start", "text")
 
     def __init__(self, parent: "Node | None", text: bytearray, blocks: Ids, holders: int) -> None:
         self.parent, self.text, self.blocks, self.holders = parent, text, blocks, holders  # the text is its tokens
         self.start: int = parent.end if parent else 0  # the number of blocks before it
+        self.end: int = self.start + len(blocks)
         self.num_children = 0
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.blocks)
 
 
 class Match(Struct, gc=False):
@@ -50,15 +47,19 @@ class PrefixTree:
         self._evictable: OrderedDict[Node, None] = OrderedDict()
 
     def match(self, tokens: Ids, max_blocks: int, held: Node | None = None) -> Match:
-        """`held` is a node that is known to be on the path."""
-        node, text = held or self.root, memoryview(tokens).cast("B")
-        position, limit = node.end * _BLOCK_BYTES, max_blocks * _BLOCK_BYTES
-        while position < limit and (child := self._nodes.get(self._key(node, text[position:]))):
-            node, end = child, position + len(child.text)
-            position += _common_bytes(child.text, text[position : min(end, limit)])
-            if position < end:
+        """`max_blocks` ends a chunk. `held` is a node that is known to be on the path."""
+        node = held or self.root
+        depth = node.end
+        while depth == node.end < max_blocks and node.num_children:
+            text = memoryview(tokens)[depth * BLOCK_SIZE : max_blocks * BLOCK_SIZE].cast("B")
+            if (child := self._nodes.get(self._key(node, text))) is None:
                 break
-        return Match(node, self.whole_chunks(position // _BLOCK_BYTES))
+            node, wanted = child, text[: len(child.text)]
+            if node.text.startswith(wanted):
+                depth += len(wanted) // _BLOCK_BYTES
+            else:
+                depth = self.whole_chunks(depth + _common_blocks(node.text, wanted))
+        return Match(node, depth)
 
     def num_evictable_in(self, match: Match) -> int:
         node = match.node
@@ -90,6 +91,7 @@ class PrefixTree:
             return node
         held.text += text  # so a session stays one node, however many turns it has
         held.blocks += blocks
+        held.end += len(blocks)
         return held
 
     def release(self, node: Node) -> None:
@@ -117,6 +119,7 @@ class PrefixTree:
             if kept > 0:
                 evicted += node.blocks[kept:]
                 del node.blocks[kept:], node.text[kept * _BLOCK_BYTES :]
+                node.end = node.start + kept
                 break
             evicted += node.blocks
             count -= len(node.blocks)
@@ -156,10 +159,8 @@ def blocks_through(node: Node) -> Ids:
     return blocks
 
 
-def _common_bytes(cached: bytearray, wanted: memoryview) -> int:
-    """In whole blocks. The first block is known to match."""
-    if cached.startswith(wanted):
-        return len(wanted)
+def _common_blocks(cached: bytearray, wanted: memoryview) -> int:
+    """The first block is known to match, and some later one not to."""
     same, different = 1, len(wanted) // _BLOCK_BYTES
     while different - same > 1:
         middle = (same + different) // 2
@@ -167,4 +168,4 @@ def _common_bytes(cached: bytearray, wanted: memoryview) -> int:
             same = middle
         else:
             different = middle
-    return same * _BLOCK_BYTES
+    return same

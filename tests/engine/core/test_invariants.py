@@ -112,6 +112,6 @@ def test_checker_catches_a_planted_double_free(monkeypatch):
 
 
 def test_checker_catches_a_planted_false_match(monkeypatch):
-    monkeypatch.setattr(prefix_tree, "_common_bytes", lambda cached, wanted: len(wanted))
+    monkeypatch.setattr(prefix_tree, "_common_blocks", lambda cached, wanted: len(wanted) // 64)
     with pytest.raises(AssertionError, match=r"another sequence|other tokens|shared block"):
         run_request_mixes()
