@@ -38,7 +38,7 @@ class DecodeGroup:
         self._exits: list[_Member] = []  # a heap; one that left early is skipped when it reaches the top
 
     def join(self, request: Request) -> None:
-        """The request must have a block for the next step."""
+        """Like the members, it has its block for the next step only if that step's blocks have been allocated."""
         computed, growing = request.num_computed_tokens, None
         if request.num_allocated_tokens < request.max_total_tokens - 1:
             growing = self.growing[(request.num_allocated_tokens - computed) % BLOCK_SIZE]
@@ -57,8 +57,10 @@ class DecodeGroup:
             request.append_blocks(self._pool.take(self.num_blocks(request) - len(request.blocks)))
         del self.members[request]
         times = self.end_times[joined:]
-        request.tokens += _ZERO * len(times)
-        request.num_written_tokens = written = request.num_computed_tokens + len(times)
+        written = request.num_computed_tokens + len(times)
+        if times:
+            request.tokens += _ZERO * len(times)
+            request.num_written_tokens = written
         request.num_computed_tokens += self.num_steps - joined
         if written < request.num_computed_tokens:  # the step in flight brings it one more token
             self.last_plan.scheduled.append(ScheduledRequest(request.id, request.slot, written, 1, (), 1))

@@ -6,8 +6,7 @@ the step log come out exactly as they would step by step.
 
 import math
 from bisect import bisect_right
-from itertools import accumulate, chain
-from operator import sub
+from itertools import accumulate, pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,10 +40,17 @@ class DecodeSteps(Struct, gc=False):
         return len(self.end_times) - self.overlap
 
 
-def plan_decodes(scheduler: Scheduler) -> DecodePlan | None:
-    """The decode steps that would follow if no command arrived. A step in flight must have only the group."""
+def plan_decodes(scheduler: Scheduler, in_flight: Plan | None) -> DecodePlan | None:
+    """The decode steps that would follow if no command arrived. With overlap, one step must be in flight."""
     group = scheduler.group
-    if scheduler.ungrouped or group.has_blocks or not group.members or group.next_exit <= group.num_steps:
+    if (group.has_blocks and group.members) or group.next_exit <= group.num_steps:
+        return None
+    if scheduler.ungrouped:
+        if not _can_join_now(scheduler, in_flight):
+            return None
+        group.has_blocks = False
+        group.join(scheduler.ungrouped.pop())
+    elif not group.members or (in_flight and in_flight.scheduled):
         return None
     size = len(group.members)
     first = Step(sequences=size, decode_tokens=size, samples=size, context_tokens=group.num_computed_tokens + size)
@@ -65,6 +71,16 @@ def plan_decodes(scheduler: Scheduler) -> DecodePlan | None:
     return decodes if decodes.max_steps else None
 
 
+def _can_join_now(scheduler: Scheduler, in_flight: Plan | None) -> bool:
+    """Whether one request is outside the group, with its whole prompt scheduled, and its step will decide nothing."""
+    request = scheduler.ungrouped[0]
+    if len(scheduler.ungrouped) > 1 or scheduler.waiting.since or (in_flight and len(in_flight.scheduled) > 1):
+        return False
+    could_free_blocks = not (request.is_private or (request.prefix and not request.prefix.num_children))
+    is_ready = request.num_prefill_tokens == request.num_computed_tokens < request.watched_from
+    return is_ready and not (in_flight and could_free_blocks)
+
+
 def _stays_blocked(scheduler: Scheduler, last: Step) -> bool:
     """Whether what held up the queue in the last step lasts until a request finishes. Free blocks only get fewer."""
     policy = scheduler.policy
@@ -73,37 +89,32 @@ def _stays_blocked(scheduler: Scheduler, last: Step) -> bool:
     return last.blocked_by == "group" or (last.blocked_by == "slot" and not policy.drops_late_requests)
 
 
-def run_decodes(
-    scheduler: Scheduler, decodes: DecodePlan, in_flight: Plan | None, now: float, end_times: list[float]
-) -> DecodeSteps:
-    """Schedule one step and finish one for each of `end_times`.
+def run_decodes(scheduler: Scheduler, decodes: DecodePlan, now: float, end_times: list[float]) -> DecodeSteps:
+    """Schedule one step for each of `end_times`.
 
-    With overlap, the first to finish is the plan in flight, which is then changed into the last step scheduled.
+    With overlap, the first of those is the end of the step that was in flight, which the scheduler has been told of.
+    The last step scheduled is then in flight, as the group's `last_plan`.
     """
     count, first, policy, group = len(end_times), decodes.first, scheduler.policy, scheduler.group
-    pool, oldest_since, start_s = scheduler.cache.device, scheduler.waiting.oldest_since(), now
-    steps = DecodeSteps(decodes, end_times, in_flight is not None, oldest_since, pool.num_empty)
+    pool, oldest_since, overlap = scheduler.cache.device, scheduler.waiting.oldest_since(), scheduler.limits.depth > 1
+    steps = DecodeSteps(decodes, end_times, overlap, oldest_since, pool.num_empty)
     scheduler.record_state(first, now)
-    new_blocks = decodes.blocks_after(count)
+    new_blocks, last_s = decodes.blocks_after(count), end_times[-2] if count > 1 else now
     pool.reserve(new_blocks)
     evictions, pool.evictions = pool.evictions, 0
-    group.advance(count, in_flight or group.last_plan)
-    group.end_times.fromlist(end_times)
-    if in_flight is not None:
-        finished, last_s = in_flight.step, end_times[-2] if count > 1 else now
-        start_s = finished.start_s = max(finished.start_s, scheduler.last_step_end)
-        finished.duration_s = end_times[0] - start_s
-        in_flight.step = replace(
-            first,
-            start_s=last_s,
-            context_tokens=group.num_computed_tokens,
-            oldest_wait_s=last_s - oldest_since if oldest_since < math.inf else 0.0,
-            kv_used_tokens=first.kv_used_tokens + new_blocks * BLOCK_SIZE,
-            evictions=evictions and min(evictions, new_blocks - decodes.blocks_after(count - 1)),
-        )
+    last = replace(
+        first,
+        start_s=last_s,
+        context_tokens=first.context_tokens + (count - 1) * first.sequences,
+        oldest_wait_s=last_s - oldest_since if oldest_since < math.inf else 0.0,
+        kv_used_tokens=first.kv_used_tokens + new_blocks * BLOCK_SIZE,
+        evictions=evictions and min(evictions, new_blocks - decodes.blocks_after(count - 1)),
+    )
+    group.advance(count, Plan(step=last))
+    group.end_times.fromlist(end_times[overlap:])
     if not policy.has_fixed_order:
         policy.on_scheduled(group.tenants, count)
-    if policy.drops_late_requests:
-        policy.on_steps(map(sub, end_times, chain([start_s], end_times)))
+    if policy.drops_late_requests and steps.count:
+        policy.on_steps(end - start for start, end in pairwise(end_times if overlap else [now, *end_times]))
     scheduler.last_step_end = end_times[-1]
     return steps

@@ -70,7 +70,7 @@ class Replica:
             self._expect(clock.now, _STARTS)
             return
         clock.now, commands, self._inbox = time, self._inbox, []
-        if not (commands or self._scheduler.ungrouped) and (decodes := self._plan_decodes()):
+        if not commands and (decodes := self._plan_decodes()):
             if self._is_alone:
                 due = self._client.next_due()
                 self._run_decodes(decodes, due)
@@ -132,8 +132,9 @@ class Replica:
 
     def _plan_decodes(self) -> DecodePlan | None:
         in_flight = self._engine.in_flight
-        is_plain = not in_flight[0][0].scheduled if in_flight else self._executor.limits.depth == 1
-        return plan_decodes(self._scheduler) if is_plain else None
+        if in_flight:
+            return plan_decodes(self._scheduler, in_flight[0][0])
+        return plan_decodes(self._scheduler, None) if self._executor.limits.depth == 1 else None
 
     def _end_of_sleep(self, decodes: DecodePlan) -> float:
         return min(self._executor.earliest_end(decodes.first, decodes.max_steps), decodes.until)
@@ -145,12 +146,16 @@ class Replica:
 
     def _run_decodes(self, decodes: DecodePlan, until: float) -> None:
         """Do what the engine's step would do for each of the steps that is scheduled before `until`."""
-        now, in_flight, plan = self._clock.now, self._engine.in_flight, None
+        now, in_flight, scheduler = self._clock.now, self._engine.in_flight, self._scheduler
         end_times = self._executor.run_decodes(decodes.first, decodes.max_steps, min(until, decodes.until))
         if not end_times:
             return
         if in_flight:
-            plan, (_, sampled) = in_flight[0]
-            in_flight[0] = plan, (self._executor.device_free_s, sampled)
-            self._log.append(plan.step, self.number)
-        self._log.extend(run_decodes(self._scheduler, decodes, plan, now, end_times), self.number)
+            plan, (_, sampled) = in_flight.pop()
+            self._log.append(scheduler.update_from_output(plan, sampled, end_times[0]), self.number)
+            if scheduler.outputs:
+                self._client.receive(scheduler.take_outputs(), end_times[0])
+        steps = run_decodes(scheduler, decodes, now, end_times)
+        self._log.extend(steps, self.number)
+        if steps.overlap:
+            in_flight.append((scheduler.group.last_plan, (self._executor.device_free_s, [0] * decodes.first.samples)))
