@@ -222,7 +222,7 @@ class PlanSearch:
 
     def _test(self, fleet: Fleet, conditions: Conditions) -> Search[Tested]:
         result = yield from self.simulator.test(fleet, conditions)
-        case = f", at {percent(conditions.load)} of the load" if conditions.load != 1 else ""
+        case = f", in a short run at {percent(conditions.load)} of the load" if conditions.load != 1 else ""
         if not conditions.is_short:
             case = f", on fresh seed {conditions.replication}" if conditions.replication else ", in a whole run"
         if (line := f"{fleet}{case}: {result.outcome}") not in self._logged:

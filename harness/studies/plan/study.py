@@ -76,7 +76,11 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
         progress.log(f"Searching {pluralize(len(types), 'type')} of replica, in simulation.")
         with Workers(target.workers, target.ray) as workers:
             folder, evaluator = new_folder(options.out, f"{workload.name}-plan"), Evaluator(workers)
-            winner = evaluator.run(search.run())
+            try:
+                winner = evaluator.run(search.run())
+            except KeyboardInterrupt:
+                progress.log("Stopped before any fleet was confirmed, so there is no plan to save.")
+                raise
             result = PlanResult(
                 name=workload.name,
                 status="interrupted" if winner else "complete",

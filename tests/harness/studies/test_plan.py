@@ -136,6 +136,15 @@ def test_a_plan_that_is_stopped_before_its_margins_is_kept(cbench, monkeypatch):
     assert kept.best["command"].startswith("cbench serve --model tiny") and "--random-weights" in kept.best["command"]
 
 
+def test_a_plan_that_is_stopped_in_its_search_says_that_nothing_was_saved(cbench, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("cbench.harness.studies.plan.search.PlanSearch._confirm", interrupt)
+    done = cbench.run("--gpu", profile(cbench, "slow", 100), "--workers", 1, command="plan", code=130, **LOAD)
+    assert "no plan to save" in done.err and not any(done.folder.iterdir())
+
+
 def test_a_named_gpu_gets_a_tp_that_fits_a_command_and_a_check_on_a_real_server(cbench, mock):
     keys = {"arrival": {"rate": 30}, "prompt_tokens": 64, "output_tokens": 4, "slo": {"ttft": "1s"}}
     done, found = plan(
