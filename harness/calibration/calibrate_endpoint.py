@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
@@ -14,6 +13,7 @@ from cbench.harness.arrays import Floats, Ints
 from cbench.harness.calibration.latency_fit import Load, fit_latencies, load_of
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import seconds
+from cbench.harness.results.run import batch_steps
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.bursts import BurstResult, burst, run_burst
 from cbench.harness.targets.simulated import Simulated
@@ -169,9 +169,9 @@ class _Prober:
 
 def steps_of(result: BurstResult) -> list[Step]:
     steps = []
-    for batch in result.batches:
-        columns = pa.ipc.open_stream(batch.step_table).read_all().to_pydict() if batch.step_table else batch.steps
-        steps += [Step(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+    for part in (part for batch in result.batches for part in batch_steps(batch)):
+        rows = zip(*(part[name].tolist() for name in part.names), strict=True)
+        steps += [Step(**dict(zip(part.names, row, strict=True))) for row in rows]
     return steps
 
 
