@@ -16,7 +16,7 @@ from benchmarks.common import print_table
 from benchmarks.gpu_fit.bands import METRICS, Prediction, group_errors, within_band
 from benchmarks.gpu_fit.fit import Fit, as_constants, mix_at_measured_tpot
 from benchmarks.gpu_fit.measurements import Point, read_points
-from benchmarks.gpu_fit.step_mix import run_point, step_column
+from benchmarks.gpu_fit.step_mix import run_point
 from cbench.engine.sim.cost.constants import Constants, fitted_constants
 from cbench.engine.sim.machine import gpu_machine
 
@@ -65,7 +65,7 @@ def simulate(point: Point, constants: Constants) -> Prediction | None:
         return None
     load, steps = ran
     tpot_ms, ttft_ms = float(np.nan_to_num(load.tpot_ms).mean()), float(load.ttft_ms.mean())
-    return Prediction(point, tpot_ms, ttft_ms, int(step_column(steps, "running").max()))
+    return Prediction(point, tpot_ms, ttft_ms, int(steps["running"].max()))
 
 
 def print_errors(predictions: Sequence[Prediction]) -> None:

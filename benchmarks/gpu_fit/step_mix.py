@@ -8,8 +8,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from benchmarks.gpu_fit.measurements import Point
 from cbench.engine.core.outputs import Step
@@ -18,6 +16,8 @@ from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.machine import Machine
 from cbench.harness.arrays import Floats
 from cbench.harness.calibration.latency_fit import Load, load_of
+from cbench.harness.results.columns import Columns, concatenate
+from cbench.harness.results.run import batch_steps
 from cbench.harness.targets.bursts import burst, run_burst
 from cbench.harness.targets.simulated import Simulated
 
@@ -30,19 +30,14 @@ class StepMix:
     weights: Floats  # each row's weight in the mean TPOT, and in the mean TTFT
 
 
-def run_point(point: Point, machine: Machine) -> tuple[Load, pa.Table] | None:
+def run_point(point: Point, machine: Machine) -> tuple[Load, Columns] | None:
     """Its requests and steps, from the target that `cbench run --simulate` uses. None if a request is refused."""
     schedule = burst(point.prompts, point.outputs, point.arrivals, point.concurrency)
     result = run_burst(Simulated(machine), schedule, math.inf)
     if any(record.outcome != "ok" for record in result.records):
         return None
-    tables = [pa.ipc.open_stream(batch.step_table).read_all() for batch in result.batches if batch.step_table]
-    return load_of(result.records, point.concurrency), pa.concat_tables(tables)
-
-
-def step_column(steps: pa.Table, name: str) -> Floats:
-    cells = steps[name]
-    return np.asarray(pc.run_end_decode(cells) if pa.types.is_run_end_encoded(cells.type) else cells, float)
+    parts = [part for batch in result.batches for part in batch_steps(batch)]
+    return load_of(result.records, point.concurrency), concatenate(parts)
 
 
 def record_mix(point: Point, machine: Machine) -> StepMix | None:
@@ -50,7 +45,7 @@ def record_mix(point: Point, machine: Machine) -> StepMix | None:
     if ran is None:
         return None
     (load, steps), profile = ran, machine.profile
-    starts, durations = step_column(steps, "start_s"), step_column(steps, "duration_s")
+    starts, durations = steps["start_s"], steps["duration_s"]
     edges = np.maximum.accumulate(np.column_stack([starts, starts + durations]).ravel())
     delays = np.array([profile.delay_s(prompt) for prompt in load.prompts.tolist()])
     # A time becomes the number of steps that had run by then, with a fraction for the one in progress.
@@ -62,7 +57,7 @@ def record_mix(point: Point, machine: Machine) -> StepMix | None:
     tpot = _steps_before(last, per_token, count) - _steps_before(first, per_token, count)
     ttft = _steps_before(first, np.ones(len(first)), count) - _steps_before(sent, np.ones(len(sent)), count)
     weights = np.maximum(np.column_stack([tpot, ttft]), 0) / len(sent)
-    return _merge_alike(np.column_stack([step_column(steps, name) for name in _COUNTS]), weights)
+    return _merge_alike(np.column_stack([steps[name].astype(float) for name in _COUNTS]), weights)
 
 
 def _steps_before(positions: Floats, weights: Floats, count: int) -> Floats:
