@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from cbench.engine.core.footprint import CacheSpec
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.terms import TERMS, context_tokens, is_outside_graph
 
@@ -45,6 +46,7 @@ class Source(_Strict):
     max_context: int | None = Field(None, ge=2)
     kv_tokens: int | None = Field(None, ge=16, le=1 << 26)
     kv_token_bytes: int = Field(0, ge=0)
+    cache: list[CacheSpec] = []  # what the layers store on one GPU. Without it, every layer keeps every token
     options: dict[str, bool | int | str] = {}  # the server's engine options, which are the simulation's defaults
     held_out_error: dict[str, float] = {}
     error_band: ErrorBand | None = None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from cbench.engine.core.config import DEFAULT_MODEL
+from cbench.engine.core.footprint import CacheSpec
 from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape
 
 
@@ -70,6 +71,12 @@ class Architecture:
         mlp_width = (self.layers - experts.layers) * self.intermediate + experts.layers * experts.shared_intermediate
         routers = experts.layers * experts.count * self.hidden
         return self.layers * self._attention_parameters(tp) + self.mlp_matrices * self.hidden * mlp_width / tp + routers
+
+    def cache_specs(self, tp: int, kv_bytes: int) -> list[CacheSpec]:
+        """What the layers store on one of `tp` GPUs, with so many bytes for a value."""
+        size = self.kv_values_per_layer(tp) * kv_bytes
+        specs = [CacheSpec(self.layers - self.window_layers, size), CacheSpec(self.window_layers, size, self.window)]
+        return [spec for spec in specs if spec.layers]
 
     def kv_values_per_layer(self, tp: int) -> int:
         """What one token keeps on one GPU. KV heads are replicated when there are fewer of them than GPUs."""
