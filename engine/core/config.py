@@ -151,6 +151,9 @@ class DeploymentConfig(_Config):
     kv_dtype: Annotated[Literal["auto", "fp8"], Alias("--kv-cache-dtype")] = Field(
         "auto", description="The simulated KV cache's format; auto is 16 bits."
     )
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="The share of a GPU's memory that the server takes. Default: the runtime's."
+    )
     runtime: Literal["cbench", "vllm", "sglang", "trtllm"] = Field(
         "cbench", description="The server whose costs, overheads and default settings are simulated."
     )

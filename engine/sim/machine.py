@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, EngineOptions, Limits, PreemptionCosts
 from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
+from cbench.engine.core.footprint import token_bytes
 from cbench.engine.core.outputs import Step
 from cbench.engine.core.wording import flag
 from cbench.engine.sim.cost.constants import Constants, fitted_constants
@@ -32,6 +33,8 @@ class Machine:
     options: EngineOptions  # with the simulated server's defaults filled in
     profile: Profile
     limits: Limits
+    refusals: tuple[str, ...] = ()  # why the real server would not start, a line for each reason
+    doubts: tuple[str, ...] = ()  # why it might not
 
     @property
     def layout(self) -> Layout:
@@ -74,7 +77,8 @@ def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants) -> Machi
         max_context=model.max_context,
         kv_tokens=options.kv_tokens or deployment.default_kv_tokens(),
         error_band=find_band(deployment, held_out_errors().groups, _unmeasured_options(options)),
-        kv_token_bytes=deployment.kv_layer_bytes * model.layers * deployment.layout.replica_gpus,
+        kv_token_bytes=round(token_bytes(deployment.cache) * deployment.layout.replica_gpus),
+        cache=deployment.cache,
     )
     if options.eager:  # without graphs and overlap, the host launches every kernel of every step
         profile = profile.model_copy(update={"host_ms": profile.host_ms + profile.launch_ms, "launch_ms": 0})
@@ -101,7 +105,17 @@ def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:
     kv_bytes = 1 if options.kv_dtype == "fp8" else 2
     token_budget, max_seqs = options.step_limits(gpu=True)
     layout = Layout.of(options)
-    deployment = Deployment(gpu, model, options.runtime, layout, quantization, kv_bytes, token_budget, max_seqs)
+    deployment = Deployment(
+        gpu,
+        model,
+        options.runtime,
+        layout,
+        quantization,
+        kv_bytes,
+        token_budget,
+        max_seqs,
+        options.gpu_memory_utilization,
+    )
     check_fit(deployment, options.model, options.kv_tokens)
     return deployment
 
@@ -131,7 +145,7 @@ def profile_machine(profile: Profile, options: EngineOptions, name: str) -> Mach
         raise OptionError(f"{name}: source.options.{first['loc'][0]}: {first['msg']}") from error
 
 
-def with_defaults(options: EngineOptions, defaults: Mapping[str, bool | int | str]) -> EngineOptions:
+def with_defaults(options: EngineOptions, defaults: Mapping[str, bool | int | float | str]) -> EngineOptions:
     return EngineOptions.model_validate({**defaults, **options.model_dump(exclude_unset=True, exclude_none=True)})
 
 

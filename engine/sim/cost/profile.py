@@ -47,7 +47,7 @@ class Source(_Strict):
     kv_tokens: int | None = Field(None, ge=16, le=1 << 26)
     kv_token_bytes: int = Field(0, ge=0)
     cache: list[CacheSpec] = []  # what the layers store on one GPU. Without it, every layer keeps every token
-    options: dict[str, bool | int | str] = {}  # the server's engine options, which are the simulation's defaults
+    options: dict[str, bool | int | float | str] = {}  # the server's engine options: the simulation's defaults
     held_out_error: dict[str, float] = {}
     error_band: ErrorBand | None = None
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.errors import DoesNotFit
+from cbench.engine.core.footprint import CacheSpec, token_bytes
 from cbench.engine.sim.model.hardware import GPU
 from cbench.engine.sim.model.layout import Layout
 from cbench.engine.sim.model.models import Architecture
@@ -30,6 +31,7 @@ class Deployment:
     kv_bytes: int  # for each value
     token_budget: int
     max_seqs: int
+    memory_share: float | None = None
 
     @property
     def tp(self) -> int:
@@ -52,10 +54,15 @@ class Deployment:
         """For one token, in one layer, on each GPU."""
         return self.model.kv_values_per_layer(self.tp) * self.kv_bytes
 
+    @property
+    def cache(self) -> list[CacheSpec]:
+        """What the layers store on each GPU."""
+        return self.model.cache_specs(self.tp, self.kv_bytes)
+
     def default_kv_tokens(self) -> int:
         """What the runtime gives the cache when it starts."""
         runtime = RUNTIMES[self.runtime]
-        return self._kv_tokens_in(runtime.kv_share * self._free_bytes(runtime.memory_share))
+        return self._kv_tokens_in(runtime.kv_share * self._free_bytes(self.memory_share or runtime.memory_share))
 
     def max_kv_tokens(self) -> int:
         """With all of the GPU's memory."""
@@ -71,14 +78,8 @@ class Deployment:
         return memory_share * self.gpu.memory_mib * 2**20 - self.weight_bytes - reserved
 
     def _kv_tokens_in(self, free_bytes: float) -> int:
-        """Sliding-window layers never hold more than a window for each running sequence."""
-        model, layer_tokens = self.model, max(free_bytes, 0) / self.kv_layer_bytes
-        tokens = layer_tokens / model.layers
-        windows = self.max_seqs * (model.window + BLOCK_SIZE) + self.token_budget
-        if model.window_layers and tokens > windows:
-            full_layers = model.layers - model.window_layers
-            left = layer_tokens - windows * model.window_layers
-            tokens = left / full_layers if full_layers else self.max_seqs * model.max_context
+        """As if every attention layer kept them."""
+        tokens = max(free_bytes, 0) / token_bytes(self.cache)
         return int(min(tokens, MAX_KV_TOKENS)) // BLOCK_SIZE * BLOCK_SIZE
 
 
