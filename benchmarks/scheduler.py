@@ -4,7 +4,8 @@ import statistics
 import time
 
 from benchmarks.common import print_machine, print_table
-from cbench.engine.core.config import EngineOptions, Limits
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.policies import POLICIES
 from cbench.engine.core.request import Submit
 from cbench.engine.core.scheduler import Scheduler

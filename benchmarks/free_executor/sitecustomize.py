@@ -27,15 +27,15 @@ class FreeExecutor:
         return tokens
 
 
-def start(config_module: str, options: Any, checkpoint: Any, **_: object) -> SimpleNamespace:
-    config, shape = import_module(config_module), checkpoint.shape
-    kv_blocks = config.blocks_for(options.kv_tokens or 1 << 20)
-    limits = config.Limits(*options.step_limits(gpu=True), shape.max_context, kv_blocks)
+def start(limits_module: str, options: Any, checkpoint: Any, **_: object) -> SimpleNamespace:
+    module, shape = import_module(limits_module), checkpoint.shape
+    kv_blocks = (options.kv_tokens or 1 << 20) // module.BLOCK_SIZE
+    limits = module.Limits(*options.step_limits(gpu=True), shape.max_context, kv_blocks)
     info = {"device": "none", "gpu": None, "gpu_uuid": None, "dtype": "none", "fallback": None}
     return SimpleNamespace(executor=FreeExecutor(limits, shape.vocab), info=info)
 
 
 # The second layout, like `plan.entries` above, is that of release 0.1.0, the benchmark's baseline.
-for package, config_name in (("cbench.engine", "config"), ("engine", "options")):
+for package, module_name in (("cbench.engine", "limits"), ("engine", "options")):
     startup = sys.modules[f"{package}.runtime.startup"] = ModuleType("startup")
-    vars(startup).update(start=partial(start, f"{package}.core.{config_name}"), FastPathFailed=RuntimeError)
+    vars(startup).update(start=partial(start, f"{package}.core.{module_name}"), FastPathFailed=RuntimeError)

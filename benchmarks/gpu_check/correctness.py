@@ -9,8 +9,9 @@ from torch import Tensor
 from benchmarks.contestants import Case, OfflinePort
 from benchmarks.gpu_check.device import Device
 from benchmarks.gpu_check.rows import Row, error_within, expect
-from cbench.engine.core.config import BLOCK_SIZE, Limits
+from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.engine_core import make_scheduler, run_loop
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import BlockCopy, Plan
 from cbench.engine.core.request import Command, SamplingParams, Submit
 from cbench.engine.runtime import sampler

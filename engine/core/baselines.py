@@ -2,7 +2,8 @@
 
 from array import array
 
-from cbench.engine.core.config import EngineOptions, Limits, blocks_for
+from cbench.engine.core.config import EngineOptions, blocks_for
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import PADDING, Blocker, Plan, ScheduledRequest, Step, TokenOutput
 from cbench.engine.core.policies import SchedulingPolicy
 from cbench.engine.core.request import Cancel, Reason, Request

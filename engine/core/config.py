@@ -1,4 +1,4 @@
-"""The engine's options, and the limits that they resolve to on a device."""
+"""The engine's options."""
 
 import re
 from collections.abc import Iterable
@@ -189,37 +189,3 @@ DEPLOYMENT_OPTIONS, FLEET_OPTIONS = tuple(DeploymentConfig.model_fields), tuple(
 PRICED_OPTIONS = (*options_with(Trait.PRICED), *DEPLOYMENT_OPTIONS)
 STORED_OPTIONS = (*options_with(Trait.STORED), *DEPLOYMENT_OPTIONS)
 TIME_OPTIONS = options_with(Trait.TIME)
-
-
-@dataclass(frozen=True)
-class PreemptionCosts:
-    """What `--on-full auto` weighs. A swap's times cover the swap-out and the swap-in."""
-
-    swap_s: float = 0.0
-    swap_token_s: float = 0.0
-    recompute_token_s: float = 0.0
-
-    def favour_swap(self, tokens: int) -> bool:
-        return self.swap_s + tokens * self.swap_token_s < tokens * self.recompute_token_s
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What an executor can hold. This is all that the scheduler knows of the device."""
-
-    token_budget: int
-    max_seqs: int
-    max_context: int
-    kv_blocks: int
-    swap_blocks: int = 0
-    block_bytes: int = 0
-    depth: int = 1  # steps in flight: with 2, the host plans while the device runs
-    costs: PreemptionCosts = PreemptionCosts()
-
-    @property
-    def kv_tokens(self) -> int:
-        return self.kv_blocks * BLOCK_SIZE
-
-    @property
-    def max_request_tokens(self) -> int:
-        return min(self.max_context, self.kv_tokens)

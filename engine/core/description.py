@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
+from cbench.engine.core.limits import Limits
 
 OptionValue = bool | int | float | str | dict[str, float] | None
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Generic, Protocol, TypeVar
 
 from cbench.engine.core.baselines import SCHEDULERS
-from cbench.engine.core.config import EngineOptions, Limits
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Output, Plan, Step
 from cbench.engine.core.policies import SchedulingPolicy
 from cbench.engine.core.request import Command, Submit

@@ -2,7 +2,8 @@
 
 from array import array
 
-from cbench.engine.core.config import BLOCK_SIZE, Limits, blocks_for
+from cbench.engine.core.config import BLOCK_SIZE, blocks_for
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import BlockCopy, BlockTableWrite, Plan
 from cbench.engine.core.prefix_tree import Ids, Match, PrefixTree, blocks_through
 from cbench.engine.core.request import Request

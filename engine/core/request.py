@@ -10,7 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.prefix_tree import Ids, Node
 
 # All but the first three mean that the engine rejected the request.

@@ -7,9 +7,10 @@ from itertools import count, takewhile
 from operator import itemgetter
 
 from cbench.engine.core import prompt_lookup
-from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
 from cbench.engine.core.decode_group import DecodeGroup
 from cbench.engine.core.kv_cache import KVCacheManager
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Blocker, Finished, Output, Plan, ScheduledRequest, Step, TokenOutput
 from cbench.engine.core.policies import OVERDUE, POLICIES, RequestView, SchedulingPolicy, WaitingQueue
 from cbench.engine.core.prefix_tree import Match
@@ -260,8 +261,8 @@ class Scheduler:
 
     def _preempt(self, request: Request, now: float) -> None:
         self._stop_running(request)
-        on_full = self.options.on_full
-        swap = on_full == "swap" or (on_full == "auto" and self.limits.costs.favour_swap(request.num_computed_tokens))
+        on_full, limits, tokens = self.options.on_full, self.limits, request.num_computed_tokens
+        swap = on_full == "swap" or (on_full == "auto" and limits.costs.favour_swap(tokens, limits.held_tokens(tokens)))
         self.cache.preempt(request, self.plan, swap=swap)
         self._free_slot(request)
         request.record_preemption(now)

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from cbench.engine.core.config import Limits
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Plan
 from cbench.engine.runtime.batch import ForwardBatch, build_batch
 from cbench.engine.runtime.state import DeviceState

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cbench.engine.core.config import Limits
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import PADDING, ScheduledRequest
 from cbench.engine.runtime.batch import ForwardBatch, build_batch
 from cbench.engine.runtime.kernels import ops

@@ -3,8 +3,9 @@
 import psutil
 import torch
 
-from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits, blocks_for
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, blocks_for
 from cbench.engine.core.errors import OptionError
+from cbench.engine.core.limits import Limits
 from cbench.engine.runtime.cgroup import cgroup_limit
 from cbench.engine.runtime.executor import ModelExecutor
 from cbench.engine.runtime.trials import largest_plan

@@ -10,8 +10,9 @@ from typing import Literal
 import torch
 
 from cbench.engine.checkpoint import Checkpoint
-from cbench.engine.core.config import EngineOptions, Limits
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.limits import Limits
 from cbench.engine.runtime import memory, trials
 from cbench.engine.runtime.cpu.build import BuildError, load_library, supported_isas
 from cbench.engine.runtime.cpu.fallback import can_pack, packed_linear

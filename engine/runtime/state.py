@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cbench.engine.core.config import BLOCK_SIZE, Limits, blocks_for
+from cbench.engine.core.config import BLOCK_SIZE, blocks_for
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import BlockCopy, BlockTableWrite, Plan
 from cbench.engine.core.shape import ModelShape
 

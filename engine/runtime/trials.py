@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from cbench.engine.core.config import BLOCK_SIZE, Limits, PreemptionCosts, blocks_for
+from cbench.engine.core.config import BLOCK_SIZE, blocks_for
 from cbench.engine.core.errors import EngineError
+from cbench.engine.core.limits import Limits, PreemptionCosts
 from cbench.engine.core.outputs import PADDING, BlockCopy, BlockTableWrite, Plan, ScheduledRequest
 from cbench.engine.core.request import SamplingParams
 from cbench.engine.runtime.batch import build_batch

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from cbench.engine.checkpoint import Checkpoint
-from cbench.engine.core.config import Limits
 from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Output, Step
 
 Message = TypeVar("Message")

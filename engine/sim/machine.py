@@ -6,10 +6,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, EngineOptions, Limits, PreemptionCosts
+from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, EngineOptions
 from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.footprint import token_bytes
+from cbench.engine.core.limits import Limits, PreemptionCosts
 from cbench.engine.core.outputs import Step
 from cbench.engine.core.wording import flag
 from cbench.engine.sim.cost.constants import Constants, fitted_constants

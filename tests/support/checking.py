@@ -4,8 +4,9 @@ import math
 import zlib
 from collections import Counter, defaultdict, deque
 
-from cbench.engine.core.config import BLOCK_SIZE, EngineOptions, Limits
+from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
 from cbench.engine.core.engine_core import make_scheduler, run_loop
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import PADDING, Finished
 from cbench.engine.core.request import Cancel, Submit
 

@@ -19,8 +19,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from cbench.engine.checkpoint import Checkpoint
-from cbench.engine.core.config import Limits
 from cbench.engine.core.errors import EngineError
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.runtime import graphs, weights
 from cbench.engine.runtime.batch import build_batch

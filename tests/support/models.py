@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from cbench.engine.checkpoint import Checkpoint
-from cbench.engine.core.config import EngineOptions, Limits, PreemptionCosts
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.engine_core import make_scheduler
+from cbench.engine.core.limits import Limits, PreemptionCosts
 from cbench.engine.runtime.cpu.build import load_library, supported_isas
 from cbench.engine.runtime.cpu.runner import CompiledRunner, WeightPacker
 from cbench.engine.runtime.executor import ModelExecutor

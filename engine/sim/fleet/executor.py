@@ -6,7 +6,7 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import TypeAlias
 
-from cbench.engine.core.config import Limits
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Plan, ScheduledRequest, Step
 from cbench.engine.sim.cost.profile import Profile
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cbench.engine.core import prefix_tree
-from cbench.engine.core.config import PreemptionCosts
 from cbench.engine.core.kv_cache import KVCacheManager
+from cbench.engine.core.limits import PreemptionCosts
 from cbench.engine.core.policies import POLICIES
 from cbench.engine.core.request import Cancel, SamplingParams, Submit
 from tests.support.checking import VOCAB, run_checked

@@ -1,6 +1,7 @@
 from collections import Counter
 
-from cbench.engine.core.config import EngineOptions, Limits
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.request import Submit
 from cbench.engine.core.scheduler import Scheduler
 
