@@ -18,7 +18,8 @@ from cbench.engine.sim.cost.error_bands import find_band, held_out_errors
 from cbench.engine.sim.cost.profile import Profile, Source
 from cbench.engine.sim.cost.roofline import estimate_profile
 from cbench.engine.sim.files import read_simulated
-from cbench.engine.sim.model.deployment import WEIGHT_BYTES, Deployment, check_fit
+from cbench.engine.sim.model.deployment import Deployment, check_fit
+from cbench.engine.sim.model.formats import WEIGHT_BYTES
 from cbench.engine.sim.model.hardware import GPU, GPUS
 from cbench.engine.sim.model.hf_config import find_architecture
 from cbench.engine.sim.model.layout import Layout
@@ -108,7 +109,7 @@ def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:
     layout = Layout.of(options)
     deployment = Deployment(
         gpu,
-        model,
+        model.quantized(quantization),
         options.runtime,
         layout,
         quantization,
@@ -136,7 +137,7 @@ def profile_machine(profile: Profile, options: EngineOptions, name: str) -> Mach
         if source.model:
             raise OptionError(f"{name} describes {source.model}; leave out --model, or calibrate {options.model}")
         model = find_architecture(options.model)
-        kv_token_bytes = 2 * model.layers * model.kv_values_per_layer(1)
+        kv_token_bytes = round(token_bytes(model.cache_specs(1, 2)))
         named = {"model": options.model, "max_context": model.max_context, "kv_token_bytes": kv_token_bytes}
         profile = profile.model_copy(update={"source": source.model_copy(update=named)})
     try:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cbench.engine.core.config import (
-    DEFAULT_MODEL,
     DEPLOYMENT_OPTIONS,
     FLEET_OPTIONS,
     TIME_OPTIONS,
@@ -15,6 +14,7 @@ from cbench.engine.core.config import (
 )
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.sim.machine import Machine
+from cbench.engine.sim.model.built_in import hub_name
 from cbench.engine.sim.model.hf_config import find_architecture
 from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.harness.formatting import as_flags, option_words
@@ -75,17 +75,6 @@ _PROGRAMS = {
 }
 _MODES = ("policy", "prefill", "on_full")
 _NOT_OF_A_SERVER = ("model", "runtime", "quantization", *FLEET_OPTIONS)
-_HUB_NAMES = (
-    *(f"meta-llama/Llama-{size}-Instruct" for size in ("3.2-1B", "3.1-8B", "3.1-70B", "3.3-70B", "3.1-405B")),
-    *(f"Qwen/Qwen3-{size}" for size in ("0.6B", "8B", "14B", "32B", "30B-A3B", "235B-A22B")),
-    "mistralai/Mixtral-8x7B-Instruct-v0.1",
-    "openai/gpt-oss-20b",
-    "openai/gpt-oss-120b",
-    "MiniMaxAI/MiniMax-M2.5",
-    "deepseek-ai/DeepSeek-V3",
-    DEFAULT_MODEL,
-)
-_HUB_NAME_OF = {name.partition("/")[2].partition("-Instruct")[0].lower(): name for name in _HUB_NAMES}
 
 
 def server_flag(server: str, name: str, value: Setting) -> str | None:
@@ -137,7 +126,7 @@ def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
     if missing := missing_flags(server, settings):
         notes.append(f"{missing}, which the simulation used.")
     model = source.model or "MODEL"
-    model = model if Path(model).is_dir() else _HUB_NAME_OF.get(model.lower(), model)
+    model = model if Path(model).is_dir() else hub_name(model)
     if server == "cbench" and model in BUILT_IN_SHAPES:  # it has no checkpoint
         settings["random_weights"] = True
     return f"{_PROGRAMS[server]} {shlex.join([model, *server_words(server, settings)])}", notes

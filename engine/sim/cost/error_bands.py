@@ -76,9 +76,8 @@ def _deployment_differences(deployment: Deployment, group: ErrorGroup) -> list[s
         f"the {deployment.gpu.name}": deployment.gpu.name not in group.gpus,
         f"{'16-bit' if quantization == 'none' else quantization} weights": quantization not in group.quantizations,
         f"a model of {model.parameters / 1e9:.3g}B parameters": _is_outside(model.parameters, group.parameters),
-        "latent attention": model.latent is not None,
     }
-    return [difference for difference, applies in differs.items() if applies]
+    return [difference for difference, applies in differs.items() if applies] + model.unmeasured
 
 
 def load_differences(band: ErrorBand, prompt_tokens: float, output_tokens: float, running: float) -> list[str]:

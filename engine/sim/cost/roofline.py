@@ -1,46 +1,62 @@
 """The roofline model: a deployment's cost profile, from the bytes that a step moves and the FLOPs that it computes."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cbench.engine.sim.cost.constants import KernelCosts, RuntimeCosts
 from cbench.engine.sim.cost.profile import Curve, Profile
-from cbench.engine.sim.model.deployment import WEIGHT_BYTES, Deployment
+from cbench.engine.sim.model.deployment import Deployment
+from cbench.engine.sim.model.formats import Format
+from cbench.engine.sim.model.layers.kind import CacheRead, Scan
+from cbench.engine.sim.model.layers.mlp import Experts
 from cbench.engine.sim.model.runtimes import RUNTIMES
 
 Floats = NDArray[np.float64]
+Reads = list[tuple[int, CacheRead]]  # each with the number of times that it happens
+Scans = list[tuple[int, Scan]]
 
 _TOKEN_COUNTS = np.array([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16_384, 65_536.0])
 _SAMPLE_COUNTS = np.array([1, 64, 128, 256, 512, 1024, 4096.0])
 _HOST_MS = 0.3  # assumed: it hides behind the step, so no measurement shows it
 _SWAP_SHARE = 0.7  # assumed, of the PCIe bandwidth
+_STREAM_PASSES = 6  # attention and the MLP each read a further residual stream twice, and write it once
 
 
 def estimate_profile(deployment: Deployment, kernels: KernelCosts, runtime: RuntimeCosts) -> Profile:
     model, tp = deployment.model, deployment.tp
     roofline = _Roofline(deployment, kernels, runtime)
-    moe_layers = model.experts.layers if model.experts else 0
-    full_layers = model.layers - model.window_layers
+    moe_layers = sum(group.layers for _, group in model.experts)
+    reads = [(group.layers, read) for group in model.groups for read in group.kind.reads(tp, deployment.kv_bytes)]
+    scans = [(group.layers, scan) for group in model.groups for scan in group.kind.scans(tp)]
+
+    # A profile has one window, the longest. A shorter one is priced as if it were always full.
+    window = max((read.span for _, read in reads), default=0)
+    whole = [(layers, read) for layers, read in reads if not read.span]
+    windowed = [(layers, read) for layers, read in reads if 0 < read.span == window]
+    short = [(layers * read.span, read) for layers, read in reads if 0 < read.span < window]
+
     tokens = _TOKEN_COUNTS
     tokens_ms = (
-        roofline.matmul_ms(model.dense_parameters(tp), tokens, deployment.dense_quantization)
-        + roofline.experts_ms(tokens)
+        roofline.layers_ms(tokens)
         + roofline.elementwise_ms(tokens)
         + roofline.all_reduce_ms(tokens)
+        + tokens * (roofline.attention_pair_ms(short) + roofline.scan_token_ms(scans))
     )
     layer_us = runtime.layer_us + (kernels.quantize_layer_us if roofline.quantizes_activations else 0)
+    head_ms = roofline.matmul_ms(model.head_parameters / tp, _SAMPLE_COUNTS, model.head_format)
     return Profile(
         step_ms=1e-3 * (model.layers * layer_us + moe_layers * kernels.moe_layer_us),
         tokens_ms=_curve(tokens, tokens_ms),
-        samples_ms=_curve(_SAMPLE_COUNTS, roofline.matmul_ms(model.head_parameters / tp, _SAMPLE_COUNTS, "none")),
-        sequence_ms=1e-3 * runtime.sequence_us,
-        context_token_ms=full_layers * roofline.context_token_ms(),
-        attention_pair_ms=full_layers * roofline.attention_pair_ms(),
-        window_tokens=model.window,
-        window_token_ms=model.window_layers * roofline.context_token_ms(),
-        window_pair_ms=model.window_layers * roofline.attention_pair_ms(),
+        samples_ms=_curve(_SAMPLE_COUNTS, head_ms),
+        sequence_ms=1e-3 * runtime.sequence_us + roofline.context_token_ms(short) + roofline.state_ms(scans),
+        context_token_ms=roofline.context_token_ms(whole),
+        attention_pair_ms=roofline.attention_pair_ms(whole),
+        window_tokens=window,
+        window_token_ms=roofline.context_token_ms(windowed),
+        window_pair_ms=roofline.attention_pair_ms(windowed),
         launch_ms=1e-3 * runtime.launch_layer_us * (model.layers + moe_layers * (kernels.moe_launch_factor - 1)),
         graph_tokens=RUNTIMES[deployment.runtime].graph_tokens,
         swap_gb_ms=1e3 / (deployment.layout.replica_gpus * deployment.gpu.pcie_gb_per_s * _SWAP_SHARE),
@@ -64,30 +80,44 @@ class _Roofline:
         self._gpu, self._model, self._tp = deployment.gpu, deployment.model, deployment.tp
         self._byte_ms = 1e-6 / self._gpu.memory_gb_per_s
         self._generation_factor = kernels.b200_flops_factor if self._gpu.efficiency_of == "b200" else 1.0
-        quantization = deployment.dense_quantization
-        self.quantizes_activations = quantization != "none" and self._native_tflops(quantization) is not None
+        dense = self._model.dense_format
+        self.quantizes_activations = dense.name != "none" and self._native_tflops(dense) is not None
 
-    def matmul_ms(self, parameters: float, tokens: Floats, quantization: str) -> Floats:
-        read_ms = parameters * self._weight_ms(quantization)
-        return self._overlapped(read_ms, 2 * parameters * tokens * self._flop_ms(quantization))
+    def layers_ms(self, tokens: Floats) -> Floats:
+        """The multiplications by the layers' weights."""
+        model = self._model
+        parameters = defaultdict[tuple[Experts | None, Format], float](float)
+        for group in model.groups:
+            for matrix, format in group.weights(model.hidden, self._tp):
+                experts = group.kind if isinstance(group.kind, Experts) and matrix.part == "routed experts" else None
+                # A router keeps 16 bits, but `moe_layer_us` was fitted to what it costs beyond the dense format.
+                parameters[experts, model.dense_format if matrix.part == "router" else format] += matrix.parameters
+        times_ms = (
+            self._experts_ms(experts, count, tokens, format) if experts else self.matmul_ms(count, tokens, format)
+            for (experts, format), count in parameters.items()
+        )
+        return sum(times_ms, np.zeros_like(tokens))
 
-    def experts_ms(self, tokens: Floats) -> Floats:
+    def matmul_ms(self, parameters: float, tokens: Floats, format: Format) -> Floats:
+        read_ms = parameters * self._weight_ms(format)
+        return self._overlapped(read_ms, 2 * parameters * tokens * self._flop_ms(format))
+
+    def _experts_ms(self, experts: Experts, parameters: float, tokens: Floats, format: Format) -> Floats:
         """A step reads only the experts that its tokens are routed to, and each token is computed by its top k."""
-        experts, kernels, quantization = self._model.experts, self._kernels, self._deployment.quantization
-        if experts is None:
-            return np.zeros_like(tokens)
-        parameters, active = self._model.expert_parameters / self._tp, experts.per_token / experts.count
+        kernels, active = self._kernels, experts.per_token / experts.count
         touched = 1 - (1 - active) ** (tokens**kernels.routing_spread)
-        width = experts.intermediate / self._tp
-        read_ms = parameters * touched * self._weight_ms(quantization) * (1 + kernels.expert_read_width / width)
-        compute_ms = 2 * parameters * active * tokens * self._flop_ms(quantization) / kernels.expert_flops_factor
-        if not self._native_tflops(quantization):
+        width = experts.width / self._tp
+        read_ms = parameters * touched * self._weight_ms(format) * (1 + kernels.expert_read_width / width)
+        compute_ms = 2 * parameters * active * tokens * self._flop_ms(format) / kernels.expert_flops_factor
+        if not self._native_tflops(format):
             compute_ms = compute_ms / kernels.weight_only_expert_factor
         return self._overlapped(read_ms, compute_ms)
 
     def elementwise_ms(self, tokens: Floats) -> Floats:
         """Norms and residuals, which tensor parallelism does not split."""
-        return tokens * self._model.layers * 2 * self._model.hidden * self._kernels.activation_passes * self._byte_ms
+        model = self._model
+        passes = self._kernels.activation_passes + _STREAM_PASSES * (model.residual_streams - 1)
+        return tokens * model.layers * 2 * model.hidden * passes * self._byte_ms
 
     def all_reduce_ms(self, tokens: Floats) -> Floats:
         """Two in each layer. A ring moves 2(n-1)/n of the data over a link; small steps send all of it to each peer."""
@@ -100,45 +130,61 @@ class _Roofline:
         latency_ms = 1e-3 * self._runtime.all_reduce_us * math.log2(tp)
         return 2 * self._model.layers * (latency_ms + np.maximum(ring_ms, one_shot_ms))
 
-    def context_token_ms(self) -> float:
-        """For a decode to attend to one cached token in one layer."""
-        model, kv_heads = self._model, self._model.local_kv_heads(self._tp)
-        read_ms = self._deployment.kv_layer_bytes * self._byte_ms / self._runtime.kv_bandwidth_share
-        if self._deployment.kv_bytes == 1 and self._gpu.efficiency_of != "b200":
+    def context_token_ms(self, reads: Reads) -> float:
+        """For a decode to attend to one cached token."""
+        return sum(count * read.keys_per_token * self._decode_key_ms(read) for count, read in reads)
+
+    def attention_pair_ms(self, reads: Reads) -> float:
+        """For one query of a prompt and one token before it."""
+        return sum(count * read.keys_per_token * self._prefill_key_ms(read) for count, read in reads)
+
+    def state_ms(self, scans: Scans) -> float:
+        """To read and write one sequence's states."""
+        return sum(layers * 2 * scan.state_bytes for layers, scan in scans) * self._cache_byte_ms()
+
+    def scan_token_ms(self, scans: Scans) -> float:
+        byte_ms, flop_ms = self._cache_byte_ms(), self._attention_flop_ms()
+        times_ms = (n * self._overlapped(scan.token_bytes * byte_ms, scan.token_flops * flop_ms) for n, scan in scans)
+        return float(sum(times_ms))
+
+    def _decode_key_ms(self, read: CacheRead) -> float:
+        read_ms = read.token_bytes * self._cache_byte_ms()
+        if read.is_fp8 and self._gpu.efficiency_of != "b200":
             read_ms /= self._runtime.fp8_kv_factor
-        rows = max(model.heads / self._tp, kv_heads * self._kernels.decode_query_rows)
-        width = 2 * model.latent.kv_rank + model.latent.rope_dim if model.latent else 2 * model.head_dim
-        return float(self._overlapped(read_ms, 2 * rows * width * self._attention_flop_ms()))
+        return float(self._overlapped(read_ms, self._decode_flops(read) * self._attention_flop_ms()))
 
-    def attention_pair_ms(self) -> float:
-        """For one query of a prompt and one key, in one layer."""
-        model = self._model
-        width = model.head_dim + (model.latent.value_dim if model.latent else model.head_dim)
-        in_fp8 = self._deployment.kv_bytes == 1 and self._gpu.fp8_tflops
-        speedup = self._kernels.fp8_attention_factor if in_fp8 else 1
-        return 2 * model.heads / self._tp * width * self._attention_flop_ms() / speedup
+    def _prefill_key_ms(self, read: CacheRead) -> float:
+        flops = self._decode_flops(read) if read.is_gathered else 2 * read.heads * read.prefill_width
+        speedup = self._kernels.fp8_attention_factor if read.is_fp8 and self._gpu.fp8_tflops else 1
+        return flops * self._attention_flop_ms() / speedup
 
-    def _native_tflops(self, quantization: str) -> float | None:
-        """None where the GPU cannot multiply in that format, so that only the weights are quantized."""
+    def _decode_flops(self, read: CacheRead) -> float:
+        return 2 * max(read.heads, read.kv_heads * self._kernels.decode_query_rows) * read.decode_width
+
+    def _cache_byte_ms(self) -> float:
+        return self._byte_ms / self._runtime.kv_bandwidth_share
+
+    def _native_tflops(self, format: Format) -> float | None:
+        """None where only the weights are quantized, by the checkpoint's choice or for want of such a GPU."""
         gpu = self._gpu
         fp4_tflops = gpu.fp4_tflops and gpu.fp4_tflops * self._kernels.fp4_flops_factor
         mxfp4_tflops = gpu.fp4_tflops and gpu.fp8_tflops  # its activations are FP8
         rates = {"none": gpu.bf16_tflops, "fp8": gpu.fp8_tflops, "fp4": fp4_tflops, "mxfp4": mxfp4_tflops}
-        return rates.get(quantization)
+        return None if format.is_weight_only else rates.get(format.name)
 
-    def _flop_ms(self, quantization: str) -> float:
+    def _flop_ms(self, format: Format) -> float:
         share = self._kernels.flops_share * self._generation_factor * self._runtime.matmul_factor
-        tflops = self._native_tflops(quantization) or self._gpu.bf16_tflops
+        tflops = self._native_tflops(format) or self._gpu.bf16_tflops
         return 1e-9 / (tflops * min(share, 1.0))
 
     def _attention_flop_ms(self) -> float:
         return 1e-9 / (self._gpu.bf16_tflops * self._kernels.attention_flops_share * self._generation_factor)
 
-    def _weight_ms(self, quantization: str) -> float:
-        read_ms = WEIGHT_BYTES[quantization] * self._byte_ms / self._kernels.bandwidth_share
-        if self._native_tflops(quantization):
-            return read_ms / (self._kernels.fp4_bandwidth_factor if quantization == "fp4" else 1)
-        return float(self._overlapped(read_ms, 2 * self._kernels.dequantize_rows * self._flop_ms(quantization)))
+    def _weight_ms(self, format: Format) -> float:
+        read_ms = format.weight_bytes * self._byte_ms / self._kernels.bandwidth_share
+        if self._native_tflops(format):
+            return read_ms / (self._kernels.fp4_bandwidth_factor if format.name == "fp4" else 1)
+        return float(self._overlapped(read_ms, 2 * self._kernels.dequantize_rows * self._flop_ms(format)))
 
     def _overlapped(self, read_ms: Floats | float, compute_ms: Floats | float) -> Floats:
         """A roofline with a rounded knee: kernels never hide all of one behind the other."""

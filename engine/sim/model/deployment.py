@@ -14,9 +14,6 @@ GIB = 1 << 30
 MAX_KV_TOKENS = 1 << 26
 MIN_KV_TOKENS = 1024
 
-# Bytes for a weight, with its share of the scales.
-WEIGHT_BYTES = {"none": 2, "fp8": 1, "int8": 1, "fp4": 0.5 + 1 / 16, "mxfp4": 0.5 + 1 / 32, "int4": 0.5 + 2.5 / 128}
-
 _CONTEXT_BYTES = 0.45 * GIB  # the CUDA context and library workspaces
 _NCCL_BYTES = 1.0 * GIB
 
@@ -38,23 +35,6 @@ class Deployment:
         return self.layout.tp
 
     @property
-    def dense_quantization(self) -> str:
-        """MXFP4 checkpoints of MoE models quantize only the experts."""
-        return "none" if self.quantization == "mxfp4" and self.model.experts else self.quantization
-
-    @property
-    def weight_bytes(self) -> float:
-        """On each GPU. Embeddings and the LM head stay in 16 bits."""
-        model = self.model
-        split = model.expert_parameters * WEIGHT_BYTES[self.quantization] + 2 * model.embedding_parameters
-        return model.dense_parameters(self.tp) * WEIGHT_BYTES[self.dense_quantization] + split / self.tp
-
-    @property
-    def kv_layer_bytes(self) -> int:
-        """For one token, in one layer, on each GPU."""
-        return self.model.kv_values_per_layer(self.tp) * self.kv_bytes
-
-    @property
     def cache(self) -> list[CacheSpec]:
         """What the layers store on each GPU."""
         return self.model.cache_specs(self.tp, self.kv_bytes)
@@ -71,11 +51,11 @@ class Deployment:
     def _free_bytes(self, memory_share: float) -> float:
         """As in vLLM's profiling run: less the weights, and the peak of a full step or of sampling a full batch."""
         model, runtime = self.model, RUNTIMES[self.runtime]
-        width = model.experts.per_token * model.experts.intermediate if model.experts else model.intermediate
+        width = model.mlp_width
         activations = self.token_budget * max(2 * (3 * width / self.tp + 5 * model.hidden), runtime.budget_token_bytes)
         sampler = runtime.logit_bytes * self.max_seqs * model.vocab
         reserved = max(activations, sampler) + _CONTEXT_BYTES + (_NCCL_BYTES if self.tp > 1 else 0)
-        return memory_share * self.gpu.memory_mib * 2**20 - self.weight_bytes - reserved
+        return memory_share * self.gpu.memory_mib * 2**20 - model.weight_bytes(self.tp) - reserved
 
     def _kv_tokens_in(self, free_bytes: float) -> int:
         """As if every attention layer kept them."""
@@ -91,8 +71,7 @@ def check_fit(deployment: Deployment, name: str, kv_tokens: int | None = None) -
     sizes = [size for size in range(1, gpu.gpus_per_node + 1) if model.splits_over(size)]
     if tp not in sizes:
         raise DoesNotFit(
-            f"--tp {tp} cannot split the {model.heads} attention heads and {model.kv_heads} KV heads of {name}; "
-            f"use one of {', '.join(map(str, sizes))}"
+            f"--tp {tp} cannot split the {model.unsplit_heads(tp)} of {name}; use one of {', '.join(map(str, sizes))}"
         )
     capacity = deployment.max_kv_tokens()
     if kv_tokens and 0 < capacity < kv_tokens // BLOCK_SIZE * BLOCK_SIZE:
@@ -108,6 +87,6 @@ def check_fit(deployment: Deployment, name: str, kv_tokens: int | None = None) -
     else:
         remedy = f"it does not fit with --tp {sizes[-1]} either; try --quantization or a larger GPU"
     raise DoesNotFit(
-        f"--model {name} does not fit on {tp} × {gpu.name}: {deployment.weight_bytes / GIB:.0f} GiB of weights on "
+        f"--model {name} does not fit on {tp} × {gpu.name}: {model.weight_bytes(tp) / GIB:.0f} GiB of weights on "
         f"each leave no room for a KV cache in {gpu.memory_mib / 1024:.0f} GiB; {remedy}"
     )

@@ -10,7 +10,12 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from cbench.engine.checkpoint import config_folder, read_json
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.wording import suggestion
-from cbench.engine.sim.model.models import BUILT_IN_MODELS, Architecture, Experts, LatentAttention, built_in_model
+from cbench.engine.sim.model.built_in import BUILT_IN_MODELS, built_in_model
+from cbench.engine.sim.model.formats import FORMATS, Format
+from cbench.engine.sim.model.layers.attention import Attention, LatentAttention
+from cbench.engine.sim.model.layers.kind import LayerKind
+from cbench.engine.sim.model.layers.mlp import MLP, Experts
+from cbench.engine.sim.model.models import Architecture, LayerGroup
 
 Json = Mapping[str, Any]
 Size = Annotated[int, Field(ge=1, le=1 << 30)]
@@ -117,7 +122,7 @@ def find_architecture(model: str) -> Architecture:
     except OptionError as error:
         raise OptionError(f"--model {model} cannot be simulated: {error}") from error
     if exported := read_json(folder / "hf_quant_config.json"):  # NVIDIA's Model Optimizer writes a file of its own
-        return replace(architecture, quantization=_quantization(exported.get("quantization")))
+        return _quantized(architecture, _quantization(exported.get("quantization")))
     return architecture
 
 
@@ -132,29 +137,26 @@ def architecture_from_config(content: Json) -> Architecture:
     if 0 in config.attn_type_list:
         raise OptionError("it has linear attention (attn_type_list), which the cost model does not cover")
 
-    latent, head_dim = None, config.head_dim or max(config.hidden // config.heads, 1)
-    if config.kv_lora_rank:
-        latent = LatentAttention(config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim, config.v_head_dim)
-        head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
-    is_multi_query = config.multi_query and not config.new_decoder_architecture
-    window_layers = _window_layers(config)
-    return Architecture(
-        vocab=config.vocab,
-        hidden=config.hidden,
-        intermediate=config.intermediate_size_mlp or config.intermediate or 4 * config.hidden,
-        layers=config.layers,
-        heads=config.heads,
-        kv_heads=1 if is_multi_query else config.kv_heads or config.heads,
-        head_dim=head_dim,
-        max_context=max(config.max_context, 2),
-        tied_embeddings=config.tie_word_embeddings,
-        mlp_matrices=2 if config.model_type in _UNGATED_MLP else 3,
-        experts=_experts(config),
-        latent=latent,
-        window=config.window if window_layers else 0,
-        window_layers=window_layers,
-        quantization=_quantization(fields.get("quantization_config")),
-    )
+    kv_heads = 1 if config.multi_query and not config.new_decoder_architecture else config.kv_heads or config.heads
+    attention = Attention(config.heads, kv_heads, config.head_dim or max(config.hidden // config.heads, 1))
+    sizes = (config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim)
+    full = LatentAttention(config.heads, *sizes, config.v_head_dim) if config.kv_lora_rank else attention
+    width = config.intermediate_size_mlp or config.intermediate or 4 * config.hidden
+    mlp = MLP(width, config.model_type not in _UNGATED_MLP)
+    window_layers, (moe_layers, experts) = _window_layers(config), _experts(config) or (0, mlp)
+    counts: list[tuple[int, LayerKind]] = [
+        (config.layers - window_layers, full),
+        (window_layers, replace(attention, window=config.window)),
+        (config.layers - moe_layers, mlp),
+        (moe_layers, experts),
+    ]
+    groups = tuple(LayerGroup(*group) for group in counts if group[0])
+    model = Architecture(config.vocab, config.hidden, max(config.max_context, 2), groups, config.tie_word_embeddings)
+    return _quantized(model, _quantization(fields.get("quantization_config")))
+
+
+def _quantized(model: Architecture, name: str) -> Architecture:
+    return model.quantized(name) if name in FORMATS else model.in_formats(Format(name, 2), Format(name, 2))
 
 
 def _language_model_fields(content: Json) -> Json:
@@ -180,7 +182,7 @@ def _validate(fields: Json) -> _Config:
     return config
 
 
-def _experts(config: _Config) -> Experts | None:
+def _experts(config: _Config) -> tuple[int, Experts] | None:
     if config.experts <= 1:
         return None
     if not 1 <= config.top_k <= config.experts:
@@ -188,7 +190,7 @@ def _experts(config: _Config) -> Experts | None:
     layers = (config.layers - config.first_moe_layer) // config.moe_period - len(config.mlp_only_layers)
     width = config.moe_intermediate_size or config.intermediate
     shared = config.shared_intermediate or config.shared_experts * width
-    return Experts(layers, config.experts, config.top_k, width, shared) if layers > 0 else None
+    return (layers, Experts(config.experts, config.top_k, width, shared)) if layers > 0 else None
 
 
 def _window_layers(config: _Config) -> int:

@@ -1,138 +1,177 @@
-"""A model's architecture as far as it decides cost and memory, and the built-in models."""
+"""A model as far as it decides cost and memory: a list of groups of like layers."""
 
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
 
-from cbench.engine.core.config import DEFAULT_MODEL
 from cbench.engine.core.footprint import CacheSpec
-from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape
+from cbench.engine.sim.model.formats import FORMATS, UNQUANTIZED, Format
+from cbench.engine.sim.model.layers.kind import LayerKind, Matrix
+from cbench.engine.sim.model.layers.mlp import MLP, Experts
+
+# vLLM's Marlin kernel pads an MXFP4 expert's slice, and its input, to multiples of these.
+_MXFP4_WIDTH_TILE, _MXFP4_INPUT_TILE = 128, 256
 
 
 @dataclass(frozen=True)
-class Experts:
-    """The mixture-of-experts (MoE) layers."""
+class LayerGroup:
+    """Layers of one shape and format. A model's attention and its MLPs are in separate groups."""
 
     layers: int
-    count: int
-    per_token: int
-    intermediate: int
-    shared_intermediate: int = 0  # the shared experts, which every token passes, side by side
+    kind: LayerKind
+    formats: tuple[Format, ...] = ()  # of each of the kind's matrices. Without them, all have 16 bits
 
+    def weights(self, hidden: int, tp: int) -> Iterator[tuple[Matrix, Format]]:
+        """Of all the group's layers together, on one of `tp` GPUs."""
+        for index, (part, name, parameters) in enumerate(self.kind.matrices(hidden, tp)):
+            yield Matrix(part, name, self.layers * parameters), self.formats[index] if self.formats else UNQUANTIZED
 
-@dataclass(frozen=True)
-class LatentAttention:
-    """Multi-head latent attention (MLA): all heads read one compressed KV vector."""
-
-    q_rank: int  # 0 when queries are not compressed
-    kv_rank: int
-    rope_dim: int
-    value_dim: int
+    def in_formats(self, hidden: int, format_of: Callable[[Matrix], Format]) -> Self:
+        matrices = self.kind.matrices(hidden, 1)
+        formats = tuple(UNQUANTIZED if matrix.part in ("router", "fixed") else format_of(matrix) for matrix in matrices)
+        return replace(self, formats=formats if set(formats) != {UNQUANTIZED} else ())
 
 
 @dataclass(frozen=True)
 class Architecture:
     vocab: int
     hidden: int
-    intermediate: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     max_context: int
+    groups: tuple[LayerGroup, ...]
     tied_embeddings: bool = False
-    mlp_matrices: int = 3  # gate, up and down; 2 without a gate
-    experts: Experts | None = None
-    latent: LatentAttention | None = None
-    window: int = 0  # of sliding-window attention
-    window_layers: int = 0
-    quantization: str = "none"  # of the checkpoint
+    head_format: Format = UNQUANTIZED
+    kv_dtype: Literal["auto", "fp8"] = "auto"  # what the checkpoint asks for; "auto" is 16 bits
+    residual_streams: int = 1  # copies of the hidden state that run from layer to layer
+    idle_parameters: int = 0  # in memory, but not multiplied for text: vision and audio towers, per-layer embeddings
+    rope_values: int = 0  # the table of sines and cosines, which servers count among the weights
+    caveats: tuple[str, ...] = ()  # what the checkpoint says and the simulation does not honour, each as a sentence
+
+    @cached_property
+    def parameters(self) -> float:
+        """Without the layers that draft tokens, which a server loads only to speculate."""
+        return sum(matrix.parameters for matrix, _ in self.weights(1)) + self._embeddings + self.idle_parameters
 
     @property
-    def expert_parameters(self) -> int:
-        """Of the routed experts, in all layers."""
-        experts = self.experts
-        return experts.layers * experts.count * self.mlp_matrices * self.hidden * experts.intermediate if experts else 0
+    def active_parameters(self) -> float:
+        """Those that one token of text passes, with the embeddings."""
+        unused = sum(
+            matrix.parameters * (1 - experts.per_token / experts.count)
+            for experts, group in self.experts
+            for matrix, _ in group.weights(self.hidden, 1)
+            if matrix.part == "routed experts"
+        )
+        return self.parameters - self.idle_parameters - unused
 
     @property
     def head_parameters(self) -> int:
         return self.vocab * self.hidden
 
     @property
-    def embedding_parameters(self) -> int:
+    def _embeddings(self) -> int:
         """Of the input embeddings and the LM head together."""
         return self.head_parameters * (1 if self.tied_embeddings else 2)
 
     @property
-    def parameters(self) -> float:
-        return self.dense_parameters(1) + self.expert_parameters + self.embedding_parameters
+    def layers(self) -> float:
+        """In transformer layers, of which attention and an MLP are each a half."""
+        return sum(group.layers for group in self.groups) / 2
 
-    def dense_parameters(self, tp: int) -> float:
-        """The layers' weights that every token uses, on one of `tp` GPUs."""
-        experts = self.experts or Experts(0, 0, 0, 0)
-        mlp_width = (self.layers - experts.layers) * self.intermediate + experts.layers * experts.shared_intermediate
-        routers = experts.layers * experts.count * self.hidden
-        return self.layers * self._attention_parameters(tp) + self.mlp_matrices * self.hidden * mlp_width / tp + routers
+    @property
+    def experts(self) -> list[tuple[Experts, LayerGroup]]:
+        return [(group.kind, group) for group in self.groups if isinstance(group.kind, Experts)]
 
-    def cache_specs(self, tp: int, kv_bytes: int) -> list[CacheSpec]:
-        """What the layers store on one of `tp` GPUs, with so many bytes for a value."""
-        size = self.kv_values_per_layer(tp) * kv_bytes
-        specs = [CacheSpec(self.layers - self.window_layers, size), CacheSpec(self.window_layers, size, self.window)]
-        return [spec for spec in specs if spec.layers]
+    @property
+    def mlp_width(self) -> int:
+        """The most MLP channels that a token has in one layer. In an MoE model, those of its routed experts."""
+        routed = [experts.per_token * experts.width for experts, _ in self.experts]
+        return max(routed or [group.kind.width for group in self.groups if isinstance(group.kind, MLP)], default=0)
 
-    def kv_values_per_layer(self, tp: int) -> int:
-        """What one token keeps on one GPU. KV heads are replicated when there are fewer of them than GPUs."""
-        if self.latent:
-            return self.latent.kv_rank + self.latent.rope_dim
-        return 2 * self.local_kv_heads(tp) * self.head_dim
+    @property
+    def unmeasured(self) -> list[str]:
+        """Its kinds of layer to which the cost model was not fitted."""
+        names = [name for group in self.groups for name in group.kind.unmeasured]
+        return list(dict.fromkeys(names))
 
-    def local_kv_heads(self, tp: int) -> int:
-        return 1 if self.latent else max(self.kv_heads // tp, 1)
+    def weights(self, tp: int) -> list[tuple[Matrix, Format]]:
+        """The layers' matrices on one of `tp` GPUs."""
+        return [weight for group in self.groups for weight in group.weights(self.hidden, tp)]
 
     def splits_over(self, tp: int) -> bool:
         """Tensor parallelism gives each GPU whole heads."""
-        return self.heads % tp == 0 and (bool(self.latent) or self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
+        return all(group.kind.splits_over(tp) for group in self.groups)
 
-    def _attention_parameters(self, tp: int) -> float:
-        heads, latent = self.heads / tp, self.latent
-        if latent is None:
-            return self.hidden * (2 * heads * self.head_dim + self.kv_values_per_layer(tp))
-        down = self.hidden * (latent.q_rank + latent.kv_rank + latent.rope_dim)
-        query = (latent.q_rank or self.hidden) * self.head_dim
-        key_value = latent.kv_rank * (self.head_dim - latent.rope_dim + latent.value_dim)
-        return down + heads * (query + key_value + latent.value_dim * self.hidden)
+    def unsplit_heads(self, tp: int) -> str:
+        """Those that do not split over `tp` GPUs, in words."""
+        return next((group.kind.heads_in_words for group in self.groups if not group.kind.splits_over(tp)), "")
+
+    def cache_specs(self, tp: int, kv_bytes: int) -> list[CacheSpec]:
+        """What the layers store on one of `tp` GPUs, with so many bytes for a value."""
+        layers = Counter[CacheSpec]()
+        for group in self.groups:
+            for spec in group.kind.cache(tp, kv_bytes):
+                layers[spec] += group.layers
+        return [replace(spec, layers=count) for spec, count in layers.items()]
+
+    def weight_bytes(self, tp: int) -> float:
+        """On each of `tp` GPUs, as vLLM reports them once it has loaded the model."""
+        layers = sum(
+            matrix.parameters * format.weight_bytes * self._padding(group.kind, matrix, format, tp)
+            for group in self.groups
+            for matrix, format in group.weights(self.hidden, tp)
+        )
+        head = 0 if self.tied_embeddings else self.head_parameters * self.head_format.weight_bytes
+        return layers + (head + 2 * (self.head_parameters + self.idle_parameters)) / tp + 2 * self.rope_values
+
+    def _padding(self, kind: LayerKind, matrix: Matrix, format: Format, tp: int) -> float:
+        if not (isinstance(kind, Experts) and matrix.part == "routed experts" and format.name == "mxfp4"):
+            return 1
+        width, inputs = kind.width / tp, kind.latent_dim or self.hidden
+        return (1 + -width % _MXFP4_WIDTH_TILE / width) * (1 + -inputs % _MXFP4_INPUT_TILE / inputs)
+
+    def block_widths(self) -> list[tuple[int, int]]:
+        """The width of each MLP or routed expert in block FP8, and its block. A GPU's slice must be whole blocks."""
+        widths = (
+            (group.kind.width, format.block)
+            for group in self.groups
+            if isinstance(group.kind, MLP | Experts)
+            for matrix, format in group.weights(self.hidden, 1)
+            if format.block and matrix.name == "down_proj" and matrix.part != "shared experts"
+        )
+        return list(dict.fromkeys(widths))
+
+    @cached_property
+    def quantization(self) -> str:
+        """The name of the format that most of the quantized weights have."""
+        quantized = [(matrix, format) for matrix, format in self.weights(1) if format != UNQUANTIZED]
+        return _commonest(quantized).name
+
+    @cached_property
+    def dense_format(self) -> Format:
+        """That of most of the weights that every token uses."""
+        return _commonest([(matrix, format) for matrix, format in self.weights(1) if matrix.part != "routed experts"])
+
+    def quantized(self, name: str) -> Self:
+        """As --quantization asks: every layer in that format, unless it is the checkpoint's own.
+
+        The LM head stays in 16 bits, and MXFP4 applies only to the routed experts of a model that has them.
+        """
+        if name in ("auto", self.quantization):
+            return self
+        format = FORMATS[name]
+        return self.in_formats(UNQUANTIZED if name == "mxfp4" and self.experts else format, format)
+
+    def in_formats(self, dense: Format, routed: Format) -> Self:
+        def format_of(matrix: Matrix) -> Format:
+            return routed if matrix.part == "routed experts" else dense
+
+        groups = tuple(group.in_formats(self.hidden, format_of) for group in self.groups)
+        return replace(self, groups=groups, head_format=UNQUANTIZED)
 
 
-def _from_shape(shape: ModelShape) -> Architecture:
-    sizes = (shape.vocab, shape.hidden, shape.intermediate, shape.layers, shape.heads, shape.kv_heads, shape.head_dim)
-    return Architecture(*sizes, shape.max_context, shape.tied_embeddings)
-
-
-_LLAMA_70B = Architecture(128_256, 8192, 28_672, 80, 64, 8, 128, 131_072)
-_GPT_OSS = Architecture(201_088, 2880, 2880, 36, 64, 8, 64, 131_072, window=128, quantization="mxfp4")
-
-# Columns: vocab, hidden, intermediate, layers, heads, KV heads, head size, context.
-BUILT_IN_MODELS = {name: _from_shape(shape) for name, shape in BUILT_IN_SHAPES.items()} | {
-    "llama-3.1-70b": _LLAMA_70B,
-    "llama-3.3-70b": _LLAMA_70B,
-    "llama-3.1-405b": Architecture(128_256, 16_384, 53_248, 126, 128, 8, 128, 131_072),
-    "qwen3-8b": Architecture(151_936, 4096, 12_288, 36, 32, 8, 128, 40_960),
-    "qwen3-14b": Architecture(151_936, 5120, 17_408, 40, 40, 8, 128, 40_960),
-    "qwen3-32b": Architecture(151_936, 5120, 25_600, 64, 64, 8, 128, 40_960),
-    "qwen3-30b-a3b": Architecture(151_936, 2048, 6144, 48, 32, 4, 128, 262_144, experts=Experts(48, 128, 8, 768)),
-    "qwen3-235b-a22b": Architecture(151_936, 4096, 12_288, 94, 64, 4, 128, 40_960, experts=Experts(94, 128, 8, 1536)),
-    "mixtral-8x7b": Architecture(32_000, 4096, 14_336, 32, 32, 8, 128, 32_768, experts=Experts(32, 8, 2, 14_336)),
-    "gpt-oss-20b": replace(_GPT_OSS, layers=24, window_layers=12, experts=Experts(24, 32, 4, 2880)),
-    "gpt-oss-120b": replace(_GPT_OSS, window_layers=18, experts=Experts(36, 128, 4, 2880)),
-    "minimax-m2.5": Architecture(
-        200_064, 3072, 1536, 62, 48, 8, 128, 196_608, experts=Experts(62, 256, 8, 1536), quantization="fp8"
-    ),
-    "deepseek-v3": Architecture(
-        *(129_280, 7168, 18_432, 61, 128, 128, 192, 163_840),
-        experts=Experts(58, 256, 8, 2048, shared_intermediate=2048),
-        latent=LatentAttention(1536, 512, 64, 128),
-        quantization="fp8",
-    ),
-}
-
-
-def built_in_model(name: str) -> Architecture | None:
-    return BUILT_IN_MODELS.get("smollm2-135m" if name == DEFAULT_MODEL else name.lower())
+def _commonest(weights: list[tuple[Matrix, Format]]) -> Format:
+    totals = dict.fromkeys((format for _, format in weights), 0.0)
+    for matrix, format in weights:
+        totals[format] += matrix.parameters
+    return max(totals, key=totals.__getitem__, default=UNQUANTIZED)

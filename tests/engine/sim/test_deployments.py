@@ -6,8 +6,8 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.machine import find_machine
+from cbench.engine.sim.model.built_in import BUILT_IN_MODELS
 from cbench.engine.sim.model.hardware import GPUS
-from cbench.engine.sim.model.models import BUILT_IN_MODELS
 from tests.support.commands import TINY
 
 LLAMA_70B = {"model": "llama-3.3-70b", "quantization": "fp8"}
@@ -30,7 +30,7 @@ def prefill_s(gpu="h100", **options):
 @pytest.mark.parametrize("runtime", ["cbench", "vllm", "sglang", "trtllm"])
 @pytest.mark.parametrize("gpu", ["l40s", "a100", "h100", "b200"])
 def test_an_estimate_never_beats_the_data_sheet(gpu, runtime):
-    weights, sheet = BUILT_IN_MODELS["llama-3.1-8b"].dense_parameters(1), GPUS[gpu]
+    weights, sheet = sum(matrix.parameters for matrix, _ in BUILT_IN_MODELS["llama-3.1-8b"].weights(1)), GPUS[gpu]
     assert 1 < decode_s(gpu, runtime=runtime) / (2 * weights / sheet.memory_gb_per_s / 1e9) < 2.5
     assert 1 < prefill_s(gpu, runtime=runtime) / (2 * 4096 * weights / sheet.bf16_tflops / 1e12) < 2.5
 
@@ -47,7 +47,9 @@ def test_weight_only_quantization_speeds_up_decodes_but_not_prefills():
 
 
 def test_a_step_reads_only_the_experts_that_its_batch_touches():
-    all_experts_s = 2 * BUILT_IN_MODELS["qwen3-30b-a3b"].expert_parameters / GPUS["h100"].memory_gb_per_s / 1e9
+    weights = BUILT_IN_MODELS["qwen3-30b-a3b"].weights(1)
+    experts = sum(matrix.parameters for matrix, _ in weights if matrix.part == "routed experts")
+    all_experts_s = 2 * experts / GPUS["h100"].memory_gb_per_s / 1e9
     assert decode_s(model="qwen3-30b-a3b") < all_experts_s / 2
     assert decode_s(model="qwen3-30b-a3b", batch=256) > all_experts_s
 

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from cbench.engine.core.errors import OptionError
+from cbench.engine.core.footprint import CacheSpec
+from cbench.engine.sim.model.built_in import BUILT_IN_MODELS
 from cbench.engine.sim.model.hf_config import architecture_from_config, find_architecture
-from cbench.engine.sim.model.models import BUILT_IN_MODELS
 
 LLAMA = {
     "model_type": "llama",
@@ -67,12 +68,12 @@ def test_the_parameter_count_is_that_of_transformers(family):
     ],
 )
 def test_sliding_window_layers_are_counted(keys, layers):
-    assert architecture_from_config(LLAMA | keys).window_layers == layers
+    assert sum(spec.layers for spec in architecture_from_config(LLAMA | keys).cache_specs(1, 2) if spec.span) == layers
 
 
 def test_latent_attention_caches_one_vector_on_every_gpu():
     model = architecture_from_config(LLAMA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64})
-    assert model.kv_values_per_layer(1) == model.kv_values_per_layer(4) == 576
+    assert model.cache_specs(1, 2) == model.cache_specs(4, 2) == [CacheSpec(12, 2 * 576)]
 
 
 @pytest.mark.parametrize(
