@@ -2,7 +2,7 @@
 
 from array import array
 
-from cbench.engine.core.config import EngineOptions, blocks_for
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import PADDING, Blocker, Plan, ScheduledRequest, Step, TokenOutput
 from cbench.engine.core.policies import SchedulingPolicy
@@ -72,13 +72,14 @@ class PaddedScheduler(StaticScheduler):
         super().allocate(now)
 
     def form_batch(self, now: float) -> None:
-        prompt_len = output_len = 0
+        footprint, prompt_len, output_len, fixed_pages = self.limits.footprint, 0, 0, 0
         while self.free_slots and (request := self.next_waiting(now)) is not None:
             longest_prompt = max(prompt_len, request.num_prompt_tokens)
             longest_output = max(output_len, request.max_total_tokens - request.num_prompt_tokens)
             row_len = longest_prompt + longest_output
-            num_blocks = (len(self.running) + 1) * blocks_for(row_len - 1)
-            if num_blocks > self.limits.kv_blocks or row_len > self.limits.max_context:
+            fixed_pages += footprint.fixed_pages(request.max_total_tokens)
+            pages = (len(self.running) + 1) * (footprint.peak_pages(row_len - 1) - footprint.fixed_pages(row_len - 1))
+            if pages + fixed_pages > self.cache.device.size or row_len > self.limits.max_context:
                 break
             prompt_len, output_len = longest_prompt, longest_output
             self.admit(request, self.cache.tree.no_match, request.num_prompt_tokens)

@@ -30,6 +30,7 @@ class DecodeGroup:
         self.tenants = defaultdict[str, int](int)  # each one's members
         # The members that need a new block at the next step, at the one after it, and so on around.
         self.growing = deque(set[Request]() for _ in range(BLOCK_SIZE))
+        self.growth = deque([0] * BLOCK_SIZE)  # the pages that those blocks take
         self.has_blocks = False  # for the next step
         self.last_plan = Plan()
         # Given a request's id and the times of its tokens, when it leaves.
@@ -41,9 +42,11 @@ class DecodeGroup:
         """Like the members, it has its block for the next step only if that step's blocks have been allocated."""
         computed, growing = request.num_computed_tokens, None
         if request.num_allocated_tokens < request.max_total_tokens - 1:
-            growing = self.growing[(request.num_allocated_tokens - computed) % BLOCK_SIZE]
+            phase = (request.num_allocated_tokens - computed) % BLOCK_SIZE
+            growing = self.growing[phase]
             growing.add(request)
-        exit_step = self.num_steps + request.watched_from - computed
+            self.growth[phase] += request.block_pages
+        exit_step = self.num_steps + min(request.watched_from, request.regular_until) - computed
         member = self.members[request] = (exit_step, request.id, self.num_steps, request, growing)
         heapq.heappush(self._exits, member)
         self.next_exit = self._exits[0][0]
@@ -54,6 +57,8 @@ class DecodeGroup:
         _, _, joined, _, growing = self.members[request]
         if growing:
             growing.remove(request)
+            phase = request.num_allocated_tokens - request.num_computed_tokens - (self.num_steps - joined)
+            self.growth[phase % BLOCK_SIZE] -= request.block_pages
             request.append_blocks(self._pool.take(self.num_blocks(request) - len(request.blocks)))
         del self.members[request]
         times = self.end_times[joined:]
@@ -90,4 +95,5 @@ class DecodeGroup:
         self.num_steps += steps
         self.num_computed_tokens += steps * len(self.members)
         self.growing.rotate(-steps)
+        self.growth.rotate(-steps)
         self.has_blocks, self.last_plan, plan.has_group = False, plan, True

@@ -73,7 +73,7 @@ class Footprint:
         states = self._all_states_pages if num_blocks > self.alignment else self._state_pages
         return states + -num_blocks % self.alignment * self.full_pages
 
-    def window_pages(self, num_blocks: int, current: int, *, shared: int = 0, is_prefill: bool = False) -> int:
+    def window_pages(self, num_blocks: int, current: int, shared: int = 0, *, is_prefill: bool = False) -> int:
         """For the blocks that are still needed from the `current` one on, but for the first `shared`.
 
         A window can begin and end within a block. In a prefill it also holds the tokens of the step in progress.

@@ -3,6 +3,7 @@
 from array import array
 
 from cbench.engine.core.config import BLOCK_SIZE, blocks_for
+from cbench.engine.core.footprint import Footprint
 from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import BlockCopy, BlockTableWrite, Plan
 from cbench.engine.core.prefix_tree import Ids, Match, PrefixTree, blocks_through
@@ -13,12 +14,14 @@ class BlockPool:
     """KV blocks. A free block is empty, or holds a cached prefix until it is evicted.
 
     Allocation has two halves, so that requests which advance together can reserve their blocks in one call.
+    Room is counted in the footprint's pages, which are blocks unless the model is a hybrid.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = self.num_empty = size
+    def __init__(self, num_blocks: int, footprint: Footprint) -> None:
+        self.block_pages, self.full_pages = footprint.block_pages, footprint.full_pages
+        self.size = self.num_empty = num_blocks * footprint.block_pages
         self.tree = PrefixTree()
-        self.evictions = 0
+        self.evicted_pages = 0
         self._unused = array("i")  # a stack of the blocks that are empty or reserved
         self._num_touched = 0  # blocks from here on have never been taken, and are not on that stack
 
@@ -26,14 +29,14 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_empty + self.tree.num_evictable
 
-    def reserve(self, count: int) -> bool:
+    def reserve(self, pages: int) -> bool:
         """If so many are free."""
-        missing = count - self.num_empty
+        missing = pages - self.num_empty
         if missing <= 0:
             self.num_empty = -missing
         elif missing <= self.tree.num_evictable:
             self._unused += self.tree.evict(missing)
-            self.evictions += missing
+            self.evicted_pages += missing
             self.num_empty = 0
         else:
             return False
@@ -49,25 +52,28 @@ class BlockPool:
         del self._unused[kept:]
         return blocks
 
-    def allocate(self, count: int) -> Ids:
-        self.reserve(count)
+    def allocate(self, count: int, other_pages: int = 0) -> Ids:
+        self.reserve(count * self.full_pages + other_pages)
         return self.take(count)
 
-    def free(self, blocks: Ids) -> None:
+    def free(self, blocks: Ids, other_pages: int = 0) -> None:
         """Blocks that are not in the prefix tree."""
         self._unused += blocks
-        self.num_empty += len(blocks)
+        self.num_empty += len(blocks) * self.full_pages + other_pages
 
 
 class KVCacheManager:
     """Assigns blocks to requests. What the executor must do about it is written into the plan."""
 
+    pool_type = BlockPool
+
     def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
-        self.device = BlockPool(limits.kv_blocks)
-        self.host = BlockPool(limits.swap_blocks)
+        self._footprint = limits.footprint
+        self.device = self.pool_type(limits.kv_blocks, limits.footprint)
+        self.host = BlockPool(limits.swap_blocks, limits.footprint)
         self.tree = self.device.tree
         self.swapped: dict[int, Ids] = {}  # request id -> its host blocks
-        self._prefix_caching = prefix_caching
+        self.prefix_caching = prefix_caching
         self._block_bytes = limits.block_bytes
 
     def get_computed_blocks(self, request: Request) -> Match:
@@ -81,8 +87,12 @@ class KVCacheManager:
         cached = hits.num_blocks * BLOCK_SIZE
         return max(cached, request.num_computed_tokens) if request.id in self.swapped else cached
 
-    def num_missing_blocks(self, hits: Match, num_tokens: int) -> int:
-        """Blocks that must be freed before a sequence that starts with `hits` fits. Zero or less if it fits."""
+    def num_pages(self, request: Request, num_blocks: int) -> int:
+        """What a running request holds when it has so many blocks."""
+        return num_blocks
+
+    def num_missing_pages(self, request: Request, hits: Match, num_tokens: int) -> int:
+        """Pages that must be freed before a sequence that starts with `hits` fits. Zero or less if it fits."""
         num_held = hits.num_blocks and hits.num_blocks - self.tree.num_evictable_in(hits)
         return blocks_for(num_tokens) - num_held - self.device.num_free
 
@@ -96,8 +106,9 @@ class KVCacheManager:
         request.append_blocks(self.device.allocate(blocks_for(num_tokens) - num_hits))
         plan.table_writes.append(BlockTableWrite(request.slot, 0, request.blocks[:]))
         if saved := self.swapped.pop(request.id, None):
-            self._copy(plan, BlockCopy(False, request.blocks[num_hits : len(saved)], saved[num_hits:]))
-            self.host.free(saved)
+            other_pages = self._swapped_beside(len(saved))
+            self._copy(plan, BlockCopy(False, request.blocks[num_hits : len(saved)], saved[num_hits:]), other_pages)
+            self.host.free(saved, other_pages)
 
     def allocate_slots(self, request: Request, num_tokens: int, plan: Plan) -> bool:
         """Give the request room for `num_tokens` in all, if there are enough free blocks."""
@@ -110,11 +121,15 @@ class KVCacheManager:
             request.append_blocks(blocks)
         return True
 
+    def trim_windows(self, plan: Plan) -> bool:
+        """Free what sliding windows will not need after this step. Returns whether there was anything to trim."""
+        return False
+
     def cache_full_blocks(self, request: Request, plan: Plan) -> None:
         """Add the request's full blocks to the prefix cache. They are never written again."""
         held, end = request.prefix or self.tree.root, request.num_written_tokens // BLOCK_SIZE
         start = held.end
-        if end <= start or request.is_private or not self._prefix_caching:
+        if end <= start or request.is_private or not self.prefix_caching:
             return
         match = self.tree.match(request.tokens, end, held)
         if match.num_blocks > start:  # another request computed them first, so this one gives up its copies
@@ -127,9 +142,10 @@ class KVCacheManager:
     def preempt(self, request: Request, plan: Plan, *, swap: bool) -> None:
         """Free the request's device blocks, after a swap-out if one is asked for and the swap space has room."""
         count = blocks_for(request.num_computed_tokens)
-        if swap and 0 < count <= self.host.num_free:
-            self.swapped[request.id] = self.host.allocate(count)
-            self._copy(plan, BlockCopy(True, request.blocks[:count], self.swapped[request.id]))
+        if swap and count and self._footprint.decoding_pages(count * BLOCK_SIZE) <= self.host.num_free:
+            other_pages = self._swapped_beside(count)
+            self.swapped[request.id] = self.host.allocate(count, other_pages)
+            self._copy(plan, BlockCopy(True, request.blocks[:count], self.swapped[request.id]), other_pages)
             plan.step.swaps += 1
         request.is_private = False  # it will look for its own blocks when it resumes
         self._free_device_blocks(request, plan)
@@ -137,11 +153,11 @@ class KVCacheManager:
     def free(self, request: Request, plan: Plan) -> None:
         if request.blocks:
             self._free_device_blocks(request, plan)
-        elif request.id in self.swapped:
-            self.host.free(self.swapped.pop(request.id))
+        elif saved := self.swapped.pop(request.id, None):
+            self.host.free(saved, self._swapped_beside(len(saved)))
 
     def _free_device_blocks(self, request: Request, plan: Plan) -> None:
-        num_cached = request.num_written_tokens // BLOCK_SIZE if self._prefix_caching else 0
+        num_cached = request.num_written_tokens // BLOCK_SIZE if self.prefix_caching else 0
         if request.is_private:
             self.tree.add_private(request.blocks[:num_cached])
         else:
@@ -150,7 +166,12 @@ class KVCacheManager:
         self.device.free(request.blocks[num_cached:])
         request.blocks, request.prefix, request.num_allocated_tokens = array("i"), None, 0
 
-    def _copy(self, plan: Plan, copy: BlockCopy) -> None:
+    def _swapped_beside(self, num_blocks: int) -> int:
+        """The pages of a swapped sequence's windows and states."""
+        return self._footprint.decoding_pages(num_blocks * BLOCK_SIZE) - num_blocks * self.host.full_pages
+
+    def _copy(self, plan: Plan, copy: BlockCopy, other_pages: int) -> None:
         if copy.host_blocks:
             plan.copies.append(copy)
-            plan.step.swapped_bytes += len(copy.host_blocks) * self._block_bytes
+            pages = len(copy.host_blocks) * self.host.full_pages + other_pages
+            plan.step.swapped_bytes += pages * self._block_bytes // self.host.block_pages

@@ -20,10 +20,10 @@ class DecodePlan(Struct, gc=False):
     first: Step
     max_steps: int
     until: float  # no step may be scheduled at or after this time
-    new_blocks: list[int]  # allocated by the first 0, 1, ... BLOCK_SIZE steps. The pattern then repeats.
+    new_pages: list[int]  # allocated by the first 0, 1, ... BLOCK_SIZE steps. The pattern then repeats.
 
-    def blocks_after(self, steps: int) -> int:
-        return steps // BLOCK_SIZE * self.new_blocks[-1] + self.new_blocks[steps % BLOCK_SIZE]
+    def pages_after(self, steps: int) -> int:
+        return steps // BLOCK_SIZE * self.new_pages[-1] + self.new_pages[steps % BLOCK_SIZE]
 
 
 class DecodeSteps(Struct, gc=False):
@@ -33,7 +33,9 @@ class DecodeSteps(Struct, gc=False):
     end_times: list[float]  # the first step is scheduled at its `start_s`, and each of the others when a step ends
     overlap: bool  # the first of those ends is then an earlier step's, and the last step scheduled is still in flight
     oldest_since: float  # when the head of the queue began to wait
-    empty_blocks: int  # before the first step. Any further block is taken from the prefix cache.
+    empty_pages: int  # before the first step. Any further page is taken from the prefix cache.
+    used_pages: int
+    block_pages: int
 
     @property
     def count(self) -> int:
@@ -54,9 +56,7 @@ def plan_decodes(scheduler: Scheduler, in_flight: Plan | None) -> DecodePlan | N
         return None
     size = len(group.members)
     first = Step(sequences=size, decode_tokens=size, samples=size, context_tokens=group.num_computed_tokens + size)
-    decodes = DecodePlan(
-        first, int(group.next_exit) - group.num_steps, math.inf, [0, *accumulate(map(len, group.growing))]
-    )
+    decodes = DecodePlan(first, int(group.next_exit) - group.num_steps, math.inf, [0, *accumulate(group.growth)])
     if scheduler.waiting.since:
         last, max_wait = scheduler.repeatable, scheduler.options.max_wait
         if last is None or not _stays_blocked(scheduler, last):
@@ -65,9 +65,9 @@ def plan_decodes(scheduler: Scheduler, in_flight: Plan | None) -> DecodePlan | N
         if max_wait is not None and last.oldest_wait_s < max_wait:
             decodes.until = scheduler.waiting.oldest_since() + max_wait - 1e-9
     num_free = scheduler.cache.device.num_free
-    if decodes.blocks_after(decodes.max_steps) > num_free:
-        rounds, left = divmod(num_free, decodes.new_blocks[-1])
-        decodes.max_steps = rounds * BLOCK_SIZE + bisect_right(decodes.new_blocks, left) - 1
+    if decodes.pages_after(decodes.max_steps) > num_free:
+        rounds, left = divmod(num_free, decodes.new_pages[-1])
+        decodes.max_steps = rounds * BLOCK_SIZE + bisect_right(decodes.new_pages, left) - 1
     return decodes if decodes.max_steps else None
 
 
@@ -76,9 +76,10 @@ def _can_join_now(scheduler: Scheduler, in_flight: Plan | None) -> bool:
     request = scheduler.ungrouped[0]
     if len(scheduler.ungrouped) > 1 or scheduler.waiting.since or (in_flight and len(in_flight.scheduled) > 1):
         return False
-    could_free_blocks = not (request.is_private or (request.prefix and not request.prefix.num_children))
-    is_ready = request.num_prefill_tokens == request.num_computed_tokens < request.watched_from
-    return is_ready and not (in_flight and could_free_blocks)
+    only_extends = request.prefix and not request.prefix.num_children and scheduler.limits.footprint.is_uniform
+    computed = request.num_computed_tokens
+    is_ready = request.num_prefill_tokens == computed < request.watched_from and computed < request.regular_until
+    return is_ready and bool(not in_flight or request.is_private or only_extends)  # or its end may change the pool
 
 
 def _stays_blocked(scheduler: Scheduler, last: Step) -> bool:
@@ -97,18 +98,19 @@ def run_decodes(scheduler: Scheduler, decodes: DecodePlan, now: float, end_times
     """
     count, first, policy, group = len(end_times), decodes.first, scheduler.policy, scheduler.group
     pool, oldest_since, overlap = scheduler.cache.device, scheduler.waiting.oldest_since(), scheduler.limits.depth > 1
-    steps = DecodeSteps(decodes, end_times, overlap, oldest_since, pool.num_empty)
+    used_pages, block_pages = pool.size - pool.num_free, pool.block_pages
+    steps = DecodeSteps(decodes, end_times, overlap, oldest_since, pool.num_empty, used_pages, block_pages)
     scheduler.record_state(first, now)
-    new_blocks, last_s = decodes.blocks_after(count), end_times[-2] if count > 1 else now
-    pool.reserve(new_blocks)
-    evictions, pool.evictions = pool.evictions, 0
+    new_pages, last_s = decodes.pages_after(count), end_times[-2] if count > 1 else now
+    pool.reserve(new_pages)
+    evicted, pool.evicted_pages = pool.evicted_pages, 0
     last = replace(
         first,
         start_s=last_s,
         context_tokens=first.context_tokens + (count - 1) * first.sequences,
         oldest_wait_s=last_s - oldest_since if oldest_since < math.inf else 0.0,
-        kv_used_tokens=first.kv_used_tokens + new_blocks * BLOCK_SIZE,
-        evictions=evictions and min(evictions, new_blocks - decodes.blocks_after(count - 1)),
+        kv_used_tokens=(used_pages + new_pages) * BLOCK_SIZE // block_pages,
+        evictions=evicted and -(-min(evicted, new_pages - decodes.pages_after(count - 1)) // block_pages),
     )
     group.advance(count, Plan(step=last))
     group.end_times.fromlist(end_times[overlap:])

@@ -44,7 +44,7 @@ class PrefixTree:
         # By parent and first chunk. Kept in the nodes, it would form cycles, and hold a finished simulation's memory.
         self._nodes: dict[tuple[Node, bytes], Node] = {}
         # Nodes that nobody holds, least recently used first. A node comes before its parent, so the first is a leaf.
-        self._evictable: OrderedDict[Node, None] = OrderedDict()
+        self.evictable: OrderedDict[Node, None] = OrderedDict()
 
     def match(self, tokens: Ids, max_blocks: int, held: Node | None = None) -> Match:
         """`max_blocks` ends a chunk. `held` is a node that is known to be on the path."""
@@ -72,7 +72,7 @@ class PrefixTree:
         last = node = match.node if match.num_blocks == match.node.end else self._split(match.node, match.num_blocks)
         while node is not held and node.parent:
             if not node.holders:
-                self._evictable.pop(node, None)
+                self.evictable.pop(node, None)
                 self.num_evictable -= len(node.blocks)
             node.holders += 1
             node = node.parent
@@ -98,21 +98,21 @@ class PrefixTree:
         while node.parent:
             node.holders -= 1
             if not node.holders:
-                self._evictable[node] = None
+                self.evictable[node] = None
                 self.num_evictable += len(node.blocks)
             node = node.parent
 
     def add_private(self, blocks: Ids) -> None:
         """Blocks that nobody will look for. They wait their turn to be evicted, as they would in a real cache."""
         if blocks:
-            self._evictable[Node(None, bytearray(), blocks, holders=0)] = None
+            self.evictable[Node(None, bytearray(), blocks, holders=0)] = None
             self.num_evictable += len(blocks)
 
     def evict(self, count: int) -> Ids:
         """The least recently used blocks. A sequence loses its tail before the prefix that the tail depends on."""
         evicted = self.root.blocks[:]  # none yet
         while count > 0:
-            node = next(iter(self._evictable))
+            node = next(iter(self.evictable))
             kept = len(node.blocks) - count
             if kept > 0 and self._max_chunk > 1:
                 kept = self.whole_chunks(node.start + kept) - node.start
@@ -123,7 +123,7 @@ class PrefixTree:
                 break
             evicted += node.blocks
             count -= len(node.blocks)
-            del self._evictable[node]
+            del self.evictable[node]
             if node.parent:
                 del self._nodes[self._key(node.parent, node.text)]
                 node.parent.num_children -= 1

@@ -17,6 +17,7 @@ from cbench.engine.core.prefix_tree import Ids, Node
 # All but the first three mean that the engine rejected the request.
 Reason = Literal["stop", "length", "cancelled", "too_long", "cache_too_small", "cache_full", "queue_full", "deadline"]
 NO_SLOT = -1
+NEVER = 1 << 62  # a position that no sequence reaches
 
 
 class SamplingParams(Struct, frozen=True, array_like=True):
@@ -84,6 +85,8 @@ class Request:
 
         self.slot = NO_SLOT  # its row in the executor's block table, while it is running
         self.blocks = array("i")
+        self.block_pages = 1  # what its next block will take of the KV cache
+        self.regular_until = NEVER  # the position at which that may change, so that it must decode alone
         self.prefix: Node | None = None  # the last of the prefix tree's nodes that it holds
         self.is_private = submit.is_private
 
@@ -135,8 +138,9 @@ def rejection(request: Request, options: EngineOptions, limits: Limits) -> tuple
     prompt, total = request.num_prompt_tokens, request.max_total_tokens
     if total > limits.max_context:
         return "too_long", f"{_size(request)} exceed the model's context of {limits.max_context}; shorten one of them"
-    if total > limits.kv_tokens:
-        return "cache_too_small", f"{_size(request)} exceed the KV cache of {limits.kv_tokens}; raise --kv-tokens"
+    if total > limits.max_request_tokens:
+        longest = limits.max_request_tokens
+        return "cache_too_small", f"{_size(request)} exceed the KV cache of {longest}; raise --kv-tokens"
     if prompt > limits.token_budget and options.prefill == "whole":
         return "too_long", (
             f"a prompt of {prompt} tokens exceeds the token budget of {limits.token_budget}, "

@@ -1,14 +1,15 @@
 """Continuous batching with chunked prefill and preemption: which requests run, and on how many tokens each."""
 
 import math
-from bisect import insort
+from bisect import bisect_right, insort
 from collections import Counter
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
 from operator import itemgetter
 
 from cbench.engine.core import prompt_lookup
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
 from cbench.engine.core.decode_group import DecodeGroup
+from cbench.engine.core.hybrid_cache import HybridCacheManager
 from cbench.engine.core.kv_cache import KVCacheManager
 from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Blocker, Finished, Output, Plan, ScheduledRequest, Step, TokenOutput
@@ -34,7 +35,8 @@ class Scheduler:
         self.options = options
         self.limits = limits
         self.policy = policy or POLICIES[options.policy](options)
-        self.cache = KVCacheManager(limits, prefix_caching=options.prefix_cache)
+        manager = KVCacheManager if limits.footprint.is_uniform else HybridCacheManager
+        self.cache = manager(limits, prefix_caching=options.prefix_cache)
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue(self.policy, options.max_wait)
         self.running: list[Request] = []  # in the order of service, if the policy's is fixed
@@ -112,6 +114,8 @@ class Scheduler:
                 step.attention_pairs += scheduled.count * (2 * scheduled.start + scheduled.count + 1) // 2
         step.samples, step.context_tokens = samples, context_tokens
         self.record_state(step, now)
+        if self.cache.trim_windows(plan):
+            self.repeatable = None
         return plan
 
     def update_from_output(self, plan: Plan, sampled: list[int], now: float) -> Step:
@@ -176,8 +180,8 @@ class Scheduler:
             step.swapped = len(self.cache.swapped)
             step.waiting = len(self.waiting.since) - step.swapped
             step.oldest_wait_s = now - self.waiting.oldest_since()
-        step.kv_used_tokens = (pool.size - pool.num_empty - pool.tree.num_evictable) * BLOCK_SIZE
-        step.evictions, pool.evictions = pool.evictions, 0
+        step.kv_used_tokens = (pool.size - pool.num_free) * BLOCK_SIZE // pool.block_pages
+        step.evictions, pool.evicted_pages = -(-pool.evicted_pages // pool.block_pages), 0
 
     # Allocation and preemption
 
@@ -189,7 +193,7 @@ class Scheduler:
         for request in self.ungrouped:
             if request.num_allocated_tokens <= request.num_computed_tokens < request.max_total_tokens - 1:
                 needy.append(request)  # the last output token is never fed back, so it needs no block
-        if needy or (growing and not pool.reserve(len(growing))):
+        if needy or (growing and not pool.reserve(group.growth[0])):
             self._allocate_in_order([*needy, *growing], now)
         group.has_blocks = True
         if self.policy.preemptive and not self._preempted:
@@ -198,16 +202,17 @@ class Scheduler:
     def _allocate_in_order(self, needy: list[Request], now: float) -> None:
         """Give each a block. When none is free, the first without one preempts another request or skips this step."""
         pool, num_skipping = self.cache.device, 0
-        if len(needy) > pool.num_free:
+        if sum([request.block_pages for request in needy]) > pool.num_free:
             needy.sort(key=self.policy.sort_key)
             if not self.policy.has_fixed_order:
                 self.running.sort(key=self.policy.sort_key)
         while needy:
-            served, needy = needy[: pool.num_free], needy[pool.num_free :]
-            ungrouped = [request for request in served if request not in self.group.members]
-            pool.reserve(len(served) - len(ungrouped))
-            for request in ungrouped:
-                self.cache.allocate_slots(request, request.num_computed_tokens + 1, self.plan)
+            num_served = bisect_right([*accumulate([request.block_pages for request in needy])], pool.num_free)
+            served, needy, members = needy[:num_served], needy[num_served:], self.group.members
+            pool.reserve(sum([request.block_pages for request in served if request in members]))
+            for request in served:
+                if request not in members:
+                    self.cache.allocate_slots(request, request.num_computed_tokens + 1, self.plan)
             if not needy:
                 return
             victim = self._last_preemptable_from(needy[0])
@@ -240,7 +245,8 @@ class Scheduler:
             if not victims:
                 return
             hits, num_tokens = self.cache.get_computed_blocks(request), self.tokens_to_reserve(request)
-            if sum(map(self.group.num_blocks, victims)) < self.cache.num_missing_blocks(hits, num_tokens):
+            held = sum(self.cache.num_pages(victim, self.group.num_blocks(victim)) for victim in victims)
+            if held < self.cache.num_missing_pages(request, hits, num_tokens):
                 return
             while victims and self.blocker(request, hits):
                 self._preempt(victims.pop(), now)
@@ -290,7 +296,7 @@ class Scheduler:
             start = request.num_computed_tokens
             if not request.num_prefill_tokens <= start < request.num_allocated_tokens:
                 continue
-            if start < request.watched_from:
+            if start < request.watched_from and start < request.regular_until:
                 self.ungrouped.remove(request)
                 group.join(request)
             else:
@@ -364,7 +370,7 @@ class Scheduler:
                 return "slot"
             hits = self.cache.get_computed_blocks(request)
             reserved = self.tokens_to_reserve(request)
-            if self.cache.num_missing_blocks(hits, reserved) > 0:
+            if self.cache.num_missing_pages(request, hits, reserved) > 0:
                 if self.options.on_full != "reject" or request.has_started:
                     return "kv"
                 self._finish(request, now, "cache_full", "the KV cache is full")
@@ -391,7 +397,7 @@ class Scheduler:
     def blocker(self, request: Request, hits: Match) -> Blocker:
         if not self.free_slots:
             return "slot"
-        return "kv" if self.cache.num_missing_blocks(hits, self.tokens_to_reserve(request)) > 0 else ""
+        return "kv" if self.cache.num_missing_pages(request, hits, self.tokens_to_reserve(request)) > 0 else ""
 
     def admit(self, request: Request, hits: Match, num_tokens: int) -> None:
         self.waiting.remove(request)

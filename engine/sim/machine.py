@@ -165,6 +165,7 @@ def _machine(profile: Profile, options: EngineOptions) -> Machine:
         swap_blocks=swap_tokens // BLOCK_SIZE if options.may_swap else 0,
         block_bytes=source.kv_token_bytes * BLOCK_SIZE,
         depth=2 if profile.overlap and options.may_overlap else 1,
+        cache=tuple(source.cache),
         costs=PreemptionCosts(
             swap_token_s=2 * source.kv_token_bytes * profile.swap_gb_ms * 1e-12,
             recompute_token_s=profile.device_s(prompt) / token_budget,

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict, deque
 
 from cbench.engine.core.config import BLOCK_SIZE, EngineOptions
 from cbench.engine.core.engine_core import make_scheduler, run_loop
-from cbench.engine.core.limits import Limits
+from cbench.engine.core.footprint import CacheSpec
+from cbench.engine.core.limits import Limits, PreemptionCosts
 from cbench.engine.core.outputs import PADDING, Finished
 from cbench.engine.core.request import Cancel, Submit
 
@@ -38,8 +39,7 @@ class CheckingExecutor:
 
     def __init__(self, limits):
         self.limits = limits
-        self.device = [[None] * BLOCK_SIZE for _ in range(limits.kv_blocks)]
-        self.host = [None] * limits.swap_blocks
+        self.device, self.host = defaultdict(lambda: [None] * BLOCK_SIZE), {}
         self.tables = defaultdict(list)
         self.seeds, self.last_sample = {}, {}
 
@@ -147,25 +147,30 @@ class Script:
 
 
 def nodes_of(tree):
-    return [*tree._nodes.values(), *(node for node in tree._evictable if not node.parent)]
+    return [*tree._nodes.values(), *(node for node in tree.evictable if node.blocks and not node.parent)]
 
 
 def check_blocks(scheduler):
-    """Every block is either free or held, and a shared block's reference count equals its holders."""
+    """Every block and page is either free or held, and a shared block's reference count equals its holders."""
+    cache, footprint = scheduler.cache, scheduler.limits.footprint
     holders = list(scheduler.running) + list(getattr(scheduler, "_finished", ()))
-    reserved = sum(scheduler.group.num_blocks(request) - len(request.blocks) for request in holders)
-    for pool, tables, num_reserved in (
-        (scheduler.cache.device, [request.blocks for request in holders], reserved),
-        (scheduler.cache.host, scheduler.cache.swapped.values(), 0),
+    shared = Counter(holding.shared for holding in getattr(cache, "holdings", {}).values() if holding.shared)
+    assert all(checkpoint.holders == count for checkpoint, count in shared.items())
+    pages = sum(cache.num_pages(request, scheduler.group.num_blocks(request)) for request in holders)
+    swapped_pages = sum(footprint.decoding_pages(len(blocks) * BLOCK_SIZE) for blocks in cache.swapped.values())
+    for pool, tables, num_pages in (
+        (cache.device, [request.blocks for request in holders], pages + sum(each.pages for each in shared)),
+        (cache.host, cache.swapped.values(), swapped_pages),
     ):
         held, nodes = Counter(block for table in tables for block in table), nodes_of(pool.tree)
         expected = dict.fromkeys(held, 1) | {block: node.holders for node in nodes for block in node.blocks}
         assert held == Counter(expected), "reference counts do not match the holders"
-        assert set(pool.tree._evictable) == {node for node in nodes if not node.holders}
-        free = [*pool._unused, *range(pool._num_touched, pool.size)]
-        free += [block for node in pool.tree._evictable for block in node.blocks]
-        assert sorted([*free, *held]) == list(range(pool.size)), "reference counts do not match the free blocks"
-        assert pool.num_free == len(free) - num_reserved
+        assert {node for node in pool.tree.evictable if node.blocks} == {node for node in nodes if not node.holders}
+        free = [*pool._unused, *(block for node in pool.tree.evictable for block in node.blocks)]
+        assert sorted([*free, *held]) == list(range(pool._num_touched)), "reference counts do not match the free blocks"
+        assert pool._num_touched * pool.full_pages <= pool.size and pool.num_empty >= 0
+        assert pool.num_free == pool.size - num_pages + (held.total() - len(held)) * pool.full_pages
+        assert getattr(pool, "checkpoints", {}).keys().isdisjoint(pool._unused), "a checkpoint outlived its prefix"
 
 
 def check_plan(scheduler, plan):
@@ -185,17 +190,30 @@ def check_plan(scheduler, plan):
 
 def check_drained(scheduler):
     check_blocks(scheduler)
-    assert scheduler.cache.device.num_free == scheduler.limits.kv_blocks
-    assert scheduler.cache.host.num_free == scheduler.limits.swap_blocks
+    assert scheduler.cache.device.num_free == scheduler.cache.device.size
+    assert scheduler.cache.host.num_free == scheduler.cache.host.size
     assert sorted(scheduler.free_slots) == list(range(scheduler.limits.max_seqs))
     tables = (scheduler.requests, scheduler.running, scheduler.waiting, scheduler.waiting._heaps)
     tables += (scheduler.ungrouped, scheduler.group.members, scheduler.group.tenants, *scheduler.group.growing)
+    tables += (*scheduler.group.growth, getattr(scheduler.cache, "holdings", None))
     assert not any(tables) and not scheduler.cache.swapped and not getattr(scheduler.policy, "_num_requests", None)
 
 
-def run_checked(commands, *, token_budget=64, max_seqs=4, kv_blocks=256, swap_blocks=0, depth=1, costs=None, **options):
+def run_checked(
+    commands, *, token_budget=64, max_seqs=4, kv_blocks=256, swap_blocks=0, depth=1, costs=None, cache=(), **options
+):
     """Play the commands through the real loop, checking every invariant on the way."""
-    limits = Limits(token_budget, max_seqs, 2048, kv_blocks, swap_blocks, 100, depth, *filter(None, [costs]))
+    limits = Limits(
+        token_budget,
+        max_seqs,
+        2048,
+        kv_blocks,
+        swap_blocks,
+        100,
+        depth,
+        costs or PreemptionCosts(),
+        tuple(CacheSpec(**spec) for spec in cache),
+    )
     executor = CheckingExecutor(limits)
     scheduler = make_scheduler(EngineOptions(**options), executor)
     schedule = scheduler.schedule

@@ -11,6 +11,19 @@ from cbench.harness.targets.simulated import simulate
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload
 
+HYBRIDS = [  # what the layers store, for a profile's source
+    [{"layers": 1, "token_bytes": 3}, {"layers": 5, "token_bytes": 2.5, "span": 32}],
+    [{"layers": 1, "token_bytes": 4}, {"layers": 3, "token_bytes": 4, "span": 48, "is_chunked": True}],
+    [{"layers": 2, "token_bytes": 4, "span": 20}],
+    [{"layers": 1, "token_bytes": 8}, {"layers": 3, "state_bytes": 90, "block_tokens": 32, "num_states": 2}],
+    [
+        {"layers": 1, "token_bytes": 2},
+        {"layers": 1, "token_bytes": 7, "span": 16},
+        {"layers": 2, "token_bytes": 3, "span": 64, "is_chunked": True},
+        {"layers": 1, "state_bytes": 50},
+    ],
+]
+
 
 def sometimes(rng, chance, **keys):
     return keys if rng.random() < chance else {}
@@ -56,6 +69,7 @@ def random_case(rng):
         **sometimes(rng, 0.7, context_token_ms=0.0013, tokens_ms=[[64, 3.1]], request_ms=rng.choice([1.7, 25])),
         **sometimes(rng, 0.7, host_ms=rng.choice([0.3, 10.2, 14]), host_sequence_ms=0.07),
     }
+    profile |= sometimes(rng, 0.4, source={"cache": rng.choice(HYBRIDS), "kv_token_bytes": 16}, swap_gb_ms=1e6)
     return workload, options, profile
 
 

@@ -21,7 +21,9 @@ class Pool:
     def __init__(self, machine: Machine, replicas: list[Replica]) -> None:
         self._replicas = replicas
         self._snapshots = [replica.snapshot for replica in replicas]
-        self._router = ROUTERS[machine.options.router](machine.limits.kv_blocks)
+        limits = machine.limits
+        stretch = max(limits.max_context / limits.held_tokens(limits.max_context), 1)  # windows hold less of a prompt
+        self._router = ROUTERS[machine.options.router](int(limits.kv_blocks * stretch))
 
     def choose(self, submit: Submit) -> Replica:
         return self._replicas[self._router.choose(submit, self._snapshots) if len(self._replicas) > 1 else 0]

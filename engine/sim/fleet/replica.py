@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from operator import countOf
 
 from cbench.engine.core.engine_core import EngineCore, make_scheduler
 from cbench.engine.core.multi_step import DecodePlan, plan_decodes, run_decodes
@@ -125,7 +126,7 @@ class Replica:
             self._withheld = outputs
 
     def _hand_over(self, outputs: list[Output]) -> None:
-        self.snapshot.unfinished -= [*map(type, outputs)].count(Finished)
+        self.snapshot.unfinished -= countOf(map(type, outputs), Finished)
         self._client.receive(outputs, self._clock.now)
 
     # Plain decode steps

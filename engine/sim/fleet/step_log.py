@@ -83,11 +83,13 @@ def _varying_columns(bulk: list[DecodeSteps]) -> dict[str, NDArray[Any]]:
     scheduled_s[firsts] = [step.start_s for step in first_steps]
     start_s = np.where(overlap, end_s, scheduled_s)
 
-    patterns = np.fromiter(chain.from_iterable(steps.plan.new_blocks for steps in bulk), int)
+    patterns = np.fromiter(chain.from_iterable(steps.plan.new_pages for steps in bulk), int)
     pattern_starts = np.arange(0, len(patterns), BLOCK_SIZE + 1).repeat(counts)
     rounds, phase = np.divmod(place, BLOCK_SIZE)
     earlier_rounds = rounds * patterns[pattern_starts + BLOCK_SIZE]
-    blocks_before, blocks = (earlier_rounds + patterns[pattern_starts + phase + later] for later in (0, 1))
+    pages_before, pages = (earlier_rounds + patterns[pattern_starts + phase + later] for later in (0, 1))
+    block_pages = bulk[0].block_pages
+    evicted = np.clip(pages - spread([steps.empty_pages for steps in bulk]), 0, pages - pages_before)
     oldest_since = spread([steps.oldest_since for steps in bulk])
     columns = {
         "start_s": start_s,
@@ -95,8 +97,8 @@ def _varying_columns(bulk: list[DecodeSteps]) -> dict[str, NDArray[Any]]:
         "context_tokens": spread([step.context_tokens for step in first_steps])
         + place * spread([step.sequences for step in first_steps]),
         "oldest_wait_s": np.where(oldest_since < np.inf, scheduled_s - oldest_since, 0.0),
-        "kv_used_tokens": spread([step.kv_used_tokens for step in first_steps]) + blocks * BLOCK_SIZE,
-        "evictions": np.clip(blocks - spread([steps.empty_blocks for steps in bulk]), 0, blocks - blocks_before),
+        "kv_used_tokens": (spread([steps.used_pages for steps in bulk]) + pages) * BLOCK_SIZE // block_pages,
+        "evictions": -(-evicted // block_pages),
     }
     has_ended = place < counts.repeat(counts) - overlap
     return {name: values[has_ended] for name, values in columns.items()}

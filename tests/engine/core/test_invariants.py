@@ -11,6 +11,7 @@ from cbench.engine.core.limits import PreemptionCosts
 from cbench.engine.core.policies import POLICIES
 from cbench.engine.core.request import Cancel, SamplingParams, Submit
 from tests.support.checking import VOCAB, run_checked
+from tests.support.simulations import HYBRIDS
 
 CHOICES = {
     "batching": ["continuous", "static", "dynamic", "padded"],
@@ -91,6 +92,16 @@ def test_invariants_hold_under_every_combination_of_options(batching):
 def test_invariants_hold_for_any_requests(rng, size, step_mode, options):
     script = run_checked(random_requests(rng, size), **options, **step_mode, **tight_limits(rng))
     assert len(script.finished) == size
+
+
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 2500), marks=pytest.mark.slow)])
+def test_invariants_hold_for_hybrid_models(seeds):
+    for seed in seeds:
+        rng = random.Random(seed)
+        options = {name: rng.choice(values) for name, values in CHOICES.items()} | rng.choice(STEP_MODES)
+        options |= {"batching": "continuous"} if seed % 3 else {}
+        script = run_checked(random_requests(rng, 12), cache=rng.choice(HYBRIDS), **options, **tight_limits(rng))
+        assert len(script.finished) == 12, seed
 
 
 def run_request_mixes():

@@ -22,7 +22,7 @@ def test_advancing_in_bulk_gives_the_same_records_and_step_log_as_step_by_step(t
         num_steps += len(steps.get("start_s", ()))
     assert sum(steps.count for steps in in_bulk) > num_steps / 2
     assert {steps.plan.first.blocked_by for steps in in_bulk} == {"", "slot", "kv", "group"}
-    assert any(steps.plan.blocks_after(steps.count) > steps.empty_blocks for steps in in_bulk)
+    assert any(steps.plan.pages_after(steps.count) > steps.empty_pages for steps in in_bulk)
 
 
 def test_no_block_is_lost_while_requests_advance_as_a_group(tmp_path, monkeypatch):
