@@ -10,14 +10,22 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from cbench.engine.core.config import BLOCK_SIZE, blocks_for
 from cbench.engine.core.kv_cache import BlockPool
 from cbench.engine.core.outputs import Plan, ScheduledRequest
 from cbench.engine.core.request import Request
 
 _ZERO = array("i", [0])
-# The step before which it must leave, its id, the step at which it joined, the request, and those that grow with it.
-_Member = tuple[int, int, int, Request, set[Request] | None]
+
+
+class _Member(Struct, order=True, gc=False):
+    exit_step: int  # it must leave before this one
+    id: int
+    joined: int  # the step
+    request: Request
+    growing: set[Request] | None  # those that need their blocks in the same steps; None if it has all of its own
 
 
 class DecodeGroup:
@@ -47,14 +55,14 @@ class DecodeGroup:
             growing.add(request)
             self.growth[phase] += request.block_pages
         exit_step = self.num_steps + min(request.watched_from, request.regular_until) - computed
-        member = self.members[request] = (exit_step, request.id, self.num_steps, request, growing)
+        member = self.members[request] = _Member(exit_step, request.id, self.num_steps, request, growing)
         heapq.heappush(self._exits, member)
-        self.next_exit = self._exits[0][0]
+        self.next_exit = self._exits[0].exit_step
         self.num_computed_tokens += computed
         self.tenants[request.tenant] += 1
 
     def leave(self, request: Request) -> None:
-        _, _, joined, _, growing = self.members[request]
+        joined, growing = self.members[request].joined, self.members[request].growing
         if growing:
             growing.remove(request)
             phase = request.num_allocated_tokens - request.num_computed_tokens - (self.num_steps - joined)
@@ -74,21 +82,21 @@ class DecodeGroup:
         if not self.tenants[request.tenant]:
             del self.tenants[request.tenant]
         exits = self._exits
-        while exits and self.members.get(exits[0][3]) is not exits[0]:
+        while exits and self.members.get(exits[0].request) is not exits[0]:
             heapq.heappop(exits)
-        self.next_exit = exits[0][0] if exits else math.inf
+        self.next_exit = exits[0].exit_step if exits else math.inf
         self.on_tokens(request.id, times)
 
     @property
     def next_to_leave(self) -> Request:
-        return self._exits[0][3]
+        return self._exits[0].request
 
     def num_blocks(self, request: Request) -> int:
         """Of any running request. A member's include those that are only reserved."""
         member = self.members.get(request)
-        if member is None or member[4] is None:
+        if member is None or member.growing is None:
             return len(request.blocks)
-        return blocks_for(request.num_computed_tokens + self.num_steps - member[2] + self.has_blocks)
+        return blocks_for(request.num_computed_tokens + self.num_steps - member.joined + self.has_blocks)
 
     def advance(self, steps: int, plan: Plan) -> None:
         """Schedule this many steps, whose blocks are reserved. `plan` has the last of them."""
