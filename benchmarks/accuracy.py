@@ -18,7 +18,6 @@ from benchmarks.gpu_fit.fit import Fit, as_constants, mix_at_measured_tpot
 from benchmarks.gpu_fit.measurements import Point, read_points
 from benchmarks.gpu_fit.step_mix import run_point
 from cbench.engine.sim.cost.constants import Constants, fitted_constants
-from cbench.engine.sim.machine import gpu_machine
 
 ROOT = Path(__file__).parents[1]
 WORST_CASES = 6
@@ -60,7 +59,7 @@ def _prepare_fit(points: Sequence[Point], constants: Constants | None, pool: Exe
 
 
 def simulate(point: Point, constants: Constants) -> Prediction | None:
-    ran = run_point(point, gpu_machine(point.deployment.gpu, point.options, constants))
+    ran = run_point(point, point.machine(constants))
     if ran is None:
         return None
     load, steps = ran

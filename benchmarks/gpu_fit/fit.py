@@ -12,7 +12,6 @@ from benchmarks.gpu_fit.step_mix import StepMix, record_mix, step_times_ms
 from cbench.engine.sim.cost.constants import Constants, KernelCosts, RuntimeCosts
 from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.cost.roofline import estimate_profile
-from cbench.engine.sim.machine import gpu_machine
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.harness.arrays import Floats
 
@@ -75,7 +74,7 @@ def _profile(deployment: Deployment, constants: Constants) -> Profile:
 
 def mix_at_measured_tpot(point: Point, constants: Constants | None = None) -> StepMix | None:
     """An open loop's batch follows from its rate and TPOT, so its profile is first scaled to the measured TPOT."""
-    machine = gpu_machine(point.deployment.gpu, point.options, constants or as_constants(_GUESS))
+    machine = point.machine(constants or as_constants(_GUESS))
     if point.arrivals is not None and point.arrivals[-1]:
         mix = record_mix(point, replace(machine, profile=Profile(step_ms=point.tpot_ms)))
         if mix is None:
@@ -90,7 +89,7 @@ class Fit:
         self._points = points
         members = defaultdict(list)
         for index, point in enumerate(points):  # the scheduler's limits do not change a step's cost
-            members[replace(point.deployment, token_budget=1, max_seqs=1)].append(index)
+            members[replace(point.deployment, token_budget=1 << 20, max_seqs=1)].append(index)
         self._blocks = [
             (
                 deployment,

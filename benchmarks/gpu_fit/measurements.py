@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from cbench.engine.core.config import EngineOptions
-from cbench.engine.sim.machine import find_deployment, with_defaults
+from cbench.engine.sim.cost.constants import Constants
+from cbench.engine.sim.machine import Machine, find_deployment, gpu_machine
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.engine.sim.model.hardware import GPUS
-from cbench.engine.sim.model.runtimes import RUNTIMES
+from cbench.engine.sim.model.runtimes import OLDER_RUNTIMES
 from cbench.harness.arrays import Floats, Ints
 
 Row = dict[str, str]
@@ -34,6 +35,9 @@ class Point:
     arrivals: Floats | None
     tpot_ms: float
     ttft_ms: float | None  # None where the source's figure is unusable
+
+    def machine(self, constants: Constants) -> Machine:
+        return gpu_machine(self.deployment.gpu, self.options, constants, self.deployment.version)
 
     @property
     def load(self) -> str:
@@ -60,8 +64,7 @@ def _point(row: Row, folder: Path) -> Point:
         "kv_dtype": "fp8" if row["kv_dtype"] == "fp8" else "auto",
         "prefix_cache": False,  # the prompts are random, so it would find nothing
     } | {name: row[name] for name in ("token_budget", "max_seqs") if row[name]}
-    gpu = GPUS[row["gpu"]]
-    options = with_defaults(EngineOptions.model_validate(settings), RUNTIMES[row["engine"]].settings(gpu))
+    options = EngineOptions.model_validate(settings)
     prompts, outputs, arrivals = _requests(row, folder)
     ttft_ms = float(row["ttft_ms"])
     return Point(
@@ -72,7 +75,7 @@ def _point(row: Row, folder: Path) -> Point:
         gpu=row["gpu"],
         model=row["model"],
         options=options,
-        deployment=find_deployment(gpu, options),
+        deployment=find_deployment(GPUS[row["gpu"]], options, _version(row)),
         prompts=prompts,
         outputs=outputs,
         concurrency=int(row["concurrency"] or 0),
@@ -80,6 +83,16 @@ def _point(row: Row, folder: Path) -> Point:
         tpot_ms=float(row["tpot_ms"]),
         ttft_ms=ttft_ms if row["ttft_usable"] == "yes" and ttft_ms > 0 else None,
     )
+
+
+def _version(row: Row) -> str | None:
+    """The simulated version that stands for the measured one. A row that gives only a date is from the oldest."""
+
+    def number(version: str) -> list[int]:
+        return [int(part) for part in version.split(".")[:2] if part.isdigit()]
+
+    versions = (older.version for older in OLDER_RUNTIMES.get(row["engine"], ()))
+    return next((version for version in versions if number(row["engine_version"]) <= number(version)), None)
 
 
 def _requests(row: Row, folder: Path) -> tuple[Ints, Ints, Floats | None]:

@@ -1,7 +1,7 @@
 """From `--simulate` and the engine's options to a cost profile and the limits that the scheduler works within."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -18,12 +18,13 @@ from cbench.engine.sim.cost.error_bands import find_band, held_out_errors
 from cbench.engine.sim.cost.profile import Profile, Source
 from cbench.engine.sim.cost.roofline import estimate_profile
 from cbench.engine.sim.files import read_simulated
-from cbench.engine.sim.model.deployment import Deployment, check_fit
+from cbench.engine.sim.model.deployment import Deployment
 from cbench.engine.sim.model.formats import WEIGHT_BYTES
 from cbench.engine.sim.model.hardware import GPU, GPUS
 from cbench.engine.sim.model.hf_config import find_architecture
 from cbench.engine.sim.model.layout import Layout
-from cbench.engine.sim.model.runtimes import RUNTIMES
+from cbench.engine.sim.model.runtimes import find_runtime
+from cbench.engine.sim.model.server import Server, describe_server
 from cbench.engine.user_policy import policy_digest
 
 VOCAB = 32_000
@@ -37,6 +38,7 @@ class Machine:
     limits: Limits
     refusals: tuple[str, ...] = ()  # why the real server would not start, a line for each reason
     doubts: tuple[str, ...] = ()  # why it might not
+    server: Server | None = None  # on a GPU. A cost profile says nothing of the server's memory
 
     @property
     def layout(self) -> Layout:
@@ -47,6 +49,8 @@ class Machine:
         runtime = {"dtype": source.dtype, "overlap": self.limits.depth > 1, "profile": self.profile.model_dump()}
         description = describe_engine(self.options, self.limits, VOCAB, runtime | policy_digest(self.options))
         description.options["model"] = source.model
+        if self.server:  # with any pool that the scheduler does not share out
+            description.kv_bytes = self.server.memory.cache_bytes * self.layout.replica_gpus
         return description
 
 
@@ -66,26 +70,34 @@ def find_machine(name: str, options: EngineOptions) -> Machine:
     return profile_machine(found, options, name)
 
 
-def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants) -> Machine:
-    options = with_defaults(options, RUNTIMES[options.runtime].settings(gpu))
-    deployment = find_deployment(gpu, options)
-    model = deployment.model
-    profile = estimate_profile(deployment, constants.kernels, constants.runtimes[RUNTIMES[options.runtime].costs])
+def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants, version: str | None = None) -> Machine:
+    """`version` is that of the runtime, for a measurement that was made with an older one."""
+    server = describe_server(find_deployment(gpu, options, version), options)
+    deployment, specs = server.deployment, server.pools.specs
+    resolved = {
+        "token_budget": deployment.token_budget,
+        "max_seqs": deployment.max_seqs,
+        "quantization": deployment.quantization,
+        "kv_dtype": "fp8" if deployment.kv_bytes == 1 else "auto",
+        "gpu_memory_utilization": server.share,
+    }
+    options = with_defaults(options, deployment.server.defaults).model_copy(update=resolved)
+    profile = estimate_profile(deployment, constants.kernels, constants.runtimes[deployment.server.costs])
     source = Source(
         kind="data sheet",
         hardware=gpu.name,
         model=options.model,
         dtype="bfloat16" if options.dtype == "auto" else options.dtype,
-        max_context=model.max_context,
-        kv_tokens=options.kv_tokens or deployment.default_kv_tokens(),
+        max_context=server.max_context,
+        kv_tokens=server.kv_tokens,
         error_band=find_band(deployment, held_out_errors().groups, _unmeasured_options(options)),
-        kv_token_bytes=round(token_bytes(deployment.cache) * deployment.layout.replica_gpus),
-        cache=deployment.cache,
+        kv_token_bytes=round(token_bytes(specs) * deployment.layout.replica_gpus),
+        cache=specs,
     )
     if options.eager:  # without graphs and overlap, the host launches every kernel of every step
         profile = profile.model_copy(update={"host_ms": profile.host_ms + profile.launch_ms, "launch_ms": 0})
-    options = options.model_copy(update={"quantization": deployment.quantization})
-    return _machine(profile.model_copy(update={"source": source}), options)
+    machine = _machine(profile.model_copy(update={"source": source}), options)
+    return replace(machine, server=server, refusals=server.said("refusal"), doubts=server.said("doubt"))
 
 
 def _unmeasured_options(options: EngineOptions) -> list[str]:
@@ -93,8 +105,8 @@ def _unmeasured_options(options: EngineOptions) -> list[str]:
     return [name for name, is_used in in_use.items() if is_used]
 
 
-def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:
-    """Refuses what would not fit or could not be honoured."""
+def find_deployment(gpu: GPU, options: EngineOptions, version: str | None = None) -> Deployment:
+    """With the runtime's default limits. It refuses what could not be honoured."""
     model = find_architecture(options.model)
     quantization = model.quantization if options.quantization == "auto" else options.quantization
     if quantization not in WEIGHT_BYTES:
@@ -104,22 +116,20 @@ def find_deployment(gpu: GPU, options: EngineOptions) -> Deployment:
         )
     if options.dtype == "float32":
         raise OptionError("--dtype float32 is not modelled on a simulated GPU; use bfloat16, float16 or --quantization")
-    kv_bytes = 1 if options.kv_dtype == "fp8" else 2
-    token_budget, max_seqs = options.step_limits(gpu=True)
-    layout = Layout.of(options)
-    deployment = Deployment(
+    defaults, images = dict(find_runtime(options.runtime, version).settings(gpu)), model.packaging.images
+    if options.runtime == "vllm" and images.is_indivisible:
+        defaults["token_budget"] = max(int(defaults["token_budget"]), images.item_tokens)
+    return Deployment(
         gpu,
         model.quantized(quantization),
         options.runtime,
-        layout,
+        Layout.of(options),
         quantization,
-        kv_bytes,
-        token_budget,
-        max_seqs,
-        options.gpu_memory_utilization,
+        1 if "fp8" in (options.kv_dtype, model.kv_dtype) else 2,
+        *with_defaults(options, defaults).step_limits(gpu=True),
+        model.quantization,
+        version,
     )
-    check_fit(deployment, options.model, options.kv_tokens)
-    return deployment
 
 
 def profile_machine(profile: Profile, options: EngineOptions, name: str) -> Machine:

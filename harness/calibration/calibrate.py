@@ -110,6 +110,7 @@ def calibrate_bundled(options: EngineOptions, duration_s: float, log: Log) -> Pr
         max_context=engine.max_context,
         kv_tokens=limits.kv_tokens,
         kv_token_bytes=engine.kv_bytes // limits.kv_tokens,
+        options={"runtime": "cbench"},
         held_out_error=step_errors(profile, held_out),
     )
     terms = {

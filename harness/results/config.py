@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 from cbench.engine.sim.cost.profile import ErrorBand
+from cbench.engine.sim.model.gpu_memory import GpuMemory
 
 Setting = bool | int | float | str | dict[str, float] | None
 TargetKind = Literal["bundled", "endpoint", "simulator", "vllm bench serve"]
@@ -62,6 +63,7 @@ class TargetConfig(Struct, kw_only=True, dict=True):
     runtime: dict[str, Any] | None = None  # what the server says of itself
     engine_options: dict[str, Setting] | None = None  # of a cbench engine, with its defaults filled in
     kv_bytes: int | None = None
+    gpu_memory: GpuMemory | None = None  # of each simulated GPU
     client: ClientConfig | None = None
 
     @property

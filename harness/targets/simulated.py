@@ -45,6 +45,7 @@ class Simulated:
         config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
         config.error_band = source.error_band
         config.gpus = self._machine.layout.gpus if source.gpu else None
+        config.gpu_memory = self._machine.server and self._machine.server.memory
         return config
 
     def take_warnings(self) -> list[RunWarning]:
@@ -55,6 +56,14 @@ class Simulated:
                 "cbench calibrate --url measures your own server."
             )
             warnings.append(RunWarning("uncalibrated", text))
+        machine = self._machine
+        warnings += [
+            RunWarning("would_not_start", f"The real server would not start. {why}") for why in machine.refusals
+        ]
+        warnings += [RunWarning("doubtful_start", f"The real server might not start. {why}") for why in machine.doubts]
+        warnings += [
+            RunWarning("limit_changed", note) for note in (machine.server.said("note") if machine.server else ())
+        ]
         if self._machine.options.speculate:
             share = percent(profile.draft_acceptance)
             text = f"The simulator assumes that {share} of drafts are right; real text decides that."

@@ -1,5 +1,6 @@
 """A cost profile: the prices of the terms of a step's time, and where they come from."""
 
+import re
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -50,6 +51,12 @@ class Source(_Strict):
     options: dict[str, bool | int | float | str] = {}  # the server's engine options: the simulation's defaults
     held_out_error: dict[str, float] = {}
     error_band: ErrorBand | None = None
+
+    @property
+    def threads(self) -> int | None:
+        """A calibration of the bundled engine on a CPU ends `hardware` with them."""
+        found = re.search(r", (\d+) threads$", self.hardware or "")
+        return int(found[1]) if found and not self.gpu else None
 
 
 class Profile(_Strict):

@@ -58,7 +58,7 @@ def estimate_profile(deployment: Deployment, kernels: KernelCosts, runtime: Runt
         window_token_ms=roofline.context_token_ms(windowed),
         window_pair_ms=roofline.attention_pair_ms(windowed),
         launch_ms=1e-3 * runtime.launch_layer_us * (model.layers + moe_layers * (kernels.moe_launch_factor - 1)),
-        graph_tokens=RUNTIMES[deployment.runtime].graph_tokens,
+        graph_tokens=deployment.graph_tokens,
         swap_gb_ms=1e3 / (deployment.layout.replica_gpus * deployment.gpu.pcie_gb_per_s * _SWAP_SHARE),
         host_ms=_HOST_MS,
         host_sequence_ms=1e-3 * runtime.host_sequence_us,

@@ -10,6 +10,7 @@ from cbench.engine.core.footprint import CacheSpec
 from cbench.engine.sim.model.formats import FORMATS, UNQUANTIZED, Format
 from cbench.engine.sim.model.layers.kind import LayerKind, Matrix
 from cbench.engine.sim.model.layers.mlp import MLP, Experts
+from cbench.engine.sim.model.packaging import PLAIN, Packaging
 
 # vLLM's Marlin kernel pads an MXFP4 expert's slice, and its input, to multiples of these.
 _MXFP4_WIDTH_TILE, _MXFP4_INPUT_TILE = 128, 256
@@ -46,6 +47,7 @@ class Architecture:
     residual_streams: int = 1  # copies of the hidden state that run from layer to layer
     idle_parameters: int = 0  # in memory, but not multiplied for text: vision and audio towers, per-layer embeddings
     rope_values: int = 0  # the table of sines and cosines, which servers count among the weights
+    packaging: Packaging = PLAIN
     caveats: tuple[str, ...] = ()  # what the checkpoint says and the simulation does not honour, each as a sentence
 
     @cached_property

@@ -24,6 +24,7 @@ _WARNINGS = {
     "client_behind": "the client fell behind",
     "client_fault": "the client could not send some requests",
     "conversations_flattened": "conversations were sent as single prompts",
+    "doubtful_start": "the real server might not start with these settings",
     "eager_fallback": "the engine's fast path was not available",
     "engine_metrics_partial": "engine metrics cover only some replicas",
     "engine_metrics_unattributed": "engine metrics were left out, since their replica is unknown",
@@ -32,6 +33,7 @@ _WARNINGS = {
     "failures": "requests failed or were rejected",
     "few_samples": "there were too few samples for p99",
     "field_not_sent": "a field of the workload could not be sent to this server",
+    "limit_changed": "a limit was lowered, so that the real server would start",
     "multi_token_events": "events carried several tokens each",
     "not_converged": "the run was too short, or too near saturation, to bound its metrics",
     "option_ignored": "an option had no effect",
@@ -49,6 +51,7 @@ _WARNINGS = {
     "too_close_to_call": "the verdict was too close to call: it flips within the simulator's error band",
     "unasked_cache_hits": "the prefix cache was hit, though no prefix is shared",
     "uncalibrated": "costs come from a data sheet and public measurements, not from your server",
+    "would_not_start": "the real server would not start with these settings",
 }
 _INFORMATIONAL = ("relative", "probe_bounded", "trace")  # the study's own notes cover these
 

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from cbench.engine.core.config import PRICED_OPTIONS
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag, pluralize
-from cbench.harness.options.server_flags import PORT, serve_command
+from cbench.harness.options.serve_command import PORT, serve_command
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import PlannedFleet, PlanResult

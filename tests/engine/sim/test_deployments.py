@@ -10,7 +10,6 @@ from cbench.engine.sim.model.built_in import BUILT_IN_MODELS
 from cbench.engine.sim.model.hardware import GPUS
 from tests.support.commands import TINY
 
-LLAMA_70B = {"model": "llama-3.3-70b", "quantization": "fp8"}
 GPU_FILE = "name: Mine\nmemory_mib: 81559\nmemory_gb_per_s: 1675\nbf16_tflops: 989\n"
 
 
@@ -69,8 +68,8 @@ def test_a_runtime_sets_defaults_and_the_users_options_win():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": "llama-3.3-70b"}, "the smallest that fits is --tp 4"),
-        (LLAMA_70B, "the smallest that fits is --tp 2"),
+        ({"model": "llama-3.3-70b"}, "the smallest that fits is --tp 2"),
+        ({"gpu_memory_utilization": 0.1}, "in 0.1 of 80 GiB; raise --gpu-memory-utilization"),
         ({"model": "deepseek-v3"}, "does not fit with --tp 8 either"),
         ({"tp": 3}, "use one of 1, 2, 4, 8"),
         ({"tp": 16}, "one node"),

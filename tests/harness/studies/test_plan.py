@@ -9,7 +9,7 @@ import pytest
 import cbench as api
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
-from cbench.harness.options.server_flags import serve_command
+from cbench.harness.options.serve_command import serve_command
 from cbench.harness.search.evaluator import Evaluator, Trial, evaluate
 from cbench.harness.studies.plan import fleets, margins, study
 from cbench.harness.targets.choice import TargetChoice
@@ -147,12 +147,10 @@ def test_a_plan_that_is_stopped_in_its_search_says_that_nothing_was_saved(cbench
 
 def test_a_named_gpu_gets_a_tp_that_fits_a_command_and_a_check_on_a_real_server(cbench, mock):
     keys = {"arrival": {"rate": 30}, "prompt_tokens": 64, "output_tokens": 4, "slo": {"ttft": "1s"}}
-    done, found = plan(
-        cbench, "--gpu", "H100", "--price", 2, "--model", "llama-3.3-70b", "--quantization", "fp8", **keys
-    )
+    done, found = plan(cbench, "--gpu", "H100", "--price", 2, "--model", "llama-3.3-70b", **keys)
     best, outcomes = found["best"], {c["tp"]: c["outcome"] for c in found["candidates"]}
     assert outcomes == {1: "does_not_fit", 2: "best", 4: "costlier", 8: "pruned"} and best["cost_per_hour"] == 4
-    assert best["command"].startswith("vllm serve meta-llama/Llama-3.3-70B-Instruct --quantization fp8")
+    assert best["command"].startswith("vllm serve meta-llama/Llama-3.3-70B-Instruct")
     assert "--tensor-parallel-size 2" in best["command"] and best["command"] in done.out
     assert run_plan(cbench, best, "--seed", 5, **keys)["slo"]["met"]
 
@@ -178,7 +176,7 @@ def test_a_check_says_whether_the_server_is_within_the_band(cbench, step_ms, ver
     [
         ("vllm", ["--kv-cache-dtype fp8", "--max-model-len"], "checkpoint whose quantization is int4"),
         ("sglang", ["sglang.launch_server", "--tp-size 2", "--kv-cache-dtype fp8_e4m3"], "int4"),
-        ("trtllm", ["trtllm-serve", "--tp_size 2", "--max_num_tokens 8192"], "no flag for --kv-dtype fp8"),
+        ("trtllm", ["trtllm-serve", "--tp_size 2", "--kv_cache_dtype fp8"], "int4"),
     ],
 )
 def test_each_runtime_gets_its_own_command_and_what_it_cannot_say(runtime, words, note):

@@ -1,0 +1,115 @@
+"""The settings that a real server refuses, whatever its memory."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.sim.model.deployment import Deployment
+from cbench.engine.sim.model.layers.attention import CompressedAttention, SparseAttention
+
+_AMPERE, _ADA, _HOPPER = 8.0, 8.9, 9.0  # compute capabilities
+_FINEST_FP8_BLOCK = 32  # vLLM and SGLang can cut an expert's blocks down to this size, for their Triton kernels
+_NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM holds them unstable in it
+
+
+class Concern(NamedTuple):
+    """A refusal stops the server, and a doubt might. A note names a limit that was changed so that it starts."""
+
+    kind: Literal["refusal", "doubt", "note"]
+    text: str
+
+
+def setting_concerns(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    for rule in _RULES[deployment.runtime]:
+        yield from rule(deployment, options)
+
+
+def _batch_within_budget(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    if (options.max_seqs or 0) > deployment.token_budget:
+        text = f"{deployment.server.name} refuses a token budget below --max-seqs {options.max_seqs}"
+        yield Concern("note", f"{text}, so it is simulated with --max-seqs {deployment.token_budget}.")
+
+
+def _whole_fp8_blocks(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    name, tp = deployment.server.name, deployment.tp
+    expert_widths = {experts.width for experts, _ in deployment.model.experts}
+    for width, block in deployment.model.block_widths():
+        if tp == 1 or width % (tp * block) == 0:
+            continue
+        is_expert = width in expert_widths
+        layers = "Experts" if is_expert else "MLPs"
+        text = f"{layers} of {width:,} over {tp} GPUs are no whole number of FP8 blocks of {block}"
+        can_cut = deployment.runtime != "trtllm" and width % tp == 0 and deployment.gpu.fp8_tflops
+        if is_expert and can_cut and math.gcd(block, width // tp) >= _FINEST_FP8_BLOCK:
+            text += f". {name} then runs only on its Triton kernels, and older versions stop"
+            yield Concern("doubt", f"{text}; it is safer with a smaller --tp, or with expert parallelism.")
+        else:
+            remedy = "a smaller --tp, or expert parallelism" if is_expert else "a smaller --tp"
+            yield Concern("refusal", f"{text}, so {name} stops; it takes {remedy}.")
+
+
+def _quantized_once(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    """FP8 is the one format that the command asks the server to make. Any other needs a checkpoint of its own."""
+    if deployment.quantization == "fp8" and deployment.checkpoint_quantization not in ("none", "fp8"):
+        yield Concern(
+            "refusal",
+            f"{deployment.server.name} refuses --quantization fp8 for a checkpoint in "
+            f"{deployment.checkpoint_quantization}; name a checkpoint in FP8 or in 16 bits.",
+        )
+
+
+def _gpu_has_kernels(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    gpu, model = deployment.gpu, deployment.model
+    is_sparse = any(isinstance(group.kind, SparseAttention | CompressedAttention) for group in model.groups)
+    needs = {
+        "an FP8 KV cache": deployment.kv_bytes == 1 and (_ADA if deployment.has_latent_attention else _AMPERE),
+        "MXFP4 weights": deployment.quantization == "mxfp4" and _AMPERE,
+        "--dtype bfloat16": options.dtype == "bfloat16" and _AMPERE,
+        "sparse latent attention": is_sparse and deployment.has_latent_attention and _HOPPER,
+    }
+    for feature, capability in needs.items():
+        if gpu.compute_capability and gpu.compute_capability < capability:
+            yield Concern(
+                "refusal",
+                f"{deployment.server.name} needs compute capability {capability} for {feature}, "
+                f"and the {gpu.name} has {gpu.compute_capability}.",
+            )
+
+
+def _stable_dtype(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    family, capability = deployment.model.packaging.family, deployment.gpu.compute_capability or _AMPERE
+    if family in _NO_FLOAT16 and (options.dtype == "float16" or capability < _AMPERE):
+        lacks = "" if options.dtype == "float16" else f", and the {deployment.gpu.name} has no bfloat16"
+        yield Concern("refusal", f"{deployment.server.name} refuses float16 for a {family} model{lacks}.")
+
+
+def _item_within_budget(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    images = deployment.model.packaging.images
+    if images.is_indivisible and deployment.token_budget < images.item_tokens:
+        yield Concern(
+            "refusal",
+            f"{deployment.server.name} needs a --token-budget of {images.item_tokens} or more for this model, "
+            "to take its largest image or video in one step.",
+        )
+
+
+def _budget_in_pages(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    """SGLang's page is one token, but for the attention kernels that need more."""
+    kinds = {type(group.kind) for group in deployment.model.groups}
+    page = (
+        256 if CompressedAttention in kinds else 64 if SparseAttention in kinds or deployment.gpu.is_b200_class else 1
+    )
+    if deployment.token_budget % page:
+        yield Concern("refusal", f"{deployment.server.name} needs a --token-budget that is a multiple of {page} here.")
+
+
+_RULES = {
+    "vllm": (
+        *(_batch_within_budget, _whole_fp8_blocks, _quantized_once),
+        *(_gpu_has_kernels, _stable_dtype, _item_within_budget),
+    ),
+    "sglang": (_whole_fp8_blocks, _quantized_once, _gpu_has_kernels, _budget_in_pages),
+    "trtllm": (_whole_fp8_blocks, _gpu_has_kernels),
+    "cbench": (),  # it is also the default runtime, and stands for any model and format that one would like to try
+}

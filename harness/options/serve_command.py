@@ -1,0 +1,100 @@
+"""The command that starts the server that a machine simulates. It is made from that machine, so they cannot differ."""
+
+import shlex
+from pathlib import Path
+
+from cbench.engine.core.config import FLEET_OPTIONS, TIME_OPTIONS, EngineOptions, Trait, options_with
+from cbench.engine.core.shape import BUILT_IN_SHAPES
+from cbench.engine.sim.machine import Machine
+from cbench.engine.sim.model.built_in import hub_name
+from cbench.engine.sim.model.runtimes import RUNTIMES
+from cbench.engine.sim.model.server import Server
+from cbench.harness.options.server_flags import MODES, missing_flags, server_flag, server_words
+from cbench.harness.results.config import Setting
+
+Settings = dict[str, Setting]
+
+PORT = 8000
+PROGRAMS = {
+    "vllm": "vllm serve",
+    "sglang": f"python -m sglang.launch_server --port {PORT} --model-path",
+    "trtllm": "trtllm-serve",
+    "cbench": "cbench serve --model",
+}
+_NOT_OF_A_SERVER = ("model", "runtime", "quantization", *FLEET_OPTIONS)
+
+
+def as_simulated(settings: Settings, machine: Machine) -> Settings:
+    """The same settings, with the limits that the machine really has. --max-seqs, for one, cannot exceed the budget."""
+    limits = {"token_budget": machine.limits.token_budget, "max_seqs": machine.limits.max_seqs}
+    return {name: limits.get(name, value) for name, value in settings.items()}
+
+
+def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
+    """The command that starts one replica, and notes on what it cannot say."""
+    settings, notes = server_settings(server, machine)
+    if missing := missing_flags(server, settings):
+        notes.append(f"{missing}, which the simulation used.")
+    source = machine.profile.source
+    if machine.server is None and "runtime" not in source.options:
+        notes.append(f"The profile names no --runtime, so the command is spelled for {RUNTIMES[server].title}.")
+    model = source.model or "MODEL"
+    model = model if Path(model).is_dir() else hub_name(model)
+    if server == "cbench" and model in BUILT_IN_SHAPES:  # it has no checkpoint
+        settings["random_weights"] = True
+    return f"{PROGRAMS[server]} {shlex.join([model, *server_words(server, settings)])}", notes
+
+
+def server_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]:
+    """Every setting of one replica but its model, and notes on those that no flag can give."""
+    options, source = machine.options, machine.profile.source
+    changed = options.changed(EngineOptions.model_fields)
+    settings: Settings = {name: getattr(options, name) for name in changed if name not in _NOT_OF_A_SERVER}
+    settings |= {name: f"{settings[name]:g}s" for name in TIME_OPTIONS if name in settings}
+    settings |= {"token_budget": machine.limits.token_budget, "max_seqs": machine.limits.max_seqs}
+    if options.prefill_chunk:  # vLLM refuses one that is longer than the context
+        settings["prefill_chunk"] = min(options.prefill_chunk, machine.limits.max_request_tokens)
+    if server != "cbench":
+        settings = {name: value for name, value in settings.items() if name not in options_with(Trait.REAL_ONLY)}
+        settings |= {name: getattr(options, name) for name in MODES}
+    if machine.server:
+        settings["max_context"] = options.max_context or machine.limits.max_request_tokens
+        checkpoint, notes = _checkpoint_settings(server, machine.server)
+        return checkpoint | _with_memory(settings, server, machine), notes
+    if server == "cbench" and source.threads:  # the profile holds only for the engine as it was calibrated
+        settings = {"device": "cpu", "threads": source.threads} | settings
+    if options.kv_tokens and server_flag(server, "kv_tokens", options.kv_tokens) is None:
+        del settings["kv_tokens"]
+        return settings, [f"The simulation had a KV cache of {options.kv_tokens:,} tokens; the server logs its own."]
+    return settings, []
+
+
+def _checkpoint_settings(server: str, simulated: Server) -> tuple[Settings, list[str]]:
+    deployment, notes = simulated.deployment, []
+    settings: Settings = {}
+    if deployment.quantization != deployment.checkpoint_quantization:
+        if server_flag(server, "quantization", deployment.quantization):
+            settings["quantization"] = deployment.quantization
+        else:
+            notes.append(f"The command needs a checkpoint whose quantization is {deployment.quantization}.")
+    if deployment.model.packaging.has_own_code and server != "cbench":
+        settings["trust_remote_code"] = True
+        notes.append("The checkpoint has Python code of its own, which the command lets the server run.")
+    return settings, notes
+
+
+def _with_memory(settings: Settings, server: str, machine: Machine) -> Settings:
+    """Each server has its own way to be given the simulated cache. One runtime's share means nothing to another."""
+    assert machine.server
+    memory, options = machine.server.memory, machine.options
+    rest = {name: value for name, value in settings.items() if name not in ("gpu_memory_utilization", "kv_tokens")}
+    if server != options.runtime:
+        return rest
+    if server == "trtllm":
+        return rest | {"cache_fraction": round(memory.cache_bytes / (memory.cache_bytes + memory.unused_bytes), 3)}
+    if server == "cbench":
+        is_chosen = options.kv_tokens or options.gpu_memory_utilization
+        return rest | ({"kv_tokens": machine.limits.kv_tokens} if is_chosen else {})
+    if server == "vllm" and options.kv_tokens:
+        return rest | {"gpu_memory_utilization": options.gpu_memory_utilization, "cache_bytes": memory.cache_bytes}
+    return settings
