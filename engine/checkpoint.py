@@ -9,6 +9,7 @@ import msgspec
 
 from cbench.engine.core.config import DEFAULT_MODEL, DEPLOYMENT_OPTIONS, FLEET_OPTIONS, EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
+from cbench.engine.core.quantization import QUANTIZATION_FILES
 from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
 from cbench.engine.core.wording import flag
 
@@ -17,10 +18,7 @@ _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # Files beside config.json which mean that the tensors are not the model's weights as they stand.
 _UNQUANTIZED = "which the engine cannot run; use the model's unquantized checkpoint"
 _UNSUPPORTED_FILES = {
-    "hf_quant_config.json": f"weights quantized with ModelOpt, {_UNQUANTIZED}",
-    "quantize_config.json": f"weights quantized with GPTQ, {_UNQUANTIZED}",
-    "quant_config.json": f"weights quantized with AWQ, {_UNQUANTIZED}",
-    "quantization_config.json": f"quantized weights, {_UNQUANTIZED}",
+    **{name: f"weights quantized with {tool}, {_UNQUANTIZED}" for name, tool in QUANTIZATION_FILES.items()},
     "adapter_config.json": "a LoRA adapter, which the engine cannot apply; merge it into the weights first",
 }
 _NO_DOWNLOAD = f"To run without a download, add --random-weights with a built-in --model: {', '.join(BUILT_IN_SHAPES)}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.errors import OptionError
+from cbench.engine.core.quantization import quantization_keys
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
@@ -87,9 +88,8 @@ def shape_from_config(config: dict[str, Any]) -> ModelShape:
     architecture = (config.get("architectures") or [config.get("model_type", "unknown")])[0]
     if architecture not in ARCHITECTURES:
         raise OptionError(f"the architecture {architecture} is not supported; use one of {', '.join(ARCHITECTURES)}")
-    for key in ("quantization_config", "compression_config", "quantization"):  # the last is MLX's
-        if config.get(key):
-            raise OptionError(f"quantized weights ({key}) are not supported; use the model's unquantized checkpoint")
+    for key in quantization_keys(config):
+        raise OptionError(f"quantized weights ({key}) are not supported; use the model's unquantized checkpoint")
     if config.get("hidden_act", "silu") != "silu":
         raise OptionError(f"the activation {config['hidden_act']} is not supported, only silu")
 

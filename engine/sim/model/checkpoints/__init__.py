@@ -1,0 +1,1 @@
+"""Reads what a checkpoint's configuration files say of its layers, formats and context."""
