@@ -17,9 +17,10 @@ from cbench.engine.sim.model.layers.kind import LayerKind
 from cbench.engine.sim.model.layers.mlp import MLP, Experts
 from cbench.engine.sim.model.layers.recurrent import GatedDeltaNet, KimiDeltaAttention, Mamba
 from cbench.engine.sim.model.models import Architecture, LayerGroup
+from cbench.engine.sim.model.packaging import ImageEncoder, Packaging
 
 Group = tuple[int, LayerKind]
-_MILLION = 1_000_000
+_OWN_CODE = Packaging(has_own_code=True)
 
 
 def _model(vocab: int, hidden: int, context: int, *groups: Group, rope: int = 128, **rest: Any) -> Architecture:
@@ -40,6 +41,13 @@ def _of_engine(name: str) -> Architecture:
     return _model(*sizes, *groups, rope=shape.head_dim, tied_embeddings=shape.tied_embeddings)
 
 
+def _seeing(model: Architecture, family: str, layers: int, hidden: int, millions: int) -> Architecture:
+    """With a vision tower of that shape, and of so many million parameters."""
+    encoder = ImageEncoder(num_hidden_layers=layers, hidden_size=hidden)  # type: ignore[call-arg]  # it has aliases
+    packaging = replace(model.packaging, family=family, encoder=encoder)
+    return replace(model, idle_parameters=millions * 10**6, packaging=packaging)
+
+
 def _fp8(model: Architecture) -> Architecture:
     return model.in_formats(BLOCK_FP8, BLOCK_FP8)
 
@@ -47,25 +55,25 @@ def _fp8(model: Architecture) -> Architecture:
 def _llama_4(context: int, *mlps: Group) -> Architecture:
     full = Attention(40, 8, 128)
     groups = (36, replace(full, window=8192, is_chunked=True)), (12, full), *mlps
-    return _model(202_048, 5120, context, *groups, idle_parameters=871 * _MILLION)
+    return _seeing(_model(202_048, 5120, context, *groups), "llama4", 34, 1408, 871)
 
 
-def _qwen3_next(vocab: int, hidden: int, layers: int, heads: int, width: int, state: int, tower: int) -> Architecture:
+def _qwen3_next(vocab: int, hidden: int, layers: int, heads: int, width: int, state: int) -> Architecture:
     linear = GatedDeltaNet(heads=2 * heads, key_heads=16, key_dim=128, value_dim=128, state_value_bytes=state)
     mixers = (3 * layers // 4, linear), (layers // 4, Attention(heads, 2, 256, gate_dim=256))
     experts = layers, Experts(512, 10, width, width)
-    return _model(vocab, hidden, 262_144, *mixers, experts, rope=64, idle_parameters=tower)
+    return _model(vocab, hidden, 262_144, *mixers, experts, rope=64)
 
 
 def _gemma_3() -> Architecture:
     groups = (52, Attention(32, 16, 128, window=1024)), (10, Attention(32, 16, 128)), (62, MLP(21_504))
-    return _model(262_208, 5376, 131_072, *groups, rope=1024, tied_embeddings=True, idle_parameters=417 * _MILLION)
+    return _seeing(_model(262_208, 5376, 131_072, *groups, rope=1024, tied_embeddings=True), "gemma3", 27, 1152, 417)
 
 
 def _gemma_4() -> Architecture:
     attention = (50, Attention(32, 16, 256, window=1024)), (10, Attention(32, 4, 512, keys_are_values=True))
     groups = *attention, (60, MLP(21_504))
-    return _model(262_144, 5376, 262_144, *groups, rope=256, tied_embeddings=True, idle_parameters=551 * _MILLION)
+    return _seeing(_model(262_144, 5376, 262_144, *groups, rope=256, tied_embeddings=True), "gemma4", 27, 1152, 551)
 
 
 def _gpt_oss(layers: int, experts: int) -> Architecture:
@@ -96,7 +104,7 @@ def _glm_5(context: int, indexers: int) -> Architecture:
 
 def _kimi_k2() -> Architecture:
     groups = (61, LatentAttention(64, 1536)), (1, MLP(18_432)), (60, Experts(384, 8, 2048, 2048))
-    model = _model(163_840, 7168, 262_144, *groups, rope=64, idle_parameters=465 * _MILLION)
+    model = _seeing(_model(163_840, 7168, 262_144, *groups, rope=64, packaging=_OWN_CODE), "kimi_k25", 27, 1152, 465)
     return model.in_formats(UNQUANTIZED, Format("int4", 0.5 + 2 / 32))
 
 
@@ -104,7 +112,7 @@ def _kimi_k3() -> Architecture:
     linear = KimiDeltaAttention(heads=96, key_heads=96, key_dim=128, value_dim=128, has_full_rank_gate=True)
     experts = Experts(896, 16, 3072, 6144, latent_dim=3584, latent_part="fixed")
     groups = (69, linear), (24, LatentAttention(96, 1536, is_gated=True)), (1, MLP(33_792)), (92, experts)
-    model = _model(163_840, 7168, 1_048_576, *groups, rope=0, idle_parameters=442 * _MILLION)
+    model = _seeing(_model(163_840, 7168, 1_048_576, *groups, rope=0, packaging=_OWN_CODE), "kimi_k3", 27, 1024, 442)
     return model.in_formats(UNQUANTIZED, FORMATS["mxfp4"])
 
 
@@ -116,7 +124,8 @@ def _minimax_m3() -> Architecture:
     full = Attention(64, 4, 128)
     attention = (3, full), (57, SparseAttention(full, 2048, Indexer(4, 128)))
     mlps = (3, MLP(12_288)), (57, Experts(128, 4, 3072, 3072))
-    return _model(200_064, 6144, 1_048_576, *attention, *mlps, rope=64, idle_parameters=687 * _MILLION)
+    model = _model(200_064, 6144, 1_048_576, *attention, *mlps, rope=64, packaging=_OWN_CODE)
+    return _seeing(model, "minimax_m3_vl", 32, 1280, 687)
 
 
 def _mimo_v2() -> Architecture:
@@ -133,13 +142,15 @@ def _step_3() -> Architecture:
 def _nemotron_3() -> Architecture:
     mamba = Mamba(heads=256, key_heads=8, key_dim=128, value_dim=64)
     experts = Experts(512, 22, 5120, 10_240, is_gated=False, latent_dim=2048)
-    return _model(131_072, 8192, 262_144, (48, mamba), (12, Attention(64, 2, 128)), (48, experts), rope=0)
+    return _model(
+        131_072, 8192, 262_144, (48, mamba), (12, Attention(64, 2, 128)), (48, experts), rope=0, packaging=_OWN_CODE
+    )
 
 
 def _nemotron_super() -> Architecture:
     widths = {28_672: 49, 17_920: 1, 14_336: 6, 7168: 10, 5632: 8, 2816: 6}
     mlps = ((layers, MLP(width)) for width, layers in widths.items())
-    return _model(128_256, 8192, 131_072, (49, Attention(64, 8, 128)), *mlps)
+    return _model(128_256, 8192, 131_072, (49, Attention(64, 8, 128)), *mlps, packaging=_OWN_CODE)
 
 
 _LLAMA_70B = _uniform(128_256, 8192, 131_072, 80, 64, 8, MLP(28_672))
@@ -181,12 +192,12 @@ _TABLE: list[tuple[str, str, Architecture]] = [
     (
         "qwen3-next-80b-a3b",
         "Qwen/Qwen3-Next-80B-A3B-Instruct",
-        _qwen3_next(151_936, 2048, 48, 16, 512, state=2, tower=0),
+        _qwen3_next(151_936, 2048, 48, 16, 512, state=2),
     ),
     (
         "qwen3.5-397b-a17b",
         "Qwen/Qwen3.5-397B-A17B",
-        _qwen3_next(248_320, 4096, 60, 32, 1024, state=4, tower=451 * _MILLION),
+        _seeing(_qwen3_next(248_320, 4096, 60, 32, 1024, state=4), "qwen3_5_moe", 27, 1152, 451),
     ),
     ("gemma-3-27b", "google/gemma-3-27b-it", _gemma_3()),
     ("gemma-4-31b", "google/gemma-4-31B-it", _gemma_4()),

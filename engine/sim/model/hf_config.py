@@ -23,6 +23,7 @@ from cbench.engine.sim.model.formats import UNQUANTIZED, Format
 from cbench.engine.sim.model.layers.kind import LayerKind, Matrix
 from cbench.engine.sim.model.layers.mlp import Experts
 from cbench.engine.sim.model.models import Architecture, LayerGroup
+from cbench.engine.sim.model.packaging import read_packaging
 
 _MAX_LAYERS = 1024  # each is read on its own, and no model has a quarter as many
 
@@ -85,6 +86,7 @@ def architecture_from_config(content: Json, files: Mapping[str, Json] | None = N
         residual_streams=streams,
         idle_parameters=tower_parameters + layer_embeddings,
         rope_values=rope_values,
+        packaging=read_packaging(content),
         caveats=(*family_caveats, *formats.caveats, *tower_caveats, *context.caveats),
     )
     if not any(spec.token_bytes for spec in model.cache_specs(1, 2)):
