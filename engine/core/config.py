@@ -148,8 +148,8 @@ class DeploymentConfig(_Config):
     quantization: Literal["auto", "none", "fp8", "int8", "fp4", "mxfp4", "int4"] = Field(
         "auto", description="The simulated weights' format; auto is the checkpoint's."
     )
-    kv_dtype: Annotated[Literal["auto", "fp8"], Alias("--kv-cache-dtype")] = Field(
-        "auto", description="The simulated KV cache's format; auto is 16 bits."
+    kv_dtype: Annotated[Literal["auto", "fp8", "bfloat16"], Alias("--kv-cache-dtype")] = Field(
+        "auto", description="The simulated KV cache's format; auto is the checkpoint's, or else 16 bits."
     )
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="The share of a GPU's memory that the server takes. Default: the runtime's."

@@ -78,7 +78,7 @@ def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants, version:
         "token_budget": deployment.token_budget,
         "max_seqs": deployment.max_seqs,
         "quantization": deployment.quantization,
-        "kv_dtype": "fp8" if deployment.kv_bytes == 1 else "auto",
+        "kv_dtype": "fp8" if deployment.kv_bytes == 1 else options.kv_dtype,
         "gpu_memory_utilization": server.share,
     }
     options = with_defaults(options, deployment.server.defaults).model_copy(update=resolved)
@@ -125,7 +125,7 @@ def find_deployment(gpu: GPU, options: EngineOptions, version: str | None = None
         options.runtime,
         Layout.of(options),
         quantization,
-        1 if "fp8" in (options.kv_dtype, model.kv_dtype) else 2,
+        1 if (model.kv_dtype if options.kv_dtype == "auto" else options.kv_dtype) == "fp8" else 2,
         *with_defaults(options, defaults).step_limits(gpu=True),
         model.quantization,
         version,

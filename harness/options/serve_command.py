@@ -21,6 +21,11 @@ PROGRAMS = {
     "trtllm": "trtllm-serve",
     "cbench": "cbench serve --model",
 }
+# Without these, a server refuses a longer context than config.json declares, even one that YaRN gives.
+_LONG_CONTEXT_VARIABLES = {
+    "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+    "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
+}
 _NOT_OF_A_SERVER = ("model", "runtime", "quantization", *FLEET_OPTIONS)
 
 
@@ -42,7 +47,10 @@ def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
     model = model if Path(model).is_dir() else hub_name(model)
     if server == "cbench" and model in BUILT_IN_SHAPES:  # it has no checkpoint
         settings["random_weights"] = True
-    return f"{PROGRAMS[server]} {shlex.join([model, *server_words(server, settings)])}", notes
+    program, declared = PROGRAMS[server], machine.server and machine.server.deployment.model.default_context
+    if declared and int(settings["max_context"]) > declared and server in _LONG_CONTEXT_VARIABLES:
+        program = f"env {_LONG_CONTEXT_VARIABLES[server]}=1 {program}"
+    return f"{program} {shlex.join([model, *server_words(server, settings)])}", notes
 
 
 def server_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]:
@@ -70,7 +78,7 @@ def server_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]
 
 
 def _checkpoint_settings(server: str, simulated: Server) -> tuple[Settings, list[str]]:
-    deployment, notes = simulated.deployment, []
+    deployment, notes = simulated.deployment, list(simulated.deployment.model.caveats)
     settings: Settings = {}
     if deployment.quantization != deployment.checkpoint_quantization:
         if server_flag(server, "quantization", deployment.quantization):

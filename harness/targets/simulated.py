@@ -64,6 +64,8 @@ class Simulated:
         warnings += [
             RunWarning("limit_changed", note) for note in (machine.server.said("note") if machine.server else ())
         ]
+        caveats = machine.server.deployment.model.caveats if machine.server else ()
+        warnings += [RunWarning("checkpoint_ignored", caveat) for caveat in caveats]
         if self._machine.options.speculate:
             share = percent(profile.draft_acceptance)
             text = f"The simulator assumes that {share} of drafts are right; real text decides that."

@@ -41,10 +41,9 @@ def _of_engine(name: str) -> Architecture:
     return _model(*sizes, *groups, rope=shape.head_dim, tied_embeddings=shape.tied_embeddings)
 
 
-def _seeing(model: Architecture, family: str, layers: int, hidden: int, millions: int) -> Architecture:
-    """With a vision tower of that shape, and of so many million parameters."""
-    encoder = ImageEncoder(num_hidden_layers=layers, hidden_size=hidden)  # type: ignore[call-arg]  # it has aliases
-    packaging = replace(model.packaging, family=family, encoder=encoder)
+def _seeing(model: Architecture, family: str, millions: int, **shape: Any) -> Architecture:
+    """With a vision tower of so many million parameters, and the shape that servers read from its config.json."""
+    packaging = replace(model.packaging, family=family, encoder=ImageEncoder.model_construct(**shape))
     return replace(model, idle_parameters=millions * 10**6, packaging=packaging)
 
 
@@ -55,7 +54,7 @@ def _fp8(model: Architecture) -> Architecture:
 def _llama_4(context: int, *mlps: Group) -> Architecture:
     full = Attention(40, 8, 128)
     groups = (36, replace(full, window=8192, is_chunked=True)), (12, full), *mlps
-    return _seeing(_model(202_048, 5120, context, *groups), "llama4", 34, 1408, 871)
+    return _seeing(_model(202_048, 5120, context, *groups), "llama4", 871, layers=34, hidden=1408)
 
 
 def _qwen3_next(vocab: int, hidden: int, layers: int, heads: int, width: int, state: int) -> Architecture:
@@ -67,13 +66,15 @@ def _qwen3_next(vocab: int, hidden: int, layers: int, heads: int, width: int, st
 
 def _gemma_3() -> Architecture:
     groups = (52, Attention(32, 16, 128, window=1024)), (10, Attention(32, 16, 128)), (62, MLP(21_504))
-    return _seeing(_model(262_208, 5376, 131_072, *groups, rope=1024, tied_embeddings=True), "gemma3", 27, 1152, 417)
+    model = _model(262_208, 5376, 131_072, *groups, rope=1024, tied_embeddings=True)
+    return _seeing(model, "gemma3", 417, layers=27, hidden=1152)
 
 
 def _gemma_4() -> Architecture:
     attention = (50, Attention(32, 16, 256, window=1024)), (10, Attention(32, 4, 512, keys_are_values=True))
     groups = *attention, (60, MLP(21_504))
-    return _seeing(_model(262_144, 5376, 262_144, *groups, rope=256, tied_embeddings=True), "gemma4", 27, 1152, 551)
+    model = _model(262_144, 5376, 262_144, *groups, rope=256, tied_embeddings=True)
+    return _seeing(model, "gemma4", 551, layers=27, hidden=1152)
 
 
 def _gpt_oss(layers: int, experts: int) -> Architecture:
@@ -104,7 +105,7 @@ def _glm_5(context: int, indexers: int) -> Architecture:
 
 def _kimi_k2() -> Architecture:
     groups = (61, LatentAttention(64, 1536)), (1, MLP(18_432)), (60, Experts(384, 8, 2048, 2048))
-    model = _seeing(_model(163_840, 7168, 262_144, *groups, rope=64, packaging=_OWN_CODE), "kimi_k25", 27, 1152, 465)
+    model = _seeing(_model(163_840, 7168, 262_144, *groups, rope=64, packaging=_OWN_CODE), "kimi_k25", 465, hidden=1152)
     return model.in_formats(UNQUANTIZED, Format("int4", 0.5 + 2 / 32))
 
 
@@ -112,7 +113,7 @@ def _kimi_k3() -> Architecture:
     linear = KimiDeltaAttention(heads=96, key_heads=96, key_dim=128, value_dim=128, has_full_rank_gate=True)
     experts = Experts(896, 16, 3072, 6144, latent_dim=3584, latent_part="fixed")
     groups = (69, linear), (24, LatentAttention(96, 1536, is_gated=True)), (1, MLP(33_792)), (92, experts)
-    model = _seeing(_model(163_840, 7168, 1_048_576, *groups, rope=0, packaging=_OWN_CODE), "kimi_k3", 27, 1024, 442)
+    model = _seeing(_model(163_840, 7168, 1_048_576, *groups, rope=0, packaging=_OWN_CODE), "kimi_k3", 442)
     return model.in_formats(UNQUANTIZED, FORMATS["mxfp4"])
 
 
@@ -125,7 +126,7 @@ def _minimax_m3() -> Architecture:
     attention = (3, full), (57, SparseAttention(full, 2048, Indexer(4, 128)))
     mlps = (3, MLP(12_288)), (57, Experts(128, 4, 3072, 3072))
     model = _model(200_064, 6144, 1_048_576, *attention, *mlps, rope=64, packaging=_OWN_CODE)
-    return _seeing(model, "minimax_m3_vl", 32, 1280, 687)
+    return _seeing(model, "minimax_m3_vl", 687, layers=32, hidden=1280)
 
 
 def _mimo_v2() -> Architecture:
@@ -197,7 +198,7 @@ _TABLE: list[tuple[str, str, Architecture]] = [
     (
         "qwen3.5-397b-a17b",
         "Qwen/Qwen3.5-397B-A17B",
-        _seeing(_qwen3_next(248_320, 4096, 60, 32, 1024, state=4), "qwen3_5_moe", 27, 1152, 451),
+        _seeing(_qwen3_next(248_320, 4096, 60, 32, 1024, state=4), "qwen3_5_moe", 451, hidden=1152),
     ),
     ("gemma-3-27b", "google/gemma-3-27b-it", _gemma_3()),
     ("gemma-4-31b", "google/gemma-4-31B-it", _gemma_4()),

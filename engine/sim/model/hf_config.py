@@ -79,6 +79,7 @@ def architecture_from_config(content: Json, files: Mapping[str, Json] | None = N
         vocab=vocab,
         hidden=hidden,
         max_context=context.tokens,
+        default_context=context.default_tokens,
         groups=_groups(layers, hidden, family, formats),
         tied_embeddings=is_tied,
         head_format=UNQUANTIZED if is_tied else formats.of_head(),
@@ -87,7 +88,7 @@ def architecture_from_config(content: Json, files: Mapping[str, Json] | None = N
         idle_parameters=tower_parameters + layer_embeddings,
         rope_values=rope_values,
         packaging=read_packaging(content),
-        caveats=(*family_caveats, *formats.caveats, *tower_caveats, *context.caveats),
+        caveats=(*family_caveats, *formats.caveats, *tower_caveats),
     )
     if not any(spec.token_bytes for spec in model.cache_specs(1, 2)):
         raise OptionError("none of its layers keeps a KV cache, by which the scheduler counts memory")

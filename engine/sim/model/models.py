@@ -41,6 +41,7 @@ class Architecture:
     hidden: int
     max_context: int
     groups: tuple[LayerGroup, ...]
+    default_context: int = 0  # where YaRN gives more than config.json declares: a server must be told to allow more
     tied_embeddings: bool = False
     head_format: Format = UNQUANTIZED
     kv_dtype: Literal["auto", "fp8"] = "auto"  # what the checkpoint asks for; "auto" is 16 bits

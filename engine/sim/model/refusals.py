@@ -8,7 +8,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.engine.sim.model.layers.attention import CompressedAttention, SparseAttention
 
-_AMPERE, _ADA, _HOPPER = 8.0, 8.9, 9.0  # compute capabilities
+_AMPERE, _ADA, _HOPPER, _BLACKWELL = 8.0, 8.9, 9.0, 10.0  # compute capabilities
 _FINEST_FP8_BLOCK = 32  # vLLM and SGLang can cut an expert's blocks down to this size, for their Triton kernels
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM holds them unstable in it
 
@@ -62,10 +62,13 @@ def _quantized_once(deployment: Deployment, options: EngineOptions) -> Iterator[
 def _gpu_has_kernels(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
     gpu, model = deployment.gpu, deployment.model
     is_sparse = any(isinstance(group.kind, SparseAttention | CompressedAttention) for group in model.groups)
+    is_compressed = any(isinstance(group.kind, CompressedAttention) for group in model.groups)
     needs = {
         "an FP8 KV cache": deployment.kv_bytes == 1 and (_ADA if deployment.has_latent_attention else _AMPERE),
         "MXFP4 weights": deployment.quantization == "mxfp4" and _AMPERE,
         "--dtype bfloat16": options.dtype == "bfloat16" and _AMPERE,
+        "a 16-bit KV cache with compressed attention": is_compressed and deployment.kv_bytes == 2 and _BLACKWELL,
+        "--kv-dtype bfloat16": options.kv_dtype == "bfloat16" and _AMPERE,
         "sparse latent attention": is_sparse and deployment.has_latent_attention and _HOPPER,
     }
     for feature, capability in needs.items():

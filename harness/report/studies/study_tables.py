@@ -24,6 +24,7 @@ _WARNINGS = {
     "client_behind": "the client fell behind",
     "client_fault": "the client could not send some requests",
     "conversations_flattened": "conversations were sent as single prompts",
+    "checkpoint_ignored": "the simulation ignores part of what the checkpoint says",
     "doubtful_start": "the real server might not start with these settings",
     "eager_fallback": "the engine's fast path was not available",
     "engine_metrics_partial": "engine metrics cover only some replicas",

@@ -12,7 +12,7 @@ _LONGEST = 1 << 30
 class Context(NamedTuple):
     tokens: int
     positions: int  # in the table of sines and cosines
-    caveats: tuple[str, ...]
+    default_tokens: int  # the most that a server takes unless it is told to allow more; 0 if that is all of them
 
 
 def declared_context(keys: Keys) -> int:
@@ -23,7 +23,10 @@ def declared_context(keys: Keys) -> int:
 
 
 def read_context(keys: Keys) -> Context:
-    """Linear and dynamic RoPE scaling multiply the declared context, and YaRN the one that the model was trained on."""
+    """Linear and dynamic RoPE scaling multiply the declared context, and YaRN the one that the model was trained on.
+
+    vLLM 0.19 derives all of that. vLLM 0.36 and SGLang expect config.json to declare what YaRN gives.
+    """
     declared = stretched = by_yarn = declared_context(keys)
     for rope in _rope_settings(keys):
         kind, factor = rope.text("rope_type", "type"), rope.get(Ratio, "factor", default=1)
@@ -32,12 +35,9 @@ def read_context(keys: Keys) -> Context:
         elif kind not in _ALREADY_SCALED:
             stretched = max(stretched, int(factor * declared))
     positions = max(stretched, by_yarn)
-    tokens = declared if keys.text("model_type").startswith("gemma3") else positions  # Gemma 3 declares it scaled
-    caveat = (
-        f"YaRN extends its context to {by_yarn:,} tokens. For more than {declared:,}, vLLM 0.36 needs "
-        "max_position_embeddings raised in config.json, or VLLM_ALLOW_LONG_MAX_MODEL_LEN=1."
-    )
-    return Context(tokens, positions, (caveat,) if by_yarn > declared else ())
+    if keys.text("model_type").startswith("gemma3"):  # it declares the context that it has after scaling
+        return Context(declared, positions, 0)
+    return Context(positions, positions, stretched if by_yarn > stretched else 0)
 
 
 def _rope_settings(keys: Keys) -> list[Keys]:

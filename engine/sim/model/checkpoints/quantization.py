@@ -57,7 +57,7 @@ class CheckpointFormats:
         self._has_quantized_head = settings.flag("lm_head")
         for key in _UNMODELLED_KEYS:
             if settings.get(Any, key, default=None):
-                self._ignore(f"Its quantization's {key} is ignored.")
+                self._ignore(f"The checkpoint's {key} is ignored.")
 
     def of_matrix(self, paths: Sequence[str], *, is_routed: bool, has_experts: bool) -> Format:
         """`paths` are the names that the matrix may have."""
@@ -99,7 +99,7 @@ class CheckpointFormats:
             return FORMATS["int8"]
         if name in ("", "none"):
             return UNQUANTIZED
-        self._ignore(f"Its quantization with {name} is ignored, since the cost model does not cover it.")
+        self._ignore(f"The checkpoint's quantization with {name} is ignored, since the cost model does not cover it.")
         return Format(name, UNQUANTIZED.weight_bytes) if self._is_loaded_by_servers else UNQUANTIZED
 
     def _method_format(self, method: str) -> Format:
@@ -113,7 +113,7 @@ class CheckpointFormats:
             return self._integer_format(bits, settings)
         format = self._named_format(method)
         if not method and (names := list(settings.unread())):
-            self._ignore(f"Its quantization names no method, so it is ignored: {', '.join(names)}.")
+            self._ignore(f"The checkpoint's quantization names no method, so it is ignored: {', '.join(names)}.")
         return format
 
     def _integer_format(self, bits: float, settings: Keys) -> Format:
@@ -154,7 +154,7 @@ class CheckpointFormats:
         return Format("fp8", 1 + is_mx / _MX_GROUP, activation_bits != 8, block)
 
     def _ignore_activations(self) -> None:
-        self._ignore("The format of its activations is ignored, so its matrices are multiplied at the 16-bit rate.")
+        self._ignore("The checkpoint's quantized activations are ignored, so it is priced at the 16-bit rate.")
 
     def _read_kv_dtype(self) -> Literal["auto", "fp8"]:
         scheme = self._settings.get(Any, "kv_cache_quant_algo", "kv_cache_scheme", default=None)
@@ -163,7 +163,7 @@ class CheckpointFormats:
         if str(scheme).lower().startswith("fp8"):
             return "fp8"
         if scheme:
-            self._ignore(f"Its KV cache format, {scheme}, is ignored; --kv-dtype chooses between 16 bits and FP8.")
+            self._ignore(f"The checkpoint's {scheme} KV cache is ignored; --kv-dtype chooses between 16 bits and FP8.")
         return "auto"
 
 

@@ -18,7 +18,7 @@ def read_towers(content: Json, text_hidden: int) -> tuple[int, list[str]]:
         if isinstance(content.get(section), dict)
     }
     caveats = [
-        f"The weights of its {tower} tower are ignored, since config.json does not give its shape."
+        f"The weights of the {tower} tower are ignored, since config.json does not give its shape."
         for tower, count in counts.items()
         if not count
     ]
