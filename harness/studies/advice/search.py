@@ -7,6 +7,7 @@ from dataclasses import replace
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import Machine
 from cbench.harness.errors import BadInput
+from cbench.harness.options.serve_command import as_simulated
 from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
 from cbench.harness.results.run import Run
@@ -164,9 +165,17 @@ class AdviceSearch:
         if not runtime_has(self._original.options.runtime, changes):
             return None
         try:
-            return self._machines({name: value for name, value in changes.items() if "." not in name})
-        except (OptionError, BadInput):  # such as a token budget whose activations do not fit
+            machine = self._machines({name: value for name, value in changes.items() if "." not in name})
+        except (OptionError, BadInput):  # such as a cache that does not fit
             return None
+        return None if machine.refusals and not self._original.refusals else machine
+
+    def as_tested(self, changes: Changes) -> Changes:
+        """A smaller budget lowers --max-seqs with it. Our engine does that itself, and another server must be told."""
+        machine = self._machine(changes)
+        assert machine
+        is_lowered = machine.limits.max_seqs < self._original.limits.max_seqs and machine.options.runtime != "cbench"
+        return as_simulated(changes | ({"max_seqs": None} if is_lowered else {}), machine)
 
     def _with_priorities(self, schedule: Schedule, changes: Mapping[str, Setting]) -> Schedule:
         keys = {name: f"classes.{index}.priority" for index, name in enumerate(self.run.info.classes)}

@@ -100,7 +100,7 @@ def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule,
     sized_on.allow(closing)
     overload, note = _overload(sized_on, best, ran_out=ran_out)
     helps = best and (result.attainment or 0) >= (metrics.attainment(metrics.all_rows) or 0) + 0.02
-    return AdviceResult([_advice(best, result)] if helps else [], note, overload)
+    return AdviceResult([_advice(search, best, result)] if helps else [], note, overload)
 
 
 def _max_kv_tokens(choice: TargetChoice, workload: Workload, run: Run) -> int:
@@ -123,20 +123,20 @@ def _max_kv_tokens(choice: TargetChoice, workload: Workload, run: Run) -> int:
 
 def _ranked(search: AdviceSearch, best: Changes, result: Evaluation) -> list[Advice]:
     """The best, then other ways to meet the SLO or to come nearer with fewer changes."""
-    advice, seen, baseline = [_advice(best, result)], [set(best)], search.replays.get(frozenset())
+    advice, seen, baseline = [_advice(search, best, result)], [set(best)], search.replays.get(frozenset())
     others = [(dict(key), found) for key, found in search.replays.items() if key]
     for changes, found in sorted(others, key=lambda other: (other[1].shortfall, len(other[0]))):
         is_different = set(changes) not in seen and not set(changes) >= set(best) and len(changes) <= len(best)
         gain = (found.attainment or 0) - ((baseline and baseline.attainment) or 0)
         is_second = (found.attainment or 0) <= (advice[-1].attainment or 0)
         if baseline and is_better(found, baseline) and gain >= 0.05 and is_different and is_second:
-            advice.append(_advice(dict(sorted(changes.items())), found))
+            advice.append(_advice(search, dict(sorted(changes.items())), found))
             seen.append(set(changes))
     return advice[: 1 + _MAX_ALTERNATIVES]
 
 
-def _advice(changes: Changes, result: Evaluation) -> Advice:
-    return Advice(option_words(changes), result.attainment, tested=True, meets_slo=result.meets_slo)
+def _advice(search: AdviceSearch, changes: Changes, result: Evaluation) -> Advice:
+    return Advice(option_words(search.as_tested(changes)), result.attainment, tested=True, meets_slo=result.meets_slo)
 
 
 def _overload(search: AdviceSearch, best: Changes, *, ran_out: bool) -> tuple[float | None, str]:

@@ -27,12 +27,18 @@ def ranked(points: Sequence[SweepPoint]) -> list[SweepPoint]:
 
 def contenders(points: Sequence[SweepPoint]) -> list[SweepPoint]:
     """The eligible point with the highest score, and those within noise of it."""
-    eligible = [point for point in ranked(points) if is_eligible(point)]
+    eligible = [point for point in ranked(_startable(points)) if is_eligible(point)]
     return [p for p in eligible if score(eligible[0]) - score(p) <= math.hypot(eligible[0].noise, p.noise) + 1e-9]
+
+
+def _startable(points: Sequence[SweepPoint]) -> Sequence[SweepPoint]:
+    """Settings with which the real server would not start can be the best only if all are such."""
+    return [point for point in points if "would_not_start" not in point.warnings] or points
 
 
 def choose_best(points: Sequence[SweepPoint], by: RankedBy) -> tuple[SweepPoint | None, str]:
     """Gives the reason too, and marks the points that tie with the best."""
+    points = _startable(points)
     leaders = contenders(points)
     with_capacity = [point for point in (points if by == "capacity" else leaders) if _capacity(point)]
     if with_capacity:

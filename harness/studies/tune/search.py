@@ -7,6 +7,7 @@ its own capacity found.
 import math
 from dataclasses import dataclass, replace
 
+from cbench.engine.sim.machine import Machine, find_machine
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, number, option_words
 from cbench.harness.options.server_flags import runtime_has
@@ -60,6 +61,10 @@ class TuneSearch:
     @property
     def candidates(self) -> list[TuneCandidate]:
         return list(self._candidates.values())
+
+    def machine(self, settings: Settings) -> Machine:
+        assert self._choice.simulate
+        return find_machine(self._choice.simulate, self._choice.with_settings(settings).engine(self._workload))
 
     def rate_of(self, settings: Settings) -> float:
         return self._candidate(settings).rate_per_s or self._leader.test_rate
@@ -121,6 +126,8 @@ class TuneSearch:
         if len(self._candidates) >= _MAX_CANDIDATES or _key(settings) in self._tried:
             return False
         self._tried.add(_key(settings))
+        if self.machine(settings).refusals and not self.machine(self.best).refusals:
+            return False
         candidate, leader, is_first = self._candidate(settings), self._leader, self.runs == 0
         target, run = self._choice.with_settings(settings).simulator(self._workload), self._evaluator.run
         found = run(self._runs.test(target, leader.test_rate))

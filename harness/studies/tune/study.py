@@ -4,9 +4,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from cbench.engine.sim.machine import Machine
 from cbench.harness.calibration.calibrate import calibrated_choice
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import as_flags, option_words
+from cbench.harness.options.serve_command import as_simulated, server_settings
 from cbench.harness.options.server_flags import missing_flags, server_words
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import RunWarning, check_unused, new_folder
@@ -40,6 +42,7 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
     if sample_schedule(workload).offered_s is None:
         raise BadInput(f"tune ranks by rate, and {workload.name} is closed or offline; give a first rate like --rate 2")
     choice.check(workload)
+    fixed = {name: value for name, value in choice.settings.items() if name != "model"}
     folder, warnings = new_folder(options.out, f"{workload.name}-tune"), []
     if not choice.simulate:
         choice = calibrated_choice(choice, workload, folder, progress)
@@ -67,8 +70,11 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
         if isinstance(outcome, CbenchError):
             raise outcome
         confirmed[list(finalists)[index]] = outcome
-    best = _tuned(search.best, confirmed["best"], "best")
-    default = _tuned(search.default, confirmed["default"], "default") if "default" in confirmed else best
+    tuned = {
+        name: _tuned(settings, fixed, search.machine(settings), confirmed[name], name)
+        for name, settings in finalists.items()
+    }
+    best, default = tuned["best"], tuned.get("default", tuned["best"])
     if best is not default and (best.rate_per_s or 0) <= (default.rate_per_s or 0):
         message = f"On other seeds {as_flags(best.settings)} did no better than the defaults, so they stay."
         warnings.append(RunWarning("no_gain", message))
@@ -85,7 +91,7 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
         baseline=default,
         candidates=search.candidates,
         runs=search.runs,
-        warnings=[*warnings, *_missing_flags(best), *probe_warnings(probe), *shown.warnings],
+        warnings=[*warnings, *_missing_flags(search.machine(best.settings)), *probe_warnings(probe), *shown.warnings],
         config=shown.config,
         contract=shown.contract,
         limits_ms=shown.limits_ms,
@@ -102,12 +108,15 @@ def _confirm(
     return search_capacity(target, LoadLevels(workload), CapacityOptions(), options, folder, Progress(), rate, 1.05)
 
 
-def _tuned(settings: Settings, capacity: CapacityResult, folder: str) -> TunedSettings:
+def _tuned(
+    settings: Settings, fixed: Settings, machine: Machine, capacity: CapacityResult, folder: str
+) -> TunedSettings:
+    """`settings` are those that were searched. Each spelling of the options has the fixed ones too."""
     return TunedSettings(
-        settings=dict(settings),
-        options=option_words(settings),
-        vllm_options=server_words("vllm", settings),
-        sglang_options=server_words("sglang", settings),
+        settings=as_simulated(settings, machine),
+        options=option_words(as_simulated(fixed | settings, machine)),
+        vllm_options=server_words("vllm", server_settings("vllm", machine)[0]),
+        sglang_options=server_words("sglang", server_settings("sglang", machine)[0]),
         rate_per_s=capacity.rate_per_s,
         interval=capacity.interval,
         limiting=capacity.limiting,
@@ -115,10 +124,12 @@ def _tuned(settings: Settings, capacity: CapacityResult, folder: str) -> TunedSe
     )
 
 
-def _missing_flags(best: TunedSettings) -> list[RunWarning]:
-    missing = {server: missing_flags(server, best.settings) for server in ("vllm", "sglang")}
-    return [
-        RunWarning("command", f"{text}; --runtime {server} searches only what it has.")
-        for server, text in missing.items()
-        if text
-    ]
+def _missing_flags(machine: Machine) -> list[RunWarning]:
+    notes = []
+    for server in ("vllm", "sglang"):
+        settings, server_notes = server_settings(server, machine)
+        notes += server_notes
+        if missing := missing_flags(server, settings):
+            hint = "" if server == machine.options.runtime else f"; --runtime {server} searches only what it has"
+            notes.append(f"{missing}{hint}.")
+    return [RunWarning("command", note) for note in dict.fromkeys(notes)]
