@@ -63,7 +63,7 @@ def _point(row: Row, folder: Path) -> Point:
         "quantization": "none" if row["weights_dtype"] == "bf16" else row["weights_dtype"],
         "kv_dtype": "fp8" if row["kv_dtype"] == "fp8" else "auto",
         "prefix_cache": False,  # the prompts are random, so it would find nothing
-    } | {name: row[name] for name in ("token_budget", "max_seqs") if row[name]}
+    } | {name: row[name] for name in ("token_budget", "max_seqs", "kv_tokens") if row[name]}
     options = EngineOptions.model_validate(settings)
     prompts, outputs, arrivals = _requests(row, folder)
     ttft_ms = float(row["ttft_ms"])
