@@ -9,6 +9,7 @@ their sources are parsed. It exits with 1 if a flag is missing, takes no such va
 import argparse
 import ast
 import operator
+import re
 import shlex
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from typing import Any
 
 from benchmarks.common import print_table
 from cbench.engine.sim.model.runtimes import RUNTIMES
-from cbench.harness.options.serve_command import PROGRAMS
+from cbench.harness.options.serve_command import LONG_CONTEXT_VARIABLES, PROGRAMS
 from cbench.harness.options.server_flags import SERVER_FLAGS
 
 # The values to try where a flag takes its option's own: the edges of what cbench can print, and a usual one.
@@ -43,6 +44,7 @@ _SOURCES = {
     "vllm": ("vllm/engine/arg_utils.py", "vllm/config/*.py", "vllm/model_executor/layers/quantization/__init__.py"),
     "sglang": ("sglang/srt/server_args.py", "sglang/srt/arg_groups/fields/*.py", "sglang/srt/arg_groups/choices.py"),
 }
+_VARIABLES = {"vllm": "vllm/envs.py", "sglang": "sglang/srt/environ.py"}
 
 
 @dataclass
@@ -170,7 +172,10 @@ def check(server: str, wheel: Path) -> list[tuple[str, str | None]]:
             return "there is no such flag"
         return None if value == "MODEL" else flags[name].problem(value)
 
-    return [(f"{name} {value or ''}".strip(), problem(name, value)) for name, value in printed_flags(server)]
+    results = [(f"{name} {value or ''}".strip(), problem(name, value)) for name, value in printed_flags(server)]
+    variable, declared = LONG_CONTEXT_VARIABLES[server], Sources(wheel, (_VARIABLES[server],))
+    words = {word for module in declared.modules.values() for word in re.findall(r"\w+", ast.unparse(module))}
+    return [*results, (variable, None if variable in words else "there is no such environment variable")]
 
 
 def _download(server: str, folder: Path) -> Path:

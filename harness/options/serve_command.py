@@ -22,7 +22,7 @@ PROGRAMS = {
     "cbench": "cbench serve --model",
 }
 # Without these, a server refuses a longer context than config.json declares, even one that YaRN gives.
-_LONG_CONTEXT_VARIABLES = {
+LONG_CONTEXT_VARIABLES = {
     "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
     "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
 }
@@ -48,8 +48,8 @@ def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
     if server == "cbench" and model in BUILT_IN_SHAPES:  # it has no checkpoint
         settings["random_weights"] = True
     program, declared = PROGRAMS[server], machine.server and machine.server.deployment.model.default_context
-    if declared and int(settings["max_context"]) > declared and server in _LONG_CONTEXT_VARIABLES:
-        program = f"env {_LONG_CONTEXT_VARIABLES[server]}=1 {program}"
+    if declared and int(str(settings["max_context"])) > declared and server in LONG_CONTEXT_VARIABLES:
+        program = f"env {LONG_CONTEXT_VARIABLES[server]}=1 {program}"
     return f"{program} {shlex.join([model, *server_words(server, settings)])}", notes
 
 
@@ -68,6 +68,9 @@ def server_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]
     if machine.server:
         settings["max_context"] = options.max_context or machine.limits.max_request_tokens
         checkpoint, notes = _checkpoint_settings(server, machine.server)
+        is_cut = machine.limits.max_request_tokens < machine.server.deployment.model.max_context
+        if is_cut and not (options.max_context or options.kv_tokens):
+            notes.append("The context is the longest that fits by our estimate; a shorter --max-context is safer.")
         return checkpoint | _with_memory(settings, server, machine), notes
     if server == "cbench" and source.threads:  # the profile holds only for the engine as it was calibrated
         settings = {"device": "cpu", "threads": source.threads} | settings
@@ -99,7 +102,8 @@ def _with_memory(settings: Settings, server: str, machine: Machine) -> Settings:
     if server != options.runtime:
         return rest
     if server == "trtllm":
-        return rest | {"cache_fraction": round(memory.cache_bytes / (memory.cache_bytes + memory.unused_bytes), 3)}
+        fraction = memory.cache_bytes / (memory.cache_bytes + memory.unused_bytes)
+        return rest | {"cache_fraction": f"{fraction:.3g}"}
     if server == "cbench":
         is_chosen = options.kv_tokens or options.gpu_memory_utilization
         return rest | ({"kv_tokens": machine.limits.kv_tokens} if is_chosen else {})

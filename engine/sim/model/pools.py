@@ -26,9 +26,6 @@ class Pools:
 
 def lay_out_cache(deployment: Deployment, options: EngineOptions, cache_bytes: float) -> Pools:
     specs = deployment.model.cache_specs(deployment.tp, deployment.kv_bytes)
-    if not token_bytes(specs):  # with only states, the batch is all that takes memory
-        max_seqs = _batch_within(cache_bytes, _state_bytes(specs), deployment.max_seqs)
-        return Pools(specs, max_seqs, max_seqs * _state_bytes(specs))
     if deployment.runtime == "vllm":
         return _vllm(deployment, options, specs)
     if deployment.runtime == "sglang" and _state_bytes(specs):
@@ -102,6 +99,8 @@ def _sglang_windows(deployment: Deployment, options: EngineOptions, specs: list[
         return Pools([*full, *shrunk], deployment.max_seqs)
     # With no prefix cache, that pool holds a window for each request that may run, and two steps.
     window = sum(spec.layers * spec.token_bytes * (spec.span + _SGLANG_WINDOW_SLACK) for spec in windowed)
+    steps = 2 * deployment.token_budget * token_bytes(windowed)
     usual_pool = cache / (1 + token_bytes(full) / (ratio * token_bytes(windowed)))
-    max_seqs = deployment.max_seqs if options.max_seqs else _batch_within(usual_pool, window, deployment.max_seqs)
-    return Pools(full, max_seqs, max_seqs * window + 2 * deployment.token_budget * token_bytes(windowed))
+    fitting = _batch_within(usual_pool - steps, window, deployment.max_seqs)
+    max_seqs = deployment.max_seqs if options.max_seqs else fitting
+    return Pools(full, max_seqs, max_seqs * window + steps)

@@ -2,19 +2,14 @@ import json
 
 import pytest
 
-from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.machine import find_machine
 from cbench.engine.sim.model.built_in import BUILT_IN_MODELS
 from cbench.engine.sim.model.hardware import GPUS
 from tests.support.commands import TINY
+from tests.support.machines import machine
 
 GPU_FILE = "name: Mine\nmemory_mib: 81559\nmemory_gb_per_s: 1675\nbf16_tflops: 989\n"
-
-
-def machine(gpu="h100", **options):
-    return find_machine(gpu, EngineOptions(**{"model": "llama-3.1-8b", "runtime": "vllm"} | options))
 
 
 def decode_s(gpu="h100", batch=1, context=100, **options):

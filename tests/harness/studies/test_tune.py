@@ -29,6 +29,9 @@ def test_given_options_stay_fixed_and_a_stall_limit_bounds_the_budget(cbench):
     fixed = {"max_seqs": 8, "prefill": "chunked", "on_full": "recompute"}
     result = api.tune(workload, simulate=cbench.profile(**COSTS), workers=1, **fixed)
     assert list(result.best["settings"]) == ["token_budget"] and 140 < result.best["settings"]["token_budget"] <= 200
+    assert "--max-seqs 8" in " ".join(result.best["options"])
+    assert "--max-num-seqs 8" in " ".join(result.best["vllm_options"])
+    assert {"--max-running-requests", "--enable-mixed-chunk"} <= set(result.best["sglang_options"])
     assert api.load(result.folder).best == result.best and len(result.points) == len(result.candidates)
 
 
