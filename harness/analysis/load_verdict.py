@@ -12,11 +12,15 @@ from cbench.harness.analysis.objectives import FAILURES, QUEUE_GROWTH, Objective
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series, binomial_interval
 from cbench.harness.analysis.steady_state import Growth, Window, growth_window, latency_growth, steady_window
+from cbench.harness.analysis.utilization import has_standing_queue, utilization
 from cbench.harness.formatting import milliseconds, percent
 
 _CONFIDENCE = 0.97  # a search looks several times, so each look is stricter than 95%
 _MAX_GROWTH = 0.01  # seconds of latency gained each second, which is also the fraction by which load is too high
 _MAX_GROWTH_BOUND = 0.03
+_MAX_STANDING_GROWTH = 1e-4  # a queue that never empties has no slack, so only rounding is allowed for
+_MAX_UTILIZATION = 1 + 1e-6  # likewise
+_CLEAR_UTILIZATION = 1.1  # beyond the sampling noise in a run's mean lengths
 _RAMP_UP_GROWTH = 0.25  # faster growth is overload, even before the load has built up
 _MIN_ERROR_BUDGET = 1e-3  # no run could show that a budget of 0 is met
 _CLEAR_RATIO, _GROSS_SLO_SCALE = 0.8, 10.0
@@ -39,6 +43,7 @@ class LoadVerdict:
     growth_error: float = math.inf
     ramp_up_s: float = 0.0
     covers_ramp_up: bool = True
+    utilization: float | None = None  # known for a simulated open loop with a step log
 
 
 def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerdict:
@@ -54,11 +59,15 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
     growing = [
         g for g in growths if g.slope > (_MAX_GROWTH if covers_ramp_up else _RAMP_UP_GROWTH) and g.bound(0.1) > 0
     ]
+    if not growing and covers_ramp_up and has_standing_queue(runs[-1], window):
+        growing = [g for g in growths if g.slope > _MAX_STANDING_GROWTH]
+    used = _mean_utilization(runs, windows) if growths else None  # a few requests are a burst, and no lasting load
+    is_overloaded = (used or 0) > _MAX_UTILIZATION
     samples = Series(objective.ratios).effective_samples(objective.exceeded)
     budget = min(max(objective.error_budget, _MIN_ERROR_BUDGET), 1 - _MIN_ERROR_BUDGET)
     fraction = (objective.exceeded.mean() * samples + budget) / (samples + 1)  # keeps the log odds finite
     verdict = LoadVerdict(
-        passed=objective.met and not growing,
+        passed=objective.met and not growing and not is_overloaded,
         significant=False,
         limiting=objective.limiting,
         traffic_class=objective.traffic_class,
@@ -66,24 +75,37 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
         log_odds=math.log(fraction / (1 - fraction) * (1 - budget) / budget),
         log_odds_error=1 / math.sqrt(samples * budget * (1 - budget)),
         effective_samples=samples,
-        is_growing=bool(growing),
+        is_growing=bool(growing) or is_overloaded,
         growth_bound=max((max(growth.bound(0.975), 0) for growth in growths), default=0.0),
         growth_error=max((growth.standard_error for growth in growths), default=math.inf),
         ramp_up_s=window.ramp_up_s,
         covers_ramp_up=covers_ramp_up,
+        utilization=used,
     )
     if verdict.passed:
         is_stable = covers_ramp_up and verdict.growth_bound <= _MAX_GROWTH_BOUND
         return replace(verdict, significant=is_stable and all(map(_is_clearly_met, found)))
     significant = any(map(_is_clearly_missed, found)) or any(g.bound((1 - _CONFIDENCE) / 2) > 0 for g in growing)
-    if not objective.met:
-        return replace(verdict, significant=significant, reason=_describe_miss(objective, runs[-1]))
-    return _failed_by_growth(replace(verdict, significant=significant), max(growing, key=lambda g: g.slope))
+    verdict = replace(verdict, significant=significant or (used or 0) > _CLEAR_UTILIZATION)
+    if objective.met:
+        return _failed_by_growth(verdict, max(growing or growths, key=lambda g: g.slope))
+    furthest = max((missed for missed in found if not missed.met), key=lambda missed: missed.slo_scale)
+    reason = _describe_miss(furthest, runs[-1])
+    return replace(verdict, reason=reason, limiting=furthest.limiting, traffic_class=furthest.traffic_class)
+
+
+def _mean_utilization(runs: Sequence[RequestMetrics], windows: Sequence[Window | None]) -> float | None:
+    """A run that was stopped has not done the work that it was offered."""
+    whole = [(run, w) for run, w in zip(runs, windows, strict=True) if w and run.run.info.status == "complete"]
+    known = [(used, len(run.table)) for run, window in whole if (used := utilization(run, window)) is not None]
+    return sum(used * size for used, size in known) / sum(size for _, size in known) if known else None
 
 
 def _failed_by_growth(verdict: LoadVerdict, growth: Growth) -> LoadVerdict:
-    reason = f"latency grew by {milliseconds(growth.slope * 1e3)} each second"
-    slo_scale = max(verdict.slo_scale, 1 + growth.slope)
+    reason, used = f"latency grew by {milliseconds(growth.slope * 1e3)} each second", verdict.utilization or 0
+    if used > _MAX_UTILIZATION:
+        reason = f"the work is {percent(used - 1)} above capacity, so the queue grows"
+    slo_scale = max(verdict.slo_scale, 1 + growth.slope, used)
     return replace(
         verdict, reason=reason, limiting=QUEUE_GROWTH, traffic_class=growth.traffic_class, slo_scale=slo_scale
     )

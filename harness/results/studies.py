@@ -195,18 +195,23 @@ class LimitValue(Struct):
         return math.inf if self.value_ms is None else self.value_ms / self.limit_ms
 
 
-PlanOutcome = Literal["best", "costlier", "misses_slo", "too_slow", "pruned", "does_not_fit"]
+PlanOutcome = Literal[
+    "best", "costlier", "misses_slo", "too_slow", "pruned", "does_not_fit", "may_not_start", "unconfirmed", "untested"
+]
 
 
-class PlanCandidate(Struct, kw_only=True):
+class FleetDescription(Struct, kw_only=True):
     gpu: str  # as --simulate takes it
     label: str  # of its type of replica
     tp: int
     replicas: int | None  # None where no number would do; a lower bound where arithmetic pruned it
     gpus: int | None
-    settings: dict[str, Setting]  # those that the search chose
+    settings: dict[str, Setting]  # those that the search chose, and the limits of a step
     options: list[str]  # all but --tp and --replicas, as command-line words
     cost_per_hour: float | None
+
+
+class PlanCandidate(FleetDescription, kw_only=True):
     cost_per_million_output_tokens: float | None = None
     outcome: PlanOutcome
     reason: str  # why it lost
@@ -222,14 +227,22 @@ class Headroom(Struct):
     limiting_class: str | None
 
 
+class MarginFleet(FleetDescription, kw_only=True):
+    command: str  # starts one replica
+    tpot_factor: float = 1.0  # how much slower than simulated it was taken to be
+    ttft_factor: float = 1.0
+
+
 class SlowEnd(Struct):
-    """The fleet that the slow end of the error band takes."""
+    """What the slow end of the error band takes. All but `cheapest` is of the plan's type of replica."""
 
     tpot_factor: float
     ttft_factor: float
     replicas: int | None
     cost_per_hour: float | None
     reason: str | None  # why no number of replicas will do
+    fleet: MarginFleet | None = None  # those replicas, with their settings
+    cheapest: MarginFleet | None = None  # of any type; None if no fleet is enough
 
 
 class ReplicaLost(Struct):
@@ -237,6 +250,7 @@ class ReplicaLost(Struct):
     reason: str | None
     replicas: int  # how many it takes to survive the loss
     cost_per_hour: float | None
+    cheapest: MarginFleet | None = None  # of any type, with its spare
 
 
 class PlannedFleet(PlanCandidate, kw_only=True):
@@ -258,6 +272,7 @@ class PlanResult(LoadStudy, kw_only=True):
     requests_per_s: float | None
     ranked_by: Literal["cost", "gpus"]
     max_gpus: int
+    device: str = "GPU"  # what a fleet is counted in: a machine, where the cost profiles are of CPUs
     best: PlannedFleet | None
     candidates: list[PlanCandidate]
     prediction_error: PredictionError | None = None  # of the best

@@ -91,6 +91,7 @@ class Evaluation:
     exceeded: frozenset[str]  # the latencies that some request was too slow in
     limits: list[LimitValue]
     error: str | None  # of the first request that failed
+    refused: frozenset[str]  # the classes of which the server turned a request away for want of room or time
     requests: int
     output_tokens_per_s: float
     peak_decoding: int  # on one replica
@@ -210,6 +211,7 @@ def assess(metrics: RequestMetrics, *, steady_only: bool) -> Evaluation:
         exceeded=frozenset(exceeded | {o.percentile_limit.latency for o in missed if o.percentile_limit}),
         limits=limit_values(metrics, rows),
         error=next(filter(None, metrics["error"]), None),
+        refused=frozenset(metrics["class"][metrics["outcome"] == "rejected"]),
         requests=len(metrics.table),
         output_tokens_per_s=steady_state(metrics, window).output_tokens_per_s if window else 0.0,
         peak_decoding=_peak_decoding(metrics),

@@ -3,13 +3,24 @@
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from cbench.harness.formatting import UNKNOWN, as_flags, capitalize, dollars, milliseconds, number, percent, pluralize
+from msgspec.structs import replace
+
+from cbench.engine.sim.model.layout import Layout
+from cbench.harness.formatting import UNKNOWN, capitalize, dollars, milliseconds, number, percent, pluralize
 from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.run.overview import describe_band, limit_label
 from cbench.harness.report.studies import study_tables as shared
-from cbench.harness.results.studies import LimitValue, PlanCandidate, PlannedFleet, PlanResult
+from cbench.harness.results.studies import (
+    FleetDescription,
+    LimitValue,
+    MarginFleet,
+    PlanCandidate,
+    PlannedFleet,
+    PlanResult,
+    SlowEnd,
+)
 
 _MAX_LIMIT_CHARTS = 6
 _STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
@@ -26,7 +37,8 @@ def plan_page(study: PlanResult) -> Page:
         Section("Every candidate", tables=tables),
         shared.configuration_section(study, "the plan"),
     ]
-    overview = _plan_overview(study, study.best) if study.best else _no_plan_overview(study)
+    without_plan = _no_plan_overview if study.status == "complete" else _stopped_overview
+    overview = _plan_overview(study, study.best) if study.best else without_plan(study)
     return Page(overview, sections, charts[:1])
 
 
@@ -36,11 +48,16 @@ def _unit(study: PlanResult) -> str:
     return "sessions/s" if (study.requests_per_s or 0) > 1.05 * study.load else "requests/s"
 
 
-def _fleet(candidate: PlanCandidate) -> str:
-    if not candidate.replicas:
-        return candidate.label
-    at_least = "at least " if candidate.outcome == "pruned" else ""
-    return f"{at_least}{pluralize(candidate.replicas, 'replica')} of {candidate.label}"
+def _fleet(fleet: FleetDescription) -> str:
+    if not fleet.replicas:
+        return fleet.label
+    is_bound = isinstance(fleet, PlanCandidate) and fleet.outcome in ("pruned", "untested")
+    return f"{'at least ' if is_bound else ''}{pluralize(fleet.replicas, 'replica')} of {fleet.label}"
+
+
+def _settings(fleet: FleetDescription) -> str:
+    """The user's options beside those that the search chose. A fleet that was not simulated has none."""
+    return " ".join(fleet.options) if fleet.settings else ""
 
 
 def _limit_name(limit: LimitValue, limits: list[LimitValue]) -> str:
@@ -49,11 +66,12 @@ def _limit_name(limit: LimitValue, limits: list[LimitValue]) -> str:
 
 
 def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
-    price = f"for {dollars(best.cost_per_hour)} an hour" if best.cost_per_hour else "the fewest GPUs"
+    price = f"for {dollars(best.cost_per_hour)} an hour" if best.cost_per_hour else f"the fewest {study.device}s"
     router = best.settings.get("router")
     checked = f"on all of {best.fresh_seeds} fresh seeds" if best.fresh_seeds else "on the whole trace"
+    doubt = next((warning.message for warning in study.warnings if warning.code == "may_not_start"), None)
     band = describe_band(study.prediction_error, study.config.target) if study.config else None
-    tiles = [("GPUs", Cell(number(best.gpus), detail=_fleet(best)))]
+    tiles = [(capitalize(f"{study.device}s"), Cell(number(best.gpus), detail=_fleet(best)))]
     if best.cost_per_hour:
         tiles.append(("Cost an hour", Cell(dollars(best.cost_per_hour), detail="at your prices")))
         tiles.append(
@@ -69,53 +87,85 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
         title=f"{study.name}: plan",
         subtitle=shared.subtitle(study),
         verdict=f"Serve {number(study.load)} {_unit(study)} within the SLO on {_fleet(best)}: "
-        f"{pluralize(best.gpus or 0, 'GPU')}, {price}.",
-        tone="good",
+        f"{pluralize(best.gpus or 0, study.device)}, {price}.",
+        tone="plain" if doubt else "good",
         simulated=True,
         explanation=sentences(
-            None if best.cost_per_hour else "No prices were given, so deployments are ranked by GPUs; see --price.",
+            doubt,
+            None
+            if best.cost_per_hour
+            else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
             f"It needs a {router} router in front." if router else None,
             f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')}.",
             _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
         ),
         tiles=tiles,
-        warnings=[*study.notes, *filter(None, [band])],
+        warnings=[note for note in (*study.notes, band) if note and note != doubt],
         tables=[*_margin_tables(study, best), _type_table(study)],
-        commands=[("Start one replica", best.command), ("Check the prediction on it", best.verify_command)],
+        commands=_commands(best),
     )
 
 
 def _slow_end(best: PlannedFleet) -> str:
-    if best.slow_end is None:
+    if (slow := best.slow_end) is None:
         return "Its cost profile has no error band, so how far a real server may differ is not known."
-    count, where = best.slow_end.replicas, "At the slow end of the simulator's error band"
-    if count == best.replicas:
-        return f"{where} it is still enough."
-    need = f"it takes {pluralize(count, 'replica')}" if count else "more replicas do not meet the SLO"
+    where, cheapest = "At the slow end of the simulator's error band", slow.cheapest
+    if slow.replicas == best.replicas:
+        is_retuned = slow.fleet and slow.fleet.settings != best.settings
+        return f"{where} it is still enough{', with other settings' if is_retuned else ''}."
+    need = f"it takes {pluralize(slow.replicas, 'replica')}" if slow.replicas else "more replicas do not meet the SLO"
+    if cheapest:
+        need = f"it takes {_fleet(cheapest)}"
     return f"{where} {need}, so check the prediction before you buy."
 
 
 def _margin_tables(study: PlanResult, best: PlannedFleet) -> list[Table]:
+    """Each margin has its cheapest fleet. Where that is of another type, the plan's own type follows it."""
     headroom, slow, lost = best.headroom, best.slow_end, best.replica_lost
     if not headroom or not lost:
         return []
+
+    def row(case: Cell | str, fleet: FleetDescription, why: str) -> Row:
+        name = Cell(_fleet(fleet) if fleet.replicas else UNKNOWN, detail=_settings(fleet) if fleet.replicas else "")
+        return [case, name, number(fleet.gpus), *_price(study, fleet.cost_per_hour), why]
+
+    def resized(replicas: int | None, cost: float | None) -> FleetDescription:
+        return replace(best, replicas=replicas, gpus=replicas and Layout(best.tp, replicas).gpus, cost_per_hour=cost)
+
     whose = f" of the class {headroom.limiting_class}" if len({v.traffic_class for v in best.limits}) > 1 else ""
     binds = f"; beyond it, {limit_label(headroom.limiting)}{whose} breaks first" if headroom.limiting else ", or more"
     as_planned = Cell("as simulated", link=f"{best.folder}/report.html")
-    cases: list[tuple[Cell | str, int | None, float | None, str]] = [
-        (as_planned, best.replicas, best.cost_per_hour, f"enough for {number(headroom.load)} {_unit(study)}{binds}")
-    ]
+    rows, same_type = (
+        [row(as_planned, best, f"enough for {number(headroom.load)} {_unit(study)}{binds}")],
+        "… on the plan's type",
+    )
     if slow:
-        factors = f"TPOT {slow.tpot_factor:.2f}× and TTFT {slow.ttft_factor:.2f}× the simulated"
-        why = f"{factors}; {slow.reason}" if slow.reason else factors
-        cases.append(("slow end of the error band", slow.replicas, slow.cost_per_hour, why))
-    why = "the others still meet the SLO" if lost.met else f"without a spare, {lost.reason}"
-    cases.append(("one replica lost", lost.replicas, lost.cost_per_hour, why))
-    rows: list[Row] = [
-        [case, number(count), number(count and count * best.tp), *_price(study, cost), why]
-        for case, count, cost, why in cases
+        case, own = "slow end of the error band", slow.fleet or resized(slow.replicas, slow.cost_per_hour)
+        if slow.cheapest and slow.cheapest != own:
+            rows.append(row(case, slow.cheapest, _factors(slow.cheapest)))
+            case = same_type
+        rows.append(row(case, own, f"{_factors(slow)}; {slow.reason}" if slow.reason else _factors(slow)))
+    case, why = "one replica lost", "the others still meet the SLO"
+    if lost.cheapest and lost.cheapest.label != best.label:
+        rows.append(row(case, lost.cheapest, why))
+        case = same_type
+    why = why if lost.met else f"without a spare, {lost.reason}"
+    rows.append(row(case, resized(lost.replicas, lost.cost_per_hour), why))
+    return [
+        Table("How many to buy", ["", "fleet", f"{study.device}s", *_price_header(study), "why"], rows, numeric=False)
     ]
-    return [Table("How many to buy", ["", "replicas", "GPUs", *_price_header(study), "why"], rows, numeric=False)]
+
+
+def _factors(slowed: SlowEnd | MarginFleet) -> str:
+    return f"TPOT {slowed.tpot_factor:.2f}× and TTFT {slowed.ttft_factor:.2f}× the simulated"
+
+
+def _commands(best: PlannedFleet) -> list[tuple[str, str]]:
+    commands = [("Start one replica", best.command), ("Check the prediction on it", best.verify_command)]
+    for case, margin in (("at the slow end", best.slow_end), ("with a spare", best.replica_lost)):
+        if margin and (fleet := margin.cheapest) and fleet.command != best.command:
+            commands.append((f"One replica of the cheapest fleet {case}, on {fleet.label}", fleet.command))
+    return commands
 
 
 def _price(study: PlanResult, cost: float | None) -> list[str]:
@@ -124,6 +174,24 @@ def _price(study: PlanResult, cost: float | None) -> list[str]:
 
 def _price_header(study: PlanResult) -> list[str]:
     return ["an hour"] if study.ranked_by == "cost" else []
+
+
+def _stopped_overview(study: PlanResult) -> Overview:
+    leader = next((candidate for candidate in study.candidates if candidate.outcome == "unconfirmed"), None)
+    so_far = "No fleet had passed a run."
+    if leader:
+        price = f", for {dollars(leader.cost_per_hour)} an hour" if leader.cost_per_hour else ""
+        so_far = f"The cheapest that had passed a run is {_fleet(leader)}{price}. It may fail in longer runs."
+    return Overview(
+        title=f"{study.name}: plan",
+        subtitle="",
+        verdict=f"The search was stopped after {pluralize(study.runs, 'run')}, before it had a plan.",
+        tone="plain",
+        simulated=True,
+        explanation=so_far,
+        warnings=study.notes,
+        tables=[_type_table(study)],
+    )
 
 
 def _no_plan_overview(study: PlanResult) -> Overview:
@@ -143,7 +211,9 @@ def _no_plan_overview(study: PlanResult) -> Overview:
     closest = min((c for c in study.candidates if c.slo_scale), key=lambda c: c.slo_scale or 0, default=None)
     nothing_fits = all(candidate.outcome == "does_not_fit" for candidate in study.candidates)
     first = closest or (max(study.candidates, key=lambda c: c.tp) if nothing_fits else study.candidates[0])
-    is_capped = any(c.outcome == "pruned" or (c.gpus or 0) + c.tp > study.max_gpus for c in study.candidates)
+    is_capped = any(
+        c.outcome == "pruned" or Layout(c.tp, (c.replicas or 0) + 1).gpus > study.max_gpus for c in study.candidates
+    )
     return Overview(
         title=f"{study.name}: plan",
         subtitle="",
@@ -153,8 +223,10 @@ def _no_plan_overview(study: PlanResult) -> Overview:
         explanation=sentences(
             *out_of_reach,
             None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
-            "The model fits on none of these: try a larger GPU, or --quantization." if nothing_fits else None,
-            f"The search allowed {pluralize(study.max_gpus, 'GPU')}; see --max-gpus and --replicas."
+            "None of these can start and take every request: try a larger GPU, --quantization or shorter requests."
+            if nothing_fits
+            else None,
+            f"The search allowed {pluralize(study.max_gpus, study.device)}; see --max-gpus and --replicas."
             if is_capped
             else None,
         ),
@@ -176,7 +248,7 @@ def _type_table(study: PlanResult) -> Table:
 def _candidate_table(study: PlanResult, title: str, candidates: list[PlanCandidate], note: str = "") -> Table:
     rows: list[Row] = [
         [
-            Cell(capitalize(_fleet(candidate)), detail=as_flags(candidate.settings)),
+            Cell(capitalize(_fleet(candidate)), detail=_settings(candidate)),
             number(candidate.gpus),
             *_price(study, candidate.cost_per_hour),
             UNKNOWN if candidate.met is None else verdict_cell(candidate.met),
@@ -184,13 +256,15 @@ def _candidate_table(study: PlanResult, title: str, candidates: list[PlanCandida
         ]
         for candidate in candidates
     ]
-    return Table(title, ["", "GPUs", *_price_header(study), "SLO", "why it lost"], rows, note, numeric=False)
+    return Table(
+        title, ["", f"{study.device}s", *_price_header(study), "SLO", "why it lost"], rows, note, numeric=False
+    )
 
 
 def _charts(study: PlanResult, tested: list[PlanCandidate]) -> Iterator[Chart]:
     if not tested:
         return
-    x = Axis("cost an hour", "dollars", "fit") if study.ranked_by == "cost" else Axis("GPUs", scale="fit")
+    x = Axis("cost an hour", "dollars", "fit") if study.ranked_by == "cost" else Axis(f"{study.device}s", scale="fit")
     series, y = _series(tested, lambda candidate: candidate.slo_scale), Axis("latency / limit", scale="log")
     note = "Each point is a fleet, at the limit that it is nearest to or furthest beyond. Below the line meets the SLO."
     yield Chart("Cost against latency", x, y, series, [Line("y", 1, "SLO")], note=note, wide=True, height=320)

@@ -6,8 +6,8 @@ rate at which it holds that batch.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from statistics import NormalDist
@@ -15,14 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cbench.engine.core.errors import DoesNotFit
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.machine import Machine
 from cbench.harness.arrays import Floats
-from cbench.harness.results.config import Setting
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.space import DECODE_LATENCIES, Settings, with_implied_priorities
-from cbench.harness.studies.plan.space import ReplicaType
+from cbench.harness.studies.plan.replica_type import ReplicaType
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.schedule.stats import schedule_stats
 from cbench.harness.workload.spec.workload import TrafficClass
@@ -33,6 +31,9 @@ _BUSY_SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9)  # of the time,
 _AS_GOOD = 1.05  # arithmetic cannot tell SLO scales apart that differ by less
 _COSTLY_HISTORY = 4  # times a turn's own prompt: a cache that evicts such sessions between their turns is overloaded
 _MAX_BURSTINESS = 9.0  # long pauses raise the variance of the gaps far more than they raise the waits
+_CONTEXT_QUANTILES = 16
+_BATCH_ROOM = 1.5  # times the mean requests that the cache holds: a batch of shorter ones is larger
+_MIN_CACHE_GAIN = 1.03  # for a smaller --max-seqs to be worth leaving the server's own
 _MODELLED = {"token_budget", "max_seqs", "router", "policy"}  # a search over any other option has no bound
 
 
@@ -55,6 +56,11 @@ class Demand:
         self.prefix_reuse = schedule_stats(schedule).prefix_reuse
         reused = self.prefix_reuse * float(self.prompts.mean())
         self.shared_tokens = max(reused if stream.blocks else stream.prefix_tokens for stream in streams)
+        # The lengths of the sequences in a step, in which each request is once for each of its output tokens.
+        contexts, shares = self.prompts + self.outputs / 2, self.outputs / self.outputs.sum()
+        self.mean_context, order = float(contexts @ shares), np.argsort(contexts)
+        groups = np.array_split(order, min(_CONTEXT_QUANTILES, len(order)))
+        self._contexts = [(float(np.average(contexts[g], weights=shares[g])), float(shares[g].sum())) for g in groups]
         self.is_closed_loop = levels.search == "concurrency"
         self.load = levels.declared_level * (1 if self.is_closed_loop else levels.turns)  # users, or requests a second
         self.think_s = sum(float(np.sum(s.think_s)) for s in streams if s.think_s is not None) / len(self.prompts)
@@ -65,6 +71,12 @@ class Demand:
         # Where it is false, the work that a replica is given cannot be read from the schedule.
         self.is_fixed = not (is_cut_short or self.is_closed_loop or (levels.turns > 1 and not levels.is_stationary))
         self.is_steady = levels.is_stationary and not levels.period_s
+
+    def held_tokens(self, machine: Machine) -> float:
+        """What a running request holds of the cache on average, beside a prefix that it shares."""
+        shared, limits = self.shared_tokens * machine.options.prefix_cache, machine.limits
+        unshared = max(1 - shared / self.mean_context, 0)
+        return max(sum(share * limits.held_tokens(tokens * unshared) for tokens, share in self._contexts), 1.0)
 
     def _limits(self, classes: list[TrafficClass], streams: list[RequestStream]) -> Iterator[Limit]:
         by_name, last = {s.name: s for s in streams if s.sessions}, max(c.priority or 0 for c in classes)
@@ -95,16 +107,16 @@ class _State(NamedTuple):
 class _Replica:
     """One machine under the traffic's mean request."""
 
-    def __init__(self, machine: Machine, demand: Demand) -> None:
+    def __init__(self, machine: Machine, demand: Demand, ttft_stretch: float = 1.0) -> None:
         self._profile, self._limits, self._demand = machine.profile, machine.limits, demand
+        self._ttft_stretch = ttft_stretch
         prompts, outputs = demand.prompts, demand.outputs
         is_served = prompts + outputs <= self._limits.max_request_tokens
         self.serves_all = bool(is_served.all())
         computed = prompts * (1 - demand.prefix_reuse * machine.options.prefix_cache)
         self._prompt, self._output = max(float(computed.mean()), 1.0), float(outputs.mean())
         self._pairs = float(np.mean(computed * (prompts - computed / 2)))
-        self._context = float(np.average(prompts + outputs / 2, weights=outputs))
-        self._held = max(self._context - demand.shared_tokens * machine.options.prefix_cache, 1.0)
+        self._context, self._held = demand.mean_context, demand.held_tokens(machine)
         self._variability = (demand.burstiness + float(computed.var()) / self._prompt**2) / 2
         self.slots = max(min(self._limits.max_seqs, self._limits.token_budget, self._limits.kv_tokens / self._held), 1)
 
@@ -189,7 +201,7 @@ class _Replica:
         if has_priorities and limit.is_urgent:  # it waits only for the steps that are already planned
             wait_s = min(wait_s, self._limits.depth * state.full_step_s)
         ttft_s = wait_s + max(size * state.prefill_steps * state.prefill_step_s, state.decode_step_s)
-        return ttft_s + (limit.latency == "e2e") * limit.output_tokens * tpot_s
+        return self._ttft_stretch * ttft_s + (limit.latency == "e2e") * limit.output_tokens * tpot_s
 
     def _slow_tpot_s(self, state: _State, fraction: float) -> float:
         """That of a request which sees more prompts arrive than usual, as a share of the time that they leave it."""
@@ -211,40 +223,71 @@ class Estimate:
     """For one type of replica, under each token budget that it may have, with and without priorities."""
 
     def __init__(self, kind: ReplicaType, demand: Demand) -> None:
-        self._kind, self._demand = kind, demand
+        self.kind, self.demand = kind, demand
         self._options: list[tuple[Settings, Floats, Floats, Floats]] = []  # each with its curve
-        self._bounds: dict[Setting, int] = {}  # by token budget
-        budgets = [{"token_budget": tokens} for tokens in kind.choices.get("token_budget", [])] or [{}]
+        bounds = []
         policies = [{}, {"policy": "priority"}] if "priority" in kind.choices.get("policy", []) else [{}]
-        for settings in (kind.start | budget for budget in budgets):
-            with suppress(DoesNotFit):
-                replica = _Replica(machine := kind.machine(settings), demand)
-                self._bounds[settings.get("token_budget")] = self._bound(machine, replica)
-                for policy in policies:
-                    has_priorities = policy.get("policy", machine.options.policy) == "priority"
-                    self._options.append((settings | policy, *replica.curve(has_priorities=has_priorities)))
+        for lean in filter(kind.fits, reversed([*kind.leanest()])):
+            settings = self.with_best_batch(lean)
+            machine = kind.slowed(self._machine(settings))
+            replica = _Replica(machine, demand, kind.ttft_stretch)
+            bounds.append(min(self._bound(machine), self._bound(self._with_largest_batch(lean))))
+            for policy in policies:
+                has_priorities = policy.get("policy", machine.options.policy) == "priority"
+                self._options.append((settings | policy, *replica.curve(has_priorities=has_priorities)))
         # It assumes even arrivals and an unlimited prefix cache, so no setting should do with fewer.
-        self.min_replicas = min(self._bounds.values(), default=1)
+        self.min_replicas = max(math.ceil(min(bounds, default=1)), 1)
         most = max((loads[scales <= 1].max(initial=0) for _, loads, scales, _ in self._options), default=0)
         # How many it expects to be needed; None if it expects no number to meet the SLO.
         self.replicas = max(math.ceil(demand.load / most), self.min_replicas) if most else None
 
-    def _bound(self, machine: Machine, replica: _Replica) -> int:
-        options, choices = machine.options, self._kind.choices
-        sheds_work = options.speculate or options.max_queue is not None or options.on_full == "reject"
-        if sheds_work or not (self._demand.is_fixed and replica.serves_all and choices.keys() <= _MODELLED):
-            return 1
-        largest = min(int(str(choices.get("max_seqs", [0])[-1])), machine.limits.token_budget)
-        if largest > machine.limits.max_seqs == replica.slots:
-            replica = _Replica(replace(machine, limits=replace(machine.limits, max_seqs=largest)), self._demand)
-        return math.ceil(_SLACK * self._demand.load / replica.best_rate())
+    def _machine(self, settings: Settings) -> Machine:
+        machine = self.kind.fit(settings).machine
+        assert machine
+        return machine
 
-    def allows(self, settings: Settings, replicas: int) -> bool:
-        return self._bounds.get(settings.get("token_budget"), 1) <= replicas
+    def with_best_batch(self, settings: Settings) -> Settings:
+        """The server's own --max-seqs, unless a smaller one lets it start, or gives the cache memory that it needs."""
+        kind = self.kind
+        if "max_seqs" not in kind.choices:
+            return settings
+        limits = [int(str(value)) for value in kind.choices["max_seqs"]]
+        sizes = [settings | {"max_seqs": limit} for limit in limits]
+        if not kind.fits(sizes[0]):
+            return settings
+        lean, usual = self._machine(sizes[0]), kind.choices["max_seqs"].index(kind.start["max_seqs"])
+        if kind.fits(sizes[usual]):
+            if lean.limits.kv_tokens < _MIN_CACHE_GAIN * self._machine(sizes[usual]).limits.kv_tokens:
+                return sizes[usual]
+        else:
+            usual = bisect_left(sizes, True, hi=usual, key=lambda size: not kind.fits(size)) - 1
+        held = self.demand.held_tokens(lean)
+
+        def has_room(size: Settings) -> bool:
+            return int(str(size["max_seqs"])) >= _BATCH_ROOM * self._machine(size).limits.kv_tokens / held
+
+        return sizes[bisect_left(sizes, True, hi=usual, key=has_room) if has_room(sizes[usual]) else usual]
+
+    def _with_largest_batch(self, lean: Settings) -> Machine:
+        """Better than any real one: it keeps the cache that the smallest batch leaves."""
+        machine = self.kind.slowed(self._machine(lean))
+        largest = int(str(self.kind.choices.get("max_seqs", [machine.limits.max_seqs])[-1]))
+        return replace(machine, limits=replace(machine.limits, max_seqs=largest))
+
+    def _bound(self, machine: Machine) -> float:
+        """The replicas that the load would keep full; 0 where arithmetic cannot say."""
+        options, replica = machine.options, _Replica(machine, self.demand)
+        sheds_work = options.speculate or options.max_queue is not None or options.on_full == "reject"
+        if sheds_work or not (self.demand.is_fixed and replica.serves_all and self.kind.choices.keys() <= _MODELLED):
+            return 0.0
+        return _SLACK * self.demand.load / replica.best_rate()
+
+    def fewest_replicas(self, settings: Settings) -> float:
+        return self._bound(self.kind.slowed(self._machine(settings)))
 
     def settings(self, replicas: int) -> Settings:
         """Of those that it expects to do about best, the nearest to the server's own."""
-        share, start = self._demand.load / replicas, self._kind.start
+        share, start = self.demand.load / replicas, self.kind.start
         expected = [
             (max(share / loads[-1], 1), float(np.interp(share, loads, scales)), settings)
             for settings, loads, scales, _ in self._options
@@ -256,7 +299,7 @@ class Estimate:
             return settings.get("policy") != start.get("policy"), abs(math.log(budgets[0] / budgets[1]))
 
         # A session that misses the prefix cache has a far longer prompt than is priced here, and needs large steps.
-        enough = max(_AS_GOOD * scale, 1.0 if self._demand.think_s and self._demand.prefix_reuse else 0.0)
+        enough = max(_AS_GOOD * scale, 1.0 if self.demand.think_s and self.demand.prefix_reuse else 0.0)
         close = [option[2] for option in expected if option[0] == overload and option[1] <= enough]
         return min(close, key=distance, default=start)
 
@@ -265,6 +308,6 @@ class Estimate:
         chosen = self.settings(replicas)
         for settings, loads, scales, responses_s in self._options:
             if settings == chosen:
-                share = min(self._demand.load / replicas, loads[scales <= 1].max(initial=0) or math.inf)
+                share = min(self.demand.load / replicas, loads[scales <= 1].max(initial=0) or math.inf)
                 return float(np.interp(share, loads, responses_s))
         return 0.0

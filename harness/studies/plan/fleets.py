@@ -1,22 +1,28 @@
 """Simulations of whole fleets, for a plan."""
 
 import math
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 
-from cbench.harness.formatting import as_flags, dollars, pluralize
+from cbench.engine.sim.machine import Machine
+from cbench.harness.analysis.objectives import FAILURES
+from cbench.harness.formatting import as_flags, dollars, percent, pluralize
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.search.evaluator import Evaluation, Search, Trial, evaluate, together
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.paired_runs import RAMP_UP_MARGIN, PairedRuns
 from cbench.harness.search.space import Settings, with_implied_priorities
-from cbench.harness.studies.plan.space import ReplicaType
+from cbench.harness.studies.plan.replica_type import ReplicaType
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
 
 _MIN_REQUESTS, _MAX_REQUESTS = 3000, 30_000
 _MIN_TAIL_SAMPLES = 15  # of each class, beyond its highest percentile
+_MIN_CLASS_REQUESTS = 100  # of a class with no SLO, to see whether its queue grows
 _IDLE_REQUESTS = 400
-_SHORT_SHARE = 0.25
+_CLEAR_OVERLOAD = 1.05
+_STEADY_RAMP_UPS = 3  # sessions overlap for a whole ramp-up, so a shorter run sees about one state of the fleet
 _PATIENCE = 1.25  # error budgets: past one the SLO is lost, but misses of the ramp-up are not judged
 
 
@@ -32,7 +38,7 @@ class Fleet:
 
     @property
     def price(self) -> str:
-        return f"{dollars(self.cost)} an hour" if self.kind.price else pluralize(round(self.cost), "GPU")
+        return f"{dollars(self.cost)} an hour" if self.kind.price else pluralize(round(self.cost), self.kind.device)
 
     @property
     def label(self) -> str:
@@ -40,14 +46,21 @@ class Fleet:
 
     @property
     def effective_settings(self) -> Settings:
-        """One replica needs no router, and a step has no more sequences than tokens."""
-        settings = {name: value for name, value in self.settings.items() if name != "router" or self.replicas > 1}
-        if settings.keys() >= {"max_seqs", "token_budget"}:
-            settings["max_seqs"] = min(int(str(settings["max_seqs"])), int(str(settings["token_budget"])))
-        return settings
+        """Those that are simulated and printed. One replica needs no router."""
+        settings = self.kind.fit(self.settings).settings
+        return {name: value for name, value in settings.items() if name != "router" or self.replicas > 1}
+
+    @property
+    def machine(self) -> Machine:
+        return self.kind.machine(self.effective_settings, self.replicas)
+
+    @property
+    def doubt(self) -> str | None:
+        return self.kind.fit(self.settings).doubt
 
     def __str__(self) -> str:
-        searched = {name: value for name, value in self.effective_settings.items() if len(self.kind.choices[name]) > 1}
+        choices = self.kind.choices
+        searched = {name: value for name, value in self.effective_settings.items() if len(choices.get(name, ())) > 1}
         return " with ".join(filter(None, [self.label, as_flags(searched)]))
 
     def resized(self, replicas: int) -> "Fleet":
@@ -58,17 +71,46 @@ class Fleet:
 class Conditions:
     """How a simulation differs from a whole run of the planned load, on the workload's own seed."""
 
-    is_short: bool = False  # it shows enough to compare fleets, and never enough to confirm one
+    length: float = 1.0  # times that of a whole run, after the ramp-up
     load: float = 1.0  # times the workload's
     replication: int = 0  # from 1 on, each has a seed that the search does not use
-    tpot_factor: float = 1.0  # how much slower than simulated the real server is taken to be
-    ttft_factor: float = 1.0
     keeps_records: bool = False
+
+    @property
+    def is_short(self) -> bool:
+        """Such a run shows enough to compare fleets, and never enough to confirm one."""
+        return self.length < 1
+
+    def __str__(self) -> str:
+        if self.is_short:
+            return f"in a short run at {percent(self.load)} of the load" if self.load != 1 else ""
+        length = "in a long run " if self.length > 1 else ""
+        return f"{length}on fresh seed {self.replication}" if self.replication else "in a whole run"
+
+
+SHORT = Conditions(length=0.25)
+
+
+@dataclass(frozen=True)
+class Tested:
+    fleet: Fleet
+    result: Evaluation
+    conditions: Conditions
+
+
+Test = Callable[[Fleet, Conditions], Search[Tested]]
+
+
+def is_overloaded(result: Evaluation) -> bool:
+    """By more than the luck of a short run's lengths."""
+    return (result.verdict.utilization or 0) > _CLEAR_OVERLOAD
 
 
 class FleetSimulator:
     def __init__(self, levels: LoadLevels, options: RunOptions) -> None:
-        self.levels, self._options, self.size = levels, options, _run_size(levels)
+        self.levels, self._options, self.size = copy(levels), options, _run_size(levels)
+        self.levels.steady_ramp_ups = _STEADY_RAMP_UPS
+        self._without_slo = {traffic.name for traffic in levels.workload.all_classes() if not traffic.slo}
         self._runs: dict[ReplicaType, PairedRuns] = {}  # a slower type of replica needs longer runs
 
     def allow_for(self, kind: ReplicaType, ramp_up_s: float) -> None:
@@ -76,32 +118,35 @@ class FleetSimulator:
         self._runs[kind] = PairedRuns(self.levels, self._options, self.size)
         self._runs[kind].levels.ramp_up_s = RAMP_UP_MARGIN * ramp_up_s
 
-    def test(self, fleet: Fleet, conditions: Conditions) -> Search[Evaluation]:
+    def test(self, fleet: Fleet, conditions: Conditions) -> Search[Tested]:
         while True:
             found = yield from evaluate(self.trial(fleet, conditions))
             if conditions.is_short or not self._runs[fleet.kind].was_too_short(self._level(conditions), found):
-                return found
+                return Tested(fleet, self._serving_all(found), conditions)
+
+    def _serving_all(self, found: Evaluation) -> Evaluation:
+        """A class with no SLO has no error budget that a refusal could spend, so one fails the fleet."""
+        if not (found.passed and (refused := found.refused & self._without_slo)):
+            return found
+        name = min(refused)
+        why = {"reason": f"it refuses requests of the class {name}", "limiting": FAILURES, "traffic_class": name}
+        return replace(found, verdict=replace(found.verdict, passed=False, **why))  # type: ignore[arg-type]
 
     def test_idle(self, kind: ReplicaType) -> Search[Evaluation]:
         """Each class with an SLO, one request at a time. No fleet of this type has lower latencies."""
-        settings, workload = kind.largest("token_budget"), self.levels.workload
-        while not kind.fits(settings):
-            budgets = kind.choices["token_budget"]
-            settings["token_budget"] = budgets[budgets.index(settings["token_budget"]) - 1]
-        target = Simulated(kind.machine(settings))
+        fleet, workload = Fleet(kind, 1, next(filter(kind.fits, kind.leanest()))), self.levels.workload
+        target = Simulated(kind.slowed(fleet.machine))
         alone = [self.levels.one_at_a_time(c, _IDLE_REQUESTS) for c in workload.all_classes() if c.slo]
-        results = yield from together([evaluate(Trial(target, workload, self._options)) for workload in alone])
+        trials = [Trial(target, workload, self._options, ttft_factor=kind.ttft_stretch) for workload in alone]
+        results = yield from together([*map(evaluate, trials)])
         worst = max(results, key=lambda result: result.rank)
         return replace(worst, limits=[limit for result in results for limit in result.limits])
 
     def trial(self, fleet: Fleet, conditions: Conditions, size: int | None = None) -> Trial:
-        runs, machine = self._runs[fleet.kind], fleet.kind.machine(fleet.effective_settings, fleet.replicas)
+        runs, machine = self._runs[fleet.kind], fleet.kind.slowed(fleet.machine)
         if size:
             runs = PairedRuns(runs.levels, self._options, size)
-        if conditions.tpot_factor != 1:
-            machine = replace(machine, profile=machine.profile.slowed(conditions.tpot_factor))
-        is_short = conditions.is_short and self.levels.is_stationary  # a shape in time has to be replayed whole
-        share = _SHORT_SHARE if is_short else 1.0
+        share = conditions.length if self.levels.is_stationary else 1.0  # a shape in time has to be replayed whole
         trial = runs.trial(Simulated(machine), self._level(conditions), conditions.replication, share)
         has_priorities = machine.options.policy == "priority"
         return replace(
@@ -109,8 +154,8 @@ class FleetSimulator:
             workload=with_implied_priorities(trial.workload) if has_priorities else trial.workload,
             # Short runs are ranked against each other, so they all go to their end.
             patience=math.inf if conditions.is_short or conditions.keeps_records else _PATIENCE,
-            ttft_factor=max(conditions.ttft_factor / conditions.tpot_factor, 1.0),
-            logs_steps=conditions.keeps_records,
+            ttft_factor=fleet.kind.ttft_stretch,
+            logs_steps=self.levels.search == "rate" or conditions.keeps_records,  # they show a slight overload
             keeps_records=conditions.keeps_records,
         )
 
@@ -125,7 +170,9 @@ def _run_size(levels: LoadLevels) -> int:
     counts = {stream.name: max(len(stream.prompt_tokens), 1) for stream in schedule.measured}
     size = float(_MIN_REQUESTS)
     for traffic in levels.workload.all_classes():
+        wanted = float(_MIN_CLASS_REQUESTS)
         if slo := traffic.slo:
             tails = [1 - limit.percentile / 100 for limit in slo.percentile_limits] + [1 - slo.attainment]
-            size = max(size, _MIN_TAIL_SAMPLES / max(min(tails), 1e-4) * sum(counts.values()) / counts[traffic.name])
+            wanted = _MIN_TAIL_SAMPLES / max(min(tails), 1e-4)
+        size = max(size, wanted * sum(counts.values()) / counts[traffic.name])
     return round(min(size, _MAX_REQUESTS))

@@ -1,94 +1,198 @@
-"""What a plan can take: more load, a slower server than was simulated, and the loss of a replica.
-
-Each is found on the hardest of the seeds that confirmed the plan.
-"""
+"""What a plan can take: more load, a slower server than was simulated, and the loss of a replica."""
 
 import math
 from dataclasses import dataclass, replace
 
-from cbench.harness.formatting import percent
-from cbench.harness.results.studies import Headroom, ReplicaLost, SlowEnd
+from msgspec.structs import asdict
+
+from cbench.engine.sim.cost.error_bands import load_differences
+from cbench.harness.analysis.prediction_error import prediction_error
+from cbench.harness.formatting import pluralize
+from cbench.harness.options.serve_command import serve_command
+from cbench.harness.results.studies import Headroom, MarginFleet, ReplicaLost, SlowEnd
 from cbench.harness.results.summary import PredictionError
 from cbench.harness.search.bisection import Bracket
-from cbench.harness.search.evaluator import Evaluation, Search
-from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
+from cbench.harness.search.evaluator import Search, together
+from cbench.harness.studies.plan.candidates import describe
+from cbench.harness.studies.plan.confirm import confirm_margin, worst_run
+from cbench.harness.studies.plan.estimate import Estimate
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator, Tested
+from cbench.harness.studies.plan.search import Branch, PlanSearch, branch_of
 from cbench.harness.studies.plan.space import MAX_REPLICAS
 from cbench.harness.targets.base import Log
 
 _PRECISION = 0.03
 _BLIND_STRIDE, _MAX_STRIDE = 1.15, 1.5
-_MAX_LOAD, _MAX_GROWTH = 32.0, 8
+_MAX_LOAD = 32.0
+_MAX_GROWTH = 4  # times the plan's cost; a margin that takes more is out of reach for any buyer of the plan
+_SEEDS = 3  # the hardest of those that confirmed the plan; a margin holds on each
 
 
 @dataclass(frozen=True)
 class Margins:
     simulator: FleetSimulator
-    fleet: Fleet
-    seed: Conditions
-    as_planned: Evaluation  # on that seed
-    idle_scale: float  # the SLO scale with one request at a time
+    confirmations: list[Tested]  # of the plan
+    branches: list[Branch]  # of the search that found it, with the plan's own
     log: Log
 
+    @property
+    def _fleet(self) -> Fleet:
+        return self.confirmations[0].fleet
+
+    @property
+    def _own(self) -> Branch:
+        return next(branch for branch in self.branches if branch.kind is self._fleet.kind)
+
+    @property
+    def _rivals(self) -> list[Branch]:
+        return [branch for branch in self.branches if branch is not self._own and not branch.is_too_slow]
+
+    @property
+    def _whole_runs(self) -> list[Tested]:
+        """On the margins' seeds, the hardest first. One limit alone may hardly differ between seeds."""
+        whole = (tested for tested in self.confirmations if tested.conditions.length == 1)
+        return sorted(whole, key=lambda tested: -sum(limit.ratio for limit in tested.result.limits))[:_SEEDS]
+
+    @property
+    def _seeds(self) -> list[int]:
+        return [tested.conditions.replication for tested in self._whole_runs]
+
     def headroom(self) -> Search[Headroom]:
-        levels, failure = self.simulator.levels, None
-        planned, scale = levels.declared_level, self.as_planned.slo_scale
+        """It bisects on the hardest seed. Another seed that fails at the load so found lowers it."""
+        levels, (hardest, *others) = self.simulator.levels, self._whole_runs
+        bracket = self._load_bracket(self._stride(hardest.result.slo_scale))
+        failure = yield from self._bisect_load(bracket, hardest)
+        while others and (level := bracket.low or 0) > levels.declared_level:
+            runs = yield from together([self._test_load(level, seed) for seed in others])
+            failed = [(seed, run) for seed, run in zip(others, runs, strict=True) if not run.result.passed]
+            if not failed:
+                break
+            (hardest, failure), others = failed[0], [seed for seed, _ in failed[1:]]
+            bracket = self._load_bracket(1 + _PRECISION)
+            bracket.add(level, is_below=False, slo_scale=failure.result.slo_scale)
+            failure = (yield from self._bisect_load(bracket, hardest)) or failure
+        load, verdict = bracket.low or levels.declared_level, failure and failure.result.verdict
+        return Headroom(
+            fraction=round(load / levels.declared_level - 1, 4),
+            load=float(f"{load:.4g}"),
+            limiting=verdict.limiting if verdict else None,
+            limiting_class=verdict.traffic_class if verdict else None,
+        )
+
+    def _load_bracket(self, stride: float) -> Bracket:
+        levels, planned = self.simulator.levels, self.simulator.levels.declared_level
         users = range(1, round(_MAX_LOAD * planned) + 1) if levels.search == "concurrency" else None
-        bracket = Bracket(planned, self._stride(scale), _PRECISION, highest=_MAX_LOAD * planned, choices=users)
-        bracket.add(planned, is_below=True, slo_scale=scale)
-        passes = 0
+        return Bracket(planned, stride, _PRECISION, highest=_MAX_LOAD * planned, choices=users)
+
+    def _bisect_load(self, bracket: Bracket, as_planned: Tested) -> Search[Tested | None]:
+        """On that run's seed. Returns the failure at the lowest load."""
+        bracket.add(self.simulator.levels.declared_level, is_below=True, slo_scale=as_planned.result.slo_scale)
+        failure, passes = None, 0
         while level := bracket.next():
-            found = yield from self._test(self.fleet, f"at {levels.describe(level)}", load=level / planned)
+            tested = yield from self._test_load(level, as_planned)
+            found = tested.result
             bracket.add(level, is_below=found.passed, slo_scale=found.slo_scale)
-            failure, passes = failure if found.passed else found.verdict, passes + found.passed
+            failure, passes = failure if found.passed else tested, passes + found.passed
             if passes == 1:  # after more, the line is no guide, and the bracket's own strides take over
                 bracket.stride = self._stride(found.slo_scale)
-        load = bracket.low or planned
-        return Headroom(
-            fraction=round(load / planned - 1, 4),
-            load=float(f"{load:.4g}"),
-            limiting=failure.limiting if failure else None,
-            limiting_class=failure.traffic_class if failure else None,
-        )
+        return failure
+
+    def _test_load(self, level: float, as_planned: Tested) -> Search[Tested]:
+        levels = self.simulator.levels
+        conditions = Conditions(load=level / levels.declared_level, replication=as_planned.conditions.replication)
+        tested = yield from self.simulator.test(self._fleet, conditions)
+        self.log(f"Headroom: at {levels.describe(level)}, {conditions}: {tested.result.outcome}")
+        return tested
 
     def _stride(self, slo_scale: float) -> float:
         """From a load with this scale to where the line through it and the idle fleet meets the SLO."""
-        fall = 1 / self.idle_scale - 1 / slo_scale if min(self.idle_scale, slo_scale) > 0 else 0.0
+        idle_scale = self._own.idle.slo_scale if self._own.idle else 0.0
+        fall = 1 / idle_scale - 1 / slo_scale if min(idle_scale, slo_scale) > 0 else 0.0
         return min(max(1 + (1 / slo_scale - 1) / fall, 1 + _PRECISION), _MAX_STRIDE) if fall > 0 else _BLIND_STRIDE
 
-    def slow_end(self, error: PredictionError | None) -> Search[SlowEnd | None]:
-        """The fewest replicas with these settings, on a server that is as slow as the error band allows."""
+    def slow_end(self, error: PredictionError | None, peak_running: int) -> Search[SlowEnd | None]:
+        """On servers that are as slow as their error bands allow: the plan's type of replica, and then any cheaper."""
         if error is None:
             return None
-        fleet, reason = self.fleet, None
-        factors = {"tpot_factor": max(error.tpot[1], 1.0), "ttft_factor": max(error.ttft[1], 1.0)}
-        counts = range(fleet.replicas, min(_MAX_GROWTH * fleet.replicas, MAX_REPLICAS) + 1)
-        bracket = Bracket(math.floor(fleet.replicas * factors["tpot_factor"] + 1), 1.1, choices=counts)
-        while count := bracket.next():
-            slower = f"on a server {percent(round(factors['tpot_factor'] - 1, 2))} slower"
-            found = yield from self._test(fleet.resized(int(count)), slower, **factors)
-            bracket.add(count, is_below=not found.passed, slo_scale=found.slo_scale)
-            reason = reason if found.passed else found.reason
-        enough = int(bracket.high) if bracket.high else None
+        own, most = self._slowed(self._own, error), _MAX_GROWTH * self._fleet.cost
+        own.counts = [count for count in own.counts if own.kind.cost(count) <= most]
+        same = yield from self._search("Slow end", [own])
+        rivals = [self._slowed(rival, self._error(rival, peak_running) or error) for rival in self._rivals]
+        for rival in rivals:  # where the plan's type will not do, a far dearer one is worth knowing of
+            rival.counts = [n for n in rival.counts if rival.kind.cost(n) <= max(most, rival.kind.cost(1))]
+        cheaper = yield from self._search("Slow end", rivals, same.cost if same else math.inf)
         return SlowEnd(
-            **factors,
-            replicas=enough,
-            cost_per_hour=fleet.kind.cost(enough) if enough and fleet.kind.price else None,
-            reason=None if enough else f"even {counts[-1]:,} replicas miss it, with {reason}",
+            own.kind.tpot_factor,
+            own.kind.ttft_factor,
+            replicas=same.replicas if same else None,
+            cost_per_hour=same.cost if same and own.kind.price else None,
+            reason=None if same else _why_none(own),
+            fleet=_margin_fleet(same) if same else None,
+            cheapest=_margin_fleet(cheapest) if (cheapest := cheaper or same) else None,
         )
 
-    def replica_lost(self) -> Search[ReplicaLost]:
-        fleet, met, reason = self.fleet, False, "nothing is left to serve"
-        if fleet.replicas > 1:
-            found = yield from self._test(fleet.resized(fleet.replicas - 1), "after the loss of one")
-            met, reason = found.passed, found.reason
-        count = fleet.replicas + (not met)
-        cost = fleet.kind.cost(count) if fleet.kind.price else None
-        return ReplicaLost(met=met, reason=reason or None, replicas=count, cost_per_hour=cost)
+    def _error(self, branch: Branch, peak_running: int) -> PredictionError | None:
+        """That of another type of replica, under a batch like the plan's."""
+        kind, demand = branch.kind, branch.estimate.demand
+        lean = Fleet(kind, 1, next(filter(kind.fits, kind.leanest())))
+        if not (band := lean.machine.profile.source.error_band):
+            return None
+        differences = load_differences(band, float(demand.prompts.mean()), float(demand.outputs.mean()), peak_running)
+        return prediction_error(band, is_extrapolated=bool(band.extrapolated or differences))
 
-    def _test(
-        self, fleet: Fleet, case: str, load: float = 1.0, tpot_factor: float = 1.0, ttft_factor: float = 1.0
-    ) -> Search[Evaluation]:
-        conditions = replace(self.seed, load=load, tpot_factor=tpot_factor, ttft_factor=ttft_factor)
-        found = yield from self.simulator.test(fleet, conditions)
-        self.log(f"{fleet.label} {case}: {found.outcome}")
-        return found
+    def _slowed(self, branch: Branch, error: PredictionError) -> Branch:
+        kind = replace(branch.kind, tpot_factor=max(error.tpot[1], 1.0), ttft_factor=max(error.ttft[1], 1.0))
+        return self._no_cheaper(Estimate(kind, branch.estimate.demand))
+
+    def replica_lost(self) -> Search[ReplicaLost]:
+        """Another type needs more GPUs than the plan to serve, but its spare may cost less."""
+        fleet, met, reason = self._fleet, False, "nothing is left to serve"
+        if fleet.replicas > 1:
+            fewer = fleet.resized(fleet.replicas - 1)
+            worst = worst_run((yield from confirm_margin(self.simulator.test, fewer, self._seeds)))
+            met, reason = worst.result.passed, worst.result.reason
+            self.log(f"One replica lost: {worst.fleet}: {worst.result.outcome}")
+        same = fleet.resized(fleet.replicas + (not met))
+        rivals = [self._no_cheaper(rival.estimate) for rival in self._rivals]
+        cheaper = yield from self._search("One replica lost", rivals, same.cost, spares=1)
+        return ReplicaLost(
+            met=met,
+            reason=reason or None,
+            replicas=same.replicas,
+            cost_per_hour=same.cost if same.kind.price else None,
+            cheapest=_margin_fleet(cheaper.resized(cheaper.replicas + 1) if cheaper else same),
+        )
+
+    def _no_cheaper(self, estimate: Estimate) -> Branch:
+        """The search for the plan has ruled out every fleet that costs less."""
+        counts = (count for count in range(1, MAX_REPLICAS) if estimate.kind.cost(count) >= self._fleet.cost)
+        return branch_of(estimate, counts, estimate.kind.gpus(MAX_REPLICAS))
+
+    def _search(
+        self, case: str, branches: list[Branch], ceiling: float = math.inf, spares: int = 0
+    ) -> Search[Fleet | None]:
+        def log(line: str) -> None:
+            self.log(f"{case}: {line}")
+
+        search = PlanSearch(self.simulator, branches, log, ceiling=ceiling, spares=spares, margin_seeds=self._seeds)
+        found = yield from search.run()
+        return found.fleet if found else None
+
+
+def _why_none(branch: Branch) -> str:
+    if branch.idle and branch.is_too_slow:
+        return f"even one request at a time gets {branch.idle.reason}"
+    if not branch.tested:
+        return f"by arithmetic it takes over {_MAX_GROWTH} times as many replicas"
+    largest = branch.tested[max(branch.tested)]
+    return f"even {pluralize(largest.fleet.replicas, 'replica')} miss it, with {largest.result.reason}"
+
+
+def _margin_fleet(fleet: Fleet) -> MarginFleet:
+    kind = fleet.kind
+    return MarginFleet(
+        **asdict(describe(kind, fleet.replicas, fleet.effective_settings)),
+        command=serve_command(kind.server, fleet.machine)[0],
+        tpot_factor=kind.tpot_factor,
+        ttft_factor=kind.ttft_factor,
+    )

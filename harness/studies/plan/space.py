@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
 from typing import TypeVar
 
-from cbench.engine.core.config import PRICED_OPTIONS
-from cbench.engine.core.errors import DoesNotFit
+from cbench.engine.core.config import PRICED_OPTIONS, EngineOptions
 from cbench.engine.sim.cost.profile import Profile
-from cbench.engine.sim.machine import Machine, find_machine, find_simulated
+from cbench.engine.sim.machine import find_simulated
 from cbench.engine.sim.model.hardware import GPU
 from cbench.engine.sim.model.hf_config import find_architecture
-from cbench.engine.sim.model.layout import Layout
+from cbench.engine.sim.model.models import Architecture
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, flag
 from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
 from cbench.harness.search.space import RANGES, Settings, ladder, useful_policies, useful_routers
+from cbench.harness.studies.plan.replica_type import ReplicaType
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.values import Assignment, as_text, is_list, split_list
 from cbench.harness.workload.spec.workload import Workload
@@ -27,45 +27,6 @@ Value = TypeVar("Value")
 
 MAX_REPLICAS = 1024
 _MAX_TYPES = 200
-
-
-@dataclass(frozen=True, eq=False)
-class ReplicaType:
-    """One copy of the model: a GPU or a cost profile, with the options that stay fixed."""
-
-    gpu: str  # as --simulate takes it
-    label: str
-    tp: int
-    price: float | None  # of a GPU-hour
-    server: str  # whose command line starts it
-    fixed: Settings
-    workload: Workload
-    is_profile: bool = False
-    refusal: str | None = None  # why the model does not fit
-    start: Settings = field(default_factory=dict)  # where the search for settings starts
-    choices: dict[str, list[Setting]] = field(default_factory=dict)
-
-    def machine(self, settings: Mapping[str, Setting], replicas: int = 1) -> Machine:
-        given = {**self.fixed, **settings, "replicas": replicas}
-        return find_machine(self.gpu, engine_options(given, self.workload.engine, f"the workload {self.workload.name}"))
-
-    def fits(self, settings: Mapping[str, Setting]) -> bool:
-        """A large budget or batch takes memory from the KV cache."""
-        try:
-            self.machine(settings)
-        except DoesNotFit:
-            return False
-        return True
-
-    def largest(self, *names: str) -> Settings:
-        return self.start | {name: self.choices[name][-1] for name in names if name in self.choices}
-
-    def gpus(self, replicas: int) -> int:
-        return Layout(self.tp, replicas).gpus
-
-    def cost(self, replicas: int) -> float:
-        """Dollars an hour, or GPUs where there are no prices."""
-        return round(self.gpus(replicas) * (self.price or 1), 9)
 
 
 def parse_gpus(texts: Sequence[str], prices: Sequence[Assignment]) -> dict[str, float | None]:
@@ -130,6 +91,7 @@ def replica_types(
     *,
     shares_prefixes: bool,
 ) -> list[ReplicaType]:
+    """They have yet to be told the longest request."""
     types, workload = [], workload.model_copy(update={"engine": {}})  # `fixed` has the file's options
     type_lists = {name: values for name, values in lists.items() if name in PRICED_OPTIONS}
     if len(prices) * math.prod(map(len, type_lists.values())) > _MAX_TYPES:
@@ -142,11 +104,12 @@ def replica_types(
         for values in product(*type_lists.values()):
             chosen = dict(zip(type_lists, values, strict=True))
             options, varied = {"runtime": "vllm"} | fixed | chosen, as_flags(_without(chosen, "tp"))
-            for tp in _tp_sizes(found, options):
+            if "model" not in options:
+                raise BadInput("plan needs the model to serve, like --model llama-3.3-70b")
+            model, server = find_architecture(str(options["model"])), str(options["runtime"])
+            for tp in _tp_sizes(found, model, options):
                 label = f"{tp} × {found.name.removeprefix('NVIDIA ')} {varied}".strip()
-                types.append(
-                    ReplicaType(gpu, label, tp, price, str(options["runtime"]), options | {"tp": tp}, workload)
-                )
+                types.append(ReplicaType(gpu, label, tp, price, server, options | {"tp": tp}, workload, model))
     setting_lists = _without(lists, "replicas", *PRICED_OPTIONS)
     return [_with_choices(kind, setting_lists, shares_prefixes=shares_prefixes) for kind in types]
 
@@ -155,10 +118,7 @@ def _without(settings: Mapping[str, Value], *names: str) -> dict[str, Value]:
     return {name: value for name, value in settings.items() if name not in names}
 
 
-def _tp_sizes(gpu: GPU, options: Settings) -> list[int]:
-    if "model" not in options:
-        raise BadInput("plan needs the model to serve, like --model llama-3.3-70b")
-    model = find_architecture(str(options["model"]))
+def _tp_sizes(gpu: GPU, model: Architecture, options: Settings) -> list[int]:
     if "tp" in options:
         return [int(str(options["tp"]))]
     max_tp = 1 if options["runtime"] == "cbench" else gpu.gpus_per_node  # the bundled engine runs on one device
@@ -171,25 +131,26 @@ def _profile_type(path: str, profile: Profile, price: float | None, fixed: Setti
     if "model" in fixed and not source.model:
         options["model"] = fixed["model"]
     server = str(source.options.get("runtime") or fixed.get("runtime") or "vllm")
-    kind = ReplicaType(path, Path(path).name, 1, price, server, options, workload, is_profile=True)
-    return replace(kind, tp=kind.machine({}).options.tp)
+    kind = ReplicaType(path, Path(path).name, 1, price, server, options, workload)
+    return replace(kind, tp=kind.machine({}).options.tp, device="GPU" if source.gpu else "machine")
 
 
 def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], *, shares_prefixes: bool) -> ReplicaType:
     """A list that the user gave is searched in place of the usual values. A single value stays fixed."""
-    try:
-        machine = kind.machine({name: values[0] for name, values in lists.items()})
-    except DoesNotFit as error:
-        return replace(kind, refusal=str(error))
+    machine = kind.fit({name: values[0] for name, values in lists.items()}).machine
+    # Where the server's own limits leave no room for a cache, the search starts from the engine's.
+    defaults = (
+        (machine.limits.token_budget, machine.limits.max_seqs) if machine else EngineOptions().step_limits(gpu=True)
+    )
     usual: dict[str, list[Setting]] = {
         "router": [*useful_routers(shares_prefixes=shares_prefixes)],
         "policy": [name for name in useful_policies(kind.workload) if runtime_has(kind.server, {"policy": name})],
     }
     start: Settings = {name: values[0] for name, values in usual.items()}
-    for name in RANGES:
-        start[name] = default = getattr(machine.limits, name)
+    for name, default in zip(("token_budget", "max_seqs"), defaults, strict=True):
+        start[name] = default
         # A calibration has measured no step beyond the server's own limits.
-        highest = default if name in machine.profile.source.options else math.inf
+        highest = default if machine and name in machine.profile.source.options else math.inf
         usual[name] = [*sorted({default, *(value for value in ladder(name) if value < highest)})]
     choices = _without(usual, *kind.fixed) | dict(lists)
     start = {name: start[name] if start.get(name) in values else values[0] for name, values in choices.items()}

@@ -26,12 +26,11 @@ from cbench.harness.search.bisection import rounded
 from cbench.harness.search.evaluator import Evaluation, Evaluator, Search, Trial, evaluate, together
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.space import priorities_warning
-from cbench.harness.studies.plan.candidates import candidates
-from cbench.harness.studies.plan.estimate import Demand, Estimate
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
 from cbench.harness.studies.plan.margins import Margins
-from cbench.harness.studies.plan.search import PlanSearch, Tested
-from cbench.harness.studies.plan.space import MAX_REPLICAS, ReplicaType, parse_gpus, replica_types, split_lists
+from cbench.harness.studies.plan.planner import Planner
+from cbench.harness.studies.plan.replica_type import ReplicaType
+from cbench.harness.studies.plan.space import parse_gpus
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.choice import engine_errors
 from cbench.harness.values import Assignment
@@ -39,7 +38,6 @@ from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload
 
 _FLEET_RUN, _REPLICA_RUN = "fleet", "one-replica"
-_MIN_PREFIX_REUSE = 0.02  # for the prefix router to be worth trying
 _VERIFY_S, _MIN_VERIFY_REQUESTS, _MAX_VERIFY_REQUESTS = 300, 100, 2000
 _RUN_WARNINGS = ("extrapolated", "assumed_acceptance", "failures", "trace", "option_ignored")
 
@@ -58,56 +56,50 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
     replace(target, simulate="--gpu").choice({})  # refuses the options that are for a server
     require_slo(workload, "plan")
     check_unused(options.out)
-    levels = _load_levels(workload)
-    simulator = FleetSimulator(levels, run_options(options))
-    demand = Demand(levels, build_schedule(levels.at(levels.declared_level, simulator.size, workload.seed)))
+    levels = load_levels(workload)
     with engine_errors():
         prices = parse_gpus(how.gpus, how.prices)
-        fixed, lists = split_lists(options.settings, workload)
-        counts = lists.get("replicas") or (
-            [fixed.pop("replicas")] if "replicas" in fixed else range(1, MAX_REPLICAS + 1)
-        )
-        types = replica_types(prices, fixed, lists, workload, shares_prefixes=demand.prefix_reuse > _MIN_PREFIX_REUSE)
-        estimates = {kind: Estimate(kind, demand) for kind in types if not kind.refusal}
-        search = PlanSearch(simulator, estimates, [int(str(count)) for count in counts], how.max_gpus, progress.log)
-        guess = search.first_estimate()
-        expected = f"{guess}, {guess.price}" if guess else "no fleet meets the SLO"
+        planner = Planner(levels, prices, options.settings, how.max_gpus, run_options(options), progress.log)
+        guess = planner.first_estimate()
+        expected = f"{guess}, {guess.price}" if guess else "no fleet surely meets the SLO"
         progress.log(f"First estimate, by arithmetic alone: {expected}.")
-        progress.log(f"Searching {pluralize(len(types), 'type')} of replica, in simulation.")
+        progress.log(f"Searching {pluralize(len(planner.types), 'type')} of replica, in simulation.")
+        result = PlanResult(
+            name=workload.name,
+            status="interrupted",
+            simulated=True,
+            search=levels.search,
+            load=rounded(levels.declared_level),
+            requests_per_s=rounded(levels.declared_level * levels.turns) if levels.search == "rate" else None,
+            ranked_by="cost" if how.prices else "gpus",
+            max_gpus=how.max_gpus,
+            device="GPU" if any(kind.device == "GPU" for kind in planner.types) else planner.types[0].device,
+            best=None,
+            candidates=[],
+        )
         with Workers(target.workers, target.ray) as workers:
             folder, evaluator = new_folder(options.out, f"{workload.name}-plan"), Evaluator(workers)
             try:
-                winner = evaluator.run(search.run())
+                evaluator.run(planner.run())
+                if planner.winner:
+                    fleet = planner.winner.fleet
+                    progress.log(f"The plan is {fleet}, {fleet.price}. Finding its margins.")
+                    evaluator.run(_describe_winner(result, planner, folder, progress.log))
+                result.status = "complete"
             except KeyboardInterrupt:
-                progress.log("Stopped before any fleet was confirmed, so there is no plan to save.")
+                saved = "The plan, without its margins," if result.best else "What the search had learned"
+                progress.log(f"{saved} is in {folder}")
                 raise
-            result = PlanResult(
-                name=workload.name,
-                status="interrupted" if winner else "complete",
-                simulated=True,
-                search=levels.search,
-                load=rounded(levels.declared_level),
-                requests_per_s=rounded(levels.declared_level * levels.turns) if levels.search == "rate" else None,
-                ranked_by="cost" if how.prices else "gpus",
-                max_gpus=how.max_gpus,
-                best=None,
-                candidates=candidates(types, search.branches, winner),
-                warnings=list(_profile_warnings(types, [*fixed, *lists])),
-            )
-            try:
-                if winner:
-                    progress.log(f"The plan is {winner.fleet}, {winner.fleet.price}. Finding its margins.")
-                    evaluator.run(_describe_winner(result, search, winner, folder, progress.log))
             finally:
+                if not result.best:
+                    result.candidates = planner.candidates(is_stopped=result.status != "complete")
+                result.warn(*planner.warnings, *_profile_warnings(planner.types, planner.given))
                 result.runs = evaluator.runs
-                if result.best or not winner:
-                    write_study(folder, result)
-                if result.best and result.status == "interrupted":
-                    progress.log(f"The plan, without its margins, is in {folder}")
+                write_study(folder, result)
     return folder, result
 
 
-def _load_levels(workload: Workload) -> LoadLevels:
+def load_levels(workload: Workload) -> LoadLevels:
     if workload.has_relative_rate:
         raise BadInput(f"the rate of {workload.name} is a share of a server's saturation; plan for one like --rate 40")
     if workload.has_relative_limits:
@@ -126,29 +118,31 @@ def _load_levels(workload: Workload) -> LoadLevels:
     return LoadLevels(workload, "concurrency")
 
 
-def _describe_winner(result: PlanResult, search: PlanSearch, winner: Tested, folder: Path, log: Log) -> Search[None]:
+def _describe_winner(result: PlanResult, planner: Planner, folder: Path, log: Log) -> Search[None]:
     """The plan is in `result` before the longer searches for its margins begin."""
-    fleet, simulator = winner.fleet, search.simulator
-    idle = next(branch.idle for branch in search.branches if branch.kind is fleet.kind and branch.idle)
-    seed = Conditions(replication=winner.conditions.replication)
-    margins, share = Margins(simulator, fleet, seed, winner.result, idle.slo_scale, log), _one_replica(simulator, fleet)
-    alone, lost = yield from together(list[Search[Any]]([evaluate(share), margins.replica_lost()]))
-    _save_run(fleet.resized(1), share, alone, folder, _REPLICA_RUN)
-    best = result.best = _planned_fleet(result, search, folder)
-    longer: list[Search[Any]] = [margins.headroom(), margins.slow_end(result.prediction_error)]
-    best.headroom, best.slow_end = yield from together(longer)
-    best.replica_lost, result.status = lost, "complete"
+    best, whole = _add_winner(result, planner, folder)
+
+    def alone() -> Search[None]:
+        fleet = planner.confirmations[0].fleet
+        share = _one_replica(planner.simulator, fleet)
+        _save_run(fleet.resized(1), share, (yield from evaluate(share)), folder, _REPLICA_RUN)
+
+    margins = Margins(planner.simulator, planner.confirmations, planner.branches, log)
+    slow_end = margins.slow_end(result.prediction_error, whole.engine.peak_running or 0)
+    searches: list[Search[Any]] = [alone(), margins.headroom(), slow_end, margins.replica_lost()]
+    _, best.headroom, best.slow_end, best.replica_lost = yield from together(searches)
 
 
-def _planned_fleet(result: PlanResult, search: PlanSearch, folder: Path) -> PlannedFleet:
-    """It also writes the report of one of the runs that confirmed the plan, and gives `result` that run's facts."""
-    confirmations = search.confirmations
+def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[PlannedFleet, Summary]:
+    """It also writes the report of a run that confirmed the plan, whose facts `result` gets."""
+    confirmations, simulator = planner.confirmations, planner.simulator
     kept = next(tested for tested in confirmations if tested.result.metrics)
-    fleet = kept.fleet
-    whole = _save_run(fleet, search.simulator.trial(fleet, kept.conditions), kept.result, folder, _FLEET_RUN)
-    machine, chosen = fleet.kind.machine(fleet.settings), result.candidates[0]
+    fleet, result.candidates = kept.fleet, planner.candidates(is_stopped=False)
+    whole = _save_run(fleet, simulator.trial(fleet, kept.conditions), kept.result, folder, _FLEET_RUN)
+    machine, chosen = fleet.machine, result.candidates[0]
     command, server_notes = serve_command(fleet.kind.server, machine)
     verify = ["cbench", "run", "--url", f"http://localhost:{PORT}", "--verify", str(folder / _REPLICA_RUN)]
+    verify += ["--gpus", str(fleet.kind.gpus(1))] if machine.profile.source.gpu else []
     tokens_per_s = sum(tested.result.output_tokens_per_s for tested in confirmations) / len(confirmations)
     if chosen.cost_per_hour and tokens_per_s:
         chosen.cost_per_million_output_tokens = chosen.cost_per_hour * 1e6 / 3600 / tokens_per_s
@@ -157,14 +151,15 @@ def _planned_fleet(result: PlanResult, search: PlanSearch, folder: Path) -> Plan
     result.warn(*(warning for warning in whole.warnings if warning.code in _RUN_WARNINGS))
     if machine.options.policy == "priority":
         result.warn(priorities_warning(fleet.kind.workload))
-    return PlannedFleet(
+    result.best = PlannedFleet(
         **asdict(chosen),
         command=command,
-        verify_command=shlex.join([*verify, "--gpus", str(fleet.kind.gpus(1))]),
+        verify_command=shlex.join(verify),
         fresh_seeds=len(confirmations) - 1,
         requests=kept.result.requests,
         folder=_FLEET_RUN,
     )
+    return result.best, whole
 
 
 def _one_replica(simulator: FleetSimulator, fleet: Fleet) -> Trial:
@@ -185,7 +180,7 @@ def _save_run(fleet: Fleet, trial: Trial, found: Evaluation, folder: Path, name:
 
 
 def _profile_warnings(types: list[ReplicaType], given: list[str]) -> Iterator[RunWarning]:
-    for kind in (kind for kind in types if kind.is_profile):
+    for kind in (kind for kind in types if not kind.model):
         if unused := [n for n in given if n in PRICED_OPTIONS and n != "runtime" and n not in kind.fixed]:
             flags = ", ".join(map(flag, unused))
             yield RunWarning(

@@ -88,7 +88,7 @@ def test_a_fleet_that_passes_by_luck_is_not_the_plan(cbench):
     flags = ("--gpu", profile(cbench, "slow", 100), "--max-seqs", 1)
     plans = [plan(cbench, *flags, seed=seed, **keys)[1] for seed in range(4)]
     assert {found["best"]["replicas"] for found in plans} == {2}
-    assert any("fresh seeds" in candidate["reason"] for found in plans for candidate in found["candidates"])
+    assert any("on fresh seed" in candidate["reason"] for found in plans for candidate in found["candidates"])
 
 
 def test_the_slow_end_of_the_band_takes_more_replicas_and_without_prices_gpus_rank(cbench):
@@ -136,13 +136,16 @@ def test_a_plan_that_is_stopped_before_its_margins_is_kept(cbench, monkeypatch):
     assert kept.best["command"].startswith("cbench serve --model tiny") and "--random-weights" in kept.best["command"]
 
 
-def test_a_plan_that_is_stopped_in_its_search_says_that_nothing_was_saved(cbench, monkeypatch):
+def test_a_plan_that_is_stopped_in_its_search_keeps_what_it_had_learned(cbench, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("cbench.harness.studies.plan.search.PlanSearch._confirm", interrupt)
-    done = cbench.run("--gpu", profile(cbench, "slow", 100), "--workers", 1, command="plan", code=130, **LOAD)
-    assert "no plan to save" in done.err and not any(done.folder.iterdir())
+    done, _ = plan(cbench, "--gpu", profile(cbench, "slow", 100), "--max-seqs", 1, code=130)
+    kept = done.json("plan")
+    assert (kept["status"], kept["best"]) == ("interrupted", None) and str(done.folder) in done.err
+    assert [c["replicas"] for c in kept["candidates"] if c["outcome"] == "unconfirmed"] == [4]
+    assert "had passed a run is 4 replicas of slow.json" in (done.folder / "report.html").read_text()
 
 
 def test_a_named_gpu_gets_a_tp_that_fits_a_command_and_a_check_on_a_real_server(cbench, mock):

@@ -1,0 +1,89 @@
+"""The search over fleets that surely start, and then over cheaper ones that might not."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.studies import PlanCandidate
+from cbench.harness.running.run_config import RunOptions
+from cbench.harness.search.evaluator import Search
+from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.search.space import Settings
+from cbench.harness.studies.plan.candidates import candidates
+from cbench.harness.studies.plan.estimate import Demand, Estimate
+from cbench.harness.studies.plan.fleets import Fleet, FleetSimulator, Tested
+from cbench.harness.studies.plan.longest import serving_all
+from cbench.harness.studies.plan.replica_type import ReplicaType
+from cbench.harness.studies.plan.search import Branch, PlanSearch, branch_of
+from cbench.harness.studies.plan.space import MAX_REPLICAS, replica_types, split_lists
+from cbench.harness.targets.base import Log
+from cbench.harness.workload.schedule.build import build_schedule
+
+_MIN_PREFIX_REUSE = 0.02  # for the prefix router to be worth trying
+
+
+class Planner:
+    def __init__(
+        self,
+        levels: LoadLevels,
+        prices: Mapping[str, float | None],
+        settings: Settings,
+        max_gpus: int,
+        options: RunOptions,
+        log: Log,
+    ) -> None:
+        self.simulator, self._log, self._max_gpus = FleetSimulator(levels, options), log, max_gpus
+        workload = levels.workload
+        schedule = build_schedule(levels.at(levels.declared_level, self.simulator.size, workload.seed))
+        self._demand = Demand(levels, schedule)
+        fixed, lists = split_lists(settings, workload)
+        self.given = [*fixed, *lists]  # the names of the user's options
+        counts = lists.get("replicas") or ([fixed.pop("replicas")] if "replicas" in fixed else [])
+        self._counts = [int(str(count)) for count in counts] or range(1, MAX_REPLICAS + 1)
+        shares_prefixes = self._demand.prefix_reuse > _MIN_PREFIX_REUSE
+        types = replica_types(prices, fixed, lists, workload, shares_prefixes=shares_prefixes)
+        self.types, self.warnings = serving_all(types, workload, schedule)
+        self.branches = [self._branch(kind) for kind in self.types if kind.can_start]
+        self._sure = PlanSearch(self.simulator, self.branches, log)
+        self._doubtful: list[Branch] = []
+        self.winner: Tested | None = None
+        self.confirmations: list[Tested] = []  # the winner's runs
+
+    def _branch(self, kind: ReplicaType) -> Branch:
+        return branch_of(Estimate(kind, self._demand), self._counts, self._max_gpus)
+
+    def first_estimate(self) -> Fleet | None:
+        return self._sure.first_estimate()
+
+    def run(self) -> Search[None]:
+        self.winner = sure = yield from self._sure.run()
+        self.confirmations = self._sure.confirmations
+        # Where the server's own settings surely start, those that might not are far from any that are useful.
+        tight = [kind for kind in self.types if not kind.refusal and not kind.fits(kind.start) and _has_doubts(kind)]
+        self._doubtful = [self._branch(replace(kind, takes_doubts=True)) for kind in tight]
+        search = PlanSearch(self.simulator, self._doubtful, self._log, ceiling=sure.fleet.cost if sure else math.inf)
+        if not (found := (yield from search.run())):
+            return
+        fleet = found.fleet
+        if sure and fleet.doubt:
+            message = f"{fleet} would cost less, at {fleet.price}, but might not start: {fleet.doubt}."
+            self.warnings.append(RunWarning("cheaper_but_doubtful", message))
+            return
+        if fleet.doubt:
+            message = f"No fleet that surely starts meets the SLO, and this one might not start: {fleet.doubt}."
+            self.warnings.append(RunWarning("may_not_start", message))
+        self.winner, self.confirmations = found, search.confirmations
+        # The margins are for the types that surely start, and for the plan's own.
+        self.branches = [*self.branches, *(branch for branch in self._doubtful if branch.kind is fleet.kind)]
+
+    def candidates(self, *, is_stopped: bool) -> list[PlanCandidate]:
+        branches = [*self._sure.branches, *self._doubtful]
+        return candidates(self.types, branches, None if is_stopped else self.winner, is_stopped=is_stopped)
+
+
+def _has_doubts(kind: ReplicaType) -> bool:
+    """Whether it has settings that only a doubt rules out."""
+    sizes = [{"max_seqs": limit} for limit in kind.choices.get("max_seqs", [])] or [{}]
+    fits = map(kind.fit, [*kind.leanest(), *(kind.start | size for size in sizes)])
+    return any(fit.doubt and not fit.refusal for fit in fits)

@@ -1,0 +1,70 @@
+"""The search for a fleet's settings."""
+
+from dataclasses import replace
+
+from cbench.harness.results.config import Setting
+from cbench.harness.search.evaluator import Search, together
+from cbench.harness.search.space import DECODE_LATENCIES, RANGES
+from cbench.harness.studies.plan.estimate import Estimate
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, Test, Tested, is_overloaded
+from cbench.harness.workload.spec.slo import limit_metric
+
+MIN_GAIN = 0.97  # in the SLO scale, for a change of settings or a larger fleet to count as progress
+_MIN_MOVES = 2  # tried at once, whatever the number of workers, so that the answer does not depend on it
+
+
+def tune(test: Test, estimate: Estimate, fleet: Fleet, conditions: Conditions) -> Search[Tested]:
+    """Coordinate descent on the SLO scale. At the planned load it ends as soon as the fleet passes."""
+    best, names = (yield from test(fleet, conditions)), list(fleet.kind.choices)
+    todo = list(names)
+    while todo and not (best.result.passed and conditions.load == 1):
+        moves: list[tuple[str, Fleet]] = []
+        while todo and len(moves) < _MIN_MOVES:
+            name = todo.pop(0)
+            moves += [(name, other) for other in _neighbours(estimate, best, name)]
+        tried = yield from together([test(other, conditions) for _, other in moves])
+        failed, scale = best.result.rank
+        gains = [(found, name) for found, (name, _) in zip(tried, moves, strict=True)]
+        gains = [gain for gain in gains if gain[0].result.rank < (failed, MIN_GAIN * scale)]
+        if gains:
+            best, moved = min(gains, key=lambda gain: gain[0].result.rank)
+            # A number may gain more by going on. Until the fleet passes, all the others get another turn.
+            again = [name for _, name in gains if name != moved or name in RANGES]
+            todo = list(dict.fromkeys([*again, *todo, *(() if best.result.passed else names)]))
+    return best
+
+
+def _neighbours(estimate: Estimate, tested: Tested, name: str) -> list[Fleet]:
+    """The fleets that differ in this setting, can be started, and are not ruled out by arithmetic."""
+    fleet, kind = tested.fleet, tested.fleet.kind
+    changed = [fleet.settings | {name: value} for value in _line(name, tested)]
+    if name == "token_budget":  # the two limits share the memory that the cache leaves
+        follows = fleet.settings == estimate.with_best_batch(fleet.settings)
+        changed = [each if kind.fits(each) and not follows else estimate.with_best_batch(each) for each in changed]
+    others = [replace(fleet, settings=each) for each in changed if kind.fits(each)]
+    others = [other for other in others if other.effective_settings != fleet.effective_settings]
+    most = max(fleet.replicas / tested.conditions.load, estimate.fewest_replicas(fleet.settings))
+    return [other for other in others if estimate.fewest_replicas(other.settings) <= most]
+
+
+def _line(name: str, tested: Tested) -> list[Setting]:
+    """The values of one setting that are worth a run, given the limit that the fleet is nearest to."""
+    result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings[name]
+    if current == "prefix":  # where shared prefixes do not matter, that router is the least-loaded one
+        return [value for value in values if value != current][:1]
+    if current == "least-loaded" and (result.passed or is_overloaded(result) or tested.conditions.load != 1):
+        return []  # taking turns does better only at the edge, and gives no more capacity
+    if name not in RANGES:
+        return [value for value in values if value != current]
+    limit, numbers, peak = int(str(current)), [int(str(value)) for value in values], result.peak_decoding
+    nearest = max(result.limits, key=lambda value: value.ratio, default=None)
+    has_slow_decodes = nearest is not None and limit_metric(nearest.name) in DECODE_LATENCIES
+    has_slow_decodes = has_slow_decodes and not result.verdict.is_growing
+    higher = [number for number in numbers if number > limit]
+    if name == "max_seqs":  # a limit above the peak changes nothing
+        lower = [number for number in numbers if number < min(peak, limit)]
+        return [*lower[-2:]] if has_slow_decodes else [*higher[:2]] if peak >= 0.9 * limit else []
+    lower = [budget for budget in numbers if peak / 2 < budget < limit]  # below that, the decodes alone take more
+    # A budget that no step fills has to fall far before anything changes. A policy can act only between steps.
+    has_classes = len(tested.fleet.kind.workload.all_classes()) > 1
+    return [*lower[::-2][: 2 if has_slow_decodes or has_classes else 1], *([] if has_slow_decodes else higher[:1])]
