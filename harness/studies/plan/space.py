@@ -153,5 +153,11 @@ def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], *, shar
         highest = default if machine and name in machine.profile.source.options else math.inf
         usual[name] = [*sorted({default, *(value for value in ladder(name) if value < highest)})]
     choices = _without(usual, *kind.fixed) | dict(lists)
-    start = {name: start[name] if start.get(name) in values else values[0] for name, values in choices.items()}
+    start = {name: _nearest(name, values, start.get(name)) for name, values in choices.items()}
     return replace(kind, start=start, choices=choices)
+
+
+def _nearest(name: str, values: list[Setting], usual: Setting) -> Setting:
+    if name in RANGES:
+        return min(values, key=lambda value: abs(math.log(int(str(value)) / int(str(usual)))))
+    return usual if usual in values else values[0]

@@ -10,14 +10,15 @@ from cbench.harness.studies.plan.fleets import Conditions, Fleet, Test, Tested, 
 from cbench.harness.workload.spec.slo import limit_metric
 
 MIN_GAIN = 0.97  # in the SLO scale, for a change of settings or a larger fleet to count as progress
+_ROOMY = 0.9  # an SLO scale; tuning beyond it would trade the capacity for more load against latency that is not needed
 _MIN_MOVES = 2  # tried at once, whatever the number of workers, so that the answer does not depend on it
 
 
 def tune(test: Test, estimate: Estimate, fleet: Fleet, conditions: Conditions) -> Search[Tested]:
-    """Coordinate descent on the SLO scale. At the planned load it ends as soon as the fleet passes."""
+    """Coordinate descent on the SLO scale. It ends once the fleet passes, and above the planned load with room."""
     best, names = (yield from test(fleet, conditions)), list(fleet.kind.choices)
     todo = list(names)
-    while todo and not (best.result.passed and conditions.load == 1):
+    while todo and not (best.result.passed and (conditions.load == 1 or best.result.slo_scale < _ROOMY)):
         moves: list[tuple[str, Fleet]] = []
         while todo and len(moves) < _MIN_MOVES:
             name = todo.pop(0)
