@@ -1,6 +1,7 @@
 """Reads public measurements of real servers: measured.csv, with models/ and traces/ beside it."""
 
 import csv
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.cost.constants import Constants
 from cbench.engine.sim.machine import Machine, find_deployment, gpu_machine
 from cbench.engine.sim.model.deployment import Deployment
-from cbench.engine.sim.model.hardware import GPUS
+from cbench.engine.sim.model.hardware import GPU, GPUS
 from cbench.engine.sim.model.runtimes import OLDER_RUNTIMES
 from cbench.harness.arrays import Floats, Ints
 
@@ -52,10 +53,10 @@ class Point:
 def read_points(folder: Path) -> list[Point]:
     with (folder / "measured.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    return [_point(row, folder) for row in rows if "data parallel" not in row["notes"]]  # --tp cannot express it
+    return [read_point(row, folder) for row in rows if "data parallel" not in row["notes"]]  # --tp cannot express it
 
 
-def _point(row: Row, folder: Path) -> Point:
+def read_point(row: Row, folder: Path, gpus: Mapping[str, GPU] = GPUS) -> Point:
     settings = {
         "model": str(folder / "models" / row["model"]),
         "runtime": row["engine"],
@@ -75,7 +76,7 @@ def _point(row: Row, folder: Path) -> Point:
         gpu=row["gpu"],
         model=row["model"],
         options=options,
-        deployment=find_deployment(GPUS[row["gpu"]], options, _version(row)),
+        deployment=find_deployment(gpus[row["gpu"]], options, _version(row)),
         prompts=prompts,
         outputs=outputs,
         concurrency=int(row["concurrency"] or 0),

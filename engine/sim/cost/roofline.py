@@ -29,6 +29,7 @@ def estimate_profile(deployment: Deployment, kernels: KernelCosts, runtime: Runt
     model, tp = deployment.model, deployment.tp
     roofline = _Roofline(deployment, kernels, runtime)
     moe_layers = sum(group.layers for _, group in model.experts)
+    kernel_layers = sum(group.layers * group.kind.stages for group in model.groups) / 2
     reads = [(group.layers, read) for group in model.groups for read in group.kind.reads(tp, deployment.kv_bytes)]
     scans = [(group.layers, scan) for group in model.groups for scan in group.kind.scans(tp)]
 
@@ -48,7 +49,7 @@ def estimate_profile(deployment: Deployment, kernels: KernelCosts, runtime: Runt
     layer_us = runtime.layer_us + (kernels.quantize_layer_us if roofline.quantizes_activations else 0)
     head_ms = roofline.matmul_ms(model.head_parameters / tp, _SAMPLE_COUNTS, model.head_format)
     return Profile(
-        step_ms=1e-3 * (model.layers * layer_us + moe_layers * kernels.moe_layer_us),
+        step_ms=1e-3 * (kernel_layers * layer_us + moe_layers * kernels.moe_layer_us),
         tokens_ms=_curve(tokens, tokens_ms),
         samples_ms=_curve(_SAMPLE_COUNTS, head_ms),
         sequence_ms=1e-3 * runtime.sequence_us + roofline.context_token_ms(short) + roofline.state_ms(scans),
@@ -57,7 +58,7 @@ def estimate_profile(deployment: Deployment, kernels: KernelCosts, runtime: Runt
         window_tokens=window,
         window_token_ms=roofline.context_token_ms(windowed),
         window_pair_ms=roofline.attention_pair_ms(windowed),
-        launch_ms=1e-3 * runtime.launch_layer_us * (model.layers + moe_layers * (kernels.moe_launch_factor - 1)),
+        launch_ms=1e-3 * runtime.launch_layer_us * (kernel_layers + moe_layers * (kernels.moe_launch_factor - 1)),
         graph_tokens=deployment.graph_tokens,
         swap_gb_ms=1e3 / (deployment.layout.replica_gpus * deployment.gpu.pcie_gb_per_s * _SWAP_SHARE),
         host_ms=_HOST_MS,

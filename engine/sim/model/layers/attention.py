@@ -151,6 +151,11 @@ class SparseAttention(LayerKind):
     def unmeasured(self) -> tuple[str, ...]:
         return ("sparse attention", *self.attention.unmeasured)
 
+    @property
+    def stages(self) -> int:
+        """An indexer projects, rotates, stores and attends, as attention itself does."""
+        return 2 if self.indexer else 1
+
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
         return self.attention.matrices(hidden, tp) + (self.indexer.matrices(hidden, tp) if self.indexer else [])
 
@@ -191,6 +196,11 @@ class CompressedAttention(LayerKind):
     @property
     def unmeasured(self) -> tuple[str, ...]:
         return ("compressed attention",)
+
+    @property
+    def stages(self) -> int:
+        """Attention, its compressor, and an indexer with a compressor of its own."""
+        return 1 + bool(self.ratio) + 2 * bool(self.indexer)
 
     @property
     def _overlap(self) -> int:

@@ -46,6 +46,11 @@ class LayerKind(ABC):
         return ()
 
     @property
+    def stages(self) -> int:
+        """Runs of small kernels, each of which takes the fixed time of half a transformer layer."""
+        return 1
+
+    @property
     def heads_in_words(self) -> str:
         """What tensor parallelism must split."""
         return ""
