@@ -34,7 +34,7 @@ _WARNINGS = {
     "failures": "requests failed or were rejected",
     "few_samples": "there were too few samples for p99",
     "field_not_sent": "a field of the workload could not be sent to this server",
-    "limit_changed": "a limit was lowered, so that the real server would start",
+    "limit_changed": "a limit was changed to fit the simulated server",
     "multi_token_events": "events carried several tokens each",
     "not_converged": "the run was too short, or too near saturation, to bound its metrics",
     "option_ignored": "an option had no effect",

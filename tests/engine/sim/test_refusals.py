@@ -68,3 +68,10 @@ def test_a_run_warns_of_a_server_that_would_not_start_and_still_simulates_it(cbe
         "--simulate", "h100", "--model", "llama-3.1-8b", "--runtime", "vllm", "--gpu-memory-utilization", 0.2
     )
     assert "would_not_start" in done.warnings and done.summary["latency_ms"]["tpot"]["mean"] > 0
+
+
+@pytest.mark.slow
+def test_a_sweep_does_not_choose_a_server_that_would_not_start(cbench):
+    flags = ("--simulate", "h100", "--model", "llama-3.1-8b", "--runtime", "vllm", "--capacity-time", "0s")
+    done = cbench.run(*flags, "--gpu-memory-utilization", "0.2,0.9", command="sweep", slo={"ttft": "1s"})
+    assert done.json("sweep")["best"]["settings"] == {"gpu_memory_utilization": 0.9}

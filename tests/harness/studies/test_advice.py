@@ -118,3 +118,14 @@ def test_advice_that_starves_a_class_with_no_slo_says_so_and_so_does_the_run_tha
     before, options = follow(cbench, [], **keys)
     assert "priority" in options and "class batch then keeps growing" in " ".join(before.out.split())
     assert "of the class batch grew" in cbench.simulate(*options, terms=COSTS, **keys).warnings["queue_growing"]
+
+
+@pytest.mark.slow
+def test_advice_for_vllm_lowers_max_seqs_with_the_budget_since_vllm_would_not(cbench):
+    flags = ("--simulate", "h100", "--model", "llama-3.1-8b", "--runtime", "vllm", "--max-seqs", 1024)
+    keys = CHAT | {"requests": 40, "prompt_tokens": 3000, "slo": {"max_itl": "25ms"}}
+    options = cbench.run(*flags, **keys).summary["advice"][0]["options"]
+    advised = dict(zip(options[::2], options[1::2], strict=True))
+    assert advised["--max-seqs"] == advised["--token-budget"]
+    after = cbench.run(*flags, *options, **keys)
+    assert after.summary["slo"]["met"] and "limit_changed" not in after.warnings
