@@ -26,7 +26,7 @@ _PUBLISHED: dict[str, tuple[float, float | None]] = {
     "DeepSeek-R1": (671, 37),
     "GLM-5": (744, 40),
     "Kimi-K2": (1000, 32),
-    "Kimi-K3": (2800, None),
+    "Kimi-K3": (2800, 104),
     "Llama-4-Scout": (109, 17),
     "Llama-4-Maverick": (400, 17),
     "MiMo-V2-Flash": (309, 15),
