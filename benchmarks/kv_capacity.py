@@ -48,6 +48,7 @@ def _gemma2(hidden: int, layers: int, heads: int) -> Json:
 def _gemma3(hidden: int, layers: int, heads: int, head_dim: int) -> Json:
     sizes = (262_208, hidden, 4 * hidden, layers, heads)
     text = _shape("gemma3_text", *sizes, kv=heads // 2, head_dim=head_dim, sliding_window=1024)
+    text["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
     return _with_images("gemma3", text, 27, 1152, 4304)
 
 

@@ -75,9 +75,13 @@ def _deployment_differences(deployment: Deployment, group: ErrorGroup) -> list[s
         f"the runtime {deployment.runtime}": group.runtime != deployment.runtime,
         f"the {deployment.gpu.name}": deployment.gpu.name not in group.gpus,
         f"{'16-bit' if quantization == 'none' else quantization} weights": quantization not in group.quantizations,
-        f"a model of {model.parameters / 1e9:.3g}B parameters": _is_outside(model.parameters, group.parameters),
+        f"a model of {_in_words(model.parameters)} parameters": _is_outside(model.parameters, group.parameters),
     }
     return [difference for difference, applies in differs.items() if applies] + model.unmeasured
+
+
+def _in_words(parameters: float) -> str:
+    return f"{parameters / 1e12:.3g}T" if round(parameters, -9) >= 1e12 else f"{parameters / 1e9:.3g}B"
 
 
 def load_differences(band: ErrorBand, prompt_tokens: float, output_tokens: float, running: float) -> list[str]:

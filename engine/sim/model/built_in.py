@@ -136,8 +136,9 @@ def _mimo_v2() -> Architecture:
 
 def _step_3() -> Architecture:
     full = Attention(64, 8, 128, gate_dim=1)
-    groups = (12, full), (33, replace(full, window=512)), (3, MLP(11_264)), (42, Experts(288, 8, 1280, 1280))
-    return _model(128_896, 4096, 65_536, *groups)
+    attention = (12, full), (33, replace(full, heads=96, window=512))
+    mlps = (3, MLP(11_264)), (42, Experts(288, 8, 1280, 1280))
+    return _seeing(_model(128_896, 4096, 262_144, *attention, *mlps), "step3p7", 1737)
 
 
 def _nemotron_3() -> Architecture:

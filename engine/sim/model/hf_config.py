@@ -1,5 +1,6 @@
 """Finds a model, and reads its architecture from the configuration files of a Hugging Face checkpoint."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
@@ -18,7 +19,7 @@ from cbench.engine.sim.model.checkpoints.modules import module_paths
 from cbench.engine.sim.model.checkpoints.quantization import CheckpointFormats
 from cbench.engine.sim.model.checkpoints.towers import read_towers
 from cbench.engine.sim.model.checkpoints.transformer import grouped_attention, hidden_size, layer_count
-from cbench.engine.sim.model.checkpoints.unknown import refuse_unread_layers, unknown_family_caveats
+from cbench.engine.sim.model.checkpoints.unknown import check_unknown_family, refuse_foreign_kinds
 from cbench.engine.sim.model.formats import UNQUANTIZED, Format
 from cbench.engine.sim.model.layers.kind import LayerKind, Matrix
 from cbench.engine.sim.model.layers.mlp import Experts
@@ -39,17 +40,17 @@ def find_architecture(model: str) -> Architecture:
             raise
         hint = suggestion(model, BUILT_IN_MODELS)
         raise OptionError(f"--model {model} is no folder, hub model or built-in model; {hint}") from error
-    files = [folder / name for name in ("config.json", *QUANTIZATION_FILES) if (folder / name).exists()]
+    files = {name: read_json(folder / name) for name in ("config.json", *QUANTIZATION_FILES)}
     try:
-        return _read_files(tuple((file, file.stat().st_ctime_ns, file.stat().st_size) for file in files))
+        return _remembered_architecture(json.dumps(files))
     except OptionError as error:
         raise OptionError(f"--model {model} cannot be simulated: {error}") from error
 
 
 @lru_cache(maxsize=16)
-def _read_files(versions: tuple[tuple[Path, int, int], ...]) -> Architecture:
+def _remembered_architecture(files_json: str) -> Architecture:
     """A search asks for its model again with each machine that it tries."""
-    files = {file.name: read_json(file) for file, *_ in versions}
+    files = json.loads(files_json)
     return architecture_from_config(files.pop("config.json"), files)
 
 
@@ -62,10 +63,11 @@ def architecture_from_config(content: Json, files: Mapping[str, Json] | None = N
     try:
         layers = _read_layers(keys, family)
         vocab, hidden = keys.size("vocab_size", "padded_vocab_size"), hidden_size(keys)
-    except OptionError:
-        if not known:  # its kind of layer is a better reason than a key that such a model does not have
-            refuse_unread_layers(keys, is_known_family=True)
-        raise
+    except OptionError as error:
+        if known:
+            raise
+        refuse_foreign_kinds(keys)  # that is a better reason than a key that such a model does not have
+        raise OptionError(f"{error}; is it a decoder-only transformer?") from error
     formats = CheckpointFormats(content, files or {})
     context, is_tied = read_context(keys), keys.flag("tie_word_embeddings")
     tower_parameters, tower_caveats = read_towers(content, hidden)
@@ -73,8 +75,8 @@ def architecture_from_config(content: Json, files: Mapping[str, Json] | None = N
     layer_vocab = keys.size("vocab_size_per_layer_input", default=vocab)
     layer_embeddings = len(layers) * keys.count("hidden_size_per_layer_input") * (layer_vocab + 3 * hidden)
     rope_values, streams = context.positions * _rotary_dim(keys), keys.size("hc_mult", default=1)
-    refuse_unread_layers(keys, is_known_family=bool(known))
-    family_caveats = [] if known else unknown_family_caveats(keys)
+    refuse_foreign_kinds(keys)
+    family_caveats = [] if known else check_unknown_family(keys)
     model = Architecture(
         vocab=vocab,
         hidden=hidden,

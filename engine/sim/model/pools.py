@@ -13,6 +13,8 @@ _VLLM_ALIKE_COUNTS = 1.5  # kinds of layer whose counts are within this factor a
 _VLLM_LATENT_BLOCK = 128  # latent attention's kernels need blocks of a multiple of so many tokens
 _SGLANG_STATE_RATIO = 0.9  # the bytes of its pool of states, over those of its pool of tokens
 _SGLANG_STATE_SLOTS = 5  # for each running request, with the prefix cache on
+_SGLANG_COMPRESSED_PAGE = 256  # tokens, with compressed attention
+_SGLANG_COMPRESSED_SEQS = 256  # its default batch there
 _SGLANG_WINDOW_SLACK = 128  # a window's old tokens are freed only after so many
 
 
@@ -30,6 +32,8 @@ def lay_out_cache(deployment: Deployment, options: EngineOptions, cache_bytes: f
         return _vllm(deployment, options, specs)
     if deployment.runtime == "sglang" and _state_bytes(specs):
         return _sglang_states(deployment, options, specs, cache_bytes)
+    if deployment.runtime == "sglang" and _compressed(deployment):
+        return _sglang_compressed(deployment, options, specs, cache_bytes)
     if deployment.runtime == "sglang" and any(spec.span for spec in specs):
         return _sglang_windows(deployment, options, specs, cache_bytes)
     return Pools(specs, deployment.max_seqs)
@@ -82,9 +86,30 @@ def _sglang_states(deployment: Deployment, options: EngineOptions, specs: list[C
     return Pools(specs, max_seqs, (max_seqs + 1) * state)
 
 
+def _compressed(deployment: Deployment) -> list[tuple[int, CompressedAttention]]:
+    groups = deployment.model.groups
+    return [(group.layers, group.kind) for group in groups if isinstance(group.kind, CompressedAttention)]
+
+
+def _sglang_compressed(deployment: Deployment, options: EngineOptions, specs: list[CacheSpec], cache: float) -> Pools:
+    """Tokens wait for compression in rings: one for each page in a layer with an indexer, else one for a request."""
+    waiting = {kind.waiting for _, kind in _compressed(deployment)}
+    specs, request_bytes = [spec for spec in specs if replace(spec, layers=1) not in waiting], 0.0
+    for layers, kind in _compressed(deployment):
+        ring_bytes = kind.waiting.span * kind.waiting.token_bytes
+        if kind.indexer:
+            specs.append(CacheSpec(layers, ring_bytes / _SGLANG_COMPRESSED_PAGE, kind.window))
+        else:
+            request_bytes += layers * ring_bytes
+    if not options.max_seqs:
+        deployment = replace(deployment, max_seqs=min(deployment.max_seqs, _SGLANG_COMPRESSED_SEQS))
+    pools = _sglang_windows(deployment, options, specs, cache)
+    return replace(pools, fixed_bytes=pools.fixed_bytes + pools.max_seqs * request_bytes)
+
+
 def _sglang_window_ratio(deployment: Deployment) -> float:
     """The tokens of the sliding-window layers' pool, over those of the other layers'."""
-    if any(isinstance(group.kind, CompressedAttention) for group in deployment.model.groups):
+    if _compressed(deployment):
         return 0.1
     is_gemma3 = deployment.model.packaging.family.startswith("gemma3")
     return 1.0 if is_gemma3 and deployment.gpu.compute_capability == 9 else 0.8  # Hopper's kernel keeps all of it

@@ -16,7 +16,6 @@ from cbench.engine.sim.model.layers.recurrent import GatedDeltaNet, KimiDeltaAtt
 LayerReader = Callable[[Keys, int], list[LayerKind]]
 
 _STATE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "auto": 2}
-_COMPRESS_RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
 def _transformer(keys: Keys, index: int) -> list[LayerKind]:
@@ -205,15 +204,19 @@ def _deepseek_v4(keys: Keys, index: int) -> list[LayerKind]:
     layer_type = keys.entry(index, "compress_ratios", "layer_types")
     if layer_type is None:
         raise OptionError("config.json lacks compress_ratios")
-    if isinstance(layer_type, int) and layer_type not in _COMPRESS_RATIOS.values():
-        layer_type = f"compress_ratios {layer_type}"
-    ratios = {ratio: ratio for ratio in _COMPRESS_RATIOS.values()} | {
-        name: keys.size(f"compress_rates.{name}", default=ratio) for name, ratio in _COMPRESS_RATIOS.items()
+    top_k, indexer = keys.size("index_topk"), _deepseek_indexer(keys)
+    fine = keys.size("compress_rates.compressed_sparse_attention", default=4)
+    coarse = keys.size("compress_rates.heavily_compressed_attention", default=128)
+    choices = {
+        **dict.fromkeys((0, "sliding_attention"), window_only),
+        **dict.fromkeys(
+            (4, "compressed_sparse_attention"), replace(window_only, ratio=fine, top_k=top_k, indexer=indexer)
+        ),
+        **dict.fromkeys((128, "heavily_compressed_attention"), replace(window_only, ratio=coarse)),
     }
-    attention = window_only.compressing(
-        plain.of_type(layer_type, ratios), keys.size("index_topk"), _deepseek_indexer(keys)
-    )
-    return [attention, plain.mlp(keys, index)]
+    if isinstance(layer_type, int) and layer_type not in choices:
+        raise OptionError(f"it has layers with {layer_type} in compress_ratios, and only 0, 4 and 128 are known")
+    return [plain.of_type(layer_type, choices), plain.mlp(keys, index)]
 
 
 @dataclass(frozen=True)
@@ -267,7 +270,7 @@ _FAMILIES = {
     "nemotron-nas nemotron_nas": Family(_nemotron_nas),
     "nemotron_h": Family(_nemotron_h, {**_UNGATED, "rotary_dim": 0}),
     "qwen3_next qwen3_5 qwen3_5_moe": Family(_qwen3_next, {"attn_output_gate": True}),
-    "kimi_linear": Family(_kimi_linear, {"rotary_dim": 0}),
+    "kimi_linear kimi_k3": Family(_kimi_linear, {"rotary_dim": 0}),
     "deepseek_v32 glm_moe_dsa": Family(_deepseek_v32),
     "minimax_m3 minimax_m3_vl": Family(_minimax_m3),
     "deepseek_v4 deepseek_ref": Family(_deepseek_v4, has_fp8_cache=True),

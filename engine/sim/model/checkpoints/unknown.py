@@ -28,23 +28,27 @@ _HARMLESS = re.compile(
 )
 
 
-def refuse_unread_layers(keys: Keys, is_known_family: bool) -> None:
-    unread = keys.unread()
+def refuse_foreign_kinds(keys: Keys) -> None:
+    """Call it once the family's reader has asked for all that it knows."""
     for kind, prefixes in _UNREAD_KINDS.items():
-        if names := [name for name in unread if name.startswith(prefixes) and not _HARMLESS.search(name)]:
+        if names := [name for name in _unexplained(keys) if name.startswith(prefixes)]:
             raise OptionError(f"it has {kind} ({names[0]} in config.json), which cbench does not read in this family")
-    if not is_known_family and (names := [name for name, value in unread.items() if _is_of_a_layer(name, value)]):
+
+
+def check_unknown_family(keys: Keys) -> list[str]:
+    """Refuses keys that describe a kind of layer, and returns caveats for the rest.
+
+    A file with no `model_type` was written by hand, and is taken at its word.
+    """
+    model_type, unexplained = keys.text("model_type"), _unexplained(keys)
+    sized = [name for name, value in unexplained.items() if not isinstance(value, bool | float)]
+    if names := list(filter(_OF_A_LAYER.search, sized)):
         raise OptionError(f"it has a kind of layer that cbench does not know ({', '.join(names)} in config.json)")
-
-
-def _is_of_a_layer(name: str, value: Any) -> bool:
-    return bool(_OF_A_LAYER.search(name)) and not _HARMLESS.search(name) and not isinstance(value, bool | float)
-
-
-def unknown_family_caveats(keys: Keys) -> list[str]:
-    """Without a `model_type`, the file was written by hand, and is taken at its word."""
-    model_type = keys.text("model_type")
-    names = [name for name in keys.unread() if _OF_A_SHAPE.search(name) and not _HARMLESS.search(name)]
+    names = list(filter(_OF_A_SHAPE.search, unexplained))
     unknown = f"cbench does not know the family {model_type}, and reads it as a plain transformer."
     ignored = f"These keys of config.json are ignored: {', '.join(names)}."
     return [caveat for caveat, applies in ((unknown, model_type), (ignored, names)) if applies]
+
+
+def _unexplained(keys: Keys) -> dict[str, Any]:
+    return {name: value for name, value in keys.unread().items() if not _HARMLESS.search(name)}

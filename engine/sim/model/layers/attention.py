@@ -1,6 +1,6 @@
 """Layers that attend to a cache of earlier tokens."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cbench.engine.core.footprint import CacheSpec
 from cbench.engine.sim.model.layers.kind import CacheRead, LayerKind, Matrix, matrices_of
@@ -213,6 +213,11 @@ class CompressedAttention(LayerKind):
         channels = self.head_dim + (self.indexer.head_dim if self.indexer else 0)
         return 2 * self._overlap * channels if self.ratio else 0
 
+    @property
+    def waiting(self) -> CacheSpec:
+        """The tokens that wait to be compressed, which are one more window, in float32."""
+        return CacheSpec(1, 4 * self._compressor_width, self._overlap * self.ratio)
+
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
         queries = self.heads / tp * self.head_dim
         projections = matrices_of(
@@ -235,13 +240,11 @@ class CompressedAttention(LayerKind):
         return self.heads % tp == 0 and self.output_groups % tp == 0
 
     def cache(self, tp: int, kv_bytes: int) -> list[CacheSpec]:
-        """The tokens that wait to be compressed are one more window, in float32."""
         recent, *compressed = self.reads(tp, kv_bytes)
         window = CacheSpec(1, recent.token_bytes, self.window)
         if not self.ratio:
             return [window]
-        waiting = CacheSpec(1, 4 * self._compressor_width, self._overlap * self.ratio)
-        return [CacheSpec(1, sum(read.token_bytes for read in compressed) / self.ratio), window, waiting]
+        return [CacheSpec(1, sum(read.token_bytes for read in compressed) / self.ratio), window, self.waiting]
 
     def reads(self, tp: int, kv_bytes: int) -> list[CacheRead]:
         # In FP8, RoPE's part keeps 16 bits, and each 64 values have a scale of one byte.
@@ -252,7 +255,3 @@ class CompressedAttention(LayerKind):
             return [read]
         older = [read._replace(span=self.top_k * self.ratio), *([self.indexer.read(tp)] if self.indexer else [])]
         return [read, *(other._replace(keys_per_token=1 / self.ratio) for other in older)]
-
-    def compressing(self, ratio: int, top_k: int, indexer: Indexer) -> "CompressedAttention":
-        """The layer of that ratio. Only the finest, 4, leaves so many vectors that an indexer picks among them."""
-        return replace(self, ratio=ratio, top_k=top_k, indexer=indexer) if ratio == 4 else replace(self, ratio=ratio)
