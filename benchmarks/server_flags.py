@@ -139,7 +139,7 @@ def vllm_flags(sources: Sources) -> dict[str, Flag]:
 
 def sglang_flags(sources: Sources) -> dict[str, Flag]:
     """Each field written as `name: A[type, Arg(...)]` is a flag, unless that says `no_cli`."""
-    flags = {}
+    flags: dict[str, Flag] = {}
     for (_, name), declared in sources.fields.items():
         annotation = declared.annotation
         if isinstance(annotation, ast.Subscript) and isinstance(annotation.slice, ast.Tuple):

@@ -73,7 +73,7 @@ def server_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]
             notes.append("The context is the longest that fits by our estimate; a shorter --max-context is safer.")
         return checkpoint | _with_memory(settings, server, machine), notes
     if server == "cbench" and source.threads:  # the profile holds only for the engine as it was calibrated
-        settings = {"device": "cpu", "threads": source.threads} | settings
+        settings = {"device": "cpu", "threads": source.threads, **settings}
     if options.kv_tokens and server_flag(server, "kv_tokens", options.kv_tokens) is None:
         del settings["kv_tokens"]
         return settings, [f"The simulation had a KV cache of {options.kv_tokens:,} tokens; the server logs its own."]

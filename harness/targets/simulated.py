@@ -45,7 +45,7 @@ class Simulated:
         config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
         config.error_band = source.error_band
         config.gpus = self._machine.layout.gpus if source.gpu else None
-        config.gpu_memory = self._machine.server and self._machine.server.memory
+        config.gpu_memory = self._machine.server.memory if self._machine.server else None
         return config
 
     def take_warnings(self) -> list[RunWarning]:
