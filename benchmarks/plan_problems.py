@@ -19,6 +19,7 @@ MODELS: list[tuple[dict[str, Setting], float, float]] = [
     ({"model": "llama-3.3-70b", "quantization": "fp8"}, 1800, 80),
 ]
 SHAPES = ("one class", "one class", "shared prefixes", "sessions", "two classes", "a class with no SLO", "closed loop")
+MAX_RATE = 60
 
 
 class Problem(NamedTuple):
@@ -44,8 +45,10 @@ def draw(seed: int, number: int, folder: Path) -> Problem:
     batches = [rng.choice(pair) for pair in ((8, 16), (32, 64), (128, 256))]
     settings |= {"token_budget": ",".join(map(str, budgets)), "max_seqs": ",".join(map(str, batches))}
 
-    prompt, output = round(_between(rng, 150, 4000)), round(_between(rng, 15, 150))
-    rate = float(f"{_between(rng, 3, 20) * tokens_per_dollar / (prompt + 4 * output):.3g}")
+    # The load takes a fleet of several dollars an hour. Long prompts keep the rate low, and so the runs cheap.
+    tokens_per_s, output = _between(rng, 3, 20) * tokens_per_dollar, round(_between(rng, 15, 150))
+    prompt = round(max(_between(rng, 150, 4000), tokens_per_s / MAX_RATE))
+    rate = float(f"{tokens_per_s / (prompt + 4 * output):.3g}")
     ttft_ms = _between(rng, 1, 6) * (150 + 2000 * prompt / tokens_per_dollar)
     slo = _slo(rng, round(ttft_ms), round(tpot_ms * rng.uniform(0.5, 1.5)), output)
     arrival = rng.choice([{}, {}, {"process": "constant"}, {"cv": 2}, {"on": "4s", "off": "4s"}])

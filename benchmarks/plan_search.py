@@ -10,7 +10,7 @@ from benchmarks.plan_problems import Problem, draw
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.search.evaluator import Evaluator, Search
 from cbench.harness.studies.plan.confirm import all_seeds, confirm
-from cbench.harness.studies.plan.fleets import Conditions, Fleet
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
 from cbench.harness.studies.plan.planner import Planner
 from cbench.harness.studies.plan.study import load_levels
 from cbench.harness.workload.spec.files import workload_from
@@ -48,12 +48,11 @@ def enumerate_cheaper(planner: Planner, cost: float) -> Search[Fleet | None]:
     return best
 
 
-def compare(problem: Problem, *, log: bool) -> tuple[float, list[object]]:
+def compare(problem: Problem, requests: int, *, log: bool) -> tuple[float, list[object]]:
     """The plan's cost over the lowest, and a row of the table."""
     levels, evaluator = load_levels(workload_from(problem.workload, "the problem")), Evaluator()
-    planner = Planner(
-        levels, problem.prices, problem.settings, MAX_GPUS, RunOptions(), print if log else lambda _: None
-    )
+    simulator = FleetSimulator(levels, RunOptions(), requests)
+    planner = Planner(simulator, problem.prices, problem.settings, MAX_GPUS, print if log else lambda _: None)
     evaluator.run(planner.run())
     plan, plan_runs = planner.winner and planner.winner.fleet, evaluator.runs
     cheaper = evaluator.run(enumerate_cheaper(planner, plan.cost if plan else math.inf))
@@ -66,12 +65,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--problems", type=int, nargs=2, default=(1, 30), metavar=("FIRST", "LAST"))
+    parser.add_argument("--requests", type=int, default=1000, help="the fewest in a whole run; cbench plan has 3,000")
     parser.add_argument("--log", action="store_true", help="print each of the plan's runs")
     arguments, ratios = parser.parse_args(), []
     print("| | problem | plan | its runs | a cheaper fleet | further runs | cost ratio |", flush=True)
     for number in range(arguments.problems[0], arguments.problems[1] + 1):
         with tempfile.TemporaryDirectory() as folder:
-            ratio, row = compare(draw(arguments.seed, number, Path(folder)), log=arguments.log)
+            ratio, row = compare(draw(arguments.seed, number, Path(folder)), arguments.requests, log=arguments.log)
         ratios.append(ratio)
         print(f"| {number} |", " | ".join(map(str, row)), "|", flush=True)
     print(f"As cheap in {ratios.count(1.0)} of {len(ratios)}; at worst {max(ratios) - 1:.1%} dearer.")

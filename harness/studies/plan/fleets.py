@@ -1,6 +1,7 @@
 """Simulations of whole fleets, for a plan."""
 
 import math
+import pickle
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
@@ -107,8 +108,9 @@ def is_overloaded(result: Evaluation) -> bool:
 
 
 class FleetSimulator:
-    def __init__(self, levels: LoadLevels, options: RunOptions) -> None:
-        self.levels, self._options, self.size = copy(levels), options, _run_size(levels)
+    def __init__(self, levels: LoadLevels, options: RunOptions, min_requests: int | None = None) -> None:
+        self.levels, self._options, self.size = copy(levels), options, _run_size(levels, min_requests or _MIN_REQUESTS)
+        self._is_random = _depends_on_seed(levels)
         self.levels.steady_ramp_ups = _STEADY_RAMP_UPS
         self._without_slo = {traffic.name for traffic in levels.workload.all_classes() if not traffic.slo}
         self._runs: dict[ReplicaType, PairedRuns] = {}  # a slower type of replica needs longer runs
@@ -117,6 +119,10 @@ class FleetSimulator:
         """Makes this type's runs long enough for a load that takes so long to build up."""
         self._runs[kind] = PairedRuns(self.levels, self._options, self.size)
         self._runs[kind].levels.ramp_up_s = RAMP_UP_MARGIN * ramp_up_s
+
+    def requests(self, kind: ReplicaType, rate: float) -> float:
+        """About how many a whole run has at this rate of arrivals."""
+        return rate * self.levels.turns * self._runs[kind].levels.span_s(rate, self.size)
 
     def test(self, fleet: Fleet, conditions: Conditions) -> Search[Tested]:
         while True:
@@ -147,7 +153,7 @@ class FleetSimulator:
         if size:
             runs = PairedRuns(runs.levels, self._options, size)
         share = conditions.length if self.levels.is_stationary else 1.0  # a shape in time has to be replayed whole
-        trial = runs.trial(Simulated(machine), self._level(conditions), conditions.replication, share)
+        trial = runs.trial(Simulated(machine), self._level(conditions), conditions.replication * self._is_random, share)
         has_priorities = machine.options.policy == "priority"
         return replace(
             trial,
@@ -164,11 +170,17 @@ class FleetSimulator:
         return level if self.levels.search == "rate" else max(level, 1)
 
 
-def _run_size(levels: LoadLevels) -> int:
+def _depends_on_seed(levels: LoadLevels) -> bool:
+    """Even arrivals of fixed lengths do not, so one run stands for every seed."""
+    one, other = (build_schedule(levels.at(levels.declared_level, _MIN_REQUESTS, seed)) for seed in (0, 1))
+    return pickle.dumps(one) != pickle.dumps(other)
+
+
+def _run_size(levels: LoadLevels, min_requests: int) -> int:
     """Enough requests for a rare class, or a high percentile, to have some samples in its tail."""
     schedule = build_schedule(levels.at(levels.declared_level, _MIN_REQUESTS, levels.workload.seed))
     counts = {stream.name: max(len(stream.prompt_tokens), 1) for stream in schedule.measured}
-    size = float(_MIN_REQUESTS)
+    size = float(min_requests)
     for traffic in levels.workload.all_classes():
         wanted = float(_MIN_CLASS_REQUESTS)
         if slo := traffic.slo:

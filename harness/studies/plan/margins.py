@@ -12,7 +12,7 @@ from cbench.harness.options.serve_command import serve_command
 from cbench.harness.results.studies import Headroom, MarginFleet, ReplicaLost, SlowEnd
 from cbench.harness.results.summary import PredictionError
 from cbench.harness.search.bisection import Bracket
-from cbench.harness.search.evaluator import Search, together
+from cbench.harness.search.evaluator import Evaluation, Search, together
 from cbench.harness.studies.plan.candidates import describe
 from cbench.harness.studies.plan.confirm import confirm_margin, worst_run
 from cbench.harness.studies.plan.estimate import Estimate
@@ -23,7 +23,9 @@ from cbench.harness.targets.base import Log
 
 _PRECISION = 0.03
 _BLIND_STRIDE, _MAX_STRIDE = 1.15, 1.5
-_MAX_LOAD = 32.0
+_MAX_LOADS = (32, 16, 8, 4, 2)  # times the planned one. Runs of long sessions grow with the load, so it stops sooner
+_MAX_REQUESTS = 30_000
+_LIKELY_UTILIZATION = 0.7  # up to which a fleet usually meets its SLO
 _MAX_GROWTH = 4  # times the plan's cost; a margin that takes more is out of reach for any buyer of the plan
 _SEEDS = 3  # the hardest of those that confirmed the plan; a margin holds on each
 
@@ -60,7 +62,7 @@ class Margins:
     def headroom(self) -> Search[Headroom]:
         """It bisects on the hardest seed. Another seed that fails at the load so found lowers it."""
         levels, (hardest, *others) = self.simulator.levels, self._whole_runs
-        bracket = self._load_bracket(self._stride(hardest.result.slo_scale))
+        bracket = self._load_bracket(self._stride(hardest.result))
         failure = yield from self._bisect_load(bracket, hardest)
         while others and (level := bracket.low or 0) > levels.declared_level:
             runs = yield from together([self._test_load(level, seed) for seed in others])
@@ -81,8 +83,12 @@ class Margins:
 
     def _load_bracket(self, stride: float) -> Bracket:
         levels, planned = self.simulator.levels, self.simulator.levels.declared_level
-        users = range(1, round(_MAX_LOAD * planned) + 1) if levels.search == "concurrency" else None
-        return Bracket(planned, stride, _PRECISION, highest=_MAX_LOAD * planned, choices=users)
+        if levels.search == "concurrency":
+            return Bracket(planned, stride, _PRECISION, choices=range(1, round(_MAX_LOADS[0] * planned) + 1))
+        most = max(_MAX_REQUESTS, 2 * self.simulator.size)
+        loads = (n for n in _MAX_LOADS if self.simulator.requests(self._fleet.kind, n * planned) <= most)
+        highest = next(loads, _MAX_LOADS[-1]) if levels.is_stationary else _MAX_LOADS[0]
+        return Bracket(planned, stride, _PRECISION, highest=highest * planned)
 
     def _bisect_load(self, bracket: Bracket, as_planned: Tested) -> Search[Tested | None]:
         """On that run's seed. Returns the failure at the lowest load."""
@@ -94,7 +100,7 @@ class Margins:
             bracket.add(level, is_below=found.passed, slo_scale=found.slo_scale)
             failure, passes = failure if found.passed else tested, passes + found.passed
             if passes == 1:  # after more, the line is no guide, and the bracket's own strides take over
-                bracket.stride = self._stride(found.slo_scale)
+                bracket.stride = self._stride(found)
         return failure
 
     def _test_load(self, level: float, as_planned: Tested) -> Search[Tested]:
@@ -104,11 +110,14 @@ class Margins:
         self.log(f"Headroom: at {levels.describe(level)}, {conditions}: {tested.result.outcome}")
         return tested
 
-    def _stride(self, slo_scale: float) -> float:
-        """From a load with this scale to where the line through it and the idle fleet meets the SLO."""
+    def _stride(self, found: Evaluation) -> float:
+        """From this run's load to where the line through it and the idle fleet meets the SLO, or to the capacity."""
+        slo_scale, used = found.slo_scale, found.verdict.utilization
+        longest = min(max(_MAX_STRIDE, _LIKELY_UTILIZATION / used), 1 / used) if used else _MAX_STRIDE
         idle_scale = self._own.idle.slo_scale if self._own.idle else 0.0
         fall = 1 / idle_scale - 1 / slo_scale if min(idle_scale, slo_scale) > 0 else 0.0
-        return min(max(1 + (1 / slo_scale - 1) / fall, 1 + _PRECISION), _MAX_STRIDE) if fall > 0 else _BLIND_STRIDE
+        stride = 1 + (1 / slo_scale - 1) / fall if fall > 0 else longest if used else _BLIND_STRIDE
+        return max(min(stride, longest), 1 + _PRECISION)
 
     def slow_end(self, error: PredictionError | None, peak_running: int) -> Search[SlowEnd | None]:
         """On servers that are as slow as their error bands allow: the plan's type of replica, and then any cheaper."""

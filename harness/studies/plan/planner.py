@@ -6,9 +6,7 @@ from dataclasses import replace
 
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import PlanCandidate
-from cbench.harness.running.run_config import RunOptions
 from cbench.harness.search.evaluator import Search
-from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.space import Settings
 from cbench.harness.studies.plan.candidates import candidates
 from cbench.harness.studies.plan.estimate import Demand, Estimate
@@ -26,14 +24,13 @@ _MIN_PREFIX_REUSE = 0.02  # for the prefix router to be worth trying
 class Planner:
     def __init__(
         self,
-        levels: LoadLevels,
+        simulator: FleetSimulator,
         prices: Mapping[str, float | None],
         settings: Settings,
         max_gpus: int,
-        options: RunOptions,
         log: Log,
     ) -> None:
-        self.simulator, self._log, self._max_gpus = FleetSimulator(levels, options), log, max_gpus
+        self.simulator, self._log, self._max_gpus, levels = simulator, log, max_gpus, simulator.levels
         workload = levels.workload
         schedule = build_schedule(levels.at(levels.declared_level, self.simulator.size, workload.seed))
         self._demand = Demand(levels, schedule)

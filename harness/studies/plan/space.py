@@ -137,7 +137,7 @@ def _profile_type(path: str, profile: Profile, price: float | None, fixed: Setti
 
 def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], *, shares_prefixes: bool) -> ReplicaType:
     """A list that the user gave is searched in place of the usual values. A single value stays fixed."""
-    machine = kind.fit({name: values[0] for name, values in lists.items()}).machine
+    machine = kind.fit({name: values[0] for name, values in _without(lists, *RANGES).items()}).machine
     # Where the server's own limits leave no room for a cache, the search starts from the engine's.
     defaults = (
         (machine.limits.token_budget, machine.limits.max_seqs) if machine else EngineOptions().step_limits(gpu=True)

@@ -57,9 +57,10 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
     require_slo(workload, "plan")
     check_unused(options.out)
     levels = load_levels(workload)
+    simulator = FleetSimulator(levels, run_options(options))
     with engine_errors():
         prices = parse_gpus(how.gpus, how.prices)
-        planner = Planner(levels, prices, options.settings, how.max_gpus, run_options(options), progress.log)
+        planner = Planner(simulator, prices, options.settings, how.max_gpus, progress.log)
         guess = planner.first_estimate()
         expected = f"{guess}, {guess.price}" if guess else "no fleet surely meets the SLO"
         progress.log(f"First estimate, by arithmetic alone: {expected}.")
