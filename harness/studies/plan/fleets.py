@@ -10,7 +10,7 @@ from cbench.engine.sim.machine import Machine
 from cbench.harness.analysis.objectives import FAILURES
 from cbench.harness.formatting import as_flags, dollars, percent, pluralize
 from cbench.harness.running.run_config import RunOptions
-from cbench.harness.search.evaluator import Evaluation, Search, Trial, evaluate, together
+from cbench.harness.search.evaluator import CLEAR_FAILURE, Evaluation, Search, Trial, evaluate, together
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.paired_runs import RAMP_UP_MARGIN, PairedRuns
 from cbench.harness.search.space import Settings, with_implied_priorities
@@ -22,7 +22,7 @@ _MIN_REQUESTS, _MAX_REQUESTS = 3000, 30_000
 _MIN_TAIL_SAMPLES = 15  # of each class, beyond its highest percentile
 _MIN_CLASS_REQUESTS = 100  # of a class with no SLO, to see whether its queue grows
 _IDLE_REQUESTS = 400
-_CLEAR_OVERLOAD = 1.05
+_CLEAR_OVERLOAD = 1.05  # a utilization beyond the luck of a short run's lengths
 _STEADY_RAMP_UPS = 3  # sessions overlap for a whole ramp-up, so a shorter run sees about one state of the fleet
 _PATIENCE = 1.25  # error budgets: past one the SLO is lost, but misses of the ramp-up are not judged
 
@@ -102,11 +102,6 @@ class Tested:
 Test = Callable[[Fleet, Conditions], Search[Tested]]
 
 
-def is_overloaded(result: Evaluation) -> bool:
-    """By more than the luck of a short run's lengths."""
-    return (result.verdict.utilization or 0) > _CLEAR_OVERLOAD
-
-
 class FleetSimulator:
     def __init__(self, levels: LoadLevels, options: RunOptions, min_requests: int | None = None) -> None:
         self.levels, self._options, self.size = copy(levels), options, _run_size(levels, min_requests or _MIN_REQUESTS)
@@ -119,6 +114,11 @@ class FleetSimulator:
         """Makes this type's runs long enough for a load that takes so long to build up."""
         self._runs[kind] = PairedRuns(self.levels, self._options, self.size)
         self._runs[kind].levels.ramp_up_s = RAMP_UP_MARGIN * ramp_up_s
+
+    def is_near_miss(self, found: Evaluation) -> bool:
+        """Whether a short run may have failed by bad luck, as by one burst."""
+        is_clear = found.budgets_spent >= CLEAR_FAILURE or (found.verdict.utilization or 0) > _CLEAR_OVERLOAD
+        return not (found.passed or is_clear) and self._is_random and self.levels.is_stationary
 
     def requests(self, kind: ReplicaType, rate: float) -> float:
         """About how many a whole run has at this rate of arrivals."""

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from cbench.harness.search.bisection import Bracket
-from cbench.harness.search.evaluator import CLEAR_FAILURE, Evaluation, Search, together
+from cbench.harness.search.evaluator import Evaluation, Search, together
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, confirm_margin, worst_run
 from cbench.harness.studies.plan.estimate import Estimate
-from cbench.harness.studies.plan.fleets import SHORT, Conditions, Fleet, FleetSimulator, Tested, is_overloaded
+from cbench.harness.studies.plan.fleets import SHORT, Conditions, Fleet, FleetSimulator, Tested
 from cbench.harness.studies.plan.replica_type import ReplicaType
 from cbench.harness.studies.plan.tuning import MIN_GAIN, tune
 from cbench.harness.targets.base import Log
@@ -159,6 +159,10 @@ class PlanSearch:
                 return
             fleet = tested.fleet
             bracket.add(count, is_below=not tested.result.passed, slo_scale=tested.result.slo_scale)
+            # Fewer replicas than the work takes need no run. Where that is far fewer, the strides are a better guide.
+            too_few = math.ceil(count * (tested.result.verdict.utilization or 0) - 1e-3) - 1
+            if max(bracket.low or 0, count / _STRIDE**3) < too_few < branch.counts[-1]:
+                bracket.low = min(too_few, (bracket.high or math.inf) - 1)
 
     def _is_undercut(self, branch: Branch, count: int) -> bool:
         leader, cost = self.leader(), self._cost(branch.kind, count)
@@ -176,9 +180,7 @@ class PlanSearch:
             )
         branch.tuned.add(count)
         tested = yield from tune(self._test, branch.estimate, fleet, SHORT)
-        is_near_miss = not tested.result.passed and tested.result.budgets_spent < CLEAR_FAILURE
-        is_near_miss = is_near_miss and not is_overloaded(tested.result)
-        if is_near_miss and self.simulator.levels.is_stationary:  # one burst can fail a short run
+        if is_near_miss := self.simulator.is_near_miss(tested.result):
             tested = yield from self._test(tested.fleet, Conditions())
         self._record(branch, tested)
         if tested.result.passed and not is_near_miss:

@@ -1,16 +1,18 @@
 """The search for a fleet's settings."""
 
+import math
 from dataclasses import replace
 
 from cbench.harness.results.config import Setting
 from cbench.harness.search.evaluator import Search, together
 from cbench.harness.search.space import DECODE_LATENCIES, RANGES
 from cbench.harness.studies.plan.estimate import Estimate
-from cbench.harness.studies.plan.fleets import Conditions, Fleet, Test, Tested, is_overloaded
+from cbench.harness.studies.plan.fleets import Conditions, Fleet, Test, Tested
 from cbench.harness.workload.spec.slo import limit_metric
 
 MIN_GAIN = 0.97  # in the SLO scale, for a change of settings or a larger fleet to count as progress
 _ROOMY = 0.9  # an SLO scale; tuning beyond it would trade the capacity for more load against latency that is not needed
+_SAME_CAPACITY = 1e-6  # only rounding
 _MIN_MOVES = 2  # tried at once, whatever the number of workers, so that the answer does not depend on it
 
 
@@ -44,8 +46,12 @@ def _neighbours(estimate: Estimate, tested: Tested, name: str) -> list[Fleet]:
         changed = [each if kind.fits(each) and not follows else estimate.with_best_batch(each) for each in changed]
     others = [replace(fleet, settings=each) for each in changed if kind.fits(each)]
     others = [other for other in others if other.effective_settings != fleet.effective_settings]
-    most = max(fleet.replicas / tested.conditions.load, estimate.fewest_replicas(fleet.settings))
-    return [other for other in others if estimate.fewest_replicas(other.settings) <= most]
+    needed = estimate.fewest_replicas(fleet.settings)
+    most = max(fleet.replicas / tested.conditions.load, needed)
+    needs = [(other, estimate.fewest_replicas(other.settings)) for other in others]
+    if needed and (tested.result.verdict.utilization or 0) > 1:  # what leaves the capacity as it is cannot help
+        needs = [(other, need) for other, need in needs if not math.isclose(need, needed, rel_tol=_SAME_CAPACITY)]
+    return [other for other, need in needs if need <= most]
 
 
 def _line(name: str, tested: Tested) -> list[Setting]:
@@ -53,8 +59,8 @@ def _line(name: str, tested: Tested) -> list[Setting]:
     result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings[name]
     if current == "prefix":  # where shared prefixes do not matter, that router is the least-loaded one
         return [value for value in values if value != current][:1]
-    if current == "least-loaded" and (result.passed or is_overloaded(result) or tested.conditions.load != 1):
-        return []  # taking turns does better only at the edge, and gives no more capacity
+    if current == "least-loaded" and tested.conditions.load != 1:
+        return []  # taking turns does better only by luck, so it gives no room
     if name not in RANGES:
         return [value for value in values if value != current]
     limit, numbers, peak = int(str(current)), [int(str(value)) for value in values], result.peak_decoding

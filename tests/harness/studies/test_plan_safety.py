@@ -111,7 +111,7 @@ def test_the_loss_of_a_replica_is_cheapest_with_small_replicas(cbench):
 
 @pytest.mark.slow
 def test_a_fleet_that_might_not_start_is_named_and_is_the_plan_only_if_there_is_no_other(cbench):
-    flags = ("--gpu", "h100", *LLAMA_70B, "--token-budget", 2048, "--max-seqs", 32, "--gpu-memory-utilization", 0.9)
+    flags = ("--gpu", "h100", *LLAMA_70B, "--token-budget", 2048, "--max-seqs", 32, "--gpu-memory-utilization", 0.88)
     done, found = plan(cbench, *flags, "--tp", "1,2", **LIGHT)
     assert found["best"]["tp"] == 2 and "would cost less, at 1 GPU, but might not start" in " ".join(done.out.split())
     assert [c["tp"] for c in found["candidates"] if c["outcome"] == "may_not_start"] == [1]
