@@ -7,7 +7,9 @@ parallelism or data-parallel attention. No constant was fitted to them.
 import argparse
 import csv
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from cbench.engine.sim.cost.constants import fitted_constants
 from cbench.engine.sim.model.hardware import GPU, GPUS
 from cbench.engine.sim.model.hf_config import find_architecture
 from cbench.engine.sim.model.runtimes import RUNTIMES
+from cbench.harness.arrays import Floats
 
 _EXPRESSIBLE = {"mode": "aggregated", "workers": "1", "ep": "1", "dp_attention": "no", "speculation": "none"}
 _COMPARABLE = {"statistic": "mean", "arrival": "closed"}
@@ -36,7 +39,7 @@ _MI355X = GPU(
     efficiency_of="b200",
 )
 # Some servers held requests back on purpose, and no row gives its share of memory, so a few TTFTs are far out.
-_AVERAGES = {"tpot": np.mean, "ttft": np.median}
+_AVERAGES: dict[str, Callable[[Floats], Any]] = {"tpot": np.mean, "ttft": np.median}
 _GPUS = {"mi355x": _MI355X} | GPUS
 
 

@@ -167,3 +167,8 @@ def test_a_command_lets_the_server_take_the_context_that_yarn_gives(tmp_path):
     )
     assert short.startswith("vllm serve")
     assert long.startswith("env VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve")
+
+
+def test_a_run_warns_of_what_it_ignores(cbench, tmp_path):
+    model = checkpoint(tmp_path, hf_quant_config={"quantization": {"kv_cache_quant_algo": "INT8"}})
+    assert "checkpoint_ignored" in cbench.run("--simulate", "h100", "--model", model).warnings
