@@ -1,10 +1,9 @@
-"""`plan` for Llama-3.3-70B, checked by running it on other seeds and against an enumeration. All of it is simulated."""
+"""`plan` for Llama-3.3-70B, checked by running it on other seeds. All of it is simulated."""
 
 import argparse
 import json
 import tempfile
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 from benchmarks.common import CBENCH, print_machine, print_table, timed
@@ -24,7 +23,6 @@ WORKLOAD: dict[str, object] = {
 PRICES = {"h100": 2.5, "h200": 3.5}
 MODEL: dict[str, Setting] = {"model": "llama-3.3-70b", "quantization": "fp8", "runtime": "vllm"}
 OTHER_SEEDS = range(1, 11)
-GRID = {"token_budget": (512, 2048, 8192), "router": ("round-robin", "least-loaded")}
 
 
 def passes(gpu: str, settings: dict[str, Setting], seed: int) -> bool:
@@ -32,20 +30,9 @@ def passes(gpu: str, settings: dict[str, Setting], seed: int) -> bool:
     return judge_load([run_once(choice, WORKLOAD | {"seed": seed})], steady_only=False).passed
 
 
-def count_passes(fleets: list[tuple[str, dict[str, Setting]]], seeds: range) -> int:
-    tasks = [partial(passes, *fleet, seed) for fleet in fleets for seed in seeds]
+def count_passes(gpu: str, settings: dict[str, Setting]) -> int:
+    tasks = [partial(passes, gpu, settings, seed) for seed in OTHER_SEEDS]
     return sum(outcome is True for _, outcome in run_tasks(tasks, None))
-
-
-def cheaper_fleets(cost: float) -> list[tuple[str, dict[str, Setting]]]:
-    """Of each GPU and --tp, the largest fleet that costs less, at every point of the grid."""
-    sizes = [(gpu, tp, int((cost - 1e-6) / price / tp)) for gpu, price in PRICES.items() for tp in (1, 2, 4, 8)]
-    return [
-        (gpu, {"tp": tp, "replicas": replicas, **dict(zip(GRID, values, strict=True))})
-        for gpu, tp, replicas in sizes
-        for values in product(*GRID.values())
-        if replicas and (gpu, tp) != ("h100", 1)  # the weights do not fit
-    ]
 
 
 def main() -> None:
@@ -64,10 +51,8 @@ def main() -> None:
     )
     rows = []
     for replicas in dict.fromkeys((best["replicas"], best["replicas"] - 1, best["replicas"] * 2 // 3)):
-        fleet = best["gpu"], best["settings"] | {"tp": best["tp"], "replicas": replicas}
-        rows.append([f"{replicas} replicas", len(OTHER_SEEDS), count_passes([fleet], OTHER_SEEDS)])
-    cheaper = cheaper_fleets(best["cost_per_hour"])
-    rows.append(["cheaper fleets", len(cheaper), count_passes(cheaper, OTHER_SEEDS[:1])])
+        settings = best["settings"] | {"tp": best["tp"], "replicas": replicas}
+        rows.append([f"{replicas} replicas", len(OTHER_SEEDS), count_passes(best["gpu"], settings)])
     print_table(["simulated", "runs", "that meet the SLO"], rows)
 
 

@@ -42,11 +42,11 @@ def draw(seed: int, number: int, folder: Path) -> Problem:
         settings = model | {"runtime": rng.choice(["vllm", "vllm", "sglang"])}
         hardware = f"{model['model']}, {settings['runtime']}, {'/'.join(prices)}"
     budgets = [rng.choice(pair) for pair in ((128, 256), (512, 1024), (2048, 4096), (8192, 16_384))]
-    batches = [rng.choice(pair) for pair in ((8, 16), (32, 64), (128, 256))]
+    batches = [rng.choice(pair) for pair in ((16, 32), (128, 256))]
     settings |= {"token_budget": ",".join(map(str, budgets)), "max_seqs": ",".join(map(str, batches))}
 
     # The load takes a fleet of several dollars an hour. Long prompts keep the rate low, and so the runs cheap.
-    tokens_per_s, output = _between(rng, 3, 20) * tokens_per_dollar, round(_between(rng, 15, 150))
+    tokens_per_s, output = _between(rng, 3, 14) * tokens_per_dollar, round(_between(rng, 10, 80))
     prompt = round(max(_between(rng, 150, 4000), tokens_per_s / MAX_RATE))
     rate = float(f"{tokens_per_s / (prompt + 4 * output):.3g}")
     ttft_ms = _between(rng, 1, 6) * (150 + 2000 * prompt / tokens_per_dollar)
@@ -56,7 +56,7 @@ def draw(seed: int, number: int, folder: Path) -> Problem:
     keys |= {"prompt_tokens": _lengths(rng, prompt), "output_tokens": _lengths(rng, output)}
     other = {"name": "long", "arrival": {"rate": rate / 8}, "prompt_tokens": _lengths(rng, 3 * prompt)}
     keys |= {
-        "shared prefixes": {"prefix": {"tokens": 2 * prompt, "groups": 40}},
+        "shared prefixes": {"prefix": {"tokens": prompt, "groups": 20}},
         "sessions": {"turns": {"count": 3, "think": "2s"}, "arrival": {"rate": rate / 3}},
         "two classes": {"classes": [{"name": "chat"}, other | {"slo": {"p90_ttft": f"{round(8 * ttft_ms)}ms"}}]},
         "a class with no SLO": {"classes": [{"name": "chat"}, other | {"slo": None}]},
