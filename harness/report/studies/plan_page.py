@@ -96,7 +96,7 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
             if best.cost_per_hour
             else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
             f"It needs a {router} router in front." if router else None,
-            f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')}.",
+            f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')} or more.",
             _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
         ),
         tiles=tiles,

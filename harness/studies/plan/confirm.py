@@ -58,9 +58,7 @@ def _is_close(runs: list[Tested]) -> bool:
         for limit in tested.result.limits:
             ratios[limit.traffic_class, limit.name].append(min(max(limit.ratio, 1e-9), 1))
     is_near_capacity = any((tested.result.verdict.utilization or 0) > _NEAR_CAPACITY for tested in runs)
-    for logs in (np.log(values) for values in ratios.values() if len(values) > 1):
-        spread = float(logs.std(ddof=1))
-        wandering = math.log(_WANDERING) if is_near_capacity and spread else 0.0
-        if logs.mean() + max(_DEVIATIONS * spread, wandering) > 0:
+    for logs in (np.log(values) for values in ratios.values() if len(set(values)) > 1):
+        if logs.mean() + max(_DEVIATIONS * logs.std(ddof=1), is_near_capacity * math.log(_WANDERING)) > 0:
             return True
     return False

@@ -105,7 +105,7 @@ Test = Callable[[Fleet, Conditions], Search[Tested]]
 class FleetSimulator:
     def __init__(self, levels: LoadLevels, options: RunOptions, min_requests: int | None = None) -> None:
         self.levels, self._options, self.size = copy(levels), options, _run_size(levels, min_requests or _MIN_REQUESTS)
-        self._is_random = _depends_on_seed(levels)
+        self._is_random = levels.can_replicate and _depends_on_seed(levels)
         self.levels.steady_ramp_ups = _STEADY_RAMP_UPS
         self._without_slo = {traffic.name for traffic in levels.workload.all_classes() if not traffic.slo}
         self._runs: dict[ReplicaType, PairedRuns] = {}  # a slower type of replica needs longer runs

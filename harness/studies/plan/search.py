@@ -175,9 +175,8 @@ class PlanSearch:
         if self._cost(branch.kind, count) == max_cost:
             return self._record(branch, (yield from self._test(fleet, SHORT)))
         if branch.tested:  # what was learned at another count goes before what arithmetic expects
-            fleet = min(branch.tested.values(), key=lambda known: abs(known.fleet.replicas - count)).fleet.resized(
-                count
-            )
+            nearest = min(branch.tested, key=lambda known: abs(known - count))
+            fleet = branch.tested[nearest].fleet.resized(count)
         branch.tuned.add(count)
         tested = yield from tune(self._test, branch.estimate, fleet, SHORT)
         if is_near_miss := self.simulator.is_near_miss(tested.result):
