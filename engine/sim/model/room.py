@@ -24,7 +24,9 @@ def check_room(deployment: Deployment, options: EngineOptions) -> None:
         )
     pools = lay_out_cache(deployment, options, 0)
     room, size = room_beside_weights(deployment, options.gpu_memory_utilization or 1), token_bytes(pools.specs)
-    if options.kv_tokens and 0 < room_beside_weights(deployment) < options.kv_tokens * size:
+    # Where only the sliding-window layers' part of --kv-tokens has no room, the server gets a warning instead.
+    full_size = token_bytes([spec for spec in model.cache_specs(tp, deployment.kv_bytes) if not spec.span])
+    if options.kv_tokens and 0 < room_beside_weights(deployment) < options.kv_tokens * full_size:
         sizing = size_memory(deployment, options)
         most = max(int((sizing.cache_bytes + sizing.spare_bytes) / size), 0)
         raise DoesNotFit(

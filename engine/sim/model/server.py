@@ -127,7 +127,10 @@ def _cache_concerns(
     context = min(options.max_context or MIN_CONTEXT, model.max_context)
     needed, what = _bytes_for(context, deployment, pools), f"one request of {context:,} tokens"
     if options.kv_tokens:  # its size is then no estimate
-        if is_vllm and options.max_context and needed > options.kv_tokens * token_bytes(pools.specs):
+        pool_bytes = options.kv_tokens * token_bytes(pools.specs)
+        if _bytes_for(2, deployment, pools) > pool_bytes:
+            yield Concern("refusal", f"--kv-tokens {options.kv_tokens:,} cannot hold the states of even one request.")
+        elif is_vllm and options.max_context and needed > pool_bytes:
             yield Concern("refusal", f"{name} refuses a context of {context:,} tokens that --kv-tokens cannot hold.")
     else:
         spare = sizing.cache_bytes - pools.fixed_bytes - needed

@@ -29,6 +29,8 @@ TIGHT = {"model": "qwen3-32b", "gpu_memory_utilization": 0.9}
         ({"model": "gemma-3-27b", "dtype": "float16"}, "refuses float16", {"dtype": "bfloat16"}),
         ({"model": "gemma-4-31b", "token_budget": 2048}, "--token-budget of 2496", {"token_budget": 2496}),
         ({"runtime": "sglang", "gpu": "b200", "token_budget": 480}, "multiple of 64", {"token_budget": 512}),
+        (MAMBA | {"kv_tokens": 64}, "states of even one request", {"kv_tokens": 65_536}),
+        ({"model": "gpt-oss-120b", "kv_tokens": 200_000}, "no room for --kv-tokens", {"kv_tokens": 50_000}),
         (MAMBA | {"max_seqs": 1024}, "a Mamba block for each", {"max_seqs": 64}),
     ],
 )
