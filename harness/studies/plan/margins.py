@@ -14,7 +14,7 @@ from cbench.harness.results.summary import PredictionError
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Evaluation, Search, together
 from cbench.harness.studies.plan.candidates import describe
-from cbench.harness.studies.plan.confirm import confirm_margin, worst_run
+from cbench.harness.studies.plan.confirm import all_seeds, confirm, worst_run
 from cbench.harness.studies.plan.estimate import Estimate
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator, Tested
 from cbench.harness.studies.plan.search import Branch, PlanSearch, branch_of
@@ -157,8 +157,13 @@ class Margins:
         """Another type needs more GPUs than the plan to serve, but its spare may cost less."""
         fleet, met, reason = self._fleet, False, "nothing is left to serve"
         if fleet.replicas > 1:
-            fewer = fleet.resized(fleet.replicas - 1)
-            worst = worst_run((yield from confirm_margin(self.simulator.test, fewer, self._seeds)))
+            # It costs less than the plan, so it must pass all that a plan must.
+            fewer, levels = fleet.resized(fleet.replicas - 1), self.simulator.levels
+            hardest = yield from self.simulator.test(fewer, Conditions(replication=self._seeds[0]))
+            runs = [hardest]
+            if hardest.result.passed:
+                runs = yield from confirm(self.simulator.test, fewer, levels, all_seeds(levels))
+            worst = worst_run(runs)
             met, reason = worst.result.passed, worst.result.reason
             self.log(f"One replica lost: {worst.fleet}: {worst.result.outcome}")
         same = fleet.resized(fleet.replicas + (not met))

@@ -143,7 +143,7 @@ class PlanSearch:
             is_untried = conditions.is_short and not (bracket.high or branch.tuned)  # no settings are proven yet
             tested = yield from self._test(branch.estimated(count) if is_untried else fleet.resized(count), conditions)
             if not tested.result.passed and not bracket.high:
-                stable_failures += not tested.result.verdict.is_growing
+                stable_failures += not (tested.result.verdict.is_growing or tested.result.refused)
                 is_last = count == branch.counts[-1]
                 is_stuck = stable_failures > 1 and not tested.result.slo_scale < MIN_GAIN * previous_scale
                 if stable_failures == 2 or is_last or is_stuck:  # a limit that more replicas may not help with

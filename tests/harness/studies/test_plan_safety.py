@@ -72,6 +72,7 @@ def test_requests_beyond_every_context_are_named_and_a_class_of_them_has_no_plan
     assert bool(found["best"]) == has_plan and "of the class batch are longer than the context" in done.out
 
 
+@pytest.mark.slow
 def test_a_class_with_no_slo_is_not_turned_away(cbench):
     """One replica could serve them all, but a burst of 6 overflows its queue."""
     batch = {"name": "batch", "slo": None, "arrival": {"rate": 3, "on": "0.05s", "off": "1.95s"}}
@@ -92,6 +93,7 @@ def test_the_slow_end_names_the_type_that_is_cheapest_there(cbench):
     assert "it takes 1 replica of fast.json" in " ".join(done.out.split())
 
 
+@pytest.mark.slow
 def test_the_slow_end_has_settings_of_its_own(cbench):
     """A step of n tokens takes 10 + n / 10 ms, so half as slow again, only a budget of 64 keeps ITL under 30 ms."""
     gpu = profile(cbench, "a", 10, tokens_ms=[[1000, 100]], source={"error_band": BAND | {"prompt_tokens": [1, 600]}})
@@ -119,6 +121,7 @@ def test_a_fleet_that_might_not_start_is_named_and_is_the_plan_only_if_there_is_
     assert found["best"]["tp"] == 1 and "this one might not start" in " ".join(done.out.split())
 
 
+@pytest.mark.slow
 def test_sessions_are_confirmed_in_runs_of_several_ramp_ups(cbench):
     keys = {"arrival": {"process": "constant", "rate": 0.18}, "turns": {"count": 5, "think": "60s"}}
     done, _ = plan(cbench, "--gpu", profile(cbench, "slow", 1000), "--max-seqs", 1, **keys | {"slo": {"ttft": "9s"}})
