@@ -19,6 +19,7 @@ MODELS: list[tuple[dict[str, Setting], float, float]] = [
     ({"model": "llama-3.3-70b", "quantization": "fp8"}, 1800, 80),
 ]
 SHAPES = ("one class", "one class", "shared prefixes", "sessions", "two classes", "a class with no SLO", "closed loop")
+ARRIVALS: list[dict[str, object]] = [{}, {}, {"process": "constant"}, {"cv": 2}, {"on": "4s", "off": "4s"}]
 MAX_RATE = 60
 
 
@@ -51,17 +52,18 @@ def draw(seed: int, number: int, folder: Path) -> Problem:
     rate = float(f"{tokens_per_s / (prompt + 4 * output):.3g}")
     ttft_ms = _between(rng, 1, 6) * (150 + 2000 * prompt / tokens_per_dollar)
     slo = _slo(rng, round(ttft_ms), round(tpot_ms * rng.uniform(0.5, 1.5)), output)
-    arrival = rng.choice([{}, {}, {"process": "constant"}, {"cv": 2}, {"on": "4s", "off": "4s"}])
+    arrival = rng.choice(ARRIVALS)
     keys: dict[str, Any] = {"arrival": arrival | {"rate": rate}, "slo": slo}
     keys |= {"prompt_tokens": _lengths(rng, prompt), "output_tokens": _lengths(rng, output)}
     other = {"name": "long", "arrival": {"rate": rate / 8}, "prompt_tokens": _lengths(rng, 3 * prompt)}
-    keys |= {
+    shapes: dict[str, dict[str, Any]] = {
         "shared prefixes": {"prefix": {"tokens": prompt, "groups": 20}},
         "sessions": {"turns": {"count": 3, "think": "2s"}, "arrival": {"rate": rate / 3}},
         "two classes": {"classes": [{"name": "chat"}, other | {"slo": {"p90_ttft": f"{round(8 * ttft_ms)}ms"}}]},
         "a class with no SLO": {"classes": [{"name": "chat"}, other | {"slo": None}]},
         "closed loop": {"arrival": {"concurrency": min(math.ceil(rate * output * tpot_ms / 1500), 300)}},
-    }.get(shape, {})
+    }
+    keys |= shapes.get(shape, {})
     return Problem(f"{hardware}; {shape}", keys | {"requests": 1000, "seed": number}, prices, settings)
 
 

@@ -279,13 +279,13 @@ def _charts(study: PlanResult, tested: list[PlanCandidate]) -> Iterator[Chart]:
 
 
 def _series(tested: list[PlanCandidate], y: Callable[[PlanCandidate], float | None]) -> list[Series]:
-    def line(name: str, candidates: list[PlanCandidate], style: int) -> Series:
+    def points(name: str, candidates: list[PlanCandidate], style: int) -> Series:
         costs, notes = [c.cost_per_hour or c.gpus for c in candidates], list(map(_fleet, candidates))
-        return Series(name, rounded(costs), rounded(map(y, candidates)), style, "lines+markers", notes=notes)
+        return Series(name, rounded(costs), rounded(map(y, candidates)), style, "markers", notes=notes)
 
     by_type = groupby(sorted(tested, key=lambda c: (c.gpu, c.tp, c.label, c.replicas)), lambda c: c.label)
-    series = [line(label, list(group), _STYLES[n % len(_STYLES)]) for n, (label, group) in enumerate(by_type)]
+    series = [points(label, list(group), _STYLES[n % len(_STYLES)]) for n, (label, group) in enumerate(by_type)]
     if tested[0].outcome == "best":
-        series.append(line("the plan", tested[:1], GREEN))
-        series[-1].mode, series[-1].symbol, series[-1].size = "markers", "star", 18
+        series.append(points("the plan", tested[:1], GREEN))
+        series[-1].symbol, series[-1].size = "star", 18
     return series

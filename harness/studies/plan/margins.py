@@ -119,7 +119,7 @@ class Margins:
         stride = 1 + (1 / slo_scale - 1) / fall if fall > 0 else longest if used else _BLIND_STRIDE
         return max(min(stride, longest), 1 + _PRECISION)
 
-    def slow_end(self, error: PredictionError | None, peak_running: int) -> Search[SlowEnd | None]:
+    def slow_end(self, error: PredictionError | None, peak_running: float) -> Search[SlowEnd | None]:
         """On servers that are as slow as their error bands allow: the plan's type of replica, and then any cheaper."""
         if error is None:
             return None
@@ -140,7 +140,7 @@ class Margins:
             cheapest=_margin_fleet(cheapest) if (cheapest := cheaper or same) else None,
         )
 
-    def _error(self, branch: Branch, peak_running: int) -> PredictionError | None:
+    def _error(self, branch: Branch, peak_running: float) -> PredictionError | None:
         """That of another type of replica, under a batch like the plan's."""
         kind, demand = branch.kind, branch.estimate.demand
         lean = Fleet(kind, 1, next(filter(kind.fits, kind.leanest())))
