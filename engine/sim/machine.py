@@ -147,8 +147,9 @@ def profile_machine(profile: Profile, options: EngineOptions, name: str) -> Mach
         if source.model:
             raise OptionError(f"{name} describes {source.model}; leave out --model, or calibrate {options.model}")
         model = find_architecture(options.model)
-        kv_token_bytes = round(token_bytes(model.cache_specs(1, 2)))
-        named = {"model": options.model, "max_context": model.max_context, "kv_token_bytes": kv_token_bytes}
+        specs = model.cache_specs(1, 2)
+        named: dict[str, object] = {"model": options.model, "max_context": model.max_context}
+        named |= {"kv_token_bytes": round(token_bytes(specs)), "cache": specs}
         profile = profile.model_copy(update={"source": source.model_copy(update=named)})
     try:
         return _machine(profile, with_defaults(options, source.options))

@@ -76,7 +76,8 @@ def architecture_from_config(content: Json, files: Mapping[str, Json] | None = N
     layer_embeddings = len(layers) * keys.count("hidden_size_per_layer_input") * (layer_vocab + 3 * hidden)
     rope_values, streams = context.positions * _rotary_dim(keys), keys.size("hc_mult", default=1)
     refuse_foreign_kinds(keys)
-    family_caveats = [] if known else check_unknown_family(keys)
+    ignored = [caveat for key, caveat in family.caveats.items() if keys.get(Any, key, default=None)]
+    family_caveats = ignored if known else check_unknown_family(keys)
     model = Architecture(
         vocab=vocab,
         hidden=hidden,

@@ -1,6 +1,5 @@
 """The settings that a real server refuses, whatever its memory."""
 
-import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -9,7 +8,6 @@ from cbench.engine.sim.model.deployment import Deployment
 from cbench.engine.sim.model.layers.attention import CompressedAttention, SparseAttention
 
 _AMPERE, _ADA, _HOPPER, _BLACKWELL = 8.0, 8.9, 9.0, 10.0  # compute capabilities
-_FINEST_FP8_BLOCK = 32  # vLLM and SGLang can cut an expert's blocks down to this size, for their Triton kernels
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM holds them unstable in it
 
 
@@ -40,13 +38,9 @@ def _whole_fp8_blocks(deployment: Deployment, options: EngineOptions) -> Iterato
         is_expert = width in expert_widths
         layers = "Experts" if is_expert else "MLPs"
         text = f"{layers} of {width:,} over {tp} GPUs are no whole number of FP8 blocks of {block}"
-        can_cut = deployment.runtime != "trtllm" and width % tp == 0 and deployment.gpu.fp8_tflops
-        if is_expert and can_cut and math.gcd(block, width // tp) >= _FINEST_FP8_BLOCK:
-            text += f". {name} then runs only on its Triton kernels, and older versions stop"
-            yield Concern("doubt", f"{text}; it is safer with a smaller --tp, or with expert parallelism.")
-        else:
-            remedy = "a smaller --tp, or expert parallelism" if is_expert else "a smaller --tp"
-            yield Concern("refusal", f"{text}, so {name} stops; it takes {remedy}.")
+        remedy = "a smaller --tp, or expert parallelism" if is_expert else "a smaller --tp"
+        fallback = " or falls back to kernels whose speed is not modelled" if is_expert else ""
+        yield Concern("refusal", f"{text}, so {name} stops{fallback}; it takes {remedy}.")
 
 
 def _quantized_once(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:

@@ -197,6 +197,12 @@ def test_an_unknown_family_with_plain_layers_is_read_with_a_caveat():
     assert model.caveats[1].endswith("ignored: adapter_dim.")
 
 
+def test_layers_that_attend_to_images_are_read_with_a_caveat():
+    text = LLAMA | {"model_type": "mllama_text_model", "cross_attention_layers": [3, 8]}
+    [caveat] = architecture_from_config({"model_type": "mllama", "text_config": text}).caveats
+    assert "attend to images" in caveat
+
+
 def test_an_edited_config_is_read_again(tmp_path):
     for layers in (12, 24):
         (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))

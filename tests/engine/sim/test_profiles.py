@@ -4,10 +4,12 @@ import random
 import numpy as np
 import pytest
 
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.fit import as_arrays, device_times_s, fit_steps, step_errors
 from cbench.engine.sim.cost.profile import Profile, interpolate
 from cbench.engine.sim.fleet.executor import round_all_to_ns, round_to_ns
+from cbench.engine.sim.machine import find_machine
 
 
 def test_a_curve_runs_from_zero_through_its_points_and_on():
@@ -107,3 +109,9 @@ def test_the_clock_rounds_as_python_does_even_at_ties():
     times += [rng.uniform(-100, 4000) for _ in range(5000)]
     for rising in (sorted(times), sorted(time for time in times if abs(time) < 1e6)):
         assert list(map(round_to_ns, rising)) == round_all_to_ns(rising) == [round(time, 9) for time in rising]
+
+
+def test_a_profile_charges_a_sequence_what_the_named_model_holds(tmp_path):
+    (path := tmp_path / "ten.json").write_text('{"step_ms": 10}')
+    limits = find_machine(str(path), EngineOptions(model="gemma-3-27b", kv_tokens=20_000)).limits
+    assert limits.held_tokens(16_000) == pytest.approx((10 * 16_000 + 52 * 1040) / 62)

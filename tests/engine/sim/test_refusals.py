@@ -21,7 +21,7 @@ TIGHT = {"model": "qwen3-32b", "gpu_memory_utilization": 0.9}
             {"gpu_memory_utilization": 0.9},
         ),
         ({"model": "minimax-m2.5", "tp": 8, "runtime": "trtllm"}, "FP8 blocks of 128", {"tp": 4}),
-        ({"model": "minimax-m2.5", "tp": 8, "gpu": "a100"}, "expert parallelism", {"tp": 4}),
+        ({"model": "minimax-m2.5", "tp": 8}, "expert parallelism", {"tp": 4}),
         ({"model": "gpt-oss-20b", "quantization": "fp8"}, "for a checkpoint in mxfp4", {"quantization": "auto"}),
         ({"model": "llama-3.2-1b", "gpu": "t4", "kv_dtype": "fp8"}, "for an FP8 KV cache", {"gpu": "a10"}),
         ({"model": "llama-3.2-1b", "gpu": "t4", "dtype": "bfloat16"}, "for --dtype bfloat16", {"dtype": "auto"}),
@@ -43,11 +43,6 @@ def test_a_fit_within_the_estimates_error_is_a_doubt():
     found = machine(model="gpt-oss-120b", gpu_memory_utilization=0.9, max_context=2048)
     assert not found.refusals and "within the estimate's error" in found.doubts[0]
     assert not machine(model="gpt-oss-120b", max_context=2048).doubts
-
-
-def test_fp8_blocks_that_only_newer_versions_can_cut_are_a_doubt():
-    found = machine(model="minimax-m2.5", tp=8)
-    assert not found.refusals and "older versions stop" in found.doubts[0]
 
 
 @pytest.mark.parametrize(

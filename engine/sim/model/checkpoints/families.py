@@ -224,6 +224,7 @@ class Family:
     layer: LayerReader = _transformer  # the kinds of the layer that has this index
     defaults: Json = field(default_factory=dict)  # what its code assumes where config.json is silent
     modules: Mapping[Part, tuple[str, ...]] = field(default_factory=dict)  # where it names a part unlike the others
+    caveats: Mapping[str, str] = field(default_factory=dict)  # keys that are not honoured, and what to say of each
     has_fp8_cache: bool = False  # its kernels keep KV in FP8 unless they are told otherwise
 
 
@@ -265,6 +266,9 @@ _FAMILIES = {
     ),
     "gpt_oss": Family(defaults={"sliding_window_pattern": 2}),
     "llama4": Family(_llama4, {"n_shared_experts": 1}),
+    "mllama mllama_text_model": Family(
+        caveats={"cross_attention_layers": "Layers that attend to images are simulated as if they attended to text."}
+    ),
     "mimo_v2 mimo_v2_flash": Family(_mimo_v2),
     "step3p5 step3p7": Family(_step3, {"first_k_dense_replace": 3}),
     "nemotron-nas nemotron_nas": Family(_nemotron_nas),
