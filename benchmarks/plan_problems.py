@@ -20,6 +20,13 @@ MODELS: list[tuple[dict[str, Setting], float, float]] = [
 ]
 SHAPES = ("one class", "one class", "shared prefixes", "sessions", "two classes", "a class with no SLO", "closed loop")
 ARRIVALS: list[dict[str, object]] = [{}, {}, {"process": "constant"}, {"cv": 2}, {"on": "4s", "off": "4s"}]
+_ROUTERS, _POLICIES = {"router": "prefix,least-loaded"}, {"router": "least-loaded", "policy": "fcfs,priority"}
+OTHER_LISTS = {
+    "shared prefixes": _ROUTERS,
+    "sessions": _ROUTERS,
+    "two classes": _POLICIES,
+    "a class with no SLO": _POLICIES,
+}
 MAX_RATE = 60
 
 
@@ -45,6 +52,7 @@ def draw(seed: int, number: int, folder: Path) -> Problem:
     budgets = [rng.choice(pair) for pair in ((128, 256), (512, 1024), (2048, 4096), (8192, 16_384))]
     batches = [rng.choice(pair) for pair in ((16, 32), (128, 256))]
     settings |= {"token_budget": ",".join(map(str, budgets)), "max_seqs": ",".join(map(str, batches))}
+    settings |= OTHER_LISTS.get(shape, {"router": "least-loaded,round-robin"})
 
     # The load takes a fleet of several dollars an hour. Long prompts keep the rate low, and so the runs cheap.
     tokens_per_s, output = _between(rng, 3, 14) * tokens_per_dollar, round(_between(rng, 10, 80))

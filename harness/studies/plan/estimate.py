@@ -31,6 +31,7 @@ _BUSY_SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9)  # of the time,
 _AS_GOOD = 1.05  # arithmetic cannot tell SLO scales apart that differ by less
 _COSTLY_HISTORY = 4  # times a turn's own prompt: a cache that evicts such sessions between their turns is overloaded
 _MAX_BURSTINESS = 9.0  # long pauses raise the variance of the gaps far more than they raise the waits
+_MAX_STALLED = 0.9  # of the time: beyond it, the spread of the arrivals no longer says how long a stall lasts
 _CONTEXT_QUANTILES = 16
 _BATCH_ROOM = 1.5  # times the mean requests that the cache holds: a batch of shorter ones is larger
 _MIN_CACHE_GAIN = 1.03  # for a smaller --max-seqs to be worth leaving the server's own
@@ -109,7 +110,7 @@ class _Replica:
 
     def __init__(self, machine: Machine, demand: Demand, ttft_stretch: float = 1.0) -> None:
         self._profile, self._limits, self._demand = machine.profile, machine.limits, demand
-        self._ttft_stretch = ttft_stretch
+        self._ttft_stretch, self._prefills_first = ttft_stretch, machine.options.prefill == "first"
         prompts, outputs = demand.prompts, demand.outputs
         is_served = prompts + outputs <= self._limits.max_request_tokens
         self.serves_all = bool(is_served.all())
@@ -147,6 +148,21 @@ class _Replica:
             prompt_s=full_step_s * prompt / room,
         )
 
+    def _with_prefills_first(self, state: _State) -> _State:
+        """Prompts then run in steps of their own, and every decode waits until they are done."""
+        budget, decodes = self._limits.token_budget, max(self._output - 1, 1)
+        prefill_steps = max(self._prompt / budget, 1)
+        prefill_step_s, full_step_s = self._step_s(0, self._prompt / prefill_steps), self._step_s(0, budget)
+        prefill_s = prefill_steps * prefill_step_s
+        return state._replace(
+            rate=1 / (prefill_s + (self._output - 1) / state.batch * state.decode_step_s),
+            tpot_s=state.decode_step_s + prefill_s * (state.batch - 1) / decodes,
+            prefill_step_s=prefill_step_s,
+            prefill_steps=prefill_steps,
+            full_step_s=full_step_s,
+            prompt_s=full_step_s * self._prompt / budget,
+        )
+
     def _step_s(self, decoding: float, prefill_tokens: float) -> float:
         prompts = prefill_tokens / self._prompt
         means: dict[str, Any] = {
@@ -174,10 +190,11 @@ class _Replica:
 
     def curve(self, *, has_priorities: bool) -> tuple[Floats, Floats, Floats]:
         """Rising loads, and at each the expected SLO scale and the time that a long response takes."""
-        demand, alone, rows = self._demand, self._states[0], [(0.0, 0.0, 0.0)]
-        max_rate = max(state.rate for state in self._states)
+        states = [*map(self._with_prefills_first, self._states)] if self._prefills_first else self._states
+        demand, alone, rows = self._demand, states[0], [(0.0, 0.0, 0.0)]
+        max_rate = max(state.rate for state in states)
         partly_idle = [alone._replace(batch=busy, rate=busy * alone.rate) for busy in _BUSY_SHARES]
-        for state in [*partly_idle, *self._states]:
+        for state in [*partly_idle, *states]:
             sessions = state.batch + state.rate * demand.think_s
             load = sessions if demand.is_closed_loop else state.rate
             if load <= rows[-1][0]:
@@ -194,6 +211,10 @@ class _Replica:
         tpot_s, size = self._slow_tpot_s(state, limit.fraction), limit.prompt_tokens / self._prompt
         if limit.latency == "tpot":
             return tpot_s
+        if limit.latency in DECODE_LATENCIES and self._prefills_first:
+            stalled = 1 if limit.latency == "max_itl" else state.rate * state.decode_step_s
+            stall_s = size * state.prefill_steps * state.prefill_step_s
+            return state.decode_step_s + (stall_s if stalled > 1 - limit.fraction else 0)
         if limit.latency in DECODE_LATENCIES:
             stalled = 1 if limit.latency == "max_itl" else state.rate * state.prefill_steps * state.tpot_s
             return min(state.full_step_s, size * state.prefill_step_s) if stalled > 1 - limit.fraction else tpot_s
@@ -207,6 +228,9 @@ class _Replica:
         """That of a request which sees more prompts arrive than usual, as a share of the time that they leave it."""
         spread = NormalDist().inv_cdf(min(max(fraction, 0.5), 0.999)) * math.sqrt(2 * self._variability)
         rate = state.rate * (1 + spread / math.sqrt(max(state.batch, 1))) * (1 - 1 / self.slots)
+        if self._prefills_first:  # the token budget does not cap a stall
+            stalled = min(rate * state.prefill_steps * state.prefill_step_s, _MAX_STALLED)
+            return max(state.decode_step_s / (1 - stalled), state.tpot_s)
         stalled = rate * state.prefill_steps * (state.prefill_step_s - state.decode_step_s)
         return max(min(state.decode_step_s / max(1 - stalled, 1e-9), state.full_step_s), state.tpot_s)
 

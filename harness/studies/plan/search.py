@@ -36,7 +36,6 @@ class Branch:
     tested: dict[int, Tested] = field(default_factory=dict)  # the best settings so far at each count
     tuned: set[int] = field(default_factory=set)  # the counts whose settings have been searched
     is_exhausted: bool = False  # no count passes
-    has_margin: bool = False  # its settings have been chosen with more load
 
     @property
     def cheapest(self) -> Tested | None:
@@ -221,9 +220,6 @@ class PlanSearch:
         return next(branch for branch in self.branches if branch.kind is tested.fleet.kind)
 
     def _roomiest(self, branch: Branch, fleet: Fleet) -> Search[Fleet]:
-        if branch.has_margin:
-            return fleet
-        branch.has_margin = True
         roomiest = (yield from tune(self._test, branch.estimate, fleet, _WITH_MARGIN)).fleet
         return roomiest if (yield from self._test(roomiest, SHORT)).result.passed else fleet
 

@@ -12,6 +12,7 @@ from cbench.harness.workload.spec.slo import limit_metric
 
 MIN_GAIN = 0.97  # in the SLO scale, for a change of settings or a larger fleet to count as progress
 _ROOMY = 0.9  # an SLO scale; tuning beyond it would trade the capacity for more load against latency that is not needed
+_MAX_ROUTER_GAIN = 1.1  # taking turns can beat the least-loaded router, but only narrowly
 _SAME_CAPACITY = 1e-6  # only rounding
 _MIN_MOVES = 2  # tried at once, whatever the number of workers, so that the answer does not depend on it
 
@@ -59,8 +60,8 @@ def _line(name: str, tested: Tested) -> list[Setting]:
     result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings[name]
     if current == "prefix":  # where shared prefixes do not matter, that router is the least-loaded one
         return [value for value in values if value != current][:1]
-    if current == "least-loaded" and tested.conditions.load != 1:
-        return []  # taking turns does better only by luck, so it gives no room
+    if current == "least-loaded" and (tested.conditions.load != 1 or result.slo_scale > _MAX_ROUTER_GAIN):
+        return []
     if name not in RANGES:
         return [value for value in values if value != current]
     limit, numbers, peak = int(str(current)), [int(str(value)) for value in values], result.peak_decoding
@@ -72,6 +73,9 @@ def _line(name: str, tested: Tested) -> list[Setting]:
         lower = [number for number in numbers if number < min(peak, limit)]
         return [*lower[-2:]] if has_slow_decodes else [*higher[:2]] if peak >= 0.9 * limit else []
     lower = [budget for budget in numbers if peak / 2 < budget < limit]  # below that, the decodes alone take more
+    machine = tested.fleet.kind.fit(tested.fleet.settings).machine
+    if machine and machine.options.prefill == "first":  # a smaller step then shortens no stall, and a larger one may
+        return [*higher[:2], *lower[-1:]]
     # A budget that no step fills has to fall far before anything changes. A policy can act only between steps.
     has_classes = len(tested.fleet.kind.workload.all_classes()) > 1
     return [*lower[::-2][: 2 if has_slow_decodes or has_classes else 1], *([] if has_slow_decodes else higher[:1])]
