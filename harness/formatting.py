@@ -48,7 +48,7 @@ def per_second(rate: float | None) -> str:
 def dollars(amount: float | None) -> str:
     if amount is None:
         return UNKNOWN
-    return f"${amount:,.2f}" if amount >= 1 else f"${amount:#.3g}"
+    return f"${amount:,.2f}" if amount >= 1 or amount == round(amount, 2) else f"${amount:#.3g}"
 
 
 UNIT_FORMATS = {"ms": milliseconds, "per_s": number, "fraction": percent}  # by Metric.unit

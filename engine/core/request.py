@@ -137,7 +137,8 @@ def rejection(request: Request, options: EngineOptions, limits: Limits) -> tuple
     """Why the request could never finish, even alone."""
     prompt, total = request.num_prompt_tokens, request.max_total_tokens
     if total > limits.max_context:
-        return "too_long", f"{_size(request)} exceed the model's context of {limits.max_context}; shorten one of them"
+        whose = "--max-context" if options.max_context else "the model's context of"
+        return "too_long", f"{_size(request)} exceed {whose} {limits.max_context}; shorten one of them"
     if total > limits.max_request_tokens:
         longest = limits.max_request_tokens
         return "cache_too_small", f"{_size(request)} exceed the KV cache of {longest}; raise --kv-tokens"

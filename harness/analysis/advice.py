@@ -6,6 +6,7 @@ from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import group_medians, known
 from cbench.harness.formatting import milliseconds, percent, pluralize
 from cbench.harness.results.columns import Columns
+from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.summary import Cause, Summary
 
@@ -23,7 +24,7 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
     engine, steps = metrics.run.info.config.target.engine, metrics.run.steps
     assert engine and steps is not None
     budget, max_seqs = engine.token_budget, engine.max_seqs
-    more_cache = f"--kv-tokens {2 * engine.kv_tokens}"
+    more_cache, how = _more_cache(metrics.run.info.config.target, engine.kv_tokens)
     cache_had_room = steps["kv_used_tokens"].max() < 0.9 * engine.kv_tokens
     late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
     options: str | None = None
@@ -36,11 +37,12 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
         case "budget":
             options, reason = f"--token-budget {2 * budget}", f"Steps of {budget} tokens were full."
         case "kv":
-            options, reason = more_cache, "The KV cache had no room for them."
+            options, reason = more_cache, f"The KV cache had no room for them.{how}"
         case "preempted" if engine.policy in ("priority", "deadline") and cache_had_room:
             options, reason = f"--max-seqs {2 * max_seqs}", "Requests of higher priority preempted them."
         case "preempted":
-            options, reason = more_cache, "The KV cache filled up. With no memory to spare, try --on-full swap or wait."
+            options = more_cache
+            reason = f"The KV cache filled up.{how or ' With no memory to spare, try --on-full swap or wait.'}"
         case "group":
             options, reason = "--batching continuous", "Static batching admits no request until the batch has ended."
         case "others_prefill":
@@ -69,6 +71,15 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
     if cause in ("slot", "budget", "kv") and engine.policy == "fcfs" and len(metrics.run.info.classes) > 1:
         reason += " All classes share one queue; --policy fair or priority can isolate one from another."
     return options, reason
+
+
+def _more_cache(target: TargetConfig, kv_tokens: int) -> tuple[str | None, str]:
+    """Options for a larger KV cache. A simulated GPU has only so much memory, so a sentence says what else it takes."""
+    memory, options = target.gpu_memory, target.engine_options or {}
+    if memory is None or memory.unused_bytes >= memory.cache_bytes:
+        return f"--kv-tokens {2 * kv_tokens}", ""
+    how = " It takes a smaller format, a higher --gpu-memory-utilization or more GPUs."
+    return None if options.get("kv_dtype") == "fp8" else "--kv-dtype fp8", how
 
 
 def _budget_within_limits(metrics: RequestMetrics, steps: Columns) -> int:

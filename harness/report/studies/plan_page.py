@@ -1,5 +1,6 @@
 """A plan's report, for the person who pays: the answer, what it can take, and why the other deployments lost."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
@@ -96,6 +97,7 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
             if best.cost_per_hour
             else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
             f"It needs a {router} router in front." if router else None,
+            "Its clients must send priorities." if best.settings.get("policy") == "priority" else None,
             f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')} or more.",
             _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
         ),
@@ -162,6 +164,8 @@ def _factors(slowed: SlowEnd | MarginFleet) -> str:
 
 def _commands(best: PlannedFleet) -> list[tuple[str, str]]:
     commands = [("Start one replica", best.command), ("Check the prediction on it", best.verify_command)]
+    again = ["--simulate", best.gpu, "--tp", str(best.tp), "--replicas", str(best.replicas), *best.options]
+    commands.append(("Simulate the fleet again: add to cbench run and your workload", shlex.join(again)))
     for case, margin in (("at the slow end", best.slow_end), ("with a spare", best.replica_lost)):
         if margin and (fleet := margin.cheapest) and fleet.command != best.command:
             commands.append((f"One replica of the cheapest fleet {case}, on {fleet.label}", fleet.command))
@@ -223,7 +227,7 @@ def _no_plan_overview(study: PlanResult) -> Overview:
         explanation=sentences(
             *out_of_reach,
             None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
-            "None of these can start and take every request: try a larger GPU, --quantization or shorter requests."
+            "None of these can start and take every request. Try another --tp, GPU or --quantization."
             if nothing_fits
             else None,
             f"The search allowed {pluralize(study.max_gpus, study.device)}; see --max-gpus and --replicas."
@@ -252,7 +256,7 @@ def _candidate_table(study: PlanResult, title: str, candidates: list[PlanCandida
             number(candidate.gpus),
             *_price(study, candidate.cost_per_hour),
             UNKNOWN if candidate.met is None else verdict_cell(candidate.met),
-            "the plan" if candidate.outcome == "best" else candidate.reason,
+            "chosen" if candidate.outcome == "best" else candidate.reason,
         ]
         for candidate in candidates
     ]

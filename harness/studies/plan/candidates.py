@@ -30,7 +30,7 @@ def candidates(
 def _of_branch(branch: Branch, winner: Tested | None, *, is_stopped: bool) -> Iterator[PlanCandidate]:
     kind = branch.kind
     if branch.idle and branch.is_too_slow:
-        reason = f"even one request at a time gets {branch.idle.reason}"
+        reason = branch.why_too_slow
         yield _with_result(_candidate(kind, None, {}, "too_slow", reason), branch.idle)
     elif not branch.tested and branch.counts and is_stopped:
         yield _candidate(kind, branch.counts[0], {}, "untested", "the search was stopped before it came to this")

@@ -194,8 +194,8 @@ class Margins:
 
 
 def _why_none(branch: Branch) -> str:
-    if branch.idle and branch.is_too_slow:
-        return f"even one request at a time gets {branch.idle.reason}"
+    if branch.is_too_slow:
+        return branch.why_too_slow
     if not branch.tested:
         return f"by arithmetic it takes over {_MAX_GROWTH} times as many replicas"
     largest = branch.tested[max(branch.tested)]

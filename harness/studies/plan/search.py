@@ -10,13 +10,14 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from cbench.harness.analysis.objectives import FAILURES
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Evaluation, Search, together
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, confirm_margin, worst_run
 from cbench.harness.studies.plan.estimate import Estimate
 from cbench.harness.studies.plan.fleets import SHORT, Conditions, Fleet, FleetSimulator, Tested
 from cbench.harness.studies.plan.replica_type import ReplicaType
-from cbench.harness.studies.plan.tuning import MIN_GAIN, tune
+from cbench.harness.studies.plan.tuning import MIN_GAIN, is_near, tune
 from cbench.harness.targets.base import Log
 
 _FIRST_TYPES = 2  # searched at once, until a fleet passes and its cost can rule out other types
@@ -44,6 +45,12 @@ class Branch:
     @property
     def is_too_slow(self) -> bool:
         return self.idle is not None and not self.idle.passed and self.idle.verdict.significant
+
+    @property
+    def why_too_slow(self) -> str:
+        assert self.idle
+        has_failures = self.idle.verdict.limiting == FAILURES
+        return f"even one request at a time{',' if has_failures else ' gets'} {self.idle.reason}"
 
     @property
     def guess(self) -> Fleet:
@@ -185,13 +192,20 @@ class PlanSearch:
             yield from self._bisect(branch, tested.fleet, SHORT)
 
     def _confirm(self, leader: Tested) -> Search[Tested | None]:
-        """The plan gets the settings that have the most room. A margin looks for those once its own have failed."""
+        """The plan gets the settings that have the most room. A margin looks for those once its own have failed.
+
+        If both miss narrowly, the settings are searched once more, on the seed that failed.
+        """
         branch, count = self._branch_of(leader), leader.fleet.replicas
         if leader.conditions.is_short:
             self.simulator.allow_for(branch.kind, leader.result.verdict.ramp_up_s)
         misses: list[Tested] = []
-        for wants_room in (False, True) if self._is_margin else (True, False):
-            fleet = (yield from self._roomiest(branch, leader.fleet)) if wants_room else leader.fleet
+        for choice in ("own", "roomiest") if self._is_margin else ("roomiest", "own", "mended"):
+            fleet = leader.fleet
+            if choice == "roomiest":
+                fleet = yield from self._roomiest(branch, fleet)
+            elif choice == "mended":
+                fleet = yield from self._mended(branch, min(misses, key=lambda tested: tested.result.rank))
             if all(fleet != missed.fleet for missed in misses):
                 worst = worst_run(runs := (yield from self._on_every_seed(fleet)))
                 if worst.result.passed:
@@ -222,6 +236,13 @@ class PlanSearch:
     def _roomiest(self, branch: Branch, fleet: Fleet) -> Search[Fleet]:
         roomiest = (yield from tune(self._test, branch.estimate, fleet, _WITH_MARGIN)).fleet
         return roomiest if (yield from self._test(roomiest, SHORT)).result.passed else fleet
+
+    def _mended(self, branch: Branch, missed: Tested) -> Search[Fleet]:
+        """The same fleet with settings that pass the run that it missed, if there are any."""
+        if not is_near(missed) or missed.conditions.length > 1:
+            return missed.fleet
+        tuned = yield from tune(self._test, branch.estimate, missed.fleet, missed.conditions)
+        return (tuned if tuned.result.passed else missed).fleet
 
     def _on_every_seed(self, fleet: Fleet) -> Search[list[Tested]]:
         self._log(f"Confirming {fleet}.")

@@ -150,6 +150,13 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
     result.config, result.contract, result.prediction_error = whole.config, whole.contract, whole.prediction_error
     result.warn(*(RunWarning("command", note) for note in server_notes))
     result.warn(*(warning for warning in whole.warnings if warning.code in _RUN_WARNINGS))
+    model, context = fleet.kind.model, machine.limits.max_context
+    if model and context < (model.default_context or model.max_context) and "max_context" not in planner.given:
+        message = (
+            f"The command limits a request to {context:,} tokens, since the cache might not hold one of the model's "
+            "whole context. If yours can be longer, plan with --max-context."
+        )
+        result.warn(RunWarning("short_context", message))
     if machine.options.policy == "priority":
         result.warn(priorities_warning(fleet.kind.workload))
     result.best = PlannedFleet(

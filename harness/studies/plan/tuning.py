@@ -1,6 +1,7 @@
 """The search for a fleet's settings."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from cbench.harness.results.config import Setting
@@ -10,22 +11,39 @@ from cbench.harness.studies.plan.estimate import Estimate
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, Test, Tested
 from cbench.harness.workload.spec.slo import limit_metric
 
+Line = Callable[[str, Tested], list[Setting]]  # the values of a setting to try next
+
 MIN_GAIN = 0.97  # in the SLO scale, for a change of settings or a larger fleet to count as progress
 _ROOMY = 0.9  # an SLO scale; tuning beyond it would trade the capacity for more load against latency that is not needed
 _MAX_ROUTER_GAIN = 1.1  # taking turns can beat the least-loaded router, but only narrowly
+_NEAR = 1.2  # an SLO scale that a change of settings can still bring under 1
 _SAME_CAPACITY = 1e-6  # only rounding
 _MIN_MOVES = 2  # tried at once, whatever the number of workers, so that the answer does not depend on it
 
 
 def tune(test: Test, estimate: Estimate, fleet: Fleet, conditions: Conditions) -> Search[Tested]:
-    """Coordinate descent on the SLO scale. It ends once the fleet passes, and above the planned load with room."""
-    best, names = (yield from test(fleet, conditions)), list(fleet.kind.choices)
-    todo = list(names)
+    """Coordinate descent on the SLO scale. It ends once the fleet passes, and above the planned load with room.
+
+    A near miss is then also moved against the usual direction: a small budget, for one, can stall more decodes than a
+    large one, since it spreads a prompt over more steps.
+    """
+    best = yield from _descend(test, estimate, (yield from test(fleet, conditions)), _line, list(fleet.kind.choices))
+    if best.result.passed or conditions.load != 1 or not is_near(best):
+        return best
+    return (yield from _descend(test, estimate, best, _both_ways, [n for n in fleet.kind.choices if n in RANGES]))
+
+
+def is_near(missed: Tested) -> bool:
+    return missed.result.slo_scale <= _NEAR and (missed.result.verdict.utilization or 0) <= 1
+
+
+def _descend(test: Test, estimate: Estimate, best: Tested, line: Line, names: list[str]) -> Search[Tested]:
+    todo, conditions = list(names), best.conditions
     while todo and not (best.result.passed and (conditions.load == 1 or best.result.slo_scale < _ROOMY)):
         moves: list[tuple[str, Fleet]] = []
         while todo and len(moves) < _MIN_MOVES:
             name = todo.pop(0)
-            moves += [(name, other) for other in _neighbours(estimate, best, name)]
+            moves += [(name, other) for other in _neighbours(estimate, best, name, line)]
         tried = yield from together([test(other, conditions) for _, other in moves])
         failed, scale = best.result.rank
         gains = [(found, name) for found, (name, _) in zip(tried, moves, strict=True)]
@@ -38,10 +56,10 @@ def tune(test: Test, estimate: Estimate, fleet: Fleet, conditions: Conditions) -
     return best
 
 
-def _neighbours(estimate: Estimate, tested: Tested, name: str) -> list[Fleet]:
+def _neighbours(estimate: Estimate, tested: Tested, name: str, line: Line) -> list[Fleet]:
     """The fleets that differ in this setting, can be started, and are not ruled out by arithmetic."""
     fleet, kind = tested.fleet, tested.fleet.kind
-    changed = [fleet.settings | {name: value} for value in _line(name, tested)]
+    changed = [fleet.settings | {name: value} for value in line(name, tested)]
     if name == "token_budget":  # the two limits share the memory that the cache leaves
         follows = fleet.settings == estimate.with_best_batch(fleet.settings)
         changed = [each if kind.fits(each) and not follows else estimate.with_best_batch(each) for each in changed]
@@ -53,6 +71,15 @@ def _neighbours(estimate: Estimate, tested: Tested, name: str) -> list[Fleet]:
     if needed and (tested.result.verdict.utilization or 0) > 1:  # what leaves the capacity as it is cannot help
         needs = [(other, need) for other, need in needs if not math.isclose(need, needed, rel_tol=_SAME_CAPACITY)]
     return [other for other, need in needs if need <= most]
+
+
+def _both_ways(name: str, tested: Tested) -> list[Setting]:
+    """The nearest values on either side that could change anything."""
+    numbers = [int(str(value)) for value in tested.fleet.kind.choices[name]]
+    limit, peak = int(str(tested.fleet.settings[name])), tested.result.peak_decoding
+    higher = [number for number in numbers if number > limit][: name != "max_seqs" or peak >= 0.9 * limit]
+    lower = [number for number in numbers if number < (min(peak, limit) if name == "max_seqs" else limit)]
+    return [*lower[-1:], *higher]
 
 
 def _line(name: str, tested: Tested) -> list[Setting]:

@@ -98,6 +98,6 @@ def test_a_plan_gives_its_answer_in_a_sentence_and_says_why_each_loser_lost(cben
     star = chart(page, "Cost against latency")["series"][-1]
     assert (star["name"], star["x"]) == ("the plan", [4]) and star["y"][0] < 1
     reasons = page.locator("td[data-label='why it lost']").all_inner_texts()
-    assert reasons[0] == "the plan" and all(reasons) and any("$1.00 an hour more" in reason for reason in reasons)
+    assert reasons[0] == "chosen" and all(reasons) and any("$1.00 an hour more" in reason for reason in reasons)
     page.get_by_role("link", name="as simulated").click()
     page.wait_for_url((done.folder / "fleet" / "report.html").as_uri())
