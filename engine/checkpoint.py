@@ -7,7 +7,15 @@ from typing import Any
 
 import msgspec
 
-from cbench.engine.core.config import DEFAULT_MODEL, DEPLOYMENT_OPTIONS, FLEET_OPTIONS, EngineOptions
+from cbench.engine.core.config import (
+    DEFAULT_MODEL,
+    DEPLOYMENT_OPTIONS,
+    FLEET_OPTIONS,
+    PREFILL_OPTIONS,
+    EngineOptions,
+    Trait,
+    options_with,
+)
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.engine.core.quantization import QUANTIZATION_FILES
 from cbench.engine.core.shape import BUILT_IN_SHAPES, ModelShape, shape_from_config
@@ -43,7 +51,7 @@ def find_checkpoint(options: EngineOptions) -> Checkpoint:
     if options.changed(FLEET_OPTIONS):
         flags = " and ".join(map(flag, FLEET_OPTIONS))
         raise OptionError(f"{flags} need --simulate; for real replicas, start each and repeat --url")
-    if simulated := options.changed(DEPLOYMENT_OPTIONS):
+    if simulated := options.changed([*DEPLOYMENT_OPTIONS, *PREFILL_OPTIONS, *options_with(Trait.SIMULATED_ONLY)]):
         raise OptionError(
             f"{flag(simulated[0])} has no effect on the bundled engine; it goes with a simulated GPU: --simulate h100"
         )

@@ -14,6 +14,9 @@ from cbench.engine.core.wording import suggestion
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICY_NAMES = ("fcfs", "priority", "deadline", "fair")
 BLOCK_SIZE = 16
+# In public measurements of DeepSeek-R1 on random prompts, a step's first draft token is accepted so often, and each
+# later one that share as often as the one before it.
+_FIRST_ACCEPTED, _NEXT_ACCEPTED = 0.85, 0.55
 
 
 def blocks_for(tokens: int) -> int:
@@ -25,6 +28,7 @@ class Trait(Enum):
 
     TIME = "seconds, which a user writes with a unit"
     REAL_ONLY = "a simulation ignores it"
+    SIMULATED_ONLY = "the bundled engine refuses it"
     PRICED = "a cost profile's terms hold for one value of it"
     STORED = "a calibration of a server keeps it as a default of the profile"
 
@@ -110,7 +114,13 @@ class SchedulerConfig(_Config):
     prefix_cache: Annotated[bool, Trait.STORED] = Field(
         True, description="Reuse the KV blocks of a prompt's known prefix."
     )
-    speculate: int = Field(0, ge=0, le=16, description="Draft up to N tokens a step from the request's own n-grams.")
+    speculate: int = Field(0, ge=0, le=16, description="Draft up to N tokens a step for each sequence.")
+    drafter: Annotated[Literal["ngram", "mtp", "eagle"], Trait.SIMULATED_ONLY] = Field(
+        "ngram", description="Who drafts: the request's own text, the model's MTP layers, or an EAGLE head."
+    )
+    accepted_length: Annotated[float | None, Trait.SIMULATED_ONLY] = Field(
+        None, ge=1, le=BLOCK_SIZE, description="The mean tokens that a simulated step gives a sequence, up to N + 1."
+    )
 
     @field_validator("policy")
     @classmethod
@@ -128,6 +138,18 @@ class SchedulerConfig(_Config):
     def may_swap(self) -> bool:
         return self.batching == "continuous" and self.on_full in ("swap", "auto")
 
+    @property
+    def assumed_drafts(self) -> int:
+        """The draft tokens that every decode verifies, where their acceptance is assumed and no text decides it."""
+        return self.speculate if self.drafter != "ngram" or self.accepted_length else 0
+
+    @property
+    def tokens_per_step(self) -> float:
+        """What a decode gains on average from such a step."""
+        drafts = self.assumed_drafts
+        usual = 1 + sum(_FIRST_ACCEPTED * _NEXT_ACCEPTED**earlier for earlier in range(drafts))
+        return round((drafts and self.accepted_length) or usual, 3)
+
     def context_limit(self, model_context: int) -> int:
         if self.max_context and self.max_context > model_context:
             raise OptionError(f"--max-context {self.max_context} exceeds the model's context of {model_context} tokens")
@@ -136,15 +158,20 @@ class SchedulerConfig(_Config):
     def step_limits(self, *, gpu: bool) -> tuple[int, int]:
         """The token budget and the most sequences, with the device's defaults filled in."""
         token_budget = self.token_budget or (2048 if gpu else 512)
-        return token_budget, min(self.max_seqs or (256 if gpu else 64), token_budget)
+        most = max(token_budget // (1 + self.assumed_drafts), 1)  # so that a step has room for every decode
+        return token_budget, min(self.max_seqs or (256 if gpu else 64), most)
 
 
 class DeploymentConfig(_Config):
     """How one replica lies on its GPUs. Only a simulated GPU honours these, and a cost profile's terms include them."""
 
     tp: Annotated[int, Alias("--tensor-parallel-size")] = Field(
-        1, ge=1, le=1024, description="Simulated GPUs that share one copy of the model (tensor parallel)."
+        1, ge=1, le=1024, description="Simulated GPUs that share each attention layer (tensor parallel)."
     )
+    dp: Annotated[int, Alias("--data-parallel-size")] = Field(
+        1, ge=1, le=1024, description="Ranks of data-parallel attention in a replica, which has tp × dp GPUs."
+    )
+    ep: int = Field(1, ge=1, le=1024, description="A replica's GPUs among which whole experts are divided.")
     quantization: Literal["auto", "none", "fp8", "int8", "fp4", "mxfp4", "int4"] = Field(
         "auto", description="The simulated weights' format; auto is the checkpoint's."
     )
@@ -168,13 +195,37 @@ class FleetConfig(_Config):
     )
 
 
-class EngineOptions(FleetConfig, DeploymentConfig, SchedulerConfig, ModelConfig):
+class PrefillConfig(_Config):
+    """A pool of simulated replicas that only prefill. The other options then describe the decode pool."""
+
+    prefill_replicas: int = Field(0, ge=0, le=1024, description="Replicas in a separate prefill pool.")
+    prefill_gpu: str | None = Field(None, min_length=1, description="Its GPU or profile. Default: the decode pool's.")
+    prefill_tp: int | None = Field(None, ge=1, le=1024, description="Its --tp.")
+    prefill_dp: int | None = Field(None, ge=1, le=1024, description="Its --dp.")
+    prefill_ep: int | None = Field(
+        None, ge=1, le=1024, description="Its --ep. Give none of the three for the decode pool's layout."
+    )
+    prefill_token_budget: int | None = Field(
+        None, ge=1, le=1 << 20, description="Its --token-budget. Default: the runtime's."
+    )
+    prefill_max_seqs: int | None = Field(None, ge=1, le=1 << 14, description="Its --max-seqs. Default: the runtime's.")
+
+
+class EngineOptions(PrefillConfig, FleetConfig, DeploymentConfig, SchedulerConfig, ModelConfig):
     """Each field is a command-line flag and a key under `engine:` in a workload file. Times are in seconds."""
 
     @property
     def may_overlap(self) -> bool:
-        """Drafts are made from a request's latest token, so speculation cannot plan a step ahead."""
-        return not self.eager and not self.speculate
+        """A lookup drafts from a request's latest token, so it cannot plan a step ahead."""
+        return not self.eager and self.speculate == self.assumed_drafts
+
+    def of_prefill_pool(self) -> "EngineOptions":
+        """The options of that pool, as if it stood alone."""
+        own = {name.removeprefix("prefill_"): getattr(self, name) for name in PREFILL_OPTIONS if name != "prefill_gpu"}
+        own = {name: value for name, value in own.items() if value}
+        not_shared = {"token_budget", "max_seqs", "kv_tokens", *PREFILL_OPTIONS}
+        not_shared |= set(LAYOUT_OPTIONS) if own.keys() & LAYOUT_OPTIONS else set()
+        return EngineOptions.model_validate(self.model_dump(exclude_unset=True, exclude=not_shared) | own)
 
     def changed(self, names: Iterable[str]) -> list[str]:
         """Those of the named options that differ from their defaults."""
@@ -186,6 +237,7 @@ def options_with(trait: Trait) -> tuple[str, ...]:
 
 
 DEPLOYMENT_OPTIONS, FLEET_OPTIONS = tuple(DeploymentConfig.model_fields), tuple(FleetConfig.model_fields)
+PREFILL_OPTIONS, LAYOUT_OPTIONS = tuple(PrefillConfig.model_fields), ("tp", "dp", "ep")
 PRICED_OPTIONS = (*options_with(Trait.PRICED), *DEPLOYMENT_OPTIONS)
 STORED_OPTIONS = (*options_with(Trait.STORED), *DEPLOYMENT_OPTIONS)
 TIME_OPTIONS = options_with(Trait.TIME)

@@ -9,7 +9,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Output, Plan, Step
 from cbench.engine.core.policies import SchedulingPolicy
-from cbench.engine.core.request import Command, Submit
+from cbench.engine.core.request import Command
 from cbench.engine.core.scheduler import Scheduler
 
 Handle = TypeVar("Handle")
@@ -53,11 +53,8 @@ class EngineCore(Generic[Handle]):
         """
         scheduler, executor, port, in_flight = self.scheduler, self.executor, self.port, self.in_flight
         now = port.now()
-        for command in commands:
-            if isinstance(command, Submit):
-                scheduler.submit(command)
-            else:
-                scheduler.cancel(command, now)
+        if commands:
+            scheduler.apply(commands, now)
         plan = scheduler.schedule(now)
         if scheduler.outputs:  # rejections and cancellations need not wait for the step
             port.send(scheduler.take_outputs(), None)

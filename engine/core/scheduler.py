@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right, insort
 from collections import Counter
+from collections.abc import Iterable
 from itertools import accumulate, count, takewhile
 from operator import itemgetter
 
@@ -15,7 +16,7 @@ from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Blocker, Finished, Output, Plan, ScheduledRequest, Step, TokenOutput
 from cbench.engine.core.policies import OVERDUE, POLICIES, RequestView, SchedulingPolicy, WaitingQueue
 from cbench.engine.core.prefix_tree import Match
-from cbench.engine.core.request import NO_SLOT, Cancel, Reason, Request, Submit, rejection
+from cbench.engine.core.request import NO_SLOT, Cancel, Command, Reason, Request, Submit, rejection
 
 _PAST_DEADLINE = "the request could no longer meet its deadline"
 _LAST = (math.inf, math.inf)  # after any rank
@@ -28,7 +29,7 @@ class Scheduler:
     A plan may be made while the one before it is in flight, but no further ahead.
 
     A baseline overrides `allocate`, `schedule_tokens`, `schedule_waiting`, `tokens_to_reserve`, `release` or
-    `next_wakeup`, and builds on the other public methods.
+    `next_wakeup`, and builds on the other public methods. So do the two pools of disaggregated serving.
     """
 
     def __init__(self, options: EngineOptions, limits: Limits, policy: SchedulingPolicy | None = None) -> None:
@@ -40,19 +41,28 @@ class Scheduler:
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue(self.policy, options.max_wait)
         self.running: list[Request] = []  # in the order of service, if the policy's is fixed
-        self.group = DecodeGroup(self.cache.device)
+        self.group = DecodeGroup(self.cache.device, options.tokens_per_step)
         self.ungrouped: list[Request] = []  # the other running requests, which a plan lists one by one
         self.free_slots = list(reversed(range(limits.max_seqs)))
         self.plan = Plan()  # the plan being made
         self.outputs: list[Output] = []
         self.last_step_end = -math.inf
+        self.next_load_end = math.inf  # when a transfer of KV blocks will let another request run
         self.repeatable: Step | None = None  # the last step, if it had only the group and nothing has changed since
         # With overlap, a request can leave the group while its last step is in flight, and still finish with that step.
         self._group_takes_last_steps = limits.depth > 1 and self.policy.has_fixed_order
-        self._prefills_first, self._speculates = options.prefill == "first", bool(options.speculate)
+        self._prefills_first, self.assumed_drafts = options.prefill == "first", options.assumed_drafts
+        self._looks_up_drafts = options.speculate > options.assumed_drafts
         self._arrival_order = count()
         self._arrivals: list[Request] = []  # since the last plan, if the queue has a limit
-        self._preempted: set[Request] = set()  # by the plan being made
+        self.preempted: set[Request] = set()  # by the plan being made
+
+    def apply(self, commands: Iterable[Command], now: float) -> None:
+        for command in commands:
+            if isinstance(command, Submit):
+                self.submit(command)
+            else:
+                self.cancel(command, now)
 
     def submit(self, submit: Submit) -> None:
         view = RequestView(
@@ -76,7 +86,7 @@ class Scheduler:
     def cancel(self, cancel: Cancel, now: float) -> None:
         if request := self.requests.get(cancel.id):
             request.cancelled_at = cancel.time
-            self._finish(request, now, "cancelled")
+            self.finish(request, now, "cancelled")
 
     def ungroup(self, request: Request) -> None:
         """Bring a running request up to date, to treat it by itself."""
@@ -91,8 +101,8 @@ class Scheduler:
         group = self.group
         while group.next_exit <= group.num_steps:
             self.ungroup(group.next_to_leave)
-        if self._preempted:
-            self._preempted.clear()
+        if self.preempted:
+            self.preempted.clear()
         if self.policy.drops_late_requests:
             self._drop_past_deadline(now)
         if len(self.ungrouped) > 1:
@@ -105,14 +115,15 @@ class Scheduler:
         if not (plan.scheduled or plan.has_group):
             return None
         self.plan = Plan()
-        self.repeatable = None if plan.scheduled or self._preempted or self.outputs else step
+        self.repeatable = None if plan.scheduled or self.preempted or self.outputs else step
         samples, context_tokens = (len(group.members), group.num_computed_tokens) if plan.has_group else (0, 0)
         for scheduled in plan.scheduled:
             samples += scheduled.samples
             context_tokens += scheduled.start + scheduled.count
-            if scheduled.count > 1:
+            if scheduled.count > 1 and scheduled.tokens:
                 step.attention_pairs += scheduled.count * (2 * scheduled.start + scheduled.count + 1) // 2
-        step.samples, step.context_tokens = samples, context_tokens
+        step.samples += samples
+        step.context_tokens = context_tokens
         self.record_state(step, now)
         if self.cache.trim_windows(plan):
             self.repeatable = None
@@ -144,7 +155,7 @@ class Scheduler:
             if request is None:  # padding, or it finished while this step was in flight
                 continue
             computed = scheduled.start + scheduled.count
-            if samples > 1:
+            if samples > 1 and self._looks_up_drafts:
                 tokens = prompt_lookup.accept(scheduled.tokens[1:], tokens, request.stop_ids)
                 request.num_computed_tokens = computed = scheduled.start + len(tokens)
                 step.accepted_tokens += len(tokens) - 1
@@ -161,7 +172,7 @@ class Scheduler:
         if len(finished) > 1 and self._group_takes_last_steps:  # those that left the group were listed last
             finished.sort(key=itemgetter(0))
         for _, request, reason in finished:
-            self._finish(request, now, reason)
+            self.finish(request, now, reason)
         return step
 
     def take_outputs(self) -> list[Output]:
@@ -188,15 +199,17 @@ class Scheduler:
     def allocate(self, now: float) -> None:
         # Admission allocates blocks for all of a request's known tokens, so only decodes need more.
         group, pool = self.group, self.cache.device
-        growing = () if group.has_blocks else group.growing[0]
-        needy = []
+        growth, needy = 0 if group.has_blocks else group.next_growth(), []
         for request in self.ungrouped:
-            if request.num_allocated_tokens <= request.num_computed_tokens < request.max_total_tokens - 1:
-                needy.append(request)  # the last output token is never fed back, so it needs no block
-        if needy or (growing and not pool.reserve(group.growth[0])):
-            self._allocate_in_order([*needy, *growing], now)
+            computed, allocated = request.num_computed_tokens, request.num_allocated_tokens
+            # The last output token is never fed back, so it needs no block.
+            is_short = allocated < computed + group.gain and allocated < request.max_total_tokens - 1
+            if is_short and computed >= request.num_prefill_tokens:
+                needy.append(request)
+        if needy or (growth and not pool.reserve(growth)):
+            self._allocate_in_order(needy + group.next_growing() if growth else needy, now)
         group.has_blocks = True
-        if self.policy.preemptive and not self._preempted:
+        if self.policy.preemptive and not self.preempted:
             self._preempt_for_priority(now)
 
     def _allocate_in_order(self, needy: list[Request], now: float) -> None:
@@ -212,7 +225,7 @@ class Scheduler:
             pool.reserve(sum([request.block_pages for request in served if request in members]))
             for request in served:
                 if request not in members:
-                    self.cache.allocate_slots(request, request.num_computed_tokens + 1, self.plan)
+                    self.cache.allocate_slots(request, request.num_allocated_tokens + 1, self.plan)
             if not needy:
                 return
             victim = self._last_preemptable_from(needy[0])
@@ -266,14 +279,14 @@ class Scheduler:
         return self.options.max_preemptions is not None and request.stats.preemptions >= self.options.max_preemptions
 
     def _preempt(self, request: Request, now: float) -> None:
-        self._stop_running(request)
+        self.stop_running(request)
         on_full, limits, tokens = self.options.on_full, self.limits, request.num_computed_tokens
         swap = on_full == "swap" or (on_full == "auto" and limits.costs.favour_swap(tokens, limits.held_tokens(tokens)))
         self.cache.preempt(request, self.plan, swap=swap)
-        self._free_slot(request)
+        self.free_slot(request)
         request.record_preemption(now)
         self.waiting.push(request, now)
-        self._preempted.add(request)
+        self.preempted.add(request)
         self.plan.step.preemptions += 1
 
     # Scheduling tokens
@@ -285,29 +298,38 @@ class Scheduler:
             decodes = [] if self.plan.scheduled else self.schedule_decodes()
         else:
             decodes = self.schedule_decodes()
-            self._schedule_prefills(budget - step.decode_tokens, now)
-        if self._speculates:
+            self._schedule_prefills(budget - step.decode_tokens - step.draft_tokens, now)
+        if self._looks_up_drafts:
             self._schedule_drafts(decodes, budget - step.decode_tokens - step.prefill_tokens)
 
     def schedule_decodes(self) -> list[Request]:
-        """Returns those outside the group. max_seqs <= token_budget, so all decodes fit."""
+        """Returns those outside the group. max_seqs is limited by the token budget, so all decodes fit."""
         plan, group, decodes = self.plan, self.group, []
+        gain, drafts = group.gain, self.assumed_drafts
         for request in self.ungrouped[:]:
-            start = request.num_computed_tokens
-            if not request.num_prefill_tokens <= start < request.num_allocated_tokens:
+            start, allocated = request.num_computed_tokens, request.num_allocated_tokens
+            if not request.num_prefill_tokens <= start < allocated:
                 continue
-            if start < request.watched_from and start < request.regular_until:
+            end = start + gain
+            if end <= request.watched_from and end <= request.regular_until and end <= allocated:
                 self.ungrouped.remove(request)
                 group.join(request)
-            else:
-                request.num_computed_tokens = start + 1
-                plan.scheduled.append(ScheduledRequest(request.id, request.slot, start, 1, request.tokens[start:], 1))
-                decodes.append(request)
-        if group.members:
+                continue
+            request.num_computed_tokens = end = end if end < allocated else allocated
+            tokens = () if drafts else request.tokens[start:]
+            plan.scheduled.append(ScheduledRequest(request.id, request.slot, start, end - start, tokens, end - start))
+            decodes.append(request)
+        step = plan.step
+        step.decode_tokens = step.sequences = size = len(decodes) + len(group.members)
+        if drafts:  # every draft is verified, and a plan lists only those that will be accepted
+            listed = sum(scheduled.count - 1 for scheduled in plan.scheduled)
+            step.draft_tokens, step.accepted_tokens = drafts * size, listed + (gain - 1) * len(group.members)
+            step.samples = step.draft_tokens - listed
+        if group.members or (drafts and decodes):
             group.advance(1, plan)
         if not self.policy.has_fixed_order:
-            self.policy.on_scheduled(Counter(group.tenants) + Counter([request.tenant for request in decodes]))
-        plan.step.decode_tokens = plan.step.sequences = len(decodes) + len(group.members)
+            tenants = Counter(group.tenants) + Counter([request.tenant for request in decodes])
+            self.policy.on_scheduled(tenants, 1 + drafts)
         return decodes
 
     def _schedule_prefills(self, budget: int, now: float) -> None:
@@ -363,7 +385,7 @@ class Scheduler:
 
     def schedule_waiting(self, budget: int, now: float) -> Blocker:
         """Admit waiting requests in order until one cannot start, and return what stopped it."""
-        if self._preempted:  # the blocks just freed are for the running requests
+        if self.preempted:  # the blocks just freed are for the running requests
             return "kv" if self.free_slots else "slot"
         while self.waiting.since and (request := self.next_waiting(now)) is not None:
             if not self.free_slots:
@@ -373,7 +395,7 @@ class Scheduler:
             if self.cache.num_missing_pages(request, hits, reserved) > 0:
                 if self.options.on_full != "reject" or request.has_started:
                     return "kv"
-                self._finish(request, now, "cache_full", "the KV cache is full")
+                self.finish(request, now, "cache_full", "the KV cache is full")
                 continue
             num_tokens = self._chunk_size(len(request.tokens) - self.cache.resume_position(request, hits), budget)
             if not num_tokens:
@@ -387,9 +409,9 @@ class Scheduler:
         """The head of the queue, after dropping requests that are past their deadline."""
         request = self.waiting.peek(now)
         while request and self.policy.drops_late_requests and self.policy.past_deadline((request,), now):
-            self._finish(request, now, "deadline", _PAST_DEADLINE)
+            self.finish(request, now, "deadline", _PAST_DEADLINE)
             request = self.waiting.peek(now)
-        return None if request in self._preempted else request
+        return None if request in self.preempted else request
 
     def tokens_to_reserve(self, request: Request) -> int:
         return request.max_total_tokens - 1 if self.options.on_full in ("wait", "reject") else len(request.tokens)
@@ -401,8 +423,7 @@ class Scheduler:
 
     def admit(self, request: Request, hits: Match, num_tokens: int) -> None:
         self.waiting.remove(request)
-        insort(self.running, request, key=self.policy.sort_key)
-        self.ungrouped.append(request)
+        self.start_running(request)
         request.slot = self.free_slots.pop()
         request.num_prefill_tokens = len(request.tokens)
         self.plan.new_requests.append((request.slot, request.sampling))
@@ -413,7 +434,7 @@ class Scheduler:
         limit = self.options.max_queue or 0
         for request in reversed(self._arrivals):
             if len(self.waiting) > limit and request in self.waiting.since:
-                self._finish(request, now, "queue_full", f"the queue is full: --max-queue is {limit}")
+                self.finish(request, now, "queue_full", f"the queue is full: --max-queue is {limit}")
         self._arrivals.clear()
 
     # Finishing
@@ -422,15 +443,15 @@ class Scheduler:
         # A step in flight began when the last one ended, and its token is still counted as to come.
         began = min(now, self.last_step_end) if self.limits.depth > 1 else now
         for request in self.policy.past_deadline(self.ungrouped, began):
-            self._finish(request, now, "deadline", _PAST_DEADLINE)
+            self.finish(request, now, "deadline", _PAST_DEADLINE)
 
-    def _finish(self, request: Request, now: float, reason: Reason, detail: str = "") -> None:
+    def finish(self, request: Request, now: float, reason: Reason, detail: str = "") -> None:
         del self.requests[request.id]
         self.repeatable = None
         if request.slot == NO_SLOT:
             self.waiting.remove(request)
         else:
-            self._stop_running(request)
+            self.stop_running(request)
         self.policy.on_finish(request)
         request.end_wait(now)
         self.release(request, now, reason, detail)
@@ -438,17 +459,21 @@ class Scheduler:
     def release(self, request: Request, now: float, reason: Reason, detail: str) -> None:
         """Free what a finished request holds, and emit its final output."""
         self.cache.free(request, self.plan)
-        self._free_slot(request)
+        self.free_slot(request)
         if request.cancelled_at is not None:
             request.stats.cancel_to_release_s = now - request.cancelled_at
         self.outputs.append(Finished(request.id, reason, detail, request.stats))
 
-    def _stop_running(self, request: Request) -> None:
+    def start_running(self, request: Request) -> None:
+        insort(self.running, request, key=self.policy.sort_key)
+        self.ungrouped.append(request)
+
+    def stop_running(self, request: Request) -> None:
         self.ungroup(request)
         self.ungrouped.remove(request)
         self.running.remove(request)
 
-    def _free_slot(self, request: Request) -> None:
+    def free_slot(self, request: Request) -> None:
         if request.slot != NO_SLOT:
             self.free_slots.append(request.slot)
             request.slot = NO_SLOT

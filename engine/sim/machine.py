@@ -1,12 +1,13 @@
 """From `--simulate` and the engine's options to a cost profile and the limits that the scheduler works within."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, EngineOptions
+from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, PREFILL_OPTIONS, EngineOptions
 from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.footprint import token_bytes
@@ -18,7 +19,7 @@ from cbench.engine.sim.cost.error_bands import find_band, held_out_errors
 from cbench.engine.sim.cost.profile import Profile, Source
 from cbench.engine.sim.cost.roofline import estimate_profile
 from cbench.engine.sim.files import read_simulated
-from cbench.engine.sim.model.deployment import Deployment
+from cbench.engine.sim.model.deployment import Deployment, Pool
 from cbench.engine.sim.model.formats import WEIGHT_BYTES
 from cbench.engine.sim.model.hardware import GPU, GPUS
 from cbench.engine.sim.model.hf_config import find_architecture
@@ -39,6 +40,15 @@ class Machine:
     refusals: tuple[str, ...] = ()  # why the real server would not start, a line for each reason
     doubts: tuple[str, ...] = ()  # why it might not
     server: Server | None = None  # on a GPU. A cost profile says nothing of the server's memory
+    prefill: "Machine | None" = None  # the prefill pool. This one is then the decode pool
+
+    @property
+    def pools(self) -> list["Machine"]:
+        return [self.prefill, self] if self.prefill else [self]
+
+    @property
+    def gpus(self) -> int:
+        return sum(pool.layout.gpus for pool in self.pools)
 
     @property
     def layout(self) -> Layout:
@@ -49,6 +59,12 @@ class Machine:
         runtime = {"dtype": source.dtype, "overlap": self.limits.depth > 1, "profile": self.profile.model_dump()}
         description = describe_engine(self.options, self.limits, VOCAB, runtime | policy_digest(self.options))
         description.options["model"] = source.model
+        description.kv_bytes *= self.layout.dp
+        if self.prefill:
+            own = self.prefill.describe().options
+            description.options |= {
+                name: own.get(name.removeprefix("prefill_"), self.options.prefill_gpu) for name in PREFILL_OPTIONS
+            }
         if self.server:  # with any pool that the scheduler does not share out
             description.kv_bytes = self.server.memory.cache_bytes * self.layout.replica_gpus
         return description
@@ -64,15 +80,43 @@ def find_simulated(name: str, given_as: str = "--simulate") -> GPU | Profile:
 
 
 def find_machine(name: str, options: EngineOptions) -> Machine:
-    found = find_simulated(name)
-    if isinstance(found, GPU):
-        return gpu_machine(found, options, fitted_constants())
-    return profile_machine(found, options, name)
+    def pool_machine(name: str, given_as: str, options: EngineOptions, pool: Pool) -> Machine:
+        found = find_simulated(name, given_as)
+        if isinstance(found, GPU):
+            return gpu_machine(found, options, fitted_constants(), pool=pool)
+        return profile_machine(found, options, name)
+
+    if not options.prefill_replicas:
+        return pool_machine(name, "--simulate", options, "")
+    decode = pool_machine(name, "--simulate", options, "decode")
+    try:
+        prefill = pool_machine(options.prefill_gpu or name, "--prefill-gpu", options.of_prefill_pool(), "prefill")
+    except OptionError as error:
+        raise type(error)(f"the prefill pool: {as_prefill_flags(str(error))}") from error
+    return disaggregated(prefill, decode)
 
 
-def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants, version: str | None = None) -> Machine:
-    """`version` is that of the runtime, for a measurement that was made with an older one."""
-    server = describe_server(find_deployment(gpu, options, version), options)
+def as_prefill_flags(text: str) -> str:
+    """What is said of the prefill pool, with the names of its own options."""
+    names = "|".join(flag(name.removeprefix("prefill_"))[2:] for name in PREFILL_OPTIONS)
+    return re.sub(rf"--({names})(?![\w-])", r"--prefill-\1", text)
+
+
+def disaggregated(prefill: Machine, decode: Machine) -> Machine:
+    """A prefill pool does not plan a step ahead, which would only hold its slots for longer."""
+    if decode.options.batching != "continuous":
+        raise OptionError(f"--prefill-replicas needs continuous batching, not --batching {decode.options.batching}")
+    for pool in (prefill, decode):
+        if pool.profile.transfer_gb_ms and not pool.profile.source.kv_token_bytes:
+            raise OptionError("the profile has transfer_gb_ms, so it needs source.kv_token_bytes or --model")
+    return replace(decode, prefill=replace(prefill, limits=replace(prefill.limits, depth=1)))
+
+
+def gpu_machine(
+    gpu: GPU, options: EngineOptions, constants: Constants, version: str | None = None, pool: Pool = ""
+) -> Machine:
+    """One pool. `version` is that of the runtime, for a measurement that was made with an older one."""
+    server = describe_server(replace(find_deployment(gpu, options, version), pool=pool), options)
     deployment, specs = server.deployment, server.pools.specs
     resolved = {
         "token_budget": deployment.token_budget,
@@ -91,7 +135,7 @@ def gpu_machine(gpu: GPU, options: EngineOptions, constants: Constants, version:
         max_context=server.max_context,
         kv_tokens=server.kv_tokens,
         error_band=find_band(deployment, held_out_errors().groups, _unmeasured_options(options)),
-        kv_token_bytes=round(token_bytes(specs) * deployment.layout.replica_gpus),
+        kv_token_bytes=round(token_bytes(specs) * deployment.tp),
         cache=specs,
     )
     if options.eager:  # without graphs and overlap, the host launches every kernel of every step
@@ -129,6 +173,8 @@ def find_deployment(gpu: GPU, options: EngineOptions, version: str | None = None
         *with_defaults(options, defaults).step_limits(gpu=True),
         model.quantization,
         version,
+        options.drafter,
+        options.assumed_drafts,
     )
 
 
@@ -136,7 +182,8 @@ def profile_machine(profile: Profile, options: EngineOptions, name: str) -> Mach
     """A profile's terms are fixed, so the options that would change them must agree with it."""
     source = profile.source
     for option in options.changed(DEPLOYMENT_OPTIONS):
-        if getattr(options, option) != source.options.get(option):
+        # A profile that names no --dp prices the step of one rank, of any number.
+        if getattr(options, option) != source.options.get(option, options.dp if option == "dp" else None):
             raise OptionError(
                 f"{flag(option)} cannot change the costs in the profile {name}; "
                 "leave it out, or simulate a GPU, such as --simulate h100"
@@ -163,7 +210,12 @@ def with_defaults(options: EngineOptions, defaults: Mapping[str, bool | int | fl
 
 
 def _machine(profile: Profile, options: EngineOptions) -> Machine:
-    source = profile.source
+    if options.speculate and (options.accepted_length or 0) > options.speculate + 1:
+        raise OptionError(
+            f"--accepted-length {options.accepted_length:g} is more than the {options.speculate + 1} tokens "
+            f"that a step can give with --speculate {options.speculate}"
+        )
+    source, profile = profile.source, profile.model_copy(update={"ranks": options.dp})
     token_budget, max_seqs = options.step_limits(gpu=source.gpu)
     kv_blocks = (options.kv_tokens or source.kv_tokens or _AMPLE_TOKENS) // BLOCK_SIZE
     swap_tokens = min(4 * kv_blocks * BLOCK_SIZE, _AMPLE_TOKENS) if options.swap_tokens is None else options.swap_tokens

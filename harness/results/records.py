@@ -17,7 +17,7 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 UNREACHABLE, BROKEN, CLIENT_FAULT = "unreachable", "connection_broken", "client_fault"
 
 
-class ServerStats(Struct, gc=False):
+class ServerStats(Struct, gc=False, omit_defaults=True):
     """Per-request statistics that the bundled or simulated engine reports."""
 
     queue_s: float | None = None
@@ -30,6 +30,13 @@ class ServerStats(Struct, gc=False):
     # Seconds after its arrival at the engine, one for each preemption. A request that never resumed has fewer resumes.
     preempted_at_s: tuple[float, ...] = ()
     resumed_at_s: tuple[float, ...] = ()
+    rank: int | None = None  # of a replica that has data-parallel ranks
+    # With a prefill pool. `queue_s` and `cached_tokens` are then that pool's, and `replica` is in the decode pool.
+    prefill_replica: int | None = None
+    prefill_rank: int | None = None
+    prefilled_s: float | None = None  # after its arrival
+    decode_queue_s: float | None = None  # from then until its first token, but for the transfer
+    transfer_s: float | None = None
 
 
 class Record(Struct, array_like=True, gc=False):

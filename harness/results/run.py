@@ -61,6 +61,7 @@ _KINDS = {"class": str} | _RECORD_COLUMNS | _SERVER_COLUMNS
 _DTYPES = {str: object, list: object, _COUNT: float}
 _ADDED_AFTER_0_1: dict[str, Any] = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0}
 _ADDED_AFTER_0_1 |= dict.fromkeys(("preempted_at_s", "resumed_at_s", "session", "session_turns"))
+_ADDED_AFTER_0_1 |= dict.fromkeys(ServerStats.__struct_fields__[ServerStats.__struct_fields__.index("rank") :])
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
 _RECORDS_PER_TABLE = 2000  # bounds the memory that reading takes
@@ -268,7 +269,8 @@ def _step_log(parts: list[Columns]) -> Columns:
     names = mode(part.names for part in parts)  # a damaged journal may garble a name
     steps = concatenate([part for part in parts if part.names == names])
     if "replica" in steps:  # a simulated replica may hand in its steps late
-        steps = steps.take(np.lexsort([steps["replica"], steps["start_s"]]))
+        places = [steps[name] for name in ("rank", "replica") if name in steps]
+        steps = steps.take(np.lexsort([*places, steps["start_s"]]))
     if len(steps) and steps["start_s"][0] < 0:  # leave out the warm-up
         steps = steps.take(steps["start_s"] + steps["duration_s"] > 0)
     return steps

@@ -44,7 +44,7 @@ class Simulated:
         source, config = self._machine.profile.source, engine_config(self._machine.describe())
         config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
         config.error_band = source.error_band
-        config.gpus = self._machine.layout.gpus if source.gpu else None
+        config.gpus = self._machine.gpus if source.gpu else None
         config.gpu_memory = self._machine.server.memory if self._machine.server else None
         return config
 
@@ -86,7 +86,8 @@ def simulate(
     logs_steps: bool = True,
 ) -> None:
     """`bulk` lets requests advance together, and over many plain decode steps at a time. It changes no result."""
-    clock, log = VirtualClock(schedule.start_s), StepLog(with_replicas=machine.layout.replicas > 1, is_kept=logs_steps)
+    clock = VirtualClock(schedule.start_s)
+    log = StepLog(has_drafts=bool(machine.options.assumed_drafts), is_kept=logs_steps)
     client = VirtualClient(schedule, machine, clock, log, on_batch, bulk=bulk)
     run_fleet(machine, clock, client, log, stop.is_set)
     client.close()

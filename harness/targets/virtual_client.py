@@ -6,16 +6,18 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
 from cbench.engine.core.outputs import Finished, Output, TokenOutput
 from cbench.engine.core.prefix_tree import Ids
 from cbench.engine.core.request import Cancel, Submit
+from cbench.engine.sim.fleet.events import Handover, Place
 from cbench.engine.sim.fleet.executor import Times, VirtualClock
-from cbench.engine.sim.fleet.step_log import VARYING, StepColumns, StepLog
+from cbench.engine.sim.fleet.step_log import StepColumns, StepLog
 from cbench.engine.sim.machine import VOCAB, Machine
 from cbench.harness.arrow import to_arrow, to_arrow_runs
 from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
@@ -39,6 +41,7 @@ class _InFlight:
         self.cancel_s = self.cancel_after_tokens = math.inf
         self.step_ends = array("d")
         self.counts = array("i")  # tokens in each output, if that can be more than one
+        self.route: dict[str, Any] = {}  # its rank and its way through a prefill pool, for its record
         self.is_plain = True  # its tokens need only to be timed
 
     @property
@@ -63,9 +66,10 @@ class VirtualClient:
         bulk: bool,
     ) -> None:
         self._clock, self._steps, self._on_batch = clock, steps, on_batch
-        self._profile, self._speculates = machine.profile, bool(machine.options.speculate)
-        self._counts_tokens = self._speculates or machine.options.batching == "padded"  # an output may have several
-        self._watches_tokens = self._counts_tokens or not bulk
+        options, is_padded = machine.options, machine.options.batching == "padded"
+        self._profile, self._looks_up_drafts = machine.profile, options.speculate > options.assumed_drafts
+        self._counts_tokens = bool(options.speculate) or is_padded  # an output may have several
+        self._watches_tokens = self._looks_up_drafts or is_padded or not bulk
         self._dispatcher = Dispatcher(schedule)
         self._cancels: list[tuple[float, int]] = []  # a heap of (time, request id)
         self._in_flight: dict[int, _InFlight] = {}
@@ -93,11 +97,16 @@ class VirtualClient:
     def pop_arrivals(self, now: float) -> list[Submit]:
         return list(map(self._submit, self._dispatcher.pop_due(now)))
 
-    def routed(self, request_id: int, replica: int) -> None:
-        self._in_flight[request_id].record.replica = replica
+    def routed(self, request_id: int, place: Place) -> None:
+        flight = self._in_flight[request_id]
+        flight.record.replica, flight.route["rank"] = place
 
-    def replica_of(self, request_id: int) -> int:
-        return self._in_flight[request_id].record.replica
+    def place_of(self, request_id: int) -> Place:
+        flight = self._in_flight[request_id]
+        return flight.record.replica, flight.route.get("rank")
+
+    def handed_over(self, request_id: int, handover: Handover) -> None:
+        self._in_flight[request_id].route |= asdict(handover)
 
     def receive(self, outputs: list[Output], now: float) -> None:
         in_flight = self._in_flight
@@ -111,11 +120,13 @@ class VirtualClient:
         if len(self._records) >= _RECORDS_PER_BATCH or self._steps.num_steps >= _STEPS_PER_BATCH:
             self._flush()
 
-    def receive_unwatched(self, request_id: int, times: Times) -> None:
+    def receive_unwatched(self, request_id: int, times: Times, counts: list[int]) -> None:
         flight = self._in_flight[request_id]
         if not flight.is_plain:
             times = times[: bisect_right(times, flight.cancel_s, key=flight.delay_s.__add__)]
         flight.step_ends += times
+        if self._counts_tokens:
+            flight.counts.fromlist(counts[: len(times)] or [1] * len(times))
 
     def close(self) -> None:
         now = self._clock.now
@@ -135,7 +146,9 @@ class VirtualClient:
         request.history = None  # or a session would keep all its turns
         prompt = earlier.history() if earlier else array("i")
         record = record_for(request, len(prompt))
-        is_private = request.turns == 1 and stream.prefix_groups is None and not (stream.blocks or self._speculates)
+        is_private = (
+            request.turns == 1 and stream.prefix_groups is None and not (stream.blocks or self._looks_up_drafts)
+        )
         if is_private:  # nothing reads its tokens, except to tell it from other requests
             prompt = array("i", [-request_id]) * max(request.prompt_tokens, 1)
         else:
@@ -173,7 +186,7 @@ class VirtualClient:
     def _finish(self, finished: Finished, now: float) -> None:
         flight = self._in_flight.pop(finished.id)
         record, time = flight.record, now + flight.delay_s
-        record.server_stats = ServerStats(*astuple(finished.stats))
+        record.server_stats = ServerStats(*astuple(finished.stats), **flight.route)
         if record.ended_s is None and time > flight.cancel_s:  # its client left during the last step
             self._end(flight, "cancelled", flight.cancel_s)
         elif record.ended_s is None:
@@ -210,9 +223,9 @@ class VirtualClient:
 def _as_arrow_stream(steps: StepColumns | None) -> bytes:
     if steps is None:
         return b""
-    run_ends, columns = steps
+    run_ends, columns, varying = steps
     arrays = [
-        to_arrow(values) if name in VARYING else to_arrow_runs(run_ends, values) for name, values in columns.items()
+        to_arrow(values) if name in varying else to_arrow_runs(run_ends, values) for name, values in columns.items()
     ]
     table, sink = pa.RecordBatch.from_arrays(arrays, list(columns)), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as stream:

@@ -175,7 +175,7 @@ def check_blocks(scheduler):
 
 def check_plan(scheduler, plan):
     cached = {block for node in nodes_of(scheduler.cache.tree) for block in node.blocks}
-    assert not {scheduled.request_id for scheduled in plan.scheduled} & {request.id for request in scheduler._preempted}
+    assert not {scheduled.request_id for scheduled in plan.scheduled} & {request.id for request in scheduler.preempted}
     for scheduled in plan.scheduled:
         if request := scheduler.requests.get(scheduled.request_id):
             assert len(request.blocks) * BLOCK_SIZE >= min(len(request.tokens), request.num_prefill_tokens)

@@ -73,6 +73,21 @@ def random_case(rng):
     return workload, options, profile
 
 
+def random_deployment(rng):
+    """Such a case with data-parallel ranks, a prefill pool, speculation, or several of them."""
+    workload, options, profile = random_case(rng)
+    drafts = rng.randint(1, 4)
+    options |= sometimes(rng, 0.5, dp=rng.choice([2, 3])) | sometimes(rng, 0.3, replicas=2)
+    options |= sometimes(rng, 0.5, speculate=drafts, drafter="mtp", accepted_length=rng.uniform(1, drafts + 1))
+    options |= sometimes(
+        rng, 0.5, prefill_replicas=rng.randint(1, 2), prefill_dp=rng.randint(1, 2), batching="continuous"
+    )
+    options["router"] = rng.choice(["round-robin", "least-loaded", "prefix"])
+    profile["source"] = {"kv_token_bytes": 16, "kv_tokens": 512} | profile.get("source", {})
+    profile |= sometimes(rng, 0.6, transfer_ms=rng.choice([0, 3.3]), transfer_gb_ms=rng.choice([1e6, 3e7]))
+    return workload, options, profile | sometimes(rng, 0.5, replica_tokens_ms=[[8, 0.7]], draft_pass_ms=0.37)
+
+
 def run_in_memory(workload, options, profile_path, **how):
     """The records, and the step log by column."""
     batches: list[RecordBatch] = []

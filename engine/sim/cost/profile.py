@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Annotated, Literal, Self
@@ -66,6 +67,10 @@ class Profile(_Strict):
     step_ms: Ms
     tokens_ms: Curve = []
     samples_ms: Curve = []
+    replica_tokens_ms: Curve = []  # over the tokens of all data-parallel ranks
+    ranks: int = Field(1, ge=1)  # --dp sets it
+    drafts_ms: Curve = []  # over a step's draft tokens
+    draft_pass_ms: Ms = 0
     sequence_ms: Ms = 0
     context_token_ms: Ms = 0
     attention_pair_ms: Ms = 0
@@ -76,6 +81,8 @@ class Profile(_Strict):
     launch_ms: Ms = 0  # outside a CUDA graph, a step takes at least as long as launching its kernels
     graph_tokens: int = Field(0, ge=0)  # the largest step with prompt tokens that is still a graph
     swap_gb_ms: Ms = 0
+    transfer_ms: Ms = 0  # to move a prompt's KV cache from the prefill pool to the decode pool
+    transfer_gb_ms: Ms = 0  # over one rank's link, which moves one prompt at a time
     host_ms: Ms = 0
     host_sequence_ms: Ms = 0
     request_ms: Ms = 0  # the way through HTTP, there and back
@@ -86,7 +93,7 @@ class Profile(_Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for curve in (self.tokens_ms, self.samples_ms):
+        for curve in (getattr(self, term.key) for term in TERMS if term.is_curve):
             if curve != sorted(dict(curve).items()) or [ms for _, ms in curve] != sorted(ms for _, ms in curve):
                 raise ValueError("a curve is a list of [count, ms] in which the counts rise and the times never fall")
         if self.step_ms + interpolate(self.tokens_ms, 1) < 1e-3:
@@ -100,7 +107,7 @@ class Profile(_Strict):
         return self.model_copy(update={name: ms * factor for name, ms in terms.items()} | curves)
 
     def device_s(self, step: Step) -> float:
-        """The counts may be means over several steps."""
+        """The counts may be means over several steps. Every other rank is taken to have the same step."""
         return self.prices().device_s(step)
 
     def host_s(self, step: Step) -> float:
@@ -121,16 +128,21 @@ class Profile(_Strict):
 class Prices:
     """The terms that cost something in one profile, in the form that is quickest to add up."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, *, with_shared: bool = True) -> None:
         self._step_ms, self._launch_ms, self._graph_tokens = profile.step_ms, profile.launch_ms, profile.graph_tokens
         self._host_ms, self._host_sequence_ms = profile.host_ms, profile.host_sequence_ms
         self._window = profile.window_tokens
         priced = [(term, price) for term in TERMS if (price := getattr(profile, term.key))]
-        self._curves = [(term.count, cache(partial(interpolate, curve))) for term, curve in priced if term.is_curve]
+        # Without the shared curve, these are the prices of a rank's own part of a step.
+        self._curves = [
+            (term.count, cache(partial(interpolate, curve, scale=profile.ranks if term.is_shared else 1)))
+            for term, curve in priced
+            if term.is_curve and (with_shared or not term.is_shared)
+        ]
         self._rates = [(t.within(self._window), rate, t.unit) for t, rate in priced if not t.is_curve]
         # From one plain decode step to the next only the context grows, and such a step counts nothing of later terms.
         self._token_ms, self._window_ms = (getattr(profile, term.key) for term in TERMS if term.count is context_tokens)
-        self._batch_ms = cache(lambda size: self._ms(Step(sequences=size, decode_tokens=size, samples=size)))
+        self._batch_ms = cache(self._batch)
 
     def device_s(self, step: Step) -> float:
         ms = self._ms(step)
@@ -138,10 +150,14 @@ class Prices:
             ms = self._launch_ms
         return 1e-3 * ms
 
-    def decode_s(self, step: Step, count: int) -> list[float]:
-        """What device_s gives for `count` plain decode steps of one batch, of which `step` is the first."""
+    def work_s(self, step: Step) -> float:
+        """However long its launch takes."""
+        return 1e-3 * self._ms(step)
+
+    def decode_s(self, step: Step, contexts: Iterable[int]) -> list[float]:
+        """What device_s gives for plain decode steps that are like this one, but for their contexts."""
         size, token_ms, window_ms = step.sequences, self._token_ms, self._window_ms
-        batch_ms, contexts = self._batch_ms(size), range(step.context_tokens, step.context_tokens + count * size, size)
+        batch_ms = self._batch_ms(size, step.draft_tokens)
         if not window_ms:
             return [1e-3 * (batch_ms + token_ms * context) for context in contexts]
         windows = self._window * size
@@ -151,10 +167,13 @@ class Prices:
         """The first of those."""
         size, context = step.sequences, step.context_tokens
         window_ms = self._window_ms and self._window_ms * min(context, self._window * size)
-        return 1e-3 * (self._batch_ms(size) + self._token_ms * context + window_ms)
+        return 1e-3 * (self._batch_ms(size, step.draft_tokens) + self._token_ms * context + window_ms)
 
     def host_s(self, step: Step) -> float:
         return 1e-3 * (self._host_ms + self._host_sequence_ms * step.sequences)
+
+    def _batch(self, size: int, drafts: int) -> float:
+        return self._ms(Step(sequences=size, decode_tokens=size, draft_tokens=drafts, samples=size + drafts))
 
     def _ms(self, step: Step) -> float:
         ms = self._step_ms
@@ -165,10 +184,11 @@ class Prices:
         return ms
 
 
-def interpolate(curve: Curve, count: int) -> float:
+def interpolate(curve: Curve, count: int, scale: int = 1) -> float:
     """Straight lines from zero through the curve's points. The last line goes on."""
     if not curve:
         return 0.0
+    count *= scale
     index = min(bisect_left(curve, (count, 0.0)), len(curve) - 1)
     (x0, y0), (x1, y1) = curve[index - 1] if index else (0, 0.0), curve[index]
     return y0 + (y1 - y0) * (count - x0) / (x1 - x0)

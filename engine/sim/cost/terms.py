@@ -21,6 +21,7 @@ class Term:
     is_curve: bool = False
     is_fitted: bool = True  # a calibration can tell it from the others
     unit: float = 1.0  # one of the count, in the unit that the rate is for
+    is_shared: bool = False  # data-parallel ranks do this work together, so it counts what all of them bring
     windows: Count | None = None  # the count is at most this many sliding windows
 
     def within(self, window: int, minimum: Callable[[Any, Any], Any] = min) -> Count:
@@ -38,6 +39,11 @@ def is_outside_graph(step: Step, graph_tokens: int) -> bool:
     return (step.prefill_tokens > 0) & (tokens(step) > graph_tokens)
 
 
+def draft_passes(step: Step) -> float:
+    """A drafter runs once for each of a sequence's draft tokens."""
+    return step.draft_tokens / (step.decode_tokens + (step.decode_tokens == 0))
+
+
 sequences: Count = attrgetter("sequences")
 context_tokens: Count = attrgetter("context_tokens")
 attention_pairs: Count = attrgetter("attention_pairs")
@@ -47,6 +53,9 @@ attention_pairs: Count = attrgetter("attention_pairs")
 TERMS = (
     Term("tokens_ms", tokens, is_curve=True),
     Term("samples_ms", attrgetter("samples"), is_curve=True),
+    Term("replica_tokens_ms", tokens, is_curve=True, is_fitted=False, is_shared=True),
+    Term("drafts_ms", attrgetter("draft_tokens"), is_curve=True, is_fitted=False),
+    Term("draft_pass_ms", draft_passes, is_fitted=False),
     Term("sequence_ms", sequences),
     Term("context_token_ms", context_tokens),
     Term("attention_pair_ms", attention_pairs),

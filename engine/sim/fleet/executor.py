@@ -6,9 +6,9 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import TypeAlias
 
-from cbench.engine.core.limits import Limits
+from cbench.engine.core.multi_step import DecodePlan
 from cbench.engine.core.outputs import Plan, ScheduledRequest, Step
-from cbench.engine.sim.cost.profile import Profile
+from cbench.engine.sim.machine import Machine
 
 Times: TypeAlias = "array[float]"
 Launched = tuple[float, list[int]]  # when the step ends, and its sampled tokens
@@ -46,8 +46,9 @@ class VirtualClock:
 
 
 class SimulatedExecutor:
-    def __init__(self, profile: Profile, limits: Limits, clock: VirtualClock, *, drafts: bool) -> None:
-        self.limits = limits
+    def __init__(self, machine: Machine, clock: VirtualClock) -> None:
+        profile, limits, options = machine.profile, machine.limits, machine.options
+        self.limits, drafts = limits, options.speculate > options.assumed_drafts
         self.device_free_s = clock.now
         self._prices, self._clock, self._overlap = profile.prices(), clock, limits.depth > 1
         self._drafts, self._acceptance, self._random = drafts, profile.draft_acceptance, random.Random(0)
@@ -60,9 +61,12 @@ class SimulatedExecutor:
         start_s = self.device_free_s if self.device_free_s > clock.now else clock.now
         is_plain = not (plan.scheduled or step.swapped_bytes)
         self.device_free_s = end_s = start_s + (prices.one_decode_s(step) if is_plain else prices.device_s(step))
+        return end_s, self.sample(plan) if self._drafts else [0] * step.samples
+
+    def sample(self, plan: Plan) -> list[int]:
         if self._drafts:
-            return end_s, [token for scheduled in plan.scheduled for token in self._sample(scheduled)]
-        return end_s, [0] * step.samples
+            return [token for scheduled in plan.scheduled for token in self._sample(scheduled)]
+        return [0] * plan.step.samples
 
     def collect(self, handle: Launched) -> list[int]:
         end_s = round_to_ns(handle[0])
@@ -70,15 +74,16 @@ class SimulatedExecutor:
             self._clock.now = end_s
         return handle[1]
 
-    def run_decodes(self, first: Step, max_steps: int, until: float) -> list[float]:
+    def run_decodes(self, decodes: DecodePlan, until: float) -> list[float]:
         """Launch and collect decode steps while the clock is before `until`. Returns the clock after each."""
+        first, max_steps = decodes.first, decodes.max_steps
         now, free_s, host_s = self._clock.now, self.device_free_s, self._prices.host_s(first)
         first_s, until = self._prices.one_decode_s(first), until - SAME_TIME_S
         if now >= until:
             return []
         if until - now < max_steps * first_s:  # a step's cost never falls as its context grows
             max_steps = min(int((until - now) / (first_s - 2e-9)) + 2, max_steps)
-        steps_s = self._prices.decode_s(first, max_steps)
+        steps_s = self._prices.decode_s(first, decodes.contexts(max_steps))
         if self._overlap and now + host_s + 1e-9 <= free_s and host_s + 2e-9 < first_s:  # the device is never idle
             free_times = list(accumulate(steps_s, initial=free_s))
             end_times = round_all_to_ns(free_times)

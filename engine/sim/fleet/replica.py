@@ -1,25 +1,72 @@
 """One engine of a fleet: the real scheduler and KV cache, over an executor that only moves a clock."""
 
-import heapq
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from operator import countOf
 
-from cbench.engine.core.engine_core import EngineCore, make_scheduler
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.engine_core import EngineCore
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.multi_step import DecodePlan, plan_decodes, run_decodes
-from cbench.engine.core.outputs import Finished, Output, Step
+from cbench.engine.core.outputs import Finished, Output, Plan, Step
+from cbench.engine.core.policies import SchedulingPolicy
 from cbench.engine.core.request import Cancel, Command
-from cbench.engine.sim.fleet.events import Client, Event, EventKind
+from cbench.engine.core.scheduler import Scheduler
+from cbench.engine.sim.fleet.events import Actor, Agenda, EventKind, Receiver
 from cbench.engine.sim.fleet.executor import SAME_TIME_S, SimulatedExecutor, VirtualClock
 from cbench.engine.sim.fleet.routers import ReplicaSnapshot
 from cbench.engine.sim.fleet.step_log import StepLog
 from cbench.engine.sim.machine import Machine
+from cbench.engine.sim.model.deployment import Pool
 from cbench.engine.user_policy import make_policy
 
 _ENDS, _STARTS = EventKind.STEP_ENDS, EventKind.STEP_STARTS
 _MIN_SLEEP_S = 1e-6
 
 
-class Replica:
+@dataclass(frozen=True)
+class Site:
+    """What the replicas of a pool have in common."""
+
+    pool: Pool
+    machine: Machine
+    scheduler_type: Callable[[EngineOptions, Limits, SchedulingPolicy | None], Scheduler]
+    receiver: Receiver
+    clock: VirtualClock  # the fleet's
+    agenda: Agenda
+    log: StepLog
+
+    def make_scheduler(self) -> Scheduler:
+        options = self.machine.options
+        scheduler = self.scheduler_type(options, self.machine.limits, make_policy(options))
+        scheduler.group.on_tokens = self.receiver.receive_unwatched
+        return scheduler
+
+    def record_decodes(
+        self,
+        scheduler: Scheduler,
+        engine: int,
+        decodes: DecodePlan,
+        in_flight: Plan | None,
+        times: tuple[float, list[float]],
+    ) -> Plan | None:
+        """Do what the engine's step would have done, from a time on, for steps with these ends.
+
+        Returns the plan that is then in flight.
+        """
+        now, end_times = times
+        if in_flight:
+            sampled = [0] * in_flight.step.samples
+            self.log.append(scheduler.update_from_output(in_flight, sampled, end_times[0]), engine)
+            if scheduler.outputs:
+                self.receiver.receive(scheduler.take_outputs(), end_times[0])
+        steps = run_decodes(scheduler, decodes, now, end_times)
+        self.log.extend(steps, engine)
+        return scheduler.group.last_plan if steps.overlap else None
+
+
+class Replica(Actor):
     """Its clock runs ahead of the fleet's by the step that it is in.
 
     With plain decode steps ahead, it sleeps until the last of them could begin, and catches up on them when it wakes or
@@ -27,72 +74,62 @@ class Replica:
     and takes the fleet's clock along.
     """
 
-    def __init__(
-        self,
-        number: int,
-        machine: Machine,
-        clock: VirtualClock,
-        events: list[Event],
-        client: Client,
-        log: StepLog,
-        *,
-        is_alone: bool,
-    ) -> None:
+    def __init__(self, site: Site, number: int, next_due: Callable[[], float] | None = None) -> None:
+        """Only a replica that is alone is told when the client's next command is due."""
+        super().__init__(site.agenda)
         self.number, self.snapshot = number, ReplicaSnapshot(number)  # of no use to one that is alone
-        self.next_event: Event | None = None
-        self._events, self._client, self._log, self._is_alone = events, client, log, is_alone
-        self._clock = clock if is_alone else VirtualClock(clock.now)
-        options = machine.options
-        self._executor = SimulatedExecutor(machine.profile, machine.limits, self._clock, drafts=bool(options.speculate))
-        self._scheduler = make_scheduler(options, self._executor, make_policy(options))
-        self._scheduler.group.on_tokens = client.receive_unwatched
+        self._site, self._client, self._log, self._next_due = site, site.receiver, site.log, next_due
+        self._clock = site.clock if next_due else VirtualClock(site.clock.now)
+        self._log_key = site.log.add_engine(site.pool, number, 0)
+        self._executor, self._scheduler = SimulatedExecutor(site.machine, self._clock), site.make_scheduler()
         self._engine = EngineCore(self._scheduler, self._executor, self)
         self._inbox: list[Command] = []
         self._withheld: list[Output] = []  # until the fleet's clock reaches the end of their step
         self._decodes: DecodePlan | None = None  # the steps that it is sleeping through
         self._wakeup = math.inf
 
-    def deliver(self, command: Command, now: float) -> None:
+    def deliver(self, command: Command, now: float, rank_number: int | None = None) -> None:
         """The engine takes it before its next step."""
         self._inbox.append(command)
         if self._decodes is not None:
             self._catch_up(now)
         if not isinstance(command, Cancel):
             self.snapshot.unfinished += 1
+            self._client.routed(command.id, (self.number, None))
         elif request := self._scheduler.requests.get(command.id):
             self._scheduler.ungroup(request)  # its client may need the tokens so far at once, for the next turn
         if not self._withheld:
-            self._expect(now if now > self._clock.now + SAME_TIME_S else self._clock.now, _STARTS)
+            self.expect(now if now > self._clock.now + SAME_TIME_S else self._clock.now, _STARTS)
 
-    def start_step(self, time: float) -> None:
+    def begin(self, time: float) -> None:
         clock, self.next_event = self._clock, None
         if self._decodes is not None:
             self._catch_up(time)
-            self._expect(clock.now, _STARTS)
+            self.expect(clock.now, _STARTS)
             return
         clock.now, commands, self._inbox = time, self._inbox, []
         if not commands and (decodes := self._plan_decodes()):
-            if self._is_alone:
-                due = self._client.next_due()
+            if self._next_due:
+                due = self._next_due()
                 self._run_decodes(decodes, due)
                 if due <= clock.now + SAME_TIME_S:
-                    self._expect(clock.now, _STARTS)
+                    self.expect(clock.now, _STARTS)
                     return
             elif (wakeup := self._end_of_sleep(decodes)) > time + _MIN_SLEEP_S:
                 self._decodes = decodes
-                self._expect(wakeup, _STARTS)
+                self.expect(wakeup, _STARTS)
                 return
         self._wakeup = wakeup = self._engine.step(commands)
         if self._withheld:
-            self._expect(clock.now, _ENDS)
+            self.expect(clock.now, _ENDS)
         elif wakeup < math.inf:
-            self._expect(wakeup if wakeup > clock.now else clock.now, _STARTS)
+            self.expect(wakeup if wakeup > clock.now else clock.now, _STARTS)
 
-    def end_step(self, time: float) -> None:
+    def end(self, time: float) -> None:
         outputs, self._withheld, self.next_event = self._withheld, [], None
         self._hand_over(outputs)
         if self._inbox or self._wakeup < math.inf:
-            self._expect(time if self._inbox else max(self._wakeup, time), _STARTS)
+            self.expect(time if self._inbox else max(self._wakeup, time), _STARTS)
 
     def stop(self, now: float) -> None:
         """Give the client the tokens of the requests that are still running."""
@@ -101,12 +138,6 @@ class Replica:
             self._scheduler.ungroup(request)
         del self._engine  # it refers to this replica, and a search would pile up such cycles
 
-    def _expect(self, time: float, kind: EventKind) -> None:
-        event = (time, kind, self.number)
-        if event != self.next_event:
-            self.next_event = event
-            heapq.heappush(self._events, event)
-
     # The engine's port
 
     def now(self) -> float:
@@ -114,11 +145,11 @@ class Replica:
 
     def send(self, outputs: list[Output], step: Step | None) -> None:
         if step is not None:
-            self._log.append(step, self.number)
+            self._log.append(step, self._log_key)
         if not outputs:
             return
         # Tokens carry their time. Only an ending changes what the client and the router do next.
-        if self._is_alone or Finished not in map(type, outputs):
+        if self._next_due or Finished not in map(type, outputs):
             self._client.receive(outputs, self._clock.now)
         elif step is None:
             self._hand_over(outputs)
@@ -146,17 +177,10 @@ class Replica:
             self._run_decodes(decodes, until)
 
     def _run_decodes(self, decodes: DecodePlan, until: float) -> None:
-        """Do what the engine's step would do for each of the steps that is scheduled before `until`."""
-        now, in_flight, scheduler = self._clock.now, self._engine.in_flight, self._scheduler
-        end_times = self._executor.run_decodes(decodes.first, decodes.max_steps, min(until, decodes.until))
-        if not end_times:
+        """Those of the steps that are scheduled before `until`."""
+        now, in_flight = self._clock.now, self._engine.in_flight
+        if not (end_times := self._executor.run_decodes(decodes, min(until, decodes.until))):
             return
-        if in_flight:
-            plan, (_, sampled) = in_flight.pop()
-            self._log.append(scheduler.update_from_output(plan, sampled, end_times[0]), self.number)
-            if scheduler.outputs:
-                self._client.receive(scheduler.take_outputs(), end_times[0])
-        steps = run_decodes(scheduler, decodes, now, end_times)
-        self._log.extend(steps, self.number)
-        if steps.overlap:
-            in_flight.append((scheduler.group.last_plan, (self._executor.device_free_s, [0] * decodes.first.samples)))
+        earlier = in_flight.pop()[0] if in_flight else None
+        if plan := self._site.record_decodes(self._scheduler, self._log_key, decodes, earlier, (now, end_times)):
+            in_flight.append((plan, (self._executor.device_free_s, [0] * decodes.first.samples)))

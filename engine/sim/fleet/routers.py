@@ -6,6 +6,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from cbench.engine.core.config import BLOCK_SIZE
+from cbench.engine.core.limits import Limits
 from cbench.engine.core.prefix_tree import PrefixTree
 from cbench.engine.core.request import Submit, token_ids
 
@@ -83,3 +84,9 @@ class PrefixRouter(LeastLoadedRouter):
 
 
 ROUTERS: dict[str, type[Router]] = {"round-robin": Router, "least-loaded": LeastLoadedRouter, "prefix": PrefixRouter}
+
+
+def make_router(name: str, limits: Limits, caches: int = 1) -> Router:
+    """Over engines with these limits, of which each choice has so many."""
+    stretch = max(limits.max_context / limits.held_tokens(limits.max_context), 1)  # windows hold less of a prompt
+    return ROUTERS[name](int(limits.kv_blocks * stretch) * caches)

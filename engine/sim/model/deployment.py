@@ -1,12 +1,15 @@
 """One copy of a model on its GPUs, with the settings that decide what a step costs."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from cbench.engine.sim.model.hardware import GPU
 from cbench.engine.sim.model.layers.attention import CompressedAttention, LatentAttention, SparseAttention
 from cbench.engine.sim.model.layout import Layout
 from cbench.engine.sim.model.models import Architecture
 from cbench.engine.sim.model.runtimes import Runtime, find_runtime
+
+Pool = Literal["", "prefill", "decode"]  # empty where a replica does both
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Deployment:
     max_seqs: int
     checkpoint_quantization: str = "none"
     version: str | None = None  # of the runtime, for a measurement that was made with an older one
+    drafter: str = "ngram"
+    drafts: int = 0  # the tokens that each decode verifies beside its own, where their acceptance is assumed
+    pool: Pool = ""
 
     @property
     def tp(self) -> int:

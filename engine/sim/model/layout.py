@@ -12,6 +12,8 @@ class Layout:
 
     tp: int = 1
     replicas: int = 1
+    dp: int = 1
+    ep: int = 1
 
     @classmethod
     def of(cls, options: EngineOptions) -> Self:
@@ -20,9 +22,14 @@ class Layout:
     @property
     def replica_gpus(self) -> int:
         """The GPUs that hold one copy of the model."""
-        return self.tp
+        return self.tp * self.dp
+
+    @property
+    def expert_tp(self) -> int:
+        """The GPUs over which one routed expert is split."""
+        return max(self.replica_gpus // self.ep, 1)
 
     @property
     def gpus(self) -> int:
-        """The GPUs of the whole fleet."""
+        """The GPUs of all the replicas. A prefill pool has a layout of its own."""
         return self.replicas * self.replica_gpus

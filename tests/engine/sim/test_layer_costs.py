@@ -86,4 +86,6 @@ def test_decode_steps_cost_the_same_in_bulk_as_one_by_one(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(family(name)))
     prices = machine(tmp_path, tp=1).profile.prices()
     steps = [Step(sequences=4, decode_tokens=4, samples=4, context_tokens=4 * context) for context in range(100, 1100)]
-    assert prices.decode_s(steps[0], len(steps)) == pytest.approx(list(map(prices.device_s, steps)), rel=1e-12)
+    assert prices.decode_s(steps[0], [step.context_tokens for step in steps]) == pytest.approx(
+        list(map(prices.device_s, steps)), rel=1e-12
+    )

@@ -36,7 +36,11 @@ def test_a_run_of_decodes_costs_exactly_what_its_steps_do(window):
     profile = Profile(step_ms=5, tokens_ms=[(16, 2), (256, 60)], samples_ms=[(64, 3)], sequence_ms=0.01, **terms)
     steps = [Step(sequences=3, samples=3, decode_tokens=3, context_tokens=100 + 3 * index) for index in range(20)]
     prices, one_by_one = profile.prices(), [profile.device_s(step) for step in steps]
-    assert prices.decode_s(steps[0], 20) == list(map(prices.one_decode_s, steps)) == one_by_one
+    assert (
+        prices.decode_s(steps[0], [step.context_tokens for step in steps])
+        == list(map(prices.one_decode_s, steps))
+        == one_by_one
+    )
 
 
 EVERY_TERM = Profile(
