@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Floats, is_among, known
 from cbench.harness.results.columns import Columns
-from cbench.harness.results.config import EngineSettings
 from cbench.harness.results.summary import EngineStats, LatencyStats
 
 _STARVED_TTFT_MULTIPLE, _STARVED_S = 5, 10.0
 CACHE_REFUSALS = ("cache_full", "cache_too_small")
+_GAUGES = ("running", "waiting", "kv_usage")
 _STEP_COUNTERS = (
     "preemptions",
     "forced_preemptions",
@@ -23,23 +24,26 @@ _STEP_COUNTERS = (
 
 def engine_stats(metrics: RequestMetrics) -> EngineStats:
     table, steps, samples = metrics.table, metrics.run.steps, metrics.run.samples
-    engine = metrics.run.info.config.target.engine
-    gauges = _gauges(steps, samples, engine)
+    engine, pools = metrics.run.info.config.target.engine, pool_logs(metrics)
     stats = EngineStats(
         preemptions=_total(table["preemptions"]),
         recomputed_tokens=_total(table["recomputed_tokens"]),
         starved=_starved(metrics),
         out_of_memory=int(is_among(table["code"], *CACHE_REFUSALS).sum()) if engine else None,
         prefix_hit_rate=prefix_hit_rate(table, samples),
-        peak_running=_peak(gauges, "running"),
-        peak_waiting=_peak(gauges, "waiting"),
-        peak_kv_usage=_peak(gauges, "kv_usage"),
     )
-    if steps is not None and engine and steps["duration_s"].sum():
+    for name in _GAUGES:
+        peaks = [peak(pool, name) for pool in pools] or [_scraped_peak(samples, name)]
+        setattr(stats, f"peak_{name}", max((value for value in peaks if value is not None), default=None))
+    if steps and pools and steps["duration_s"].sum():
         for name in _STEP_COUNTERS:
             setattr(stats, name, int(steps[name].sum()))
         stats.steps = len(steps)
-        stats.slot_utilization = float(np.average(steps["sequences"], weights=steps["duration_s"]) / engine.max_seqs)
+        if stats.draft_tokens:
+            stats.accepted_length = 1 + float(steps["accepted_tokens"].sum() / steps["decode_tokens"].sum())
+        if decoding := pools[-1].replica_steps:
+            slots = pools[-1].engine.max_seqs * pools[-1].engine.dp
+            stats.slot_utilization = float(np.average(decoding["sequences"], weights=decoding["duration_s"]) / slots)
     elif stats.preemptions is None and (scraped := _increase(samples, "preemptions")) is not None:
         stats.preemptions = int(scraped)
     return stats
@@ -80,9 +84,14 @@ def prefix_hit_rate(table: Columns, samples: Columns | None) -> float | None:
     return None
 
 
-def _gauges(steps: Columns | None, samples: Columns | None, engine: EngineSettings | None) -> Columns | None:
-    return steps.assign(kv_usage=steps["kv_used_tokens"] / engine.kv_tokens) if steps and engine else samples
+def peak(pool: PoolLog, gauge: str) -> float | None:
+    """Requests are counted over a replica's ranks. A rank has a KV cache of its own, so the fullest counts."""
+    if not pool.steps:
+        return None
+    if gauge == "kv_usage":
+        return float(pool.steps["kv_used_tokens"].max() / pool.engine.kv_tokens)
+    return float(pool.replica_steps[gauge].max())
 
 
-def _peak(gauges: Columns | None, name: str) -> float | None:
-    return float(np.fmax.reduce(gauges[name])) if gauges and name in gauges else None
+def _scraped_peak(samples: Columns | None, gauge: str) -> float | None:
+    return float(np.fmax.reduce(samples[gauge])) if samples and gauge in samples else None

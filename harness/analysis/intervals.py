@@ -102,9 +102,9 @@ class RunEstimates:
 
     @property
     def _max_seqs(self) -> int | None:
-        """Over all replicas."""
+        """Over all replicas and their ranks."""
         engine = self.metrics.run.info.config.target.engine
-        return engine.max_seqs * engine.replicas if engine else None
+        return engine.max_seqs * engine.schedulers if engine else None
 
     @cached_property
     def _occupancy(self) -> Series | None:

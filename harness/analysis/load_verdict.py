@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from cbench.harness.analysis.objectives import FAILURES, QUEUE_GROWTH, Objective
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series, binomial_interval
 from cbench.harness.analysis.steady_state import Growth, Window, growth_window, latency_growth, steady_window
-from cbench.harness.analysis.utilization import has_standing_queue, utilization
+from cbench.harness.analysis.utilization import TRANSFER, has_standing_queue, utilization
 from cbench.harness.formatting import milliseconds, percent
 
 _CONFIDENCE = 0.97  # a search looks several times, so each look is stricter than 95%
@@ -43,7 +43,16 @@ class LoadVerdict:
     growth_error: float = math.inf
     ramp_up_s: float = 0.0
     covers_ramp_up: bool = True
-    utilization: float | None = None  # known for a simulated open loop with a step log
+    # Known for a simulated open loop with a step log. The keys are prefill, decode and transfer, or only "".
+    pool_utilization: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def utilization(self) -> float | None:
+        return max(self.pool_utilization.values(), default=None)
+
+    @property
+    def bottleneck(self) -> str:
+        return max(self.pool_utilization, key=self.pool_utilization.__getitem__, default="")
 
 
 def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerdict:
@@ -61,8 +70,9 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
     ]
     if not growing and covers_ramp_up and has_standing_queue(runs[-1], window):
         growing = [g for g in growths if g.slope > _MAX_STANDING_GROWTH]
-    used = _mean_utilization(runs, windows) if growths else None  # a few requests are a burst, and no lasting load
-    is_overloaded = (used or 0) > _MAX_UTILIZATION
+    by_pool = _mean_utilization(runs, windows) if growths else {}  # a few requests are a burst, and no lasting load
+    used = max(by_pool.values(), default=0)
+    is_overloaded = used > _MAX_UTILIZATION
     samples = Series(objective.ratios).effective_samples(objective.exceeded)
     budget = min(max(objective.error_budget, _MIN_ERROR_BUDGET), 1 - _MIN_ERROR_BUDGET)
     fraction = (objective.exceeded.mean() * samples + budget) / (samples + 1)  # keeps the log odds finite
@@ -80,13 +90,13 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
         growth_error=max((growth.standard_error for growth in growths), default=math.inf),
         ramp_up_s=window.ramp_up_s,
         covers_ramp_up=covers_ramp_up,
-        utilization=used,
+        pool_utilization=by_pool,
     )
     if verdict.passed:
         is_stable = covers_ramp_up and verdict.growth_bound <= _MAX_GROWTH_BOUND
         return replace(verdict, significant=is_stable and all(map(_is_clearly_met, found)))
     significant = any(map(_is_clearly_missed, found)) or any(g.bound((1 - _CONFIDENCE) / 2) > 0 for g in growing)
-    verdict = replace(verdict, significant=significant or (used or 0) > _CLEAR_UTILIZATION)
+    verdict = replace(verdict, significant=significant or used > _CLEAR_UTILIZATION)
     if objective.met:
         return _failed_by_growth(verdict, max(growing or growths, key=lambda g: g.slope))
     furthest = max((missed for missed in found if not missed.met), key=lambda missed: missed.slo_scale)
@@ -94,17 +104,19 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
     return replace(verdict, reason=reason, limiting=furthest.limiting, traffic_class=furthest.traffic_class)
 
 
-def _mean_utilization(runs: Sequence[RequestMetrics], windows: Sequence[Window | None]) -> float | None:
+def _mean_utilization(runs: Sequence[RequestMetrics], windows: Sequence[Window | None]) -> dict[str, float]:
     """A run that was stopped has not done the work that it was offered."""
     whole = [(run, w) for run, w in zip(runs, windows, strict=True) if w and run.run.info.status == "complete"]
-    known = [(used, len(run.table)) for run, window in whole if (used := utilization(run, window)) is not None]
-    return sum(used * size for used, size in known) / sum(size for _, size in known) if known else None
+    known = [(used, len(run.table)) for run, w in whole if run.run.info.offered_s and (used := utilization(run, w))]
+    total, names = sum(size for _, size in known), known[0][0] if known else ()
+    return {name: sum(used[name] * size for used, size in known) / total for name in names}
 
 
 def _failed_by_growth(verdict: LoadVerdict, growth: Growth) -> LoadVerdict:
     reason, used = f"latency grew by {milliseconds(growth.slope * 1e3)} each second", verdict.utilization or 0
     if used > _MAX_UTILIZATION:
-        reason = f"the work is {percent(used - 1)} above capacity, so the queue grows"
+        whose = {"": "", TRANSFER: "the KV links' "}.get(verdict.bottleneck, f"the {verdict.bottleneck} pool's ")
+        reason = f"the work is {percent(used - 1)} above {whose}capacity, so the queue grows"
     slo_scale = max(verdict.slo_scale, 1 + growth.slope, used)
     return replace(
         verdict, reason=reason, limiting=QUEUE_GROWTH, traffic_class=growth.traffic_class, slo_scale=slo_scale

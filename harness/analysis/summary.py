@@ -9,20 +9,23 @@ from msgspec.structs import asdict
 
 from cbench.harness.analysis.advice import evidence, run_advice
 from cbench.harness.analysis.causes import rank_causes
-from cbench.harness.analysis.engine_stats import engine_stats, prefix_hit_rate, scraped_queue_time
+from cbench.harness.analysis.engine_stats import engine_stats, peak, prefix_hit_rate, scraped_queue_time
 from cbench.harness.analysis.fairness import fairness
 from cbench.harness.analysis.intervals import RunEstimates, convergence_warnings
 from cbench.harness.analysis.objectives import Objective, objectives, worst
+from cbench.harness.analysis.pools import pool_logs
 from cbench.harness.analysis.prediction_error import add_prediction_error
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series
 from cbench.harness.analysis.steady_state import (
+    Window,
     latency_growth,
     queue_growth,
     steady_state,
     steady_window,
     tokens_per_s_per_user,
 )
+from cbench.harness.analysis.utilization import TRANSFER, utilization
 from cbench.harness.analysis.warnings import run_warnings
 from cbench.harness.arrays import Mask, fill_unknown, is_given, known
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES
@@ -32,10 +35,12 @@ from cbench.harness.results.summary import (
     ClassSlo,
     ClassSummary,
     ClientStats,
+    Disaggregation,
     ErrorGroup,
     GroupSummary,
     LatencyStats,
     PercentileResult,
+    PoolSummary,
     PromptLengthBucket,
     ReplicaSummary,
     RequestCounts,
@@ -86,6 +91,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         classes=classes,
         replicas=replicas,
         imbalance=_imbalance(metrics, len(replicas)),
+        disaggregation=_disaggregation(metrics, window),
         fairness=fairness(metrics),
         by_prompt_length=_by_prompt_length(metrics),
         intervals=estimates.intervals(),
@@ -206,6 +212,29 @@ def _imbalance(metrics: RequestMetrics, num_replicas: int) -> float | None:
         return None
     tokens = np.bincount(metrics["replica"], np.nan_to_num(metrics["prompt_tokens"]) + metrics["output_tokens"])
     return float(tokens.max() * num_replicas / tokens.sum()) if tokens.sum() else None
+
+
+def _disaggregation(metrics: RequestMetrics, window: Window | None) -> Disaggregation | None:
+    if len(logs := pool_logs(metrics)) < 2:
+        return None
+    used = utilization(metrics, window) if window else {}
+    pools = [
+        PoolSummary(
+            name=pool.name,
+            hardware=str(pool.target.hardware or "") or None,
+            replicas=pool.engine.replicas,
+            tp=pool.engine.tp,
+            dp=pool.engine.dp,
+            ep=pool.engine.ep,
+            gpus=pool.target.gpus and pool.target.gpus - ((pool.target.prefill and pool.target.prefill.gpus) or 0),
+            utilization=used.get(pool.name),
+            peak_running=peak(pool, "running"),
+            peak_waiting=peak(pool, "waiting"),
+            peak_kv_usage=peak(pool, "kv_usage"),
+        )
+        for pool in logs
+    ]
+    return Disaggregation(pools, used.get(TRANSFER), max(used, key=used.__getitem__, default=None))
 
 
 def _client_stats(metrics: RequestMetrics) -> ClientStats:

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from cbench.engine.core.outputs import Step
 from cbench.engine.sim.cost.profile import Profile
+from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.steady_state import Window
 
@@ -18,19 +21,35 @@ _OF_EVERY_STEP = (
 )
 _OF_PREFILL_STEPS = ("prefill_tokens", "attention_pairs")
 _TOKENS = ("prefill_tokens", "decode_tokens", "draft_tokens", "padding_tokens")
+TRANSFER = "transfer"
 
 
-def utilization(metrics: RequestMetrics, window: Window) -> float | None:
-    """The time that a simulated open loop's work would take in full steps, over the time in which it was offered.
+def utilization(metrics: RequestMetrics, window: Window) -> dict[str, float]:
+    """The time that a simulated run's work would take in full steps, over the time in which it was offered.
 
-    A replica is busy all the time at almost any load, in steps that are partly empty. So the work that the run did is
-    packed into the fewest steps that its limits allow, and the cost profile prices those. Above 1, the queue grows.
+    It is given by the name of each pool, and for the links between two pools. Above 1, an open loop's queue grows.
     """
-    info, steps = metrics.run.info, metrics.run.steps
-    target = info.config.target
-    if not (target.simulated and target.engine and target.runtime and steps and info.offered_s):
-        return None
-    engine, profile = target.engine, Profile.model_validate(target.runtime["profile"])
+    info, pools = metrics.run.info, pool_logs(metrics)
+    if not (info.config.target.simulated and pools and (span_s := info.offered_s or metrics.busy_s)):
+        return {}
+    work_s = {pool.name: _work_s(pool, metrics) / pool.engine.schedulers for pool in pools}
+    if len(pools) > 1:  # each rank has a link, and a prompt takes that of its sender and that of its receiver
+        gigabytes = 1e-9 * float(np.nansum(metrics["transferred_bytes"]))
+        work_s[TRANSFER] = max(gigabytes * 1e-3 * _profile(p).transfer_gb_ms / p.engine.schedulers for p in pools)
+    if metrics["turn"].any():  # later turns are missing from the ramp-up, so the window has the rate that goes on
+        span_s /= max(window.arrivals(metrics).mean() * span_s / (window.end_s - window.start_s), 1)
+    return {name: float(seconds / span_s) for name, seconds in work_s.items()}
+
+
+def _work_s(pool: PoolLog, metrics: RequestMetrics) -> float:
+    """A replica is busy all the time at almost any load, in steps that are partly empty.
+
+    So the work that the pool did is packed into the fewest steps that its limits allow, and the cost profile prices
+    those. Data-parallel ranks are taken to have equal steps, which is the best that they can do.
+    """
+    if not (steps := pool.steps):
+        return 0.0
+    engine, profile, overlaps = pool.engine, _profile(pool), (pool.target.runtime or {})["overlap"]
     totals = {name: float(steps[name].sum()) for name in (*_OF_EVERY_STEP, *_OF_PREFILL_STEPS, "kv_used_tokens")}
     fewest = max(
         totals["sequences"] / engine.max_seqs,
@@ -41,7 +60,7 @@ def utilization(metrics: RequestMetrics, window: Window) -> float | None:
 
     def step_s(means: dict[str, Any]) -> float:
         device_s, host_s = profile.device_s(step := Step(**means)), profile.host_s(step)
-        return max(device_s, host_s) if target.runtime and target.runtime["overlap"] else device_s + host_s
+        return max(device_s, host_s) if overlaps else device_s + host_s
 
     plain = {name: totals[name] / fewest for name in _OF_EVERY_STEP}
     work_s = (fewest - with_prefill) * step_s(plain)
@@ -50,15 +69,20 @@ def utilization(metrics: RequestMetrics, window: Window) -> float | None:
     work_s = min(work_s, float(steps["duration_s"].sum()))
     # The log also has what was left of the warm-up's requests.
     sampled = totals["samples"] - totals["draft_tokens"] + float(steps["accepted_tokens"].sum())
-    work_s *= min(float(metrics["output_tokens"].sum()) / max(sampled, 1), 1)
-    if metrics["turn"].any():  # later turns are missing from the ramp-up, so the window has the rate that goes on
-        work_s *= max(window.arrivals(metrics).mean() * info.offered_s / (window.end_s - window.start_s), 1)
-    return work_s / engine.replicas / info.offered_s
+    output_tokens = metrics["output_tokens"]
+    first_tokens = np.count_nonzero(output_tokens)
+    measured = {"": output_tokens.sum(), "prefill": first_tokens, "decode": output_tokens.sum() - first_tokens}
+    return work_s * min(float(measured[pool.name]) / max(sampled, 1), 1)
+
+
+def _profile(pool: PoolLog) -> Profile:
+    return Profile.model_validate((pool.target.runtime or {})["profile"])
 
 
 def has_standing_queue(metrics: RequestMetrics, window: Window) -> bool:
-    """Whether every step in the second half of the window left a request waiting."""
-    if not (steps := metrics.run.steps):
-        return False
-    is_late = (steps["start_s"] >= (window.start_s + window.end_s) / 2) & (steps["start_s"] <= window.end_s)
-    return bool(is_late.any() and steps["waiting"][is_late].all())
+    """Whether every step of some pool in the second half of the window left a request waiting."""
+    for steps in (pool.replica_steps for pool in pool_logs(metrics)):
+        is_late = (steps["start_s"] >= (window.start_s + window.end_s) / 2) & (steps["start_s"] <= window.end_s)
+        if is_late.any() and steps["waiting"][is_late].all():
+            return True
+    return False

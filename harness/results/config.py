@@ -33,6 +33,14 @@ class EngineSettings(Struct):
     max_queue: int | None = None
     tenant_weights: dict[str, float] = {}
     replicas: int = 1
+    tp: int = 1
+    dp: int = 1
+    ep: int = 1
+
+    @property
+    def schedulers(self) -> int:
+        """Each has the limits above."""
+        return self.replicas * self.dp
 
 
 class ClientConfig(Struct, kw_only=True):
@@ -65,6 +73,7 @@ class TargetConfig(Struct, kw_only=True, dict=True):
     kv_bytes: int | None = None
     gpu_memory: GpuMemory | None = None  # of each simulated GPU
     client: ClientConfig | None = None
+    prefill: "TargetConfig | None" = None  # a prefill pool. `gpus` counts it too, and the rest is the decode pool's
 
     @property
     def simulated(self) -> bool:

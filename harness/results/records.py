@@ -37,6 +37,7 @@ class ServerStats(Struct, gc=False, omit_defaults=True):
     prefilled_s: float | None = None  # after its arrival
     decode_queue_s: float | None = None  # from then until its first token, but for the transfer
     transfer_s: float | None = None
+    transferred_bytes: int | None = None
 
 
 class Record(Struct, array_like=True, gc=False):

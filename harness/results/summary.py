@@ -134,14 +134,37 @@ class EngineStats(Struct, kw_only=True):
     evictions: int | None = None
     draft_tokens: int | None = None
     accepted_tokens: int | None = None
+    accepted_length: float | None = None  # with speculation: the mean tokens that a step gave a decoding sequence
     slot_utilization: float | None = None  # running sequences / max_seqs
     recomputed_tokens: int | None = None
     starved: int | None = None
     out_of_memory: int | None = None
     prefix_hit_rate: float | None = None
-    peak_running: float | None = None
+    peak_running: float | None = None  # on one replica, over its ranks
     peak_waiting: float | None = None
     peak_kv_usage: float | None = None
+
+
+class PoolSummary(Struct, kw_only=True):
+    """The prefill pool or the decode pool."""
+
+    name: str
+    hardware: str | None
+    replicas: int
+    tp: int
+    dp: int
+    ep: int
+    gpus: int | None
+    utilization: float | None  # its work in full steps, over the time that it had
+    peak_running: float | None
+    peak_waiting: float | None
+    peak_kv_usage: float | None
+
+
+class Disaggregation(Struct):
+    pools: list[PoolSummary]
+    transfer_utilization: float | None  # of the links of the pool in which they are busier
+    bottleneck: str | None  # prefill, decode or transfer: whichever is nearest to its capacity
 
 
 class ClientStats(Struct):
@@ -206,6 +229,7 @@ class Summary(GroupSummary, kw_only=True):
     classes: dict[str, ClassSummary]
     replicas: list[ReplicaSummary]
     imbalance: float | None = None  # the busiest replica's prompt and output tokens, over the mean
+    disaggregation: Disaggregation | None = None
     fairness: Fairness | None
     by_prompt_length: list[PromptLengthBucket]
     intervals: dict[str, Interval]

@@ -19,9 +19,11 @@ import numpy as np
 from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.analysis.load_verdict import LoadVerdict, judge_load
 from cbench.harness.analysis.objectives import limit_values, objectives
+from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.prediction_error import stretched
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
 from cbench.harness.analysis.steady_state import steady_state, steady_window
+from cbench.harness.arrays import encode_texts
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.folder import StudyLink
 from cbench.harness.results.run import read_run
@@ -72,7 +74,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class StepUse:
-    """Which of the engine's limits a run reached, from its step log."""
+    """Which of its limits a scheduler reached, from the step log."""
 
     blockers: frozenset[str] = frozenset()  # what kept requests in the queue
     peak_running: int = 0
@@ -94,8 +96,9 @@ class Evaluation:
     refused: frozenset[str]  # the classes of which the server turned a request away for want of room or time
     requests: int
     output_tokens_per_s: float
-    peak_decoding: int  # on one replica
-    steps: StepUse
+    peak_decoding: int  # on one rank of one replica
+    steps: StepUse  # with a prefill pool, of the decode pool
+    prefill_steps: StepUse | None = None
     metrics: RequestMetrics | None = None
 
     @property
@@ -195,7 +198,7 @@ def run_trial(trial: Trial, progress: Progress) -> tuple[RequestMetrics, Summary
 def assess(metrics: RequestMetrics, *, steady_only: bool) -> Evaluation:
     """A run that was stopped has failed, and is judged whole, since its misses may have come before its window."""
     steady_only = steady_only and metrics.run.info.status != "interrupted"
-    window = steady_window(metrics)
+    window, pools = steady_window(metrics), pool_logs(metrics)
     rows = window.arrivals(metrics) if window and steady_only else metrics.all_rows
     found = objectives(metrics, rows)
     missed = [objective for objective in found if not objective.met]
@@ -215,7 +218,8 @@ def assess(metrics: RequestMetrics, *, steady_only: bool) -> Evaluation:
         requests=len(metrics.table),
         output_tokens_per_s=steady_state(metrics, window).output_tokens_per_s if window else 0.0,
         peak_decoding=_peak_decoding(metrics),
-        steps=_step_use(metrics),
+        steps=_step_use(pools[-1]) if pools else StepUse(),
+        prefill_steps=_step_use(pools[0]) if len(pools) > 1 else None,
     )
 
 
@@ -241,19 +245,18 @@ def _stop_rule(schedule: Schedule, patience: float) -> StopRule | None:
 
 def _peak_decoding(metrics: RequestMetrics) -> int:
     first, last, replicas = metrics.timings.first_token_s, metrics.timings.last_token_s, metrics["replica"]
-    rows = metrics.outcomes.ok & (replicas == replicas.min(initial=0))  # all replicas are alike
+    rows = metrics.outcomes.ok & (replicas == replicas.min(initial=0)) & ~(metrics["rank"] > 0)  # all of them are alike
     begun, ended = np.sort(first[rows]), np.sort(last[rows])
     return int((np.arange(len(begun)) + 1 - np.searchsorted(ended, begun)).max(initial=0))
 
 
-def _step_use(metrics: RequestMetrics) -> StepUse:
-    steps = metrics.run.steps
-    if steps is None or not len(steps):
+def _step_use(pool: PoolLog) -> StepUse:
+    if not (steps := pool.steps):
         return StepUse()
     return StepUse(
-        blockers=frozenset(steps["blocked_by"].tolist()),
+        blockers=frozenset(encode_texts(steps["blocked_by"])[0]),
         peak_running=int(steps["running"].max()),
-        peak_step_tokens=int((steps["prefill_tokens"] + steps["decode_tokens"]).max()),
+        peak_step_tokens=int((steps["prefill_tokens"] + steps["decode_tokens"] + steps["draft_tokens"]).max()),
         peak_kv_tokens=int(steps["kv_used_tokens"].max()),
         preemptions=int(steps["preemptions"].sum()),
     )

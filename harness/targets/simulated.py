@@ -41,12 +41,7 @@ class Simulated:
         pass
 
     def config(self) -> TargetConfig:
-        source, config = self._machine.profile.source, engine_config(self._machine.describe())
-        config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
-        config.error_band = source.error_band
-        config.gpus = self._machine.gpus if source.gpu else None
-        config.gpu_memory = self._machine.server.memory if self._machine.server else None
-        return config
+        return _config(self._machine)
 
     def take_warnings(self) -> list[RunWarning]:
         profile, warnings = self._machine.profile, []
@@ -74,6 +69,16 @@ class Simulated:
 
     def server_log(self) -> str:
         return ""
+
+
+def _config(machine: Machine) -> TargetConfig:
+    source, config = machine.profile.source, engine_config(machine.describe())
+    config.kind, config.hardware, config.cost_profile = "simulator", source.hardware, source.kind
+    config.error_band = source.error_band
+    config.gpus = machine.gpus if source.gpu else None
+    config.gpu_memory = machine.server.memory if machine.server else None
+    config.prefill = _config(machine.prefill) if machine.prefill else None
+    return config
 
 
 def simulate(

@@ -34,14 +34,12 @@ class _Links:
     """The links of a pool's ranks. Each moves one prompt at a time, in the order in which they were asked for."""
 
     def __init__(self, machine: Machine) -> None:
-        self._held_tokens = machine.limits.held_tokens
-        self._token_s = 1e-12 * machine.profile.transfer_gb_ms * machine.profile.source.kv_token_bytes
+        self._byte_s = 1e-12 * machine.profile.transfer_gb_ms
         self._free_s = defaultdict[Place, float](lambda: -float("inf"))
 
-    def move(self, place: Place, prompt_tokens: int, cached_tokens: int, now: float) -> float:
+    def move(self, place: Place, size_bytes: int, now: float) -> float:
         """Returns when the link is done with it."""
-        tokens = self._held_tokens(prompt_tokens) * (1 - cached_tokens / prompt_tokens)
-        self._free_s[place] = end_s = max(self._free_s[place], now) + tokens * self._token_s
+        self._free_s[place] = end_s = max(self._free_s[place], now) + size_bytes * self._byte_s
         return end_s
 
 
@@ -53,7 +51,8 @@ class DisaggregatedPools(Actor):
         decode, prefill = site.machine, site.machine.prefill
         assert prefill
         self._client, self._journeys = client, dict[int, _Journey]()
-        self._longest = decode.limits.max_request_tokens
+        self._longest, self._held_tokens = decode.limits.max_request_tokens, decode.limits.held_tokens
+        self._token_bytes = decode.profile.source.kv_token_bytes
         self._latency_s = 1e-3 * max(prefill.profile.transfer_ms, decode.profile.transfer_ms)
         self._senders, self._receivers = _Links(prefill), _Links(decode)
         self._releases: list[tuple[float, int, Place]] = []  # a heap of times, request ids and their prefill replicas
@@ -138,10 +137,11 @@ class DisaggregatedPools(Actor):
 
     def _load(self, request: Request, cached_tokens: int, now: float) -> float:
         journey, prompt_tokens = self._journeys[request.id], request.num_prompt_tokens
-        sent_s = self._senders.move(journey.source, prompt_tokens, cached_tokens, now)
-        received_s = self._receivers.move(self._client.place_of(request.id), prompt_tokens, cached_tokens, now)
+        size_bytes = round(self._held_tokens(prompt_tokens) * (1 - cached_tokens / prompt_tokens) * self._token_bytes)
+        sent_s = self._senders.move(journey.source, size_bytes, now)
+        received_s = self._receivers.move(self._client.place_of(request.id), size_bytes, now)
         end_s = max(round_to_ns(max(sent_s, received_s) + self._latency_s), now)
-        journey.handover.transfer_s = end_s - now
+        journey.handover.transfer_s, journey.handover.transferred_bytes = end_s - now, size_bytes
         self._release(journey, end_s)
         return end_s
 

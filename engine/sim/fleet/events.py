@@ -62,6 +62,7 @@ class Handover(Struct, gc=False):
     prefilled_s: float | None = None  # after its arrival
     decode_queue_s: float | None = None  # from then until its first token, but for the transfer
     transfer_s: float | None = None
+    transferred_bytes: int | None = None
 
 
 class Receiver(Protocol):

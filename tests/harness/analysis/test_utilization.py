@@ -9,12 +9,18 @@ from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from
 
 TEN_MS = {"step_ms": 10}
+SLOW_LINK = TEN_MS | {"transfer_gb_ms": 1000, "source": {"kv_token_bytes": 1_000_000}}  # a token takes 1 ms
 CAPACITIES = {  # the costs, the settings and the lengths, and the requests a second that they allow
     "slots": (TEN_MS, {"max_seqs": 8}, (4, 20), 40),
     "a costly batch": ({"step_ms": 10, "sequence_ms": 1}, {"max_seqs": 40}, (4, 10), 80),
     "the token budget": ({"step_ms": 10, "tokens_ms": [[1000, 100]]}, {"token_budget": 100}, (49, 2), 100),
     "the KV cache": (TEN_MS, {"kv_tokens": 640, "on_full": "wait"}, (150, 10), 40),
     "a fleet": (TEN_MS, {"max_seqs": 8, "replicas": 10}, (4, 5), 1600),
+    "ranks": (TEN_MS, {"max_seqs": 8, "dp": 3}, (4, 20), 120),
+    "speculation": (TEN_MS, {"max_seqs": 8, "speculate": 3, "accepted_length": 2}, (4, 19), 80),
+    "a prefill pool": (TEN_MS, {"prefill_replicas": 2, "prefill_token_budget": 100}, (400, 5), 50),
+    "a decode pool": (TEN_MS, {"prefill_replicas": 1, "max_seqs": 8}, (4, 21), 40),
+    "the link": (SLOW_LINK, {"prefill_replicas": 2}, (32, 5), 1 / 0.032),
 }
 
 
@@ -31,7 +37,8 @@ def test_a_short_run_gives_the_share_of_capacity_and_fails_just_above_it(tmp_pat
     *server, capacity = CAPACITIES[limit]
     assert judge(tmp_path, *server, 0.5 * capacity).utilization == pytest.approx(0.5, rel=0.02)
     over = judge(tmp_path, *server, 1.002 * capacity)
-    assert not over.passed and over.limiting == "queue_growth" and "above capacity" in over.reason
+    assert not over.passed and over.limiting == "queue_growth" and "capacity, so the queue grows" in over.reason
+    assert over.bottleneck == {"a prefill pool": "prefill", "a decode pool": "decode", "the link": "transfer"}.get(limit, "")
 
 
 @pytest.mark.parametrize("keys", [{}, {"warmup": "1s"}])
