@@ -40,6 +40,16 @@ _KERNEL_PRIORS = {
     "nvlink_share": (0.7, 0.3, 1.0),
     "pcie_share": (0.5, 0.1, 0.9),
     "one_shot_share": (0.6, 0.1, 1.0),
+    "amd_flops_factor": (0.7, 0.3, 1.2),
+    "amd_bandwidth_factor": (0.85, 0.4, 1.1),
+    "amd_latency_factor": (1.3, 0.5, 4),
+    "latent_layer_us": (15, 1, 100),
+    "expert_skew": (0.5, 0.05, 3),
+    "expert_row_passes": (2, 0.3, 12),
+    "exchange_share": (0.5, 0.1, 1.0),
+    "network_share": (0.7, 0.2, 1.0),
+    "network_us": (30, 5, 200),
+    "network_exchange_us": (100, 10, 500),
 }
 _RUNTIME_PRIORS = {
     "matmul_factor": (1.0, 0.7, 1.3),
@@ -51,6 +61,9 @@ _RUNTIME_PRIORS = {
     "sequence_us": (8, 0.5, 100),
     "host_sequence_us": (30, 1, 200),
     "request_ms": (10, 1, 60),
+    "exchange_us": (25, 3, 200),
+    "draft_pass_us": (200, 20, 3000),
+    "handover_ms": (30, 3, 300),
     "prompt_token_us": (2, 0.2, 20),
 }
 _GUESS, _LOW, _HIGH = np.log([*_KERNEL_PRIORS.values(), *list(_RUNTIME_PRIORS.values()) * len(RUNTIME_NAMES)]).T

@@ -5,6 +5,8 @@ from importlib.resources import files
 
 import msgspec
 
+from cbench.engine.sim.model.hardware import GPU
+
 
 class KernelCosts(msgspec.Struct, frozen=True):
     """Fitted constants that all runtimes share. A share is the part of the data sheet's rate that is reached."""
@@ -12,24 +14,40 @@ class KernelCosts(msgspec.Struct, frozen=True):
     bandwidth_share: float  # reading weights
     flops_share: float  # large matrix multiplications
     b200_flops_factor: float  # on top of that
+    amd_flops_factor: float
+    amd_bandwidth_factor: float
+    amd_latency_factor: float  # on the fixed time of small kernels
     fp4_flops_factor: float
     fp4_bandwidth_factor: float
     quantize_layer_us: float  # quantizing the activations before each multiplication in FP8 or FP4
+    latent_layer_us: float  # the further small kernels of latent attention: its down-projections, norms and absorptions
     roofline_sharpness: float  # p in (read^p + compute^p)^(1/p): 1 is no overlap of the two, infinity is full overlap
     dequantize_rows: float  # expanding a quantized weight to 16 bits costs as much as multiplying this many rows by it
     activation_passes: float  # trips of a token's hidden state through memory in a layer, for norms and residuals
     attention_flops_share: float
-    fp8_attention_factor: float  # on top of that, for prompts with an FP8 KV cache on a GPU that multiplies in FP8
+    fp8_attention_factor: float  # on top of that, with an FP8 KV cache on a GPU that multiplies in FP8
     decode_query_rows: float  # decode attention pads the query heads of a KV head to this many rows
     expert_flops_factor: float  # the experts' grouped multiplications against one large one
     weight_only_expert_factor: float  # on top of that, where their weights must be expanded first
     expert_read_width: float  # a GPU's slice of an expert that is this narrow is read at half the rate
     routing_spread: float  # n tokens touch as many experts as n^this would if routing were uniform
+    expert_skew: float  # the standard deviation of an expert's share of the tokens, over the mean share
+    expert_row_passes: float  # trips through memory of a token's copy for one expert, to sort it and to add it up
     moe_layer_us: float  # the router's and the permutations' small kernels
     moe_launch_factor: float  # kernels in an MoE layer against a dense one
     nvlink_share: float
     pcie_share: float
     one_shot_share: float
+    exchange_share: float  # of NVLink, in sending tokens to their experts and back
+    network_share: float
+    network_us: float  # an all-reduce's latency, for each doubling of the domains that it spans
+    network_exchange_us: float  # what the network adds to the latency of each way to the experts
+
+    def factors_of(self, gpu: GPU) -> tuple[float, float, float]:
+        """On the FLOPS, the memory bandwidth and the small kernels' time, against what an H100 reaches of its own."""
+        if gpu.vendor == "amd":
+            return self.amd_flops_factor, self.amd_bandwidth_factor, self.amd_latency_factor
+        return self.b200_flops_factor if gpu.is_b200_class else 1.0, 1.0, 1.0
 
 
 class RuntimeCosts(msgspec.Struct, frozen=True):
@@ -40,10 +58,13 @@ class RuntimeCosts(msgspec.Struct, frozen=True):
     fp8_kv_factor: float  # on top of that before the B200; at 0.5, an FP8 cache saves memory but no time
     layer_us: float  # the fixed time of a layer's kernels
     all_reduce_us: float  # latency, for each doubling of the GPUs
+    exchange_us: float  # latency of each way between data-parallel ranks and the experts
+    draft_pass_us: float  # sampling a draft, and preparing the drafter's next pass
     launch_layer_us: float  # the host's time to launch a layer outside a CUDA graph
     sequence_us: float  # preparing inputs and sampling, for each sequence of a step
     host_sequence_us: float  # scheduling and detokenizing, which overlap with the step
     request_ms: float  # HTTP, and the way to the engine's process and back
+    handover_ms: float  # from the prefill pool through the router to the decode pool, but for the KV cache's bytes
     prompt_token_us: float  # tokenizing
 
 
