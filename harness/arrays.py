@@ -32,9 +32,14 @@ def encode_texts(texts: NDArray[np.object_]) -> tuple[list[str], Ints]:
     return list(places), np.array([places[text] for text in firsts], int).repeat(np.diff(starts, append=len(texts)))
 
 
-def group_medians(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
-    """The distinct keys, which are counts, in rising order, and the median of each one's values."""
+def rows_by_key(keys: Ints) -> dict[int, Ints]:
+    """The keys are counts. They come in rising order, and so do the rows of each."""
     order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")  # a radix sort
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    groups = np.split(values[order], starts)[1:]
-    return keys[order[starts]], np.array([np.median(group) for group in groups])
+    return dict(zip(keys[order[starts]].tolist(), np.split(order, starts)[1:], strict=True))
+
+
+def group_medians(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
+    """The distinct keys, which are counts, in rising order, and the median of each one's values."""
+    groups = rows_by_key(keys)
+    return np.array(list(groups), int), np.array([np.median(values[rows]) for rows in groups.values()])

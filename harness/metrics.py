@@ -26,6 +26,8 @@ class Timings(Struct, frozen=True, dict=True):
     preemptions: Floats
     preempted_s: Floats
     cancel_to_release_s: Floats
+    decode_queue_s: Floats
+    transfer_s: Floats
     # All token-bearing events, end to end. Request i has those from event_starts[i] to event_starts[i + 1].
     event_times: Floats
     event_tokens: Ints
@@ -136,6 +138,8 @@ _LATENCIES = (
         "preempted", "Time preempted", lambda t: np.where(t.preemptions > 0, t.preempted_s, np.nan), headline=False
     ),
     Latency("cancel_to_release", "Cancel to release", lambda t: t.cancel_to_release_s, headline=False, ok_only=False),
+    Latency("decode_queue", "Queue time for the decode pool", lambda t: t.decode_queue_s, headline=False),
+    Latency("transfer", "KV transfer", lambda t: t.transfer_s, headline=False),
 )
 LATENCIES = {latency.name: latency for latency in _LATENCIES}
 HEADLINE_LATENCIES = tuple(name for name, latency in LATENCIES.items() if latency.headline)

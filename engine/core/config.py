@@ -214,6 +214,20 @@ class PrefillConfig(_Config):
 class EngineOptions(PrefillConfig, FleetConfig, DeploymentConfig, SchedulerConfig, ModelConfig):
     """Each field is a command-line flag and a key under `engine:` in a workload file. Times are in seconds."""
 
+    pp: Annotated[int, Alias("--pipeline-parallel-size")] = Field(
+        1, ge=1, exclude=True, description="Pipeline stages. More than one is refused."
+    )
+
+    @field_validator("pp")
+    @classmethod
+    def _refuse_pipelines(cls, stages: int) -> int:
+        if stages > 1:
+            raise ValueError(
+                "pipeline parallelism is not simulated, for want of measurements to check it against; "
+                "--tp, --dp and --ep can span several nodes"
+            )
+        return stages
+
     @property
     def may_overlap(self) -> bool:
         """A lookup drafts from a request's latest token, so it cannot plan a step ahead."""

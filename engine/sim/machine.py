@@ -51,6 +51,10 @@ class Machine:
         return sum(pool.layout.gpus for pool in self.pools)
 
     @property
+    def starts(self) -> bool:
+        return not any(pool.refusals for pool in self.pools)
+
+    @property
     def layout(self) -> Layout:
         return Layout.of(self.options)
 

@@ -1,7 +1,10 @@
 """A rule of thumb against each cause of SLO misses, and what can be said of a server that keeps no step log."""
 
+import math
+
 import numpy as np
 
+from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import group_medians, known
 from cbench.harness.formatting import milliseconds, percent, pluralize
@@ -9,6 +12,8 @@ from cbench.harness.results.columns import Columns
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.summary import Cause, Summary
+
+_POOL_GROWTH = 1.5  # enough to show in the next run, whatever the pool's size
 
 
 def run_advice(stored: AdviceResult | None, causes: list[Cause]) -> AdviceResult:
@@ -21,11 +26,13 @@ def run_advice(stored: AdviceResult | None, causes: list[Cause]) -> AdviceResult
 
 def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]:
     """Options for the next run, if any would help, and the reason."""
-    engine, steps = metrics.run.info.config.target.engine, metrics.run.steps
-    assert engine and steps is not None
+    pools = pool_logs(metrics)
+    if len(pools) > 1 and (rule := _rule_for_pools(cause, metrics, *pools)):
+        return rule
+    engine, steps = pools[-1].engine, pools[-1].steps
     budget, max_seqs = engine.token_budget, engine.max_seqs
     more_cache, how = _more_cache(metrics.run.info.config.target, engine.kv_tokens)
-    cache_had_room = steps["kv_used_tokens"].max() < 0.9 * engine.kv_tokens
+    cache_had_room = steps["kv_used_tokens"].max(initial=0) < 0.9 * engine.kv_tokens
     late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
     options: str | None = None
     match cause:
@@ -71,6 +78,40 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
     if cause in ("slot", "budget", "kv") and engine.policy == "fcfs" and len(metrics.run.info.classes) > 1:
         reason += " All classes share one queue; --policy fair or priority can isolate one from another."
     return options, reason
+
+
+def _rule_for_pools(
+    cause: str, metrics: RequestMetrics, prefill: PoolLog, decode: PoolLog
+) -> tuple[str | None, str] | None:
+    """For the causes that lie in the prefill pool or between the pools. The others are the decode pool's."""
+    more_prefill, more_decode = (math.ceil(_POOL_GROWTH * pool.engine.replicas) for pool in (prefill, decode))
+    budget, max_seqs = prefill.engine.token_budget, prefill.engine.max_seqs
+    late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
+    was_at_limit = decode.steps["duration_s"][decode.steps["blocked_by"] == "slot"].sum()
+    was_full = decode.steps["duration_s"][decode.steps["blocked_by"] == "kv"].sum()
+    match cause:
+        case "slot":
+            return f"--prefill-max-seqs {2 * max_seqs}", f"Its steps were at their limit of {max_seqs} prompts."
+        case "budget" | "kv" | "others_prefill":
+            return f"--prefill-replicas {more_prefill}", "The prefill pool was busy with other prompts."
+        case "own_prefill" if len(late_prompts) and np.median(late_prompts) > budget:
+            return f"--prefill-token-budget {2 * budget}", "Their prefills took several steps."
+        case "own_prefill":
+            return None, "It takes a faster device, a higher --prefill-tp or a looser limit."
+        case "queued_for_decode" if was_at_limit > was_full:
+            limit = decode.engine.max_seqs
+            return f"--max-seqs {2 * limit}", f"The decode pool was at its limit of {limit} running sequences."
+        case "queued_for_decode" if was_full:
+            return f"--replicas {more_decode}", "The decode pool's KV cache had no room for them."
+        case "queued_for_decode":
+            return None, "A request joins the decode pool between two of its steps."
+        case "kv_transfer":
+            has_16_bits = decode.target.gpu_memory and (decode.target.engine_options or {})["kv_dtype"] != "fp8"
+            reason = "It takes a smaller KV format, a faster link, or more replicas, since each has its own links."
+            return "--kv-dtype fp8" if has_16_bits else None, reason
+        case "large_batch":
+            return f"--replicas {more_decode}", "Decode steps slow down as the batch grows. More replicas share it."
+    return None
 
 
 def _more_cache(target: TargetConfig, kv_tokens: int) -> tuple[str | None, str]:

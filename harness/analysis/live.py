@@ -74,6 +74,8 @@ def record_timings(records: Sequence[Record]) -> Timings:
         preemptions=server_column("preemptions"),
         preempted_s=server_column("preempted_s"),
         cancel_to_release_s=server_column("cancel_to_release_s"),
+        decode_queue_s=server_column("decode_queue_s"),
+        transfer_s=server_column("transfer_s"),
         event_times=np.frombuffer(b"".join(record.event_times for record in records)),
         event_tokens=np.frombuffer(b"".join(record.event_tokens for record in records), np.int32),
         event_starts=np.cumsum([0, *(len(record.event_times) // 8 for record in records)]),

@@ -108,6 +108,8 @@ def request_metrics(run: Run) -> RequestMetrics:
         preemptions=column("preemptions"),
         preempted_s=column("preempted_s"),
         cancel_to_release_s=column("cancel_to_release_s"),
+        decode_queue_s=column("decode_queue_s"),
+        transfer_s=column("transfer_s"),
         event_times=events.times,
         event_tokens=events.tokens,
         event_starts=events.starts,

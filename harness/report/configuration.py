@@ -59,8 +59,24 @@ def describe_target(target: TargetConfig) -> str:
         hardware = hardware.gpu or f"{hardware.cores} cores of {hardware.cpu}"
     where = ", ".join(target.urls or []) or {"bundled": "the bundled engine"}.get(target.kind, "")
     if target.simulated:
-        where = f"simulated, with {target.cost_profile} costs"
+        where, hardware = f"simulated, with {target.cost_profile} costs", _describe_pool(target)
+    if target.prefill:
+        hardware = f"prefill on {_describe_pool(target.prefill) or 'a replica'} · decode on {hardware or 'a replica'}"
     return " · ".join(filter(None, [target.model, where, hardware]))
+
+
+def _describe_pool(target: TargetConfig) -> str:
+    """Such as: 3 replicas of 8 × NVIDIA H200 SXM (DP 8, EP 8)."""
+    engine, text = target.engine, str(target.hardware or "")
+    if engine is None:
+        return text
+    if text and engine.tp * engine.dp > 1:
+        text = f"{engine.tp * engine.dp} × {text}"
+    if engine.replicas > 1:
+        text = f"{engine.replicas} replicas" + (f" of {text}" if text else "")
+    sizes = {"TP": engine.tp, "DP": engine.dp, "EP": engine.ep}
+    layout = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    return f"{text or 'a replica'} ({layout})" if max(engine.dp, engine.ep) > 1 else text
 
 
 def configuration_tables(contract: Contract) -> list[Table]:

@@ -83,7 +83,7 @@ class TraceEvent(Struct, omit_defaults=True):
 
 
 def write_perfetto(metrics: RequestMetrics, path: Path) -> None:
-    """The engine's steps on one track, and requests on as few tracks as hold them without overlap."""
+    """The engine's steps, and requests on as few tracks as hold them without overlap."""
     steps = metrics.run.steps
     origin_s = float(steps["start_s"].min(initial=0)) if steps is not None else 0.0
     names = {_ENGINE: "engine", _REQUESTS: "requests"}
@@ -105,14 +105,24 @@ def _span(process: int, track: int, name: str, start_s: float, end_s: float, arg
 
 
 def _step_events(steps: Columns, origin_s: float) -> Iterator[TraceEvent]:
-    for step in (row._asdict() for row in steps.to_pandas().itertuples(index=False)):
+    """Each scheduler has a track."""
+    frame = steps.to_pandas()
+    places = [name for name in ("pool", "replica", "rank") if name in steps]
+    names = {
+        place: "".join(f", {name} {value}" for name, value in zip(places, place, strict=True))
+        for place in sorted(set(zip(*(steps[name].tolist() for name in places), strict=True)) or {()})
+    }
+    tracks = {place: track for track, place in enumerate(names, 1)}
+    for place, track in tracks.items() if places else ():
+        yield TraceEvent("M", _ENGINE, "thread_name", {"name": names[place].removeprefix(", ")}, track)
+    for step in (row._asdict() for row in frame.itertuples(index=False)):
+        place = tuple(step[name] for name in places)
         kind = "decode" if not step["prefill_tokens"] else "mixed" if step["decode_tokens"] else "prefill"
         start_s, args = step["start_s"] - origin_s, {name: value for name, value in step.items() if value}
-        event = _span(_ENGINE, 1 + step.get("replica", 0), kind, start_s, start_s + step["duration_s"], args)
+        event = _span(_ENGINE, tracks[place], kind, start_s, start_s + step["duration_s"], args)
         yield event
-        suffix = f", replica {step['replica']}" if "replica" in step else ""
         for name, fields in _STEP_COUNTERS.items():
-            yield TraceEvent("C", _ENGINE, name + suffix, {field: step[field] for field in fields}, ts=event.ts)
+            yield TraceEvent("C", _ENGINE, name + names[place], {field: step[field] for field in fields}, ts=event.ts)
 
 
 def _request_events(metrics: RequestMetrics, origin_s: float) -> Iterator[TraceEvent]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import TIME_OPTIONS, EngineOptions, Trait, options_with
+from cbench.engine.core.config import PREFILL_OPTIONS, TIME_OPTIONS, EngineOptions, Trait, options_with
 from cbench.engine.core.description import EngineDescription
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
@@ -56,9 +56,14 @@ def engine_config(description: EngineDescription) -> TargetConfig:
 def ignored_options(config: TargetConfig, schedule: Schedule) -> Iterator[RunWarning]:
     """For the options that were given and cannot change this run."""
     options, streams = config.engine_options or {}, schedule.streams
-    for name in options_with(Trait.REAL_ONLY) if config.simulated else ():
+    idle = dict.fromkeys(options_with(Trait.REAL_ONLY), "is for the bundled engine, and a simulation ignores it")
+    if not options.get("speculate"):
+        idle |= dict.fromkeys(("drafter", "accepted_length"), "does nothing without --speculate")
+    if not options.get("prefill_replicas"):
+        idle |= dict.fromkeys(PREFILL_OPTIONS, "does nothing without --prefill-replicas")
+    for name, why in idle.items() if config.simulated else ():
         if options[name] != EngineOptions.model_fields[name].default:
-            yield RunWarning("option_ignored", f"{flag(name)} is for the bundled engine, and a simulation ignores it.")
+            yield RunWarning("option_ignored", f"{flag(name)} {why}.")
     lacking = {
         "priority": len({stream.priority or 0 for stream in streams}) == 1 and "classes that differ in `priority`",
         "deadline": not any(stream.deadline_s for stream in streams) and "a `deadline`",

@@ -7,7 +7,7 @@ from cbench.engine.core.errors import EngineError
 from cbench.engine.sim.fleet.executor import VirtualClock
 from cbench.engine.sim.fleet.loop import run_fleet
 from cbench.engine.sim.fleet.step_log import StepLog
-from cbench.engine.sim.machine import Machine
+from cbench.engine.sim.machine import Machine, as_prefill_flags
 from cbench.engine.user_policy import make_policy
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import percent
@@ -52,23 +52,31 @@ class Simulated:
             )
             warnings.append(RunWarning("uncalibrated", text))
         machine = self._machine
-        warnings += [
-            RunWarning("would_not_start", f"The real server would not start. {why}") for why in machine.refusals
-        ]
-        warnings += [RunWarning("doubtful_start", f"The real server might not start. {why}") for why in machine.doubts]
-        warnings += [
-            RunWarning("limit_changed", note) for note in (machine.server.said("note") if machine.server else ())
-        ]
+        if machine.prefill:
+            for found in _server_warnings(machine.prefill, "The prefill pool's servers"):
+                warnings.append(RunWarning(found.code, as_prefill_flags(found.message)))
+        warnings += _server_warnings(machine, "The decode pool's servers" if machine.prefill else "The real server")
         caveats = machine.server.deployment.model.caveats if machine.server else ()
         warnings += [RunWarning("checkpoint_ignored", caveat) for caveat in caveats]
-        if self._machine.options.speculate:
-            share = percent(profile.draft_acceptance)
-            text = f"The simulator assumes that {share} of drafts are right; real text decides that."
+        if machine.options.speculate and not machine.options.accepted_length:
+            assumed = f"that {percent(profile.draft_acceptance)} of drafts are right"
+            if machine.options.assumed_drafts:
+                assumed = f"an accepted length of {machine.options.tokens_per_step:.2f} tokens a step"
+            text = f"The simulator assumes {assumed}; real text decides that. Give yours with --accepted-length."
             warnings.append(RunWarning("assumed_acceptance", text))
         return warnings
 
     def server_log(self) -> str:
         return ""
+
+
+def _server_warnings(machine: Machine, whose: str) -> list[RunWarning]:
+    notes = machine.server.said("note") if machine.server else ()
+    return [
+        *(RunWarning("would_not_start", f"{whose} would not start. {why}") for why in machine.refusals),
+        *(RunWarning("doubtful_start", f"{whose} might not start. {why}") for why in machine.doubts),
+        *(RunWarning("limit_changed", note) for note in notes),
+    ]
 
 
 def _config(machine: Machine) -> TargetConfig:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.metrics import LATENCIES
@@ -52,17 +53,18 @@ def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
         regions = [Region(steady.start_s, steady.end_s, "steady window")] if steady else []
         series = Series("", rounded(_middles(edges)), rounded(rates))
         yield Chart("Output tokens", _TIME, Axis("tokens/s"), [series], regions=regions)
-    edges, engine = np.linspace(0, end_s, _BINS + 1), run.info.config.target.engine
-    if run.steps is not None and len(run.steps) and engine:
-        counts, kv_usage = _from_step_log(run.steps, edges, engine.kv_tokens * engine.replicas)
-    else:
+    edges = np.linspace(0, end_s, _BINS + 1)
+    levels = {f", {pool.name} pool" if pool.name else "": _from_step_log(pool, edges) for pool in pool_logs(metrics)}
+    if not levels:
         sent = metrics.table.take(~np.isnan(metrics["sent_s"] + metrics["ended_s"]))
         in_flight = _mean_level(sent["sent_s"], sent["ended_s"], edges)(np.ones(len(sent)))
         counts, kv_usage = _from_scraped_metrics(run.samples, max(float(edges[1]), 1.0))
         counts.insert(0, Series("in flight", rounded(_middles(edges)), rounded(in_flight)))
-    yield Chart("Batch and queue", _TIME, Axis("requests"), counts)
-    if kv_usage:
-        yield Chart("KV cache usage", _TIME, Axis("in use", "percent"), kv_usage)
+        levels[""] = counts, kv_usage
+    for whose, (counts, kv_usage) in levels.items():
+        yield Chart(f"Batch and queue{whose}", _TIME, Axis("requests"), counts)
+        if kv_usage:
+            yield Chart(f"KV cache usage{whose}", _TIME, Axis("in use", "percent"), kv_usage)
 
 
 def _tokens_by_bin(events: Events, edges: Floats) -> Floats:
@@ -75,7 +77,8 @@ def _tokens_by_bin(events: Events, edges: Floats) -> Floats:
     return totals[1:]  # the first holds those before the start
 
 
-def _from_step_log(steps: Columns, edges: Floats, kv_tokens: int) -> tuple[list[Series], list[Series]]:
+def _from_step_log(pool: PoolLog, edges: Floats) -> tuple[list[Series], list[Series]]:
+    steps, kv_tokens = pool.steps, pool.engine.kv_tokens * pool.engine.schedulers
     start, times = steps["start_s"], rounded(_middles(edges))
     mean_level = _mean_level(start, start + steps["duration_s"], edges)
     counts = [

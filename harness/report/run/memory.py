@@ -2,6 +2,7 @@
 
 from cbench.harness.formatting import percent
 from cbench.harness.report.content import Row, Table
+from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.summary import Summary
 
 _RESERVE_PARTS = {
@@ -16,6 +17,12 @@ _RESERVE_PARTS = {
 
 def memory_tables(summary: Summary) -> list[Table]:
     target = summary.config.target
+    if target.prefill:
+        return _pool_tables(target.prefill, " of the prefill pool") + _pool_tables(target, " of the decode pool")
+    return _pool_tables(target, "")
+
+
+def _pool_tables(target: TargetConfig, whose: str) -> list[Table]:
     memory = target.gpu_memory
     if memory is None or target.engine is None:
         return []
@@ -31,9 +38,8 @@ def memory_tables(summary: Summary) -> list[Table]:
         "total": memory.total_bytes,
     }
     header = ["", "GiB", "share"]
-    note = f"An estimate. The cache of one replica holds {target.engine.kv_tokens:,} tokens."
+    owner = "rank" if target.engine.dp > 1 else "replica"
+    note = f"An estimate. The cache of one {owner} holds {target.engine.kv_tokens:,} tokens."
     reserve = [row(_RESERVE_PARTS.get(name, name), size) for name, size in memory.reserve.items()]
-    return [
-        Table("Each GPU", header, [row(*part) for part in parts.items() if part[1] >= memory.total_bytes / 1000], note),
-        Table("The reserve", header, reserve),
-    ]
+    shown = [row(*part) for part in parts.items() if part[1] >= memory.total_bytes / 1000]
+    return [Table(f"Each GPU{whose}", header, shown, note), Table(f"The reserve{whose}", header, reserve)]

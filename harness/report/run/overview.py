@@ -16,6 +16,7 @@ from cbench.harness.formatting import (
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES, percentile_name
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.run.pools import pool_tables
 from cbench.harness.report.run.prediction import describe_prediction, prediction_tables
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.summary import (
@@ -73,6 +74,7 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
         _class_table(summary),
         _percentile_table(summary),
         _session_table(summary),
+        *pool_tables(summary),
     ]
     return Overview(
         title=title or summary.name,
@@ -201,6 +203,8 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
         recomputed = summary.engine.recomputed_tokens
         detail = f"{pluralize(recomputed, 'token')} recomputed" if recomputed else ""
         tiles.append(("Preemptions", Cell(number(preemptions), detail=detail)))
+    if accepted := summary.engine.accepted_length:
+        tiles.append(("Accepted length", Cell(f"{accepted:.2f}", detail="tokens a step")))
     others = [name for name in requests.__struct_fields__ if name not in ("ok", "scheduled")]
     detail = ", ".join(f"{getattr(requests, name):,} {name}" for name in others if getattr(requests, name))
     rate = summary.client.achieved_rate_per_s

@@ -8,8 +8,21 @@ import numpy as np
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Floats, Ints, is_given
 
-PHASES = ("in the client", "queued", "queued or prefill", "prefill", "decode", "preempted", "refused", "failed")
-_CLIENT, _QUEUED, _QUEUED_OR_PREFILL, _PREFILL, _DECODE, _PREEMPTED, _REFUSED, _FAILED = range(len(PHASES))
+PHASES = (
+    "in the client",
+    "queued",
+    "queued or prefill",
+    "prefill",
+    "queued for decode",
+    "KV transfer",
+    "decode",
+    "preempted",
+    "refused",
+    "failed",
+)
+_CLIENT, _QUEUED, _QUEUED_OR_PREFILL, _PREFILL, _FOR_DECODE, _TRANSFER, _DECODE, _PREEMPTED, _REFUSED, _FAILED = range(
+    10
+)
 
 
 class Phases(NamedTuple):
@@ -31,11 +44,14 @@ def request_phases(metrics: RequestMetrics) -> Phases:
     # A request that failed before it started has no phase but its failure.
     started = np.where(failed & ~has_tokens & ~has_queue_time, sent, np.fmin(sent + timings.queue_s, first))
     first = np.where(failed & ~has_tokens & ~has_queue_time, sent, first)
+    admitted = np.maximum(first - np.nan_to_num(timings.transfer_s), started)  # to the decode pool
     never_started = ~has_tokens & (metrics.run.steps is not None)
     columns: list[tuple[int | Ints, Floats]] = [
         (_CLIENT, sent),
         (np.where(has_queue_time | never_started, _QUEUED, _QUEUED_OR_PREFILL), started),
-        (_PREFILL, first),
+        (_PREFILL, np.maximum(admitted - np.nan_to_num(timings.decode_queue_s), started)),
+        (_FOR_DECODE, admitted),
+        (_TRANSFER, first),
         (_DECODE, np.where(failed, np.fmax(timings.last_token_s, first), ended)),
         (np.where(refused, _REFUSED, _FAILED), ended),
     ]

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from cbench.harness.analysis.causes import CAUSES, split_misses
+from cbench.harness.analysis.causes import cause_labels, split_misses
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Mask, encode_texts, fill_unknown, known
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
@@ -100,5 +100,6 @@ def _slo_texts(metrics: RequestMetrics) -> NDArray[np.object_]:
 def _main_causes(metrics: RequestMetrics, summary: Summary) -> NDArray[np.object_]:
     causes = np.full(len(metrics.table), "", object)
     if summary.causes:
-        causes[metrics.verdicts.missed] = np.array(list(CAUSES.values()), object)[split_misses(metrics).argmax(axis=1)]
+        labels = np.array(list(cause_labels(metrics).values()), object)
+        causes[metrics.verdicts.missed] = labels[split_misses(metrics).argmax(axis=1)]
     return causes

@@ -30,6 +30,7 @@ _ENOUGH_SLO_SCALE = 0.8  # advice that leaves a fifth of each limit to spare end
 _MIN_GAIN = 0.005
 (_MIN_TOKEN_BUDGET, _MAX_TOKEN_BUDGET), _MAX_SEQS = RANGES["token_budget"], RANGES["max_seqs"][1]
 _SMALL_TOKEN_BUDGET = 512
+_MOVED_SHARE = 0.1  # of a fleet's GPUs go from one pool to the other in one move
 
 
 class AdviceSearch:
@@ -79,7 +80,7 @@ class AdviceSearch:
     def simplify(self, best: Changes, result: Evaluation) -> tuple[Changes, Evaluation]:
         """Undo each change that the result does not need, and shrink limits to what the replay used."""
         target = result
-        for names in dict.fromkeys((name,) if "." not in name else tuple(n for n in best if "." in n) for name in best):
+        for names in dict.fromkeys(tuple(n for n in best if _change_of(n) == _change_of(name)) for name in best):
             candidates = [{name: value for name, value in best.items() if name not in names}]
             peak = {"max_seqs": result.steps.peak_running, "kv_tokens": result.steps.peak_kv_tokens}.get(names[0])
             if peak and _power_of_two(1.25 * peak) < int(str(best[names[0]])):
@@ -97,6 +98,7 @@ class AdviceSearch:
         assert machine
         routers = self._routers(machine)
         yield from routers[:1]
+        yield from _pool_moves(machine, result)
         if not best.keys() - {"router"}:
             if result.steps.peak_step_tokens == machine.limits.token_budget < _SMALL_TOKEN_BUDGET:
                 yield self._lifted_limits(result) | {"token_budget": _SMALL_TOKEN_BUDGET}
@@ -115,7 +117,7 @@ class AdviceSearch:
                 yield {"max_seqs": max(int(result.steps.peak_running * part), 1)}
         yield from routers[1:]
         yield from budgets[3:]
-        if "ttft" in result.exceeded and result.steps.peak_step_tokens >= 256:
+        if "ttft" in result.exceeded and result.steps.peak_step_tokens >= 256 and not machine.prefill:
             # A cap on each prompt's chunk lets a short prompt start beside a long one.
             chunk = _power_of_two(result.steps.peak_step_tokens) // 4
             yield {"prefill": "chunked", "prefill_chunk": chunk}
@@ -150,7 +152,7 @@ class AdviceSearch:
 
     def _routers(self, machine: Machine) -> list[Changes]:
         names = useful_routers(shares_prefixes=self.schedule.shares_prefixes)
-        return [{"router": name} for name in names] if machine.options.replicas > 1 else []
+        return [{"router": name} for name in names] if any(pool.layout.replicas > 1 for pool in machine.pools) else []
 
     def _policies(self, machine: Machine) -> Iterator[Changes]:
         """Those that need no change to the workload come first."""
@@ -168,7 +170,7 @@ class AdviceSearch:
             machine = self._machines({name: value for name, value in changes.items() if "." not in name})
         except (OptionError, BadInput):  # such as a cache that does not fit
             return None
-        return None if machine.refusals and not self._original.refusals else machine
+        return machine if machine.starts or not self._original.starts else None
 
     def as_tested(self, changes: Changes) -> Changes:
         """A smaller budget lowers --max-seqs with it. Our engine does that itself, and another server must be told."""
@@ -191,8 +193,33 @@ class AdviceSearch:
         return {name: value for name, value in changes.items() if "." in name or current[name] != value}
 
 
+def _change_of(name: str) -> str:
+    """Settings with the same answer are one change, which is kept or undone whole."""
+    return "priorities" if "." in name else "replicas" if name == "prefill_replicas" else name
+
+
+def _pool_moves(machine: Machine, result: Evaluation) -> Iterator[Changes]:
+    """A prefill pool's own limits, and other ways to share the same GPUs between the pools."""
+    if not (prefill := machine.prefill) or not result.prefill_steps:
+        return
+    if "slot" in result.prefill_steps.blockers:
+        yield {"prefill_max_seqs": min(4 * prefill.limits.max_seqs, _MAX_SEQS)}
+    if prefill.profile.source.hardware == machine.profile.source.hardware:
+        sizes = prefill.layout.replica_gpus, machine.layout.replica_gpus
+        moved = math.lcm(*sizes) * max(round(_MOVED_SHARE * machine.gpus / math.lcm(*sizes)), 1)
+        for gpus in (-moved, moved) if result.verdict.bottleneck == "decode" else (moved, -moved):
+            counts = prefill.layout.replicas + gpus // sizes[0], machine.layout.replicas - gpus // sizes[1]
+            if min(counts) > 0:
+                yield dict(zip(("prefill_replicas", "replicas"), counts, strict=True))
+    if result.prefill_steps.peak_step_tokens == (budget := prefill.limits.token_budget):
+        budgets = (tokens for tokens in (4 * budget, budget // 2) if _MIN_TOKEN_BUDGET <= tokens <= _MAX_TOKEN_BUDGET)
+        yield from ({"prefill_token_budget": tokens} for tokens in budgets)
+
+
 def _token_budgets(machine: Machine, result: Evaluation) -> list[Changes]:
     """Coarse moves, then fine ones. Slow decodes call for a smaller budget, and slow first tokens for a larger."""
+    if machine.prefill and "budget" not in result.steps.blockers:  # a decode pool runs no prompts
+        return []
     budget = min(machine.limits.token_budget, _power_of_two(result.steps.peak_step_tokens))
     slow_decodes = result.exceeded & DECODE_LATENCIES
     factors: tuple[float, ...] = (0.5, 0.125, 2, 0.75, 0.25, 1.5, 8) if slow_decodes else (4, 2, 0.5, 0.25, 1.5, 16)

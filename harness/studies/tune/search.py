@@ -7,6 +7,7 @@ its own capacity found.
 import math
 from dataclasses import dataclass, replace
 
+from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import Machine, find_machine
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, number, option_words
@@ -43,7 +44,9 @@ class TuneSearch:
         engine = choice.simulator(levels.workload).config().engine_options or {}
         self._choices = _categorical_choices(levels, engine, fixed=choice.settings)
         self._engine_defaults = engine
-        self.default: Settings = {name: engine[name] for name in RANGES if name not in choice.settings}
+        # A decode pool runs no prompts, so the budget that matters is then the prefill pool's.
+        names = ["prefill_token_budget", "max_seqs"] if engine["prefill_replicas"] else RANGES
+        self.default: Settings = {name: engine[name] for name in names if name not in choice.settings}
         if not self.default and not self._choices:
             raise BadInput("every option that tune searches is given; leave out those that it should choose")
         self._leader = _Leader(self.default)
@@ -109,13 +112,19 @@ class TuneSearch:
         """Moves in the first direction that helps, and tries that direction first again."""
         directions = [{name: factor} for name in names for factor in (step, 1 / step)]
         if len(directions) > 2 and step == _STEPS[1]:  # along a ridge, neither option helps alone
-            directions += [dict.fromkeys(RANGES, step), dict.fromkeys(RANGES, 1 / step)]
+            directions += [dict.fromkeys(names, step), dict.fromkeys(names, 1 / step)]
         while helped := next((move for move in directions if self._try_move(move)), None):
             directions.sort(key=lambda move: move is not helped)
 
     def _try_move(self, factors: dict[str, float]) -> bool:
         """A limit that does not bind changes nothing until it is far lower, so a tie is enough to move down."""
         return self._challenge(_moved(self.best, factors), wins_a_tie=max(factors.values()) < 1)
+
+    def _starts(self, settings: Settings) -> bool:
+        try:
+            return self.machine(settings).starts
+        except OptionError:  # such as a step whose activations leave no room for a cache
+            return False
 
     def _candidate(self, settings: Settings) -> TuneCandidate:
         new = TuneCandidate(settings=settings, options=option_words(settings))
@@ -126,7 +135,7 @@ class TuneSearch:
         if len(self._candidates) >= _MAX_CANDIDATES or _key(settings) in self._tried:
             return False
         self._tried.add(_key(settings))
-        if self.machine(settings).refusals and not self.machine(self.best).refusals:
+        if self.machine(self.best).starts and not self._starts(settings):
             return False
         candidate, leader, is_first = self._candidate(settings), self._leader, self.runs == 0
         target, run = self._choice.with_settings(settings).simulator(self._workload), self._evaluator.run
@@ -157,7 +166,7 @@ class TuneSearch:
 def _moved(start: Settings, factors: dict[str, float]) -> Settings:
     settings = dict(start)
     for name, factor in factors.items():
-        value, (lowest, highest) = float(str(settings[name])) * factor, RANGES[name]
+        value, (lowest, highest) = float(str(settings[name])) * factor, RANGES[name.removeprefix("prefill_")]
         unit = 2 ** max(math.floor(math.log2(value)) - 3, 0)  # round numbers, such as 1,408 and not 1,448
         settings[name] = min(max(round(value / unit) * unit, lowest), highest)
     if "max_seqs" in settings and "token_budget" in settings:

@@ -38,7 +38,9 @@ def test_a_short_run_gives_the_share_of_capacity_and_fails_just_above_it(tmp_pat
     assert judge(tmp_path, *server, 0.5 * capacity).utilization == pytest.approx(0.5, rel=0.02)
     over = judge(tmp_path, *server, 1.002 * capacity)
     assert not over.passed and over.limiting == "queue_growth" and "capacity, so the queue grows" in over.reason
-    assert over.bottleneck == {"a prefill pool": "prefill", "a decode pool": "decode", "the link": "transfer"}.get(limit, "")
+    assert over.bottleneck == {"a prefill pool": "prefill", "a decode pool": "decode", "the link": "transfer"}.get(
+        limit, ""
+    )
 
 
 @pytest.mark.parametrize("keys", [{}, {"warmup": "1s"}])

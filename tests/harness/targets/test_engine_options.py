@@ -26,7 +26,7 @@ def test_the_real_engine_warns_of_an_idle_policy_and_not_of_its_own_options(cben
 
 def test_every_option_is_a_flag_and_is_stored_with_the_run(cbench):
     stored = cbench.simulate("--max-num-seqs", 3, engine={"max-wait": "2s"}).summary["config"]["target"]
-    assert list(stored["engine_options"]) == list(EngineOptions.model_fields)
+    assert list(stored["engine_options"]) == list(EngineOptions().model_dump())
     assert (stored["engine_options"]["max_seqs"], stored["engine_options"]["max_wait"]) == (3, 2)
 
 
