@@ -15,6 +15,7 @@ from benchmarks.common import print_table
 from cbench.engine.checkpoint import read_json
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.model.hf_config import find_architecture
+from cbench.engine.sim.model.layout import Layout
 
 _TOLERANCE = 0.03
 # In billions, by the start of a name: the total and the active parameters that its makers state. Any other model's are
@@ -99,7 +100,7 @@ def main(arguments: list[str] | None = None) -> int:
             f"{model.active_parameters / 1e9:.1f}",
             active or "",
         ]
-        rows.append([name, *sizes, model.quantization, f"{model.weight_bytes(1) / 1e9:.0f}"])
+        rows.append([name, *sizes, model.quantization, f"{model.weight_bytes(Layout()) / 1e9:.0f}"])
     print_table(["model", "billions", "published", "error", "active", "published", "format", "weights, GB"], rows)
     print(
         f"{failures} of {len(configs)} could not be read, or are more than {_TOLERANCE:.0%} from the published count."

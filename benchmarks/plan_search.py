@@ -12,6 +12,7 @@ from cbench.harness.search.evaluator import Evaluator, Search
 from cbench.harness.studies.plan.confirm import all_seeds, confirm
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
 from cbench.harness.studies.plan.planner import Planner
+from cbench.harness.studies.plan.replica_type import Size
 from cbench.harness.studies.plan.study import load_levels
 from cbench.harness.workload.spec.files import workload_from
 
@@ -32,19 +33,20 @@ def enumerate_cheaper(planner: Planner, cost: float) -> Search[Fleet | None]:
     best = None
     for branch in planner.branches:
         kind, tried = branch.kind, []
-        if not branch.idle:  # the plan has not run this type
+        if not branch.is_begun:  # the plan has not run this type
             planner.simulator.allow_for(kind, planner.simulator.levels.ramp_up_s)
         for values in product(*kind.choices.values()):
             settings = dict(zip(kind.choices, values, strict=True))
-            counts = [n for n in range(1, MAX_GPUS + 1) if kind.cost(n) < cost and kind.gpus(n) <= MAX_GPUS]
-            for count in reversed(counts) if kind.fits(settings) else ():
-                fleet = Fleet(kind, count, settings)
-                if (key := (count, fleet.effective_settings)) in tried:
-                    break
-                tried.append(key)
-                if not (yield from passes(planner, fleet)):
-                    break
-                best, cost = fleet, fleet.cost
+            for prefill_replicas in range(1, MAX_GPUS) if kind.prefill else [0]:
+                sizes = (Size(count, prefill_replicas) for count in range(MAX_GPUS, 0, -1))
+                for size in [size for size in sizes if kind.cost(size) < cost and kind.gpus(size) <= MAX_GPUS]:
+                    fleet = Fleet(kind, size, settings)
+                    if not kind.fits(settings) or (key := (size, fleet.effective_settings)) in tried:
+                        break
+                    tried.append(key)
+                    if not (yield from passes(planner, fleet)):
+                        break
+                    best, cost = fleet, fleet.cost
     return best
 
 

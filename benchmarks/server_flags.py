@@ -8,6 +8,7 @@ their sources are parsed. It exits with 1 if a flag is missing, takes no such va
 
 import argparse
 import ast
+import json
 import operator
 import re
 import shlex
@@ -23,12 +24,18 @@ from typing import Any
 
 from benchmarks.common import print_table
 from cbench.engine.sim.model.runtimes import RUNTIMES
-from cbench.harness.options.serve_command import LONG_CONTEXT_VARIABLES, PROGRAMS
+from cbench.harness.options.serve_command import PROGRAMS
 from cbench.harness.options.server_flags import SERVER_FLAGS
 
 # The values to try where a flag takes its option's own: the edges of what cbench can print, and a usual one.
 _VALUES: dict[str, list[Any]] = {
     "tp": [2, 8],
+    **{name: [2, 64] for name in ("dp", "ep", "nodes", "local_ranks", "first_rank", "verified_tokens", "draft_steps")},
+    "node": [0, 7],
+    "pool": ["prefill", "decode"],
+    "all_to_all_mode": ["normal", "low_latency"],
+    "transfer_port": [8998],
+    **{name: ["node-0"] for name in ("head", "head_of_ranks")},
     "dtype": ["bfloat16", "float16", "float32"],
     "max_context": [2, 131_072],
     "gpu_memory_utilization": [0.001, 0.98, 1.0],
@@ -39,9 +46,27 @@ _VALUES: dict[str, list[Any]] = {
     "max_seqs": [1, 1 << 14],
     "max_queue": [0, 1000],
 }
+_OWN_VALUES: dict[str, dict[str, list[Any]]] = {
+    "vllm": {
+        "all_to_all": ["deepep_high_throughput", "deepep_low_latency", "mori"],
+        "spare_experts": ['{"num_redundant_experts":32}'],
+        "speculation": [
+            '{"method":"ngram","prompt_lookup_max":4,"num_speculative_tokens":3}',
+            '{"method":"mtp","num_speculative_tokens":1}',
+            '{"method":"eagle3","model":"EAGLE_HEAD","num_speculative_tokens":3}',
+        ],
+        "kv_transfer": [
+            f'{{"kv_connector":"NixlConnector","kv_role":"kv_{role}"}}' for role in ("producer", "consumer")
+        ],
+    },
+    "sglang": {"all_to_all": ["deepep", "mori"], "spare_experts": [32], "kv_transfer": ["nixl", "mori"]},
+}
 _BOUNDS = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
 _SOURCES = {
-    "vllm": ("vllm/engine/arg_utils.py", "vllm/config/*.py", "vllm/model_executor/layers/quantization/__init__.py"),
+    "vllm": (
+        *("vllm/engine/arg_utils.py", "vllm/entrypoints/common/cli_args.py", "vllm/config/*.py"),
+        "vllm/model_executor/layers/quantization/__init__.py",
+    ),
     "sglang": ("sglang/srt/server_args.py", "sglang/srt/arg_groups/fields/*.py", "sglang/srt/arg_groups/choices.py"),
 }
 _VARIABLES = {"vllm": "vllm/envs.py", "sglang": "sglang/srt/environ.py"}
@@ -52,12 +77,19 @@ class Flag:
     types: set[str]  # the names in its annotation, such as bool or int
     choices: set[str] = field(default_factory=set)
     bounds: dict[str, float] = field(default_factory=dict)
+    keys: dict[str, "Flag"] = field(default_factory=dict)  # of a flag that takes JSON
 
     def problem(self, value: str | None) -> str | None:
         if value is None:
             return None if "bool" in self.types else "it needs a value"
+        if self.keys:
+            given = json.loads(value).items()
+            problems = (self.keys[key].problem(str(v)) if key in self.keys else f"it has no {key}" for key, v in given)
+            return next(filter(None, problems), None)
         if self.choices:
             return None if value in self.choices else f"it takes {', '.join(sorted(self.choices))}"
+        if "str" in self.types:
+            return None
         if not self.types & {"int", "float"}:
             return "it takes no value" if "bool" in self.types else "its values could not be read"
         try:
@@ -115,7 +147,7 @@ def _keyword(call: ast.AST | None, name: str) -> ast.expr | None:
 
 def vllm_flags(sources: Sources) -> dict[str, Flag]:
     """It writes `add_argument("--flag", **cache_kwargs["field"])`, where `cache_kwargs = get_kwargs(CacheConfig)`."""
-    nodes = [node for name, module in sources.modules.items() if "arg_utils" in name for node in ast.walk(module)]
+    nodes = [node for name, module in sources.modules.items() if "/config/" not in name for node in ast.walk(module)]
     classes = {
         _target(node): ast.unparse(node.value.args[0])
         for node in nodes
@@ -129,7 +161,13 @@ def vllm_flags(sources: Sources) -> dict[str, Flag]:
         lookups = [n for word in call.keywords if not word.arg for n in ast.walk(word) if isinstance(n, ast.Subscript)]
         keys = [(classes.get(ast.unparse(n.value), ""), ast.unparse(n.slice).strip("'")) for n in lookups]
         declared = next((sources.fields[key] for key in keys if key in sources.fields), None)
-        flag = sources.flag(declared.annotation, declared.value) if declared else Flag(set())
+        if declared:
+            flag = sources.flag(declared.annotation, declared.value)
+            members = ((key, node) for (owner, key), node in sources.fields.items() if owner in flag.types)
+            flag.keys = {key: sources.flag(node.annotation, node.value) for key, node in members}
+        else:  # it is written out, with a type or as a switch
+            kind = _keyword(call, "type")
+            flag = Flag({ast.unparse(kind)} if kind else {"bool"} if _keyword(call, "action") else set())
         for name in (text for argument in call.args for text in sources.strings(argument)):
             flags[name] = flag
             if "bool" in flag.types:
@@ -152,9 +190,10 @@ def sglang_flags(sources: Sources) -> dict[str, Flag]:
 
 def printed_flags(server: str) -> list[tuple[str, str | None]]:
     """Each flag that cbench can print for that server, with a value if it takes one."""
-    texts = [f"{PROGRAMS[server]} MODEL"]
+    texts, values = [f"{PROGRAMS[server]} MODEL"], _VALUES | _OWN_VALUES[server]
     for key, text in SERVER_FLAGS[server].items():
-        texts += [text.format(value) for value in _VALUES[key]] if "{}" in text else [text]
+        if text.startswith("--"):
+            texts += [text.format(shlex.quote(str(value))) for value in values[key]] if "{}" in text else [text]
     words = shlex.split(" ".join(texts))
     return [
         (word, None if after.startswith("--") else after)
@@ -173,9 +212,10 @@ def check(server: str, wheel: Path) -> list[tuple[str, str | None]]:
         return None if value == "MODEL" else flags[name].problem(value)
 
     results = [(f"{name} {value or ''}".strip(), problem(name, value)) for name, value in printed_flags(server)]
-    variable, declared = LONG_CONTEXT_VARIABLES[server], Sources(wheel, (_VARIABLES[server],))
+    declared = Sources(wheel, (_VARIABLES[server],))
+    variables = [text.partition("=")[0] for text in SERVER_FLAGS[server].values() if text[:1].isupper()]
     words = {word for module in declared.modules.values() for word in re.findall(r"\w+", ast.unparse(module))}
-    return [*results, (variable, None if variable in words else "there is no such environment variable")]
+    return results + [(name, None if name in words else "there is no such environment variable") for name in variables]
 
 
 def _download(server: str, folder: Path) -> Path:

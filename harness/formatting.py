@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Mapping
 
 from cbench.engine.core.wording import flag as flag
+from cbench.engine.core.wording import pluralize as pluralize
 from cbench.engine.core.wording import suggestion as suggestion
 
 UNKNOWN = "–"
@@ -66,10 +67,6 @@ def value_range(low: float | None, high: float | None, format_: Callable[[float]
 def capitalize(text: str) -> str:
     """Unlike str.capitalize, it leaves acronyms alone."""
     return text[:1].upper() + text[1:]
-
-
-def pluralize(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def option_words(settings: Mapping[str, object]) -> list[str]:

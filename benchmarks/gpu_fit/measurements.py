@@ -1,21 +1,18 @@
-"""Reads public measurements of real servers: measured.csv, with models/ and traces/ beside it."""
+"""Reads public measurements of real servers: measured.csv and frontier.csv, with models/ and traces/ beside them."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.gpu_fit.settings import AMD_ENGINE, Row, frontier_settings, one_node_settings, version_of
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.cost.constants import Constants
-from cbench.engine.sim.machine import Machine, find_deployment, gpu_machine
-from cbench.engine.sim.model.deployment import Deployment
-from cbench.engine.sim.model.hardware import GPU, GPUS
-from cbench.engine.sim.model.runtimes import OLDER_RUNTIMES
+from cbench.engine.sim.machine import Machine, find_machine
 from cbench.harness.arrays import Floats, Ints
 
-Row = dict[str, str]
 _REQUESTS_PER_USER = 10  # InferenceX's rule, also assumed where a source gives no count
 _MAX_OPEN_LOOP_REQUESTS = 1500  # a constant rate is steady long before
 
@@ -23,77 +20,81 @@ _MAX_OPEN_LOOP_REQUESTS = 1500  # a constant rate is steady long before
 @dataclass(frozen=True, eq=False)
 class Point:
     id: int
-    group: str
+    file: str
     grade: str
-    series: str  # runtime, GPUs, model and precision: what is held out together
+    engine: str
+    series: str  # one engine, GPU, model, format and layout, at several loads
     gpu: str
     model: str
     options: EngineOptions
-    deployment: Deployment
+    version: str | None
     prompts: Ints
     outputs: Ints
     concurrency: int  # 0 in an open loop
     arrivals: Floats | None
     tpot_ms: float
     ttft_ms: float | None  # None where the source's figure is unusable
+    is_median: bool = False  # otherwise the two are means
 
     def machine(self, constants: Constants) -> Machine:
-        return gpu_machine(self.deployment.gpu, self.options, constants, self.deployment.version)
+        own = Constants(constants.kernels, {self.options.runtime: constants.runtimes[self.engine]})
+        return find_machine(self.gpu, self.options, own, self.version)
+
+    @property
+    def group(self) -> tuple[str, str, str, bool]:
+        """The points that err together."""
+        return self.engine, self.gpu, self.model, self.options.prefill_replicas > 0
+
+    @property
+    def is_offered(self) -> bool:
+        """Its engine is a --runtime. The others only inform the fit of their GPUs and kinds of layer."""
+        return self.engine != AMD_ENGINE
 
     @property
     def load(self) -> str:
         lengths = f"{self.prompts.mean():,.0f} in, {self.outputs.mean():,.0f} out"
         if self.arrivals is None:
-            return f"{lengths}, {self.concurrency} users"
+            return f"{lengths}, {self.concurrency:,} users"
         return (
             f"{lengths}, {len(self.arrivals) / self.arrivals[-1]:.3g}/s" if self.arrivals[-1] else f"{lengths}, burst"
         )
 
 
 def read_points(folder: Path) -> list[Point]:
-    with (folder / "measured.csv").open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
-    return [read_point(row, folder) for row in rows if "data parallel" not in row["notes"]]  # --tp cannot express it
+    """Without agent traffic, a drafter that is not modelled, and latencies that are neither means nor medians."""
+    points = [_point(row, one_node_settings(row), folder) for row in _rows(folder / "measured.csv")]
+    for row in _rows(folder / "frontier.csv"):
+        if row["arrival"] == "closed" and row["speculation"] in ("none", "mtp") and row["statistic"] != "unstated":
+            points.append(_point(row, frontier_settings(row), folder))
+    return points
 
 
-def read_point(row: Row, folder: Path, gpus: Mapping[str, GPU] = GPUS) -> Point:
-    settings = {
-        "model": str(folder / "models" / row["model"]),
-        "runtime": row["engine"],
-        "tp": row["gpus"],
-        "quantization": "none" if row["weights_dtype"] == "bf16" else row["weights_dtype"],
-        "kv_dtype": "fp8" if row["kv_dtype"] == "fp8" else "auto",
-        "prefix_cache": False,  # the prompts are random, so it would find nothing
-    } | {name: row[name] for name in ("token_budget", "max_seqs", "kv_tokens") if row[name]}
-    options = EngineOptions.model_validate(settings)
+def _rows(path: Path) -> Iterator[Row]:
+    with path.open(encoding="utf-8", newline="") as file:
+        yield from (row | {"file": path.name} for row in csv.DictReader(file))
+
+
+def _point(row: Row, settings: dict[str, object], folder: Path) -> Point:
+    ttft_ms, model = float(row["ttft_ms"] or 0), row["model"]
     prompts, outputs, arrivals = _requests(row, folder)
-    ttft_ms = float(row["ttft_ms"])
     return Point(
         id=int(row["id"]),
-        group=row["group"],
+        file=row["file"],
         grade=row["grade"],
-        series=f"{row['engine']}, {row['gpus']} × {row['gpu']}, {row['model']}, {row['weights_dtype']}",
+        engine=row["engine"].replace(f"vllm-{AMD_ENGINE}", AMD_ENGINE),
+        series=row.get("series") or f"{row['engine']} {row['gpu']} {model} {row['weights_dtype']} tp{row['gpus']}",
         gpu=row["gpu"],
-        model=row["model"],
-        options=options,
-        deployment=find_deployment(gpus[row["gpu"]], options, _version(row)),
+        model=model,
+        options=EngineOptions.model_validate(settings | {"model": str(folder / "models" / model)}),
+        version=version_of(row),
         prompts=prompts,
         outputs=outputs,
         concurrency=int(row["concurrency"] or 0),
         arrivals=arrivals,
         tpot_ms=float(row["tpot_ms"]),
         ttft_ms=ttft_ms if row["ttft_usable"] == "yes" and ttft_ms > 0 else None,
+        is_median=row["statistic"] == "median",
     )
-
-
-def _version(row: Row) -> str | None:
-    """The simulated version that stands for the measured one. A row that gives only a date is from the oldest."""
-
-    def number(version: str) -> list[int]:
-        return [int(part) for part in version.split(".")[:2] if part.isdigit()]
-
-    versions = (older.version for older in OLDER_RUNTIMES.get(row["engine"], ()))
-    return next((version for version in versions if number(row["engine_version"]) <= number(version)), None)
 
 
 def _requests(row: Row, folder: Path) -> tuple[Ints, Ints, Floats | None]:

@@ -4,79 +4,171 @@ Both are weighted sums of step times, and the weights hardly depend on the const
 keeps its mix of steps, and prices that mix for every trial of the constants.
 """
 
-import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from benchmarks.gpu_fit.measurements import Point
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.cost.fit import device_times_s
+from cbench.engine.sim.cost.constants import Constants
 from cbench.engine.sim.cost.profile import Profile
+from cbench.engine.sim.cost.roofline import CURVE_COUNTS, estimate_terms
+from cbench.engine.sim.cost.terms import TERMS, is_outside_graph, tokens
 from cbench.engine.sim.machine import Machine
-from cbench.harness.arrays import Floats
-from cbench.harness.calibration.latency_fit import Load, load_of
-from cbench.harness.results.columns import Columns, concatenate
-from cbench.harness.results.run import batch_steps
-from cbench.harness.targets.bursts import burst, run_burst
+from cbench.engine.sim.model.deployment import Deployment
+from cbench.harness.analysis.pools import PoolLog, pool_logs
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.arrays import Floats, Ints, rows_by_key
+from cbench.harness.running.measure import RunSpec, simulate
+from cbench.harness.targets.bursts import burst
 from cbench.harness.targets.simulated import Simulated
+from cbench.harness.workload.spec.files import workload_from
 
-_COUNTS = ("prefill_tokens", "decode_tokens", "sequences", "samples", "context_tokens", "attention_pairs")
+_COUNTS = (
+    "prefill_tokens",
+    "decode_tokens",
+    "draft_tokens",
+    "sequences",
+    "samples",
+    "context_tokens",
+    "attention_pairs",
+)
+_MANY_USERS = 512
+Terms = Mapping[str, Any]  # as `estimate_terms` gives them, with a row for each trial
+
+
+@dataclass(frozen=True)
+class PoolMix:
+    deployment: Deployment
+    steps: Floats  # a row for each kind of step: the slowest rank's _COUNTS, and then the tokens of all ranks
+    weights: Floats  # each row's weight in the mean TPOT, and in the mean TTFT
 
 
 @dataclass(frozen=True)
 class StepMix:
-    steps: Floats  # a row for each kind of step, with _COUNTS
-    weights: Floats  # each row's weight in the mean TPOT, and in the mean TTFT
+    pools: list[PoolMix]
+    transfer_gb: float  # of the mean request, with those that it waits for on a link
 
 
-def run_point(point: Point, machine: Machine) -> tuple[Load, Columns] | None:
-    """Its requests and steps, from the target that `cbench run --simulate` uses. None if a request is refused."""
+def run_point(point: Point, machine: Machine) -> RequestMetrics | None:
+    """On the target that `cbench run --simulate` uses. None if a request is refused."""
     schedule = burst(point.prompts, point.outputs, point.arrivals, point.concurrency)
-    result = run_burst(Simulated(machine), schedule, math.inf)
-    if any(record.outcome != "ok" for record in result.records):
-        return None
-    parts = [part for batch in result.batches for part in batch_steps(batch)]
-    return load_of(result.records, point.concurrency), concatenate(parts)
+    traffic = {"name": schedule.streams[0].name, "arrival": {"rate": 1}, "prompt_tokens": 1, "output_tokens": 1}
+    workload = workload_from({"requests": 1, "classes": [traffic]}, "the point")  # it only names the class
+    metrics = simulate(Simulated(machine), RunSpec(workload, schedule))
+    return metrics if metrics.outcomes.ok.all() else None
 
 
-def record_mix(point: Point, machine: Machine) -> StepMix | None:
-    ran = run_point(point, machine)
-    if ran is None:
-        return None
-    (load, steps), profile = ran, machine.profile
-    starts, durations = steps["start_s"], steps["duration_s"]
-    edges = np.maximum.accumulate(np.column_stack([starts, starts + durations]).ravel())
-    delays = np.array([profile.delay_s(prompt) for prompt in load.prompts.tolist()])
-    # A time becomes the number of steps that had run by then, with a fraction for the one in progress.
-    sent, first, last = (
-        np.interp(times, edges, np.arange(1, len(edges) + 1) // 2)
-        for times in (load.sent_s, load.first_s - delays, load.last_s - delays)
+def record_mix(point: Point, constants: Constants) -> StepMix | None:
+    """An open loop's batch follows from its rate and TPOT, so its profile is first scaled to the measured TPOT."""
+    machine, users = point.machine(constants), point.concurrency
+    if point.arrivals is not None and point.arrivals[-1]:
+        paced = replace(machine, profile=Profile(step_ms=point.tpot_ms))
+        if not (metrics := run_point(point, paced)):
+            return None
+        [mix], deployment = _mix(metrics, machine, np.ones(len(point.prompts))).pools, _deployment(machine)
+        terms = estimate_terms(deployment, constants.kernels, constants.runtimes[point.engine])
+        tpot_ms = float(step_times_ms(terms, mix.steps, overlaps=True) @ mix.weights[:, 0])
+        machine = replace(machine, profile=machine.profile.slowed(point.tpot_ms / tpot_ms))
+    counts = np.ones(len(point.prompts))
+    if users > _MANY_USERS:  # each then sends a first request, a last one, and one that stands for all between
+        counts = np.repeat([1, len(counts) / users - 2, 1], users)
+        point = replace(point, prompts=point.prompts[: 3 * users], outputs=point.outputs[: 3 * users])
+    metrics = run_point(point, machine)
+    return _mix(metrics, machine, counts) if metrics else None
+
+
+def _deployment(machine: Machine) -> Deployment:
+    assert machine.server
+    return machine.server.deployment
+
+
+def _mix(metrics: RequestMetrics, machine: Machine, counts: Floats) -> StepMix:
+    """`counts` are how many requests each stands for, in the order in which they were sent."""
+    logs, profile, once = pool_logs(metrics), machine.profile, np.empty(len(counts))
+    once[np.argsort(metrics["scheduled_s"], kind="stable")] = counts / counts.sum()
+    delay_s = 1e-3 * (profile.request_ms + profile.prompt_token_ms * metrics["prompt_tokens"])
+    sent, first, last = metrics["scheduled_s"], metrics["first_token_s"] - delay_s, metrics["last_token_s"] - delay_s
+    per_token = once / np.maximum(metrics.timings.decode_tokens, 1)
+    if not machine.prefill:
+        return StepMix([_pool_mix(logs[0], metrics, machine, (first, last, per_token), (sent, first, once))], 0)
+    prefilled = sent + metrics["prefilled_s"]
+    admitted = prefilled + metrics["decode_queue_s"]
+    prefill = _pool_mix(logs[0], metrics, machine.prefill, (sent, sent, once), (sent, prefilled, once))
+    decode = _pool_mix(logs[1], metrics, machine, (first, last, per_token), (prefilled, admitted, once))
+    link_ms = 1e3 * float(metrics["transfer_s"] @ once) - profile.transfer_ms
+    return StepMix([prefill, decode], link_ms / (profile.transfer_gb_ms or np.inf))
+
+
+def _pool_mix(
+    pool: PoolLog, metrics: RequestMetrics, machine: Machine, *spans: tuple[Floats, Floats, Floats]
+) -> PoolMix:
+    """A span has each request's start, its end, and the weight of a step between the two."""
+    whole, dp = pool.replica_steps, pool.engine.dp
+    weights, requests = np.zeros((len(whole), len(spans))), rows_by_key(pool.places(metrics.table) // dp)
+    for replica, rows in rows_by_key(pool.places(whole) // dp).items():
+        starts, own = whole["start_s"][rows], requests[replica]
+        edges = np.maximum.accumulate(np.column_stack([starts, starts + whole["duration_s"][rows]]).ravel())
+        for column, (begin, end, weight) in enumerate(spans):
+            weights[rows, column] = _steps_before(end[own], weight[own], edges) - _steps_before(
+                begin[own], weight[own], edges
+            )
+    slowest = _slowest_ranks(pool, machine.profile) if dp > 1 else slice(None)
+    all_tokens = whole["prefill_tokens"] + whole["decode_tokens"] + whole["draft_tokens"]
+    steps = np.column_stack([*(pool.steps[name][slowest] for name in _COUNTS), all_tokens]).astype(float)
+    return PoolMix(_deployment(machine), *_merge_alike(steps, np.maximum(weights, 0)))
+
+
+def _slowest_ranks(pool: PoolLog, profile: Profile) -> Ints:
+    """For each step of a replica, the row of the rank that took longest."""
+    counts: dict[str, Any] = {name: pool.steps[name] for name in _COUNTS}
+    steps = Step(**counts)
+    own_ms = (
+        np.interp(tokens(steps), *np.transpose(profile.tokens_ms)) + profile.context_token_ms * steps.context_tokens
     )
-    per_token, count = 1 / np.maximum(load.later_tokens, 1), len(steps)
-    tpot = _steps_before(last, per_token, count) - _steps_before(first, per_token, count)
-    ttft = _steps_before(first, np.ones(len(first)), count) - _steps_before(sent, np.ones(len(sent)), count)
-    weights = np.maximum(np.column_stack([tpot, ttft]), 0) / len(sent)
-    return _merge_alike(np.column_stack([steps[name].astype(float) for name in _COUNTS]), weights)
+    own_ms += profile.attention_pair_ms * steps.attention_pairs
+    numbers = pool.for_each_rank(np.arange(len(pool.replica_steps)))
+    firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    is_slowest = own_ms == np.maximum.reduceat(own_ms, firsts)[numbers]
+    return np.maximum.reduceat(np.arange(len(own_ms)) * is_slowest, firsts)
 
 
-def _steps_before(positions: Floats, weights: Floats, count: int) -> Floats:
-    """For each step, the summed weights of the positions that it lies before. It may lie partly before one."""
+def _steps_before(times: Floats, weights: Floats, edges: Floats) -> Floats:
+    """For each step, the summed weights of the times that it lies before. It may lie partly before one."""
+    count = len(edges) // 2
+    positions = np.interp(times, edges, np.arange(1, len(edges) + 1) // 2)
     whole = positions.astype(int)
     partly = np.bincount(whole, weights * (positions - whole), count + 1)
     return (weights.sum() - np.cumsum(np.bincount(whole, weights, count + 1)) + partly)[:count]
 
 
-def _merge_alike(steps: Floats, weights: Floats) -> StepMix:
-    """Steps within a factor of 1.4 in prompt tokens and in decodes are priced as their mean."""
-    sizes = np.round(2 * np.log2(1 + steps[:, :2]))
-    _, kind = np.unique(100 * sizes[:, 0] + sizes[:, 1], return_inverse=True)
-    share = (weights / weights.sum(axis=0)).sum(axis=1) + 1e-12
+def _merge_alike(steps: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """Steps within a factor of two in prompt tokens, in decodes and in the tokens of all ranks count as their mean."""
+    sizes = np.ceil(np.log2(1 + steps[:, [0, 1, -1]]))
+    _, kind = np.unique(sizes @ [10_000, 100, 1], return_inverse=True)
+    share = (weights / np.maximum(weights.sum(axis=0), 1e-12)).sum(axis=1) + 1e-12
     means = np.column_stack([np.bincount(kind, share * column) / np.bincount(kind, share) for column in steps.T])
-    return StepMix(means, np.column_stack([np.bincount(kind, column) for column in weights.T]))
+    return means, np.column_stack([np.bincount(kind, column) for column in weights.T])
 
 
-def step_times_ms(profile: Profile, rows: Floats) -> Floats:
-    """The host works while the device does, so a step takes the longer of their times."""
-    steps = Step(**dict(zip(_COUNTS, rows.T, strict=True)))
-    return 1e3 * np.maximum(device_times_s(profile, steps), profile.host_s(steps))
+def step_times_ms(terms: Terms, rows: Floats, *, overlaps: bool) -> Floats:
+    """For each trial and each of a mix's steps, as the simulator prices it."""
+    steps, device_ms = Step(**dict(zip(_COUNTS, rows.T, strict=False))), terms["step_ms"]
+    for term in (term for term in TERMS if term.key in terms):
+        counts = rows[:, -1] if term.is_shared else term.within(terms["window_tokens"], np.minimum)(steps)
+        price = terms[term.key]
+        device_ms = device_ms + (
+            _on_curve(CURVE_COUNTS[term.key], price, counts) if term.is_curve else price * counts * term.unit
+        )
+    device_ms = np.maximum(device_ms, terms["launch_ms"] * is_outside_graph(steps, terms["graph_tokens"]))
+    host_ms = terms["host_ms"] + terms["host_sequence_ms"] * steps.sequences
+    return np.maximum(device_ms, host_ms) if overlaps else device_ms + host_ms
+
+
+def _on_curve(knots: Floats, times_ms: Floats, counts: Floats) -> Floats:
+    """Straight lines from zero through the points, of which the last goes on."""
+    high = np.minimum(np.searchsorted(knots, counts), len(knots) - 1)
+    low_count, low_ms = knots[high - 1] * (high > 0), times_ms[..., high - 1] * (high > 0)
+    return low_ms + (times_ms[..., high] - low_ms) * ((counts - low_count) / (knots[high] - low_count))

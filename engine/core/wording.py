@@ -8,6 +8,10 @@ def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
+def pluralize(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """For a word that is none of the choices. Neither case nor a dash for an underscore counts as a difference."""
 

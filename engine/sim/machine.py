@@ -30,6 +30,7 @@ from cbench.engine.user_policy import policy_digest
 
 VOCAB = 32_000
 _AMPLE_TOKENS = 1 << 22  # the cache and the context of a profile that names neither
+_SGLANG_RANK_TOKENS = 256  # the least default budget of a data-parallel rank, and its default batch
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Machine:
     refusals: tuple[str, ...] = ()  # why the real server would not start, a line for each reason
     doubts: tuple[str, ...] = ()  # why it might not
     server: Server | None = None  # on a GPU. A cost profile says nothing of the server's memory
+    pool: Pool = ""
     prefill: "Machine | None" = None  # the prefill pool. This one is then the decode pool
 
     @property
@@ -83,21 +85,30 @@ def find_simulated(name: str, given_as: str = "--simulate") -> GPU | Profile:
     return found
 
 
-def find_machine(name: str, options: EngineOptions) -> Machine:
-    def pool_machine(name: str, given_as: str, options: EngineOptions, pool: Pool) -> Machine:
-        found = find_simulated(name, given_as)
-        if isinstance(found, GPU):
-            return gpu_machine(found, options, fitted_constants(), pool=pool)
-        return profile_machine(found, options, name)
-
+def find_machine(
+    name: str, options: EngineOptions, constants: Constants | None = None, version: str | None = None
+) -> Machine:
+    """The fit gives its own `constants`, and the `version` of the runtime that a measurement was made with."""
     if not options.prefill_replicas:
-        return pool_machine(name, "--simulate", options, "")
-    decode = pool_machine(name, "--simulate", options, "decode")
+        return find_pool(name, options, "", constants, version)
+    decode = find_pool(name, options, "decode", constants, version)
     try:
-        prefill = pool_machine(options.prefill_gpu or name, "--prefill-gpu", options.of_prefill_pool(), "prefill")
+        prefill = find_pool(options.prefill_gpu or name, options.of_prefill_pool(), "prefill", constants, version)
     except OptionError as error:
         raise type(error)(f"the prefill pool: {as_prefill_flags(str(error))}") from error
     return disaggregated(prefill, decode)
+
+
+def find_pool(
+    name: str, options: EngineOptions, pool: Pool, constants: Constants | None = None, version: str | None = None
+) -> Machine:
+    """A prefill pool does not plan a step ahead, which would only hold its slots for longer."""
+    found = find_simulated(name, "--prefill-gpu" if pool == "prefill" else "--simulate")
+    if isinstance(found, GPU):
+        machine = gpu_machine(found, options, constants or fitted_constants(), version, pool)
+    else:
+        machine = profile_machine(found, options, name)
+    return replace(machine, pool=pool, limits=replace(machine.limits, depth=1) if pool == "prefill" else machine.limits)
 
 
 def as_prefill_flags(text: str) -> str:
@@ -107,19 +118,18 @@ def as_prefill_flags(text: str) -> str:
 
 
 def disaggregated(prefill: Machine, decode: Machine) -> Machine:
-    """A prefill pool does not plan a step ahead, which would only hold its slots for longer."""
     if decode.options.batching != "continuous":
         raise OptionError(f"--prefill-replicas needs continuous batching, not --batching {decode.options.batching}")
     for pool in (prefill, decode):
         if pool.profile.transfer_gb_ms and not pool.profile.source.kv_token_bytes:
             raise OptionError("the profile has transfer_gb_ms, so it needs source.kv_token_bytes or --model")
-    return replace(decode, prefill=replace(prefill, limits=replace(prefill.limits, depth=1)))
+    return replace(decode, prefill=prefill)
 
 
 def gpu_machine(
     gpu: GPU, options: EngineOptions, constants: Constants, version: str | None = None, pool: Pool = ""
 ) -> Machine:
-    """One pool. `version` is that of the runtime, for a measurement that was made with an older one."""
+    """One pool."""
     server = describe_server(replace(find_deployment(gpu, options, version), pool=pool), options)
     deployment, specs = server.deployment, server.pools.specs
     resolved = {
@@ -167,6 +177,9 @@ def find_deployment(gpu: GPU, options: EngineOptions, version: str | None = None
     defaults, images = dict(find_runtime(options.runtime, version).settings(gpu)), model.packaging.images
     if options.runtime == "vllm" and images.is_indivisible:
         defaults["token_budget"] = max(int(defaults["token_budget"]), images.item_tokens)
+    if options.runtime == "sglang" and options.dp > 1:  # its default budget is for all ranks together
+        budget = int(defaults["token_budget"]) >> (options.dp - 1).bit_length()
+        defaults |= {"token_budget": max(budget, _SGLANG_RANK_TOKENS), "max_seqs": _SGLANG_RANK_TOKENS}
     return Deployment(
         gpu,
         model.quantized(quantization),

@@ -44,9 +44,25 @@ def engine_stats(metrics: RequestMetrics) -> EngineStats:
         if decoding := pools[-1].replica_steps:
             slots = pools[-1].engine.max_seqs * pools[-1].engine.dp
             stats.slot_utilization = float(np.average(decoding["sequences"], weights=decoding["duration_s"]) / slots)
-    elif stats.preemptions is None and (scraped := _increase(samples, "preemptions")) is not None:
+        return stats
+    if stats.preemptions is None and (scraped := _increase(samples, "preemptions")) is not None:
         stats.preemptions = int(scraped)
+    stats.accepted_length = _scraped_accepted_length(samples)
     return stats
+
+
+def _scraped_accepted_length(samples: Columns | None) -> float | None:
+    """A request's first token comes from its prefill, and not from a step that verifies drafts."""
+    if verifications := _increase(samples, "verifications"):
+        if (accepted := _increase(samples, "accepted_tokens")) is not None:
+            return 1 + accepted / verifications
+        if generated := _increase(samples, "generated_tokens"):
+            return (generated - (_increase(samples, "requests") or 0)) / verifications
+    if not samples or "accepted_length" not in samples or "running" not in samples:
+        return None
+    gauge = samples["accepted_length"]
+    in_use = gauge[(samples["time_s"] > 0) & (samples["running"] > 0) & (gauge >= 1)]
+    return float(in_use.mean()) if len(in_use) else None
 
 
 def scraped_queue_time(samples: Columns | None) -> LatencyStats:

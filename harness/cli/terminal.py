@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
+from textwrap import indent
 
 import rich.live
 import rich.table
@@ -136,7 +137,7 @@ def show(overview: Overview, report: Path) -> None:
             show_table(table)
     for label, command in overview.commands:
         tell(f"\n{label}:", "dim")
-        tell(f"  {command}")
+        tell(indent(command, "  "))
     out.print()
     for warning in overview.warnings:
         tell(f"! {warning}", "yellow")

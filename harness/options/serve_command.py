@@ -3,12 +3,13 @@
 import shlex
 from pathlib import Path
 
-from cbench.engine.core.config import FLEET_OPTIONS, TIME_OPTIONS, EngineOptions, Trait, options_with
+from cbench.engine.core.config import FLEET_OPTIONS, PREFILL_OPTIONS, TIME_OPTIONS, EngineOptions, Trait, options_with
 from cbench.engine.core.shape import BUILT_IN_SHAPES
 from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.model.built_in import hub_name
 from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.engine.sim.model.server import Server
+from cbench.harness.options.layout_settings import EAGLE_HEAD, layout_settings
 from cbench.harness.options.server_flags import MODES, missing_flags, server_flag, server_words
 from cbench.harness.results.config import Setting
 
@@ -17,26 +18,27 @@ Settings = dict[str, Setting]
 PORT = 8000
 PROGRAMS = {
     "vllm": "vllm serve",
-    "sglang": f"python -m sglang.launch_server --port {PORT} --model-path",
+    "sglang": "python -m sglang.launch_server --model-path",
     "trtllm": "trtllm-serve",
     "cbench": "cbench serve --model",
 }
-# Without these, a server refuses a longer context than config.json declares, even one that YaRN gives.
-LONG_CONTEXT_VARIABLES = {
-    "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
-    "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
-}
-_NOT_OF_A_SERVER = ("model", "runtime", "quantization", *FLEET_OPTIONS)
+_NOT_OF_A_SERVER = ("model", "runtime", "quantization", "accepted_length", *FLEET_OPTIONS, *PREFILL_OPTIONS)
 
 
 def as_simulated(settings: Settings, machine: Machine) -> Settings:
     """The same settings, with the limits that the machine really has. --max-seqs, for one, cannot exceed the budget."""
-    limits = {"token_budget": machine.limits.token_budget, "max_seqs": machine.limits.max_seqs}
+    limits = {
+        prefix + name: getattr(pool.limits, name)
+        for prefix, pool in zip(("", "prefill_"), reversed(machine.pools), strict=False)
+        for name in ("token_budget", "max_seqs")
+    }
     return {name: limits.get(name, value) for name, value in settings.items()}
 
 
-def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
-    """The command that starts one replica, and notes on what it cannot say."""
+def serve_command(
+    server: str, machine: Machine, place: Settings | None = None, launcher: str = ""
+) -> tuple[str, list[str]]:
+    """The command that starts one replica, and notes on what it cannot say. `place` has its address and its GPUs."""
     settings, notes = server_settings(server, machine)
     if missing := missing_flags(server, settings):
         notes.append(f"{missing}, which the simulation used.")
@@ -47,14 +49,29 @@ def serve_command(server: str, machine: Machine) -> tuple[str, list[str]]:
     model = model if Path(model).is_dir() else hub_name(model)
     if server == "cbench" and model in BUILT_IN_SHAPES:  # it has no checkpoint
         settings["random_weights"] = True
-    program, declared = PROGRAMS[server], machine.server and machine.server.deployment.model.default_context
-    if declared and int(str(settings["max_context"])) > declared and server in LONG_CONTEXT_VARIABLES:
-        program = f"env {LONG_CONTEXT_VARIABLES[server]}=1 {program}"
-    return f"{program} {shlex.join([model, *server_words(server, settings)])}", notes
+    declared = machine.server and machine.server.deployment.model.default_context
+    if declared and int(str(settings["max_context"])) > declared and server != "cbench":
+        settings["long_context"] = True  # or it refuses more than config.json declares, even what YaRN gives
+    settings |= ({"port": PORT} if server == "sglang" else {}) | (place or {})
+    settings = {name: value for name, value in settings.items() if value is not None}
+    before = ""
+    if content := settings.get("extra_options"):
+        settings["extra_options"] = file = f"{machine.pool or 'replica'}.yaml"
+        before = f"echo {shlex.quote(str(content))} > {file} &&"
+    variables = server_words(server, settings, of_environment=True)
+    words = [before, shlex.join(["env", *variables]) if variables else "", launcher, PROGRAMS[server]]
+    return " ".join(filter(None, [*words, shlex.join([model, *server_words(server, settings)])])), notes
 
 
 def server_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]:
     """Every setting of one replica but its model, and notes on those that no flag can give."""
+    settings, notes = _engine_settings(server, machine)
+    if machine.options.speculate and machine.options.drafter == "eagle":
+        notes.append(f"In the command, {EAGLE_HEAD} stands for the checkpoint of an EAGLE-3 head for this model.")
+    return layout_settings(server, machine, settings), notes
+
+
+def _engine_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]:
     options, source = machine.options, machine.profile.source
     changed = options.changed(EngineOptions.model_fields)
     settings: Settings = {name: getattr(options, name) for name in changed if name not in _NOT_OF_A_SERVER}

@@ -3,18 +3,34 @@
 import shlex
 from collections.abc import Mapping
 
-from cbench.engine.core.config import (
-    DEPLOYMENT_OPTIONS,
-)
+from cbench.engine.core.config import DEPLOYMENT_OPTIONS
 from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.harness.formatting import as_flags, option_words
+from cbench.harness.options.layout_settings import EAGLE_HEAD
 from cbench.harness.results.config import Setting
 
-# By an option's name, or by NAME=VALUE. An empty flag is the server's default. `cache_bytes`, `cache_fraction` and
-# `trust_remote_code` are no options of ours: `serve_command` derives them. benchmarks/server_flags.py checks it all.
+# By an option's name, or by NAME=VALUE. An empty flag is the server's default, and one in capitals is a variable of
+# its environment. Names that are no options of ours are derived from the machine, or from its place in a fleet.
+# benchmarks/server_flags.py checks it all.
 SERVER_FLAGS = {
     "vllm": {
         "tp": "--tensor-parallel-size {}",
+        "dp": "--data-parallel-size {}",
+        "whole_experts=True": "--enable-expert-parallel",
+        "all_to_all": "--all2all-backend {}",
+        "spare_experts": "--enable-eplb --eplb-config {}",
+        "speculation": "--speculative-config {}",
+        "kv_transfer": "--kv-transfer-config {}",
+        "transfer_host": "VLLM_NIXL_SIDE_CHANNEL_HOST={}",
+        "transfer_port": "VLLM_NIXL_SIDE_CHANNEL_PORT={}",
+        "local_ranks": "--data-parallel-size-local {}",
+        "first_rank": "--data-parallel-start-rank {}",
+        "head_of_ranks": "--data-parallel-address {}",
+        "nodes": "--nnodes {}",
+        "node": "--node-rank {}",
+        "head": "--master-addr {}",
+        "headless=True": "--headless",
+        "long_context=True": "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1",
         "quantization=fp8": "--quantization fp8",
         "kv_dtype=fp8": "--kv-cache-dtype fp8",
         "kv_dtype=bfloat16": "--kv-cache-dtype bfloat16",
@@ -35,6 +51,25 @@ SERVER_FLAGS = {
     },
     "sglang": {
         "tp": "--tp-size {}",
+        "dp": "--attn-dp-size {}",
+        "ep": "--ep-size {}",
+        "unsplit_mlps=True": "--moe-dense-tp-size 1 --enable-dp-lm-head",
+        "all_to_all": "--moe-a2a-backend {}",
+        "all_to_all_mode": "--deepep-mode {}",
+        "dispatch_tokens": "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK={}",
+        "spare_experts": "--ep-num-redundant-experts {}",
+        "drafter=ngram": "--speculative-algorithm NGRAM",
+        "drafter=mtp": "--speculative-algorithm EAGLE",
+        "drafter=eagle": f"--speculative-algorithm EAGLE3 --speculative-draft-model-path {EAGLE_HEAD}",
+        "draft_steps": "--speculative-num-steps {} --speculative-eagle-topk 1",
+        "verified_tokens": "--speculative-num-draft-tokens {}",
+        "pool": "--disaggregation-mode {}",
+        "kv_transfer": "--disaggregation-transfer-backend {}",
+        "transfer_port": "--disaggregation-bootstrap-port {}",
+        "nodes": "--nnodes {}",
+        "node": "--node-rank {}",
+        "head": "--dist-init-addr {}",
+        "long_context=True": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1",
         "quantization=fp8": "--quantization fp8",
         "kv_dtype=fp8": "--kv-cache-dtype fp8_e4m3",
         "kv_dtype=bfloat16": "--kv-cache-dtype bfloat16",
@@ -56,6 +91,9 @@ SERVER_FLAGS = {
     },
     "trtllm": {
         "tp": "--tp_size {}",
+        "ep": "--ep_size {}",
+        "extra_options": "--extra_llm_api_options {}",
+        "long_context=True": "",
         "kv_dtype=fp8": "--kv_cache_dtype fp8",
         "max_context": "--max_seq_len {}",
         "cache_fraction": "--kv_cache_free_gpu_memory_fraction {}",
@@ -68,20 +106,28 @@ SERVER_FLAGS = {
         "trust_remote_code=True": "--trust_remote_code",
     },
 }
+_OF_ANY_SERVER = {
+    "host": "--host {}",
+    "port": "--port {}",
+    "gpus": "CUDA_VISIBLE_DEVICES={}",
+    "amd_gpus": "HIP_VISIBLE_DEVICES={}",
+}
 MODES = ("policy", "prefill", "on_full")  # another server's default may differ from ours
 
 
 def server_flag(server: str, name: str, value: Setting) -> str | None:
     """None where that server has no such flag."""
-    if server == "cbench":
-        return None if name in DEPLOYMENT_OPTIONS else shlex.join(option_words({name: value}))
-    flags = SERVER_FLAGS[server]
+    if server == "cbench" and name not in _OF_ANY_SERVER:
+        return None if name in (*DEPLOYMENT_OPTIONS, "drafter", "pool") else shlex.join(option_words({name: value}))
+    flags = _OF_ANY_SERVER | SERVER_FLAGS.get(server, {})
     flag = flags.get(f"{name}={value}", flags.get(name))
-    return flag and flag.format(value)
+    return flag and flag.format(shlex.quote(str(value)))
 
 
-def server_words(server: str, settings: Mapping[str, Setting]) -> list[str]:
-    return shlex.split(" ".join(server_flag(server, name, value) or "" for name, value in settings.items()))
+def server_words(server: str, settings: Mapping[str, Setting], *, of_environment: bool = False) -> list[str]:
+    """Its flags, or else its environment's variables."""
+    texts = filter(None, (server_flag(server, name, value) for name, value in settings.items()))
+    return shlex.split(" ".join(text for text in texts if text[0].isupper() is of_environment))
 
 
 def missing_flags(server: str, settings: Mapping[str, Setting]) -> str | None:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from cbench.harness.errors import BadInput
+from cbench.harness.formatting import pluralize
 from cbench.harness.results.config import Contract, RunConfig, Setting, config_from_contract
 from cbench.harness.results.folder import FORMAT_VERSION, RunWarning, read_json
 from cbench.harness.results.summary import PredictionError, SteadyState
@@ -200,15 +201,43 @@ PlanOutcome = Literal[
 ]
 
 
-class FleetDescription(Struct, kw_only=True):
+def fleet_name(label: str, prefill_label: str | None, replicas: int | None = None, prefills: int | None = None) -> str:
+    """Without numbers of replicas, it names their type."""
+
+    def name(replicas: int | None, label: str, role: str = "") -> str:
+        if replicas:
+            return f"{pluralize(replicas, f'{role} replica'.strip())} of {label}"
+        return f"{label} for {role}" if role else label
+
+    if prefill_label is None:
+        return name(replicas, label)
+    return f"{name(prefills, prefill_label, 'prefill')} and {name(replicas, label, 'decode')}"
+
+
+class PoolDescription(Struct, kw_only=True):
     gpu: str  # as --simulate takes it
     label: str  # of its type of replica
     tp: int
+    dp: int = 1
+    ep: int = 1
     replicas: int | None  # None where no number would do; a lower bound where arithmetic pruned it
-    gpus: int | None
+
+
+class FleetDescription(PoolDescription, kw_only=True):
+    prefill: PoolDescription | None = None  # the fields above are then the decode pool's
+    gpus: int | None  # of both pools
     settings: dict[str, Setting]  # those that the search chose, and the limits of a step
     options: list[str]  # all but --tp and --replicas, as command-line words
     cost_per_hour: float | None
+
+    @property
+    def name(self) -> str:
+        prefill_label, prefills = (self.prefill.label, self.prefill.replicas) if self.prefill else (None, None)
+        return fleet_name(self.label, prefill_label, self.replicas, prefills)
+
+    @property
+    def type_name(self) -> str:
+        return fleet_name(self.label, self.prefill.label if self.prefill else None)
 
 
 class PlanCandidate(FleetDescription, kw_only=True):
@@ -229,6 +258,7 @@ class Headroom(Struct):
 
 class MarginFleet(FleetDescription, kw_only=True):
     command: str  # starts one replica
+    commands: list[str] = []
     tpot_factor: float = 1.0  # how much slower than simulated it was taken to be
     ttft_factor: float = 1.0
 
@@ -251,10 +281,21 @@ class ReplicaLost(Struct):
     replicas: int  # how many it takes to survive the loss
     cost_per_hour: float | None
     cheapest: MarginFleet | None = None  # of any type, with its spare
+    fleet: MarginFleet | None = None  # of the plan's type, with a spare in each pool that needs one
+
+
+class OtherKind(Struct):
+    """The cheapest disaggregated fleet if the plan is aggregated, and the cheapest aggregated one if it is not."""
+
+    fleet: MarginFleet | None
+    extra_cost: float | None  # as a fraction of the plan's
+    reason: str | None  # why there is none
 
 
 class PlannedFleet(PlanCandidate, kw_only=True):
-    command: str  # starts one replica
+    command: str  # starts one replica, or its first node
+    commands: list[str] = []  # every process, and last the router
+    hosts: list[str] = []  # where each of those runs
     verify_command: str
     fresh_seeds: int  # it passed on all of them; 0 for a trace, which has one schedule
     requests: int  # in each of those runs
@@ -263,6 +304,7 @@ class PlannedFleet(PlanCandidate, kw_only=True):
     headroom: Headroom | None = None
     slow_end: SlowEnd | None = None  # also None without an error band
     replica_lost: ReplicaLost | None = None
+    other_kind: OtherKind | None = None  # also None where only one kind was searched
 
 
 class PlanResult(LoadStudy, kw_only=True):

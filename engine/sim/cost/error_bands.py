@@ -77,7 +77,7 @@ def _deployment_differences(deployment: Deployment, group: ErrorGroup) -> list[s
         f"{'16-bit' if quantization == 'none' else quantization} weights": quantization not in group.quantizations,
         f"a model of {_in_words(model.parameters)} parameters": _is_outside(model.parameters, group.parameters),
     }
-    return [difference for difference, applies in differs.items() if applies] + model.unmeasured
+    return [difference for difference, applies in differs.items() if applies] + model.features
 
 
 def _in_words(parameters: float) -> str:

@@ -184,7 +184,7 @@ class Prices:
         return ms
 
 
-def interpolate(curve: Curve, count: int, scale: int = 1) -> float:
+def interpolate(curve: Curve, count: float, scale: int = 1) -> float:
     """Straight lines from zero through the curve's points. The last line goes on."""
     if not curve:
         return 0.0

@@ -54,7 +54,7 @@ def estimate_terms(deployment: Deployment, kernels: KernelCosts, runtime: Runtim
     short = [(layers * read.span, read) for layers, read in reads if 0 < read.span < window]
 
     # A drafter is priced as one more of the model's layers. Its first pass sees every token of a step, prompts too.
-    passes = drafts if deployment.drafter != "ngram" else 0
+    passes = drafts * deployment.has_drafter
     first_pass, all_passes = 1 + bool(passes) / model.layers, 1 + passes / model.layers
     draft_experts = deployment.drafter == "mtp"  # an EAGLE head is dense
 
@@ -71,8 +71,8 @@ def estimate_terms(deployment: Deployment, kernels: KernelCosts, runtime: Runtim
         "window_tokens": window,
         "window_token_ms": roofline.context_token_ms(windowed) * all_passes,
         "window_pair_ms": roofline.attention_pair_ms(windowed) * first_pass,
-        "launch_ms": 1e-3 * runtime.launch_layer_us * (kernel_layers + moe_layers * (kernels.moe_launch_factor - 1)),
-        "graph_tokens": deployment.graph_tokens,
+        "launch_ms": roofline.launch_ms(kernel_layers, moe_layers),
+        "graph_tokens": deployment.measured_graph_tokens,
         "swap_gb_ms": 1e3 / (tp * deployment.gpu.pcie_gb_per_s * _SWAP_SHARE),
         "host_ms": _HOST_MS,
         "host_sequence_ms": 1e-3 * runtime.host_sequence_us,
@@ -100,15 +100,22 @@ class _Roofline:
         self._deployment, self._kernels, self._runtime = deployment, kernels, runtime
         self._gpu, self._model, self._tp = deployment.gpu, deployment.model, deployment.tp
         self.links = Links(deployment, kernels, runtime)
-        self._flops_factor, bandwidth_factor, self._latency_factor = kernels.factors_of(self._gpu)
-        self._byte_ms = 1e-6 / (self._gpu.memory_gb_per_s * bandwidth_factor)
+        self._factors = kernels.factors_of(self._gpu)
+        self._byte_ms = 1e-6 / (self._gpu.memory_gb_per_s * self._factors.bandwidth)
 
     def fixed_ms(self, kernel_layers: float, moe_layers: int) -> float:
         """Small kernels, whose time does not depend on the tokens."""
         kernels = self._kernels
         layer_us = self._runtime.layer_us + kernels.quantize_layer_us * self._quantizes_inputs(self._model.dense_format)
         latent_us = self._deployment.has_latent_attention * self._model.layers * kernels.latent_layer_us
-        return 1e-3 * (kernel_layers * layer_us + moe_layers * kernels.moe_layer_us + latent_us) * self._latency_factor
+        moe_us = self._runtime.moe_layer_us + kernels.whole_experts_us * (self._deployment.layout.ep > 1)
+        return 1e-3 * (kernel_layers * layer_us + moe_layers * moe_us + latent_us) * self._factors.latency
+
+    def launch_ms(self, kernel_layers: float, moe_layers: int) -> float:
+        """The host's time to launch a step's kernels one by one."""
+        kernels, latent_layers = self._kernels, self._deployment.has_latent_attention * self._model.layers
+        further = moe_layers * (kernels.moe_launch_factor - 1) + latent_layers * (kernels.latent_launch_factor - 1)
+        return 1e-3 * self._runtime.launch_layer_us * (kernel_layers + further)
 
     def dense_ms(self, tokens: Floats) -> Floats:
         """What a rank does for its own tokens: all but attention over the cache, and the routed experts."""
@@ -120,7 +127,8 @@ class _Roofline:
         weights_ms = sum(self._matmul_ms(count, tokens, format) for format, count in parameters.items())
         # Norms and residuals, which tensor parallelism does not split.
         passes = self._kernels.activation_passes + _STREAM_PASSES * (model.residual_streams - 1)
-        elementwise_ms = tokens * model.layers * 2 * model.hidden * passes * self._byte_ms
+        projected = sum(parameters.values()) / model.hidden * self._kernels.projection_passes
+        elementwise_ms = tokens * 2 * (model.layers * model.hidden * passes + projected) * self._byte_ms
         # One follows attention and one the MLP, unless the ranks exchange their tokens there.
         exchanges = sum(group.layers for _, group in model.experts) if self._deployment.layout.dp > 1 else 0
         return weights_ms + elementwise_ms + (2 * model.layers - exchanges) * self.links.all_reduce_ms(tokens)
@@ -129,7 +137,7 @@ class _Roofline:
         return self._matmul_ms(self._model.head_parameters / self._tp, samples, self._model.head_format)
 
     def _matmul_ms(self, parameters: float, tokens: Floats, format: Format) -> Floats:
-        read_ms = parameters * self._weight_ms(format)
+        read_ms = parameters * self._weight_ms(format) * np.ones_like(tokens)
         return self._overlapped(read_ms, 2 * parameters * tokens * self._flop_ms(format))
 
     def experts_ms(self, tokens: Floats) -> Floats:
@@ -147,13 +155,14 @@ class _Roofline:
                 parameters[format] += matrix.parameters / experts.count
         narrowness = 1 + kernels.expert_read_width * layout.expert_tp / experts.width
         inputs = experts.latent_dim or hidden
-        times_ms = group.layers * rows * 2 * inputs * kernels.expert_row_passes * self._byte_ms
+        projected = sum(parameters.values()) / inputs * kernels.projection_passes
+        times_ms = rows * 2 * (group.layers * inputs * kernels.expert_row_passes + projected) * self._byte_ms
         for format, count in parameters.items():
-            share = kernels.expert_flops_factor * (
-                1 if self._native_tflops(format) else kernels.weight_only_expert_factor
-            )
+            share = kernels.expert_flops_factor * self._runtime.expert_factor / self._runtime.matmul_factor
+            share = share * (1 if self._native_tflops(format) else kernels.weight_only_expert_factor)
             read_ms = count * touched * self._weight_ms(format) * narrowness
-            times_ms = times_ms + self._overlapped(read_ms, 2 * count * rows * self._flop_ms(format) / share)
+            compute_ms = 2 * count * rows * self._flop_ms(format) / share
+            times_ms = times_ms + _overlapped(read_ms, compute_ms, kernels.expert_sharpness)
         if layout.dp == 1:  # every GPU has every token already
             return times_ms
         # A token goes in the format that the experts multiply in, and comes back in 16 bits.
@@ -226,14 +235,14 @@ class _Roofline:
         return None if format.is_weight_only else rates.get(format.name)
 
     def _flop_ms(self, format: Format) -> float:
-        share = self._kernels.flops_share * self._flops_factor * self._runtime.matmul_factor
+        share = self._kernels.flops_share * self._factors.flops * self._runtime.matmul_factor
         tflops = self._native_tflops(format) or self._gpu.bf16_tflops
         if format.name == "fp4" and self._native_tflops(format):
             share = share * self._kernels.fp4_flops_factor
         return 1e-9 / (tflops * np.minimum(share, 1.0))
 
     def _attention_flop_ms(self) -> float:
-        return 1e-9 / (self._gpu.bf16_tflops * self._kernels.attention_flops_share * self._flops_factor)
+        return 1e-9 / (self._gpu.bf16_tflops * self._kernels.attention_flops_share * self._factors.attention_flops)
 
     def _weight_ms(self, format: Format) -> float:
         read_ms = format.weight_bytes * self._byte_ms / self._kernels.bandwidth_share
@@ -242,6 +251,9 @@ class _Roofline:
         return self._overlapped(read_ms, 2 * self._kernels.dequantize_rows * self._flop_ms(format))
 
     def _overlapped(self, read_ms: Times, compute_ms: Times) -> Times:
-        """A roofline with a rounded knee: kernels never hide all of one behind the other."""
-        power = self._kernels.roofline_sharpness
-        return (read_ms**power + compute_ms**power) ** (1 / power)
+        return _overlapped(read_ms, compute_ms, self._kernels.roofline_sharpness)
+
+
+def _overlapped(read_ms: Times, compute_ms: Times, power: float) -> Times:
+    """A roofline with a rounded knee: kernels never hide all of one behind the other."""
+    return (read_ms**power + compute_ms**power) ** (1 / power)

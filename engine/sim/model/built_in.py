@@ -213,6 +213,7 @@ _TABLE: list[tuple[str, str, Architecture]] = [
     ("minimax-m2.5", "MiniMaxAI/MiniMax-M2.5", _minimax_m2()),
     ("minimax-m3", "MiniMaxAI/MiniMax-M3", _minimax_m3()),
     ("deepseek-v3", "deepseek-ai/DeepSeek-V3", _deepseek_v3(_DEEPSEEK_MLA)),
+    ("deepseek-r1", "deepseek-ai/DeepSeek-R1-0528", _deepseek_v3(_DEEPSEEK_MLA)),
     (
         "deepseek-v3.2",
         "deepseek-ai/DeepSeek-V3.2",
@@ -228,7 +229,11 @@ _TABLE: list[tuple[str, str, Architecture]] = [
     ("nemotron-3-ultra", "nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16", _nemotron_3()),
     ("nemotron-super-49b", "nvidia/Llama-3_3-Nemotron-Super-49B-v1", _nemotron_super()),
 ]
-BUILT_IN_MODELS = {name: architecture for name, _, architecture in _TABLE}
+_WITH_MTP = ("deepseek", "glm", "mimo", "minimax", "nemotron-3", "qwen3-next", "qwen3.5", "step")
+BUILT_IN_MODELS = {
+    name: replace(model, packaging=replace(model.packaging, has_mtp=name.startswith(_WITH_MTP)))
+    for name, _, model in _TABLE
+}
 _HUB_NAMES = {name: hub for name, hub, _ in _TABLE}
 
 

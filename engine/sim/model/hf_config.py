@@ -90,7 +90,7 @@ def architecture_from_config(content: Json, files: Mapping[str, Json] | None = N
         residual_streams=streams,
         idle_parameters=tower_parameters + layer_embeddings,
         rope_values=rope_values,
-        packaging=read_packaging(content),
+        packaging=read_packaging(content, fields),
         caveats=(*family_caveats, *formats.caveats, *tower_caveats),
     )
     if not any(spec.token_bytes for spec in model.cache_specs(1, 2)):

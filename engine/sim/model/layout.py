@@ -29,6 +29,15 @@ class Layout:
         """The GPUs over which one routed expert is split."""
         return max(self.replica_gpus // self.ep, 1)
 
+    def nodes(self, gpus_per_node: int) -> int:
+        """Those that one replica spans."""
+        return -(-self.replica_gpus // gpus_per_node)
+
+    def __str__(self) -> str:
+        """Such as DP 8, EP 8."""
+        sizes = {"TP": self.tp, "DP": self.dp, "EP": self.ep}
+        return ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+
     @property
     def gpus(self) -> int:
         """The GPUs of all the replicas. A prefill pool has a layout of its own."""

@@ -20,6 +20,7 @@ _WORKSPACES = 0.35 * GIB  # of cuBLAS and the attention kernels, and the step's 
 _COLLECTIVES = 1.85 * GIB  # the buffers that all-reduce and all-gather take on first use
 _VLLM_GRAPH = 1.2 * GIB / 51  # for each captured size. The default 51 sizes take about 1.2 GiB
 _VLLM_MARGIN, _VLLM_MARGIN_OF_PEAK = 1.0 * GIB, 0.75  # it leaves the larger of these free
+_SGLANG_MAX_SHARE = 0.95  # the most that public launch scripts give it
 _TRTLLM_CACHE_SHARE = 0.9  # of the memory that is free after a full step
 
 
@@ -31,6 +32,7 @@ class Sizing:
     reserve: dict[str, float]
     cache_bytes: float  # negative if the rest does not fit
     spare_bytes: float = 0.0  # what a cache of a given size could take beyond that
+    own_share: float | None = None  # the server's default, where that leaves no cache and `share` replaces it
 
 
 def size_memory(deployment: Deployment, options: EngineOptions) -> Sizing:
@@ -53,7 +55,8 @@ def account_for(deployment: Deployment, sizing: Sizing, cache_bytes: float) -> G
 
 def step_bytes(deployment: Deployment) -> float:
     """The peak of a profiling run: a full step, and then sampling for a full batch."""
-    sampler = deployment.server.logit_bytes * deployment.max_seqs * deployment.model.vocab
+    rows = deployment.max_seqs * (1 + deployment.drafts)
+    sampler = deployment.server.logit_bytes * rows * deployment.model.vocab
     return max(_activations(deployment, deployment.token_budget), sampler)
 
 
@@ -76,11 +79,16 @@ def _encoder_activations(deployment: Deployment) -> float:
 
 
 def _workspaces(deployment: Deployment) -> float:
-    """The experts' kernels keep two buffers with a row for each token and each expert that it is routed to."""
+    """The experts' kernels keep two buffers with a row for each token and each expert that it is routed to.
+
+    With data-parallel ranks, a GPU also has room to receive the tokens of all of them, and to send them back.
+    """
+    layout = deployment.layout
 
     def values(experts: Experts) -> float:
-        width, hidden = experts.width / deployment.tp, experts.latent_dim or deployment.model.hidden
-        return experts.per_token * (max(2 * width, hidden) + max(width, hidden))
+        width, hidden = experts.width / layout.expert_tp, experts.latent_dim or deployment.model.hidden
+        rows = experts.per_token * max(layout.dp / layout.ep, 1)
+        return rows * (max(2 * width, hidden) + max(width, hidden)) + (layout.dp > 1) * 2 * layout.dp * hidden
 
     widest = max((values(experts) for experts, _ in deployment.model.experts), default=0)
     return _WORKSPACES + 2 * deployment.token_budget * widest
@@ -91,11 +99,11 @@ def _visible(deployment: Deployment) -> float:
 
 
 def _free_at_start(deployment: Deployment) -> float:
-    return _visible(deployment) - _CONTEXT - (_COMMUNICATOR if deployment.tp > 1 else 0)
+    return _visible(deployment) - _CONTEXT - _at_start(deployment)["nccl"]
 
 
 def _at_start(deployment: Deployment) -> dict[str, float]:
-    return {"driver": _DRIVER + _CONTEXT, "nccl": _COMMUNICATOR if deployment.tp > 1 else 0}
+    return {"driver": _DRIVER + _CONTEXT, "nccl": _COMMUNICATOR * (deployment.layout.replica_gpus > 1)}
 
 
 def _vllm(deployment: Deployment, options: EngineOptions) -> Sizing:
@@ -103,7 +111,7 @@ def _vllm(deployment: Deployment, options: EngineOptions) -> Sizing:
     server, visible, free = deployment.server, _visible(deployment), _free_at_start(deployment)
     peak = max(step_bytes(deployment), _encoder_activations(deployment))
     peak += 2 * _image_tokens(deployment) * deployment.model.hidden
-    collectives = _COLLECTIVES if deployment.tp > 1 else 0
+    collectives = _COLLECTIVES * (deployment.layout.replica_gpus > 1)
     graphs = 0 if options.eager or server.fixed_share else _vllm_graphs(deployment)
     margin = 0 if server.fixed_share else max(_VLLM_MARGIN, _VLLM_MARGIN_OF_PEAK * peak)
     # The default is 1.0, but the margin then binds. This share gives the same cache, and older versions start with it.
@@ -128,14 +136,27 @@ def _sglang(deployment: Deployment, options: EngineOptions) -> Sizing:
     """Its share covers only the weights and the cache. It leaves the rest for a step, and measures nothing."""
     total_mib, free = deployment.gpu.memory_mib, _free_at_start(deployment)
     graphs_mib = 0 if options.eager else _sglang_graphs_mib(deployment, options)
-    reserved_mib = 512 + 1.5 * max(deployment.token_budget, 2048) + 128 * deployment.tp + graphs_mib
+    reserved_mib = _sglang_step_mib(deployment, options) + graphs_mib
     if total_mib > 60 * 1024:
         reserved_mib = max(reserved_mib, 10 * 1024)
-    default = round((1 - reserved_mib / total_mib) * _sglang_image_factor(deployment), 3)
-    share = options.gpu_memory_utilization or max(default, 0.001)
+    default = max(round((1 - reserved_mib / total_mib) * _sglang_image_factor(deployment), 3), 0.001)
+    share, own_share = options.gpu_memory_utilization or default, None
+    if not options.gpu_memory_utilization and share * free < deployment.weight_bytes + ESTIMATE_ERROR:
+        needed = graphs_mib * MIB + step_bytes(deployment) + _workspaces(deployment) + 2 * ESTIMATE_ERROR
+        most = min(math.floor(100 * (1 - needed / free)) / 100, _SGLANG_MAX_SHARE)
+        if most * free > deployment.weight_bytes + ESTIMATE_ERROR:
+            share, own_share = most, default
     graphs = min(graphs_mib * MIB, (1 - share) * free)
     reserve = _at_start(deployment) | {"graphs": graphs, "activations": (1 - share) * free - graphs}
-    return Sizing(share, reserve, share * free - deployment.weight_bytes)
+    return Sizing(share, reserve, share * free - deployment.weight_bytes, own_share=own_share)
+
+
+def _sglang_step_mib(deployment: Deployment, options: EngineOptions) -> float:
+    """1.5 MiB for each token of all ranks, and padding for their graphs. A decode pool's steps have no prompts."""
+    layout, batch = deployment.layout, _sglang_graph_batch(deployment, options)
+    tokens = batch * (1 + deployment.drafts) if deployment.pool == "decode" else deployment.token_budget
+    padding_mib = batch * layout.dp * (4.5 if batch > 300 else 3) if layout.dp > 1 else 0
+    return 512 + 1.5 * max(tokens * layout.dp, 2048) + 128 * layout.replica_gpus + padding_mib
 
 
 def _sglang_image_factor(deployment: Deployment) -> float:
@@ -147,12 +168,17 @@ def _sglang_image_factor(deployment: Deployment) -> float:
     return 0.95 * min(max(1 - 0.1 * (size - 1), 0.8), 1.05)
 
 
-def _sglang_graphs_mib(deployment: Deployment, options: EngineOptions) -> float:
-    """2 MiB for each sequence of its largest decode graph, and 8 MiB for each size of prefill graph."""
-    gib, is_wide = deployment.gpu.memory_mib / 1024, deployment.tp >= 4
+def _sglang_graph_batch(deployment: Deployment, options: EngineOptions) -> int:
+    """The sequences of its largest decode graph. A prefill pool has none."""
+    gib, is_wide = deployment.gpu.memory_mib / 1024, deployment.layout.replica_gpus >= 4
     by_gpu = {0: 8, 20: 160 if is_wide else 128, 60: 512 if is_wide else 256, 160: 512}
     batch = deployment.max_seqs if options.max_seqs else max(size for least, size in by_gpu.items() if gib >= least)
-    tokens = deployment.graph_tokens
+    return 0 if deployment.pool == "prefill" else batch
+
+
+def _sglang_graphs_mib(deployment: Deployment, options: EngineOptions) -> float:
+    """2 MiB for each sequence of its largest decode graph, and 8 MiB for each size of prefill graph."""
+    batch, tokens = _sglang_graph_batch(deployment, options), deployment.graph_tokens * (deployment.pool != "decode")
     if tokens and deployment.has_latent_attention:
         return 2 * batch + 1536
     spacing = ((0, 32, 4), (32, 256, 16), (256, 512, 32), (512, 1024, 64), (1024, 4096, 256), (4096, tokens, 512))

@@ -1,5 +1,6 @@
 """A model as far as it decides cost and memory: a list of groups of like layers."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from cbench.engine.core.footprint import CacheSpec
 from cbench.engine.sim.model.formats import FORMATS, UNQUANTIZED, Format
 from cbench.engine.sim.model.layers.kind import LayerKind, Matrix
 from cbench.engine.sim.model.layers.mlp import MLP, Experts
+from cbench.engine.sim.model.layout import Layout
 from cbench.engine.sim.model.packaging import PLAIN, Packaging
 
 # vLLM's Marlin kernel pads an MXFP4 expert's slice, and its input, to multiples of these.
@@ -92,9 +94,9 @@ class Architecture:
         return max(routed or [group.kind.width for group in self.groups if isinstance(group.kind, MLP)], default=0)
 
     @property
-    def unmeasured(self) -> list[str]:
-        """Its kinds of layer to which the cost model was not fitted."""
-        names = [name for group in self.groups for name in group.kind.unmeasured]
+    def features(self) -> list[str]:
+        """What its layers have beyond plain attention, MLPs and experts."""
+        names = [name for group in self.groups for name in group.kind.features]
         return list(dict.fromkeys(names))
 
     def weights(self, tp: int) -> list[tuple[Matrix, Format]]:
@@ -117,26 +119,34 @@ class Architecture:
                 layers[spec] += group.layers
         return [replace(spec, layers=count) for spec, count in layers.items()]
 
-    def weight_bytes(self, tp: int) -> float:
-        """On each of `tp` GPUs, as vLLM reports them once it has loaded the model."""
-        layers = sum(
-            matrix.parameters * format.weight_bytes * self._padding(group.kind, matrix, format, tp)
-            for group in self.groups
-            for matrix, format in group.weights(self.hidden, tp)
-        )
+    def weight_bytes(self, layout: Layout) -> float:
+        """On the fullest GPU, as vLLM reports them once it has loaded the model."""
         head = 0 if self.tied_embeddings else self.head_parameters * self.head_format.weight_bytes
-        return layers + (head + 2 * (self.head_parameters + self.idle_parameters)) / tp + 2 * self.rope_values
+        outside = (head + 2 * (self.head_parameters + self.idle_parameters)) / layout.tp + 2 * self.rope_values
+        return self.layer_bytes(layout) + outside
 
-    def _padding(self, kind: LayerKind, matrix: Matrix, format: Format, tp: int) -> float:
-        if not (isinstance(kind, Experts) and matrix.part == "routed experts" and format.name == "mxfp4"):
+    def layer_bytes(self, layout: Layout) -> float:
+        """Each data-parallel rank has a copy of all but the routed experts."""
+        return sum(
+            matrix.parameters * format.weight_bytes * self._held(group.kind, matrix, format, layout)
+            for group in self.groups
+            for matrix, format in group.weights(self.hidden, layout.tp)
+        )
+
+    def _held(self, kind: LayerKind, matrix: Matrix, format: Format, layout: Layout) -> float:
+        """What a GPU holds of a matrix, over its slice under tensor parallelism alone."""
+        if not (isinstance(kind, Experts) and matrix.part == "routed experts"):
             return 1
-        width, inputs = kind.width / tp, kind.latent_dim or self.hidden
-        return (1 + -width % _MXFP4_WIDTH_TILE / width) * (1 + -inputs % _MXFP4_INPUT_TILE / inputs)
+        held = math.ceil(kind.count / layout.ep) / kind.count * layout.tp / layout.expert_tp
+        if format.name != "mxfp4":
+            return held
+        width, inputs = kind.width / layout.expert_tp, kind.latent_dim or self.hidden
+        return held * (1 + -width % _MXFP4_WIDTH_TILE / width) * (1 + -inputs % _MXFP4_INPUT_TILE / inputs)
 
-    def block_widths(self) -> list[tuple[int, int]]:
-        """The width of each MLP or routed expert in block FP8, and its block. A GPU's slice must be whole blocks."""
+    def block_widths(self) -> list[tuple[MLP | Experts, int]]:
+        """Each MLP or routed expert in block FP8, and its block. A GPU's slice of its width must be whole blocks."""
         widths = (
-            (group.kind.width, format.block)
+            (group.kind, format.block)
             for group in self.groups
             if isinstance(group.kind, MLP | Experts)
             for matrix, format in group.weights(self.hidden, 1)
@@ -158,12 +168,14 @@ class Architecture:
     def quantized(self, name: str) -> Self:
         """As --quantization asks: every layer in that format, unless it is the checkpoint's own.
 
-        The LM head stays in 16 bits, and MXFP4 applies only to the routed experts of a model that has them.
+        The LM head stays in 16 bits. As in published checkpoints, FP4 and MXFP4 apply only to the routed experts of a
+        model that has them.
         """
         if name in ("auto", self.quantization):
             return self
         format = FORMATS[name]
-        return self.in_formats(UNQUANTIZED if name == "mxfp4" and self.experts else format, format)
+        is_for_experts = name in ("fp4", "mxfp4") and self.experts
+        return self.in_formats(self.dense_format if is_for_experts else format, format)
 
     def in_formats(self, dense: Format, routed: Format) -> Self:
         def format_of(matrix: Matrix) -> Format:

@@ -1,4 +1,4 @@
-"""What a server must know of a checkpoint beside its layers: its family, its own code and its image encoder."""
+"""What a server must know of a checkpoint beside its layers: its family, own code, drafter and image encoder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -41,6 +41,7 @@ class Packaging:
     family: str = ""  # `model_type` in config.json
     has_own_code: bool = False  # which a server runs only with --trust-remote-code
     encoder: ImageEncoder | None = None
+    has_mtp: bool = False  # layers for multi-token prediction, which a server loads only to speculate
 
     @property
     def images(self) -> Images:
@@ -48,9 +49,11 @@ class Packaging:
 
 
 PLAIN = Packaging()
+_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_UNDECLARED_MTP = ("qwen3_next", "mimo_v2_flash")  # their checkpoints have such layers, and config.json does not say
 
 
-def read_packaging(config: Mapping[str, Any]) -> Packaging:
+def read_packaging(config: Mapping[str, Any], language_model: Mapping[str, Any]) -> Packaging:
     vision = config.get("vision_config")
     try:
         given = (
@@ -60,4 +63,6 @@ def read_packaging(config: Mapping[str, Any]) -> Packaging:
     except ValidationError as error:
         first = error.errors()[0]
         raise OptionError(f"vision_config.{first['loc'][0]} in config.json: {first['msg']}") from error
-    return Packaging(str(config.get("model_type", "")), bool(config.get("auto_map")), encoder)
+    family = str(config.get("model_type", ""))
+    has_mtp = family in _UNDECLARED_MTP or any(map(language_model.get, _MTP_KEYS))
+    return Packaging(family, bool(config.get("auto_map")), encoder, has_mtp)

@@ -27,7 +27,7 @@ class Pools:
 
 
 def lay_out_cache(deployment: Deployment, options: EngineOptions, cache_bytes: float) -> Pools:
-    specs = deployment.model.cache_specs(deployment.tp, deployment.kv_bytes)
+    specs = deployment.cache_specs
     if deployment.runtime == "vllm":
         return _vllm(deployment, options, specs)
     if deployment.runtime == "sglang" and _state_bytes(specs):

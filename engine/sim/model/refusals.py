@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.engine.sim.model.layers.attention import CompressedAttention, SparseAttention
+from cbench.engine.sim.model.layers.mlp import Experts
 
 _AMPERE, _ADA, _HOPPER, _BLACKWELL = 8.0, 8.9, 9.0, 10.0  # compute capabilities
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM holds them unstable in it
+_DEEPEP_TOKENS = 1024  # from one rank in one step, with DeepEP's low-latency kernels
 
 
 class Concern(NamedTuple):
@@ -30,15 +32,15 @@ def _batch_within_budget(deployment: Deployment, options: EngineOptions) -> Iter
 
 
 def _whole_fp8_blocks(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
-    name, tp = deployment.server.name, deployment.tp
-    expert_widths = {experts.width for experts, _ in deployment.model.experts}
-    for width, block in deployment.model.block_widths():
+    name, layout = deployment.server.name, deployment.layout
+    for kind, block in deployment.model.block_widths():
+        is_expert, width = isinstance(kind, Experts), kind.width
+        tp = layout.expert_tp if is_expert else layout.tp
         if tp == 1 or width % (tp * block) == 0:
             continue
-        is_expert = width in expert_widths
         layers = "Experts" if is_expert else "MLPs"
         text = f"{layers} of {width:,} over {tp} GPUs are no whole number of FP8 blocks of {block}"
-        remedy = "a smaller --tp, or expert parallelism" if is_expert else "a smaller --tp"
+        remedy = f"fewer GPUs, or --ep {layout.replica_gpus}" if is_expert else "a smaller --tp"
         fallback = " or falls back to kernels whose speed is not modelled" if is_expert else ""
         yield Concern("refusal", f"{text}, so {name} stops{fallback}; it takes {remedy}.")
 
@@ -101,12 +103,49 @@ def _budget_in_pages(deployment: Deployment, options: EngineOptions) -> Iterator
         yield Concern("refusal", f"{deployment.server.name} needs a --token-budget that is a multiple of {page} here.")
 
 
+def _even_nodes(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    name, gpus, nodes = deployment.server.name, deployment.layout.replica_gpus, deployment.nodes
+    if gpus % nodes:
+        yield Concern("refusal", f"{name} needs as many GPUs on each node, and {gpus} do not divide over {nodes}.")
+
+
+def _experts_on_all_gpus(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    layout = deployment.layout
+    if layout.ep not in (1, layout.replica_gpus):
+        text = f"{deployment.server.name} divides experts among all of a replica's GPUs or none"
+        yield Concern("refusal", f"{text}, so --ep must be 1 or {layout.replica_gpus}.")
+
+
+def _whole_ranks(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    if min(deployment.tp, deployment.layout.dp) > 1:
+        yield Concern("refusal", f"{deployment.server.name} takes --tp or --dp for attention, and not both.")
+    if deployment.spare_experts:
+        text = f"{deployment.server.name} needs its load balancer for experts that do not divide evenly"
+        yield Concern("refusal", f"{text} over --ep {deployment.layout.ep}, and the command does not set that up.")
+
+
+def _batch_within_deepep(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    most = _DEEPEP_TOKENS // (1 + deployment.drafts)
+    if deployment.has_wide_experts and deployment.pool != "prefill" and deployment.max_seqs > most:
+        yield Concern(
+            "refusal", f"{deployment.server.name}'s all-to-all between nodes takes --max-seqs {most} at most."
+        )
+
+
+def _has_drafter(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    if deployment.drafts and deployment.drafter == "mtp" and not deployment.model.packaging.has_mtp:
+        yield Concern("refusal", f"{options.model} has no MTP layers to draft with; it takes --drafter eagle.")
+
+
+def _nvidia_only(deployment: Deployment, options: EngineOptions) -> Iterator[Concern]:
+    if deployment.gpu.vendor != "nvidia":
+        yield Concern("refusal", f"{deployment.server.name} does not run on an {deployment.gpu.name}.")
+
+
+_COMMON = (_whole_fp8_blocks, _gpu_has_kernels, _even_nodes, _has_drafter)
 _RULES = {
-    "vllm": (
-        *(_batch_within_budget, _whole_fp8_blocks, _quantized_once),
-        *(_gpu_has_kernels, _stable_dtype, _item_within_budget),
-    ),
-    "sglang": (_whole_fp8_blocks, _quantized_once, _gpu_has_kernels, _budget_in_pages),
-    "trtllm": (_whole_fp8_blocks, _gpu_has_kernels),
+    "vllm": (_batch_within_budget, *_COMMON, _quantized_once, _stable_dtype, _item_within_budget, _experts_on_all_gpus),
+    "sglang": (*_COMMON, _quantized_once, _budget_in_pages, _batch_within_deepep),
+    "trtllm": (_nvidia_only, *_COMMON, _whole_ranks),
     "cbench": (),  # it is also the default runtime, and stands for any model and format that one would like to try
 }

@@ -46,6 +46,11 @@ def describe_server(deployment: Deployment, options: EngineOptions) -> Server:
     check_room(deployment, options)
     sizing, concerns = size_memory(deployment, options), list(setting_concerns(deployment, options))
     pools = lay_out_cache(deployment, options, sizing.cache_bytes)
+    if sizing.own_share:
+        text = (
+            f"{deployment.server.name}'s own share of the memory, {sizing.own_share:g}, leaves no room for a KV cache"
+        )
+        concerns.append(Concern("doubt", f"{text}, so it is simulated with --gpu-memory-utilization {sizing.share:g}."))
     if not options.max_seqs and (slots := _state_slots(options, pools, sizing, ESTIMATE_ERROR)) < deployment.max_seqs:
         text = f"{deployment.server.name} refuses its own --max-seqs {deployment.max_seqs} for lack of Mamba blocks"
         deployment = replace(deployment, max_seqs=max(slots, 1))

@@ -84,10 +84,15 @@ _SERIES = {
         "dynamo_frontend_requests_total",
         "request_success_total",
     ),
+    # A step that verifies one request's drafts. vLLM counts the tokens that it accepts, and SGLang all that it gives.
+    "verifications": ("vllm_spec_decode_num_drafts_total", "sglang_spec_verify_calls_total"),
+    "accepted_tokens": ("vllm_spec_decode_num_accepted_tokens_total",),
+    "generated_tokens": ("sglang_generation_tokens_total",),
+    "accepted_length": ("sglang_spec_accept_length",),  # of the latest steps, where a version has no such counter
     "process_start": ("process_start_time_seconds", "cbench_preemptions_created", "vllm_num_preemptions_created"),
 }
 _COUNTERS = ("preemptions", "prefix_hits", "prefix_queries", "queue_count", "requests")
-_AVERAGED = ("kv_usage", "process_start")  # over a server's engines; the rest are summed
+_AVERAGED = ("kv_usage", "accepted_length", "process_start")  # over a server's engines; the rest are summed
 _RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")  # SGLang's ranks of one engine each report the same requests
 _MAX_SERIES = 10_000
 

@@ -6,7 +6,6 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from cbench.engine.sim.model.layout import Layout
 from cbench.harness.formatting import UNKNOWN, capitalize, dollars, milliseconds, number, percent, pluralize
 from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
@@ -24,6 +23,7 @@ from cbench.harness.results.studies import (
 )
 
 _MAX_LIMIT_CHARTS = 6
+_MAX_PROCESSES = 24  # on the first screen
 _STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
 
 
@@ -31,11 +31,12 @@ def plan_page(study: PlanResult) -> Page:
     tested = [candidate for candidate in study.candidates if candidate.replicas and candidate.met is not None]
     charts = list(_charts(study, tested))
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
-    has_more = len(study.candidates) > len({candidate.label for candidate in study.candidates})
+    has_more = len(study.candidates) > len({candidate.type_name for candidate in study.candidates})
     tables = [_candidate_table(study, "Every candidate", study.candidates, note)] if has_more else []
     sections = [
         Section("Cost against each limit", charts[1:]),
         Section("Every candidate", tables=tables),
+        Section("Every process", tables=_process_tables(study.best)),
         shared.configuration_section(study, "the plan"),
     ]
     without_plan = _no_plan_overview if study.status == "complete" else _stopped_overview
@@ -50,10 +51,8 @@ def _unit(study: PlanResult) -> str:
 
 
 def _fleet(fleet: FleetDescription) -> str:
-    if not fleet.replicas:
-        return fleet.label
-    is_bound = isinstance(fleet, PlanCandidate) and fleet.outcome in ("pruned", "untested")
-    return f"{'at least ' if is_bound else ''}{pluralize(fleet.replicas, 'replica')} of {fleet.label}"
+    is_bound = isinstance(fleet, PlanCandidate) and fleet.outcome in ("pruned", "untested") and fleet.replicas
+    return f"at least {fleet.name}" if is_bound else fleet.name
 
 
 def _settings(fleet: FleetDescription) -> str:
@@ -96,6 +95,7 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
             None
             if best.cost_per_hour
             else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
+            _lead(best),
             f"It needs a {router} router in front." if router else None,
             "Its clients must send priorities." if best.settings.get("policy") == "priority" else None,
             f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')} or more.",
@@ -108,11 +108,21 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
     )
 
 
+def _lead(best: PlannedFleet) -> str | None:
+    if (other := best.other_kind) is None:
+        return None
+    kind = "without a prefill pool" if best.prefill else "with a prefill pool"
+    if other.fleet is None:
+        return f"Of the fleets {kind}, {other.reason}."
+    more = f"{percent(round(other.extra_cost, 2))} more" if other.extra_cost else "the same"
+    return f"The cheapest fleet {kind} costs {more}: {other.fleet.name}."
+
+
 def _slow_end(best: PlannedFleet) -> str:
     if (slow := best.slow_end) is None:
         return "Its cost profile has no error band, so how far a real server may differ is not known."
     where, cheapest = "At the slow end of the simulator's error band", slow.cheapest
-    if slow.replicas == best.replicas:
+    if slow.replicas == best.replicas and (not slow.fleet or slow.fleet.gpus == best.gpus):
         is_retuned = slow.fleet and slow.fleet.settings != best.settings
         return f"{where} it is still enough{', with other settings' if is_retuned else ''}."
     need = f"it takes {pluralize(slow.replicas, 'replica')}" if slow.replicas else "more replicas do not meet the SLO"
@@ -132,7 +142,7 @@ def _margin_tables(study: PlanResult, best: PlannedFleet) -> list[Table]:
         return [case, name, number(fleet.gpus), *_price(study, fleet.cost_per_hour), why]
 
     def resized(replicas: int | None, cost: float | None) -> FleetDescription:
-        return replace(best, replicas=replicas, gpus=replicas and Layout(best.tp, replicas).gpus, cost_per_hour=cost)
+        return replace(best, replicas=replicas, gpus=replicas and replicas * best.tp, cost_per_hour=cost)
 
     whose = f" of the class {headroom.limiting_class}" if len({v.traffic_class for v in best.limits}) > 1 else ""
     binds = f"; beyond it, {limit_label(headroom.limiting)}{whose} breaks first" if headroom.limiting else ", or more"
@@ -148,11 +158,11 @@ def _margin_tables(study: PlanResult, best: PlannedFleet) -> list[Table]:
             case = same_type
         rows.append(row(case, own, f"{_factors(slow)}; {slow.reason}" if slow.reason else _factors(slow)))
     case, why = "one replica lost", "the others still meet the SLO"
-    if lost.cheapest and lost.cheapest.label != best.label:
+    if lost.cheapest and lost.cheapest.type_name != best.type_name:
         rows.append(row(case, lost.cheapest, why))
         case = same_type
     why = why if lost.met else f"without a spare, {lost.reason}"
-    rows.append(row(case, resized(lost.replicas, lost.cost_per_hour), why))
+    rows.append(row(case, lost.fleet or resized(lost.replicas, lost.cost_per_hour), why))
     return [
         Table("How many to buy", ["", "fleet", f"{study.device}s", *_price_header(study), "why"], rows, numeric=False)
     ]
@@ -163,13 +173,30 @@ def _factors(slowed: SlowEnd | MarginFleet) -> str:
 
 
 def _commands(best: PlannedFleet) -> list[tuple[str, str]]:
-    commands = [("Start one replica", best.command), ("Check the prediction on it", best.verify_command)]
+    processes = [f"{command}  # on {host}" for command, host in zip(best.commands, best.hosts, strict=True)]
+    processes = best.commands if len(set(best.hosts)) == 1 else processes
+    if len(processes) > _MAX_PROCESSES:
+        processes = [f"# The report and best.commands in plan.json have all {len(processes)} processes."]
+    whole = "Start the fleet, with each line as a process of its own", "\n".join(processes)
+    if best.command in best.commands and len(best.commands) > 1:  # no replica serves alone
+        part = "one replica of each pool, behind the router" if best.prefill else "one replica"
+        commands = [whole, (f"Check the prediction on {part}", best.verify_command)]
+    else:
+        commands = [("Start one replica", best.command), ("Check the prediction on it", best.verify_command)]
+        commands += [whole] * (len(best.commands) > 1)
     again = ["--simulate", best.gpu, "--tp", str(best.tp), "--replicas", str(best.replicas), *best.options]
     commands.append(("Simulate the fleet again: add to cbench run and your workload", shlex.join(again)))
     for case, margin in (("at the slow end", best.slow_end), ("with a spare", best.replica_lost)):
-        if margin and (fleet := margin.cheapest) and fleet.command != best.command:
+        if margin and (fleet := margin.cheapest) and fleet.command != best.command and not fleet.prefill:
             commands.append((f"One replica of the cheapest fleet {case}, on {fleet.label}", fleet.command))
     return commands
+
+
+def _process_tables(best: PlannedFleet | None) -> list[Table]:
+    if best is None or len(best.commands) <= _MAX_PROCESSES:
+        return []
+    rows: list[Row] = [[host, command] for host, command in zip(best.hosts, best.commands, strict=True)]
+    return [Table("Every process", ["on", "start"], rows, numeric=False)]
 
 
 def _price(study: PlanResult, cost: float | None) -> list[str]:
@@ -214,10 +241,8 @@ def _no_plan_overview(study: PlanResult) -> Overview:
     ]
     closest = min((c for c in study.candidates if c.slo_scale), key=lambda c: c.slo_scale or 0, default=None)
     nothing_fits = all(candidate.outcome == "does_not_fit" for candidate in study.candidates)
-    first = closest or (max(study.candidates, key=lambda c: c.tp) if nothing_fits else study.candidates[0])
-    is_capped = any(
-        c.outcome == "pruned" or Layout(c.tp, (c.replicas or 0) + 1).gpus > study.max_gpus for c in study.candidates
-    )
+    first = closest or (max(study.candidates, key=lambda c: c.tp * c.dp) if nothing_fits else study.candidates[0])
+    is_capped = any(c.outcome == "pruned" or (c.gpus or 0) + c.tp * c.dp > study.max_gpus for c in study.candidates)
     return Overview(
         title=f"{study.name}: plan",
         subtitle="",
@@ -243,9 +268,9 @@ def _type_table(study: PlanResult) -> Table:
     """Of each type of replica, the cheapest fleet that passed, or else the one that came nearest."""
     shown: dict[str, PlanCandidate] = {}
     for candidate in sorted(study.candidates, key=lambda c: 0 if c.met else c.slo_scale or 1e9):
-        shown.setdefault(candidate.label, candidate)
+        shown.setdefault(candidate.type_name, candidate)
     note = "Settings were searched only where they could beat the plan, so a loser might do with fewer replicas."
-    rows = [candidate for candidate in study.candidates if shown[candidate.label] is candidate]
+    rows = [candidate for candidate in study.candidates if shown[candidate.type_name] is candidate]
     return _candidate_table(study, "The best of each type", rows, note if study.best else "")
 
 
@@ -287,7 +312,7 @@ def _series(tested: list[PlanCandidate], y: Callable[[PlanCandidate], float | No
         costs, notes = [c.cost_per_hour or c.gpus for c in candidates], list(map(_fleet, candidates))
         return Series(name, rounded(costs), rounded(map(y, candidates)), style, "markers", notes=notes)
 
-    by_type = groupby(sorted(tested, key=lambda c: (c.gpu, c.tp, c.label, c.replicas)), lambda c: c.label)
+    by_type = groupby(sorted(tested, key=lambda c: (c.gpu, c.tp, c.type_name, c.gpus)), lambda c: c.type_name)
     series = [points(label, list(group), _STYLES[n % len(_STYLES)]) for n, (label, group) in enumerate(by_type)]
     if tested[0].outcome == "best":
         series.append(points("the plan", tested[:1], GREEN))

@@ -212,8 +212,9 @@ def _pool_moves(machine: Machine, result: Evaluation) -> Iterator[Changes]:
             if min(counts) > 0:
                 yield dict(zip(("prefill_replicas", "replicas"), counts, strict=True))
     if result.prefill_steps.peak_step_tokens == (budget := prefill.limits.token_budget):
-        budgets = (tokens for tokens in (4 * budget, budget // 2) if _MIN_TOKEN_BUDGET <= tokens <= _MAX_TOKEN_BUDGET)
-        yield from ({"prefill_token_budget": tokens} for tokens in budgets)
+        for tokens in (4 * budget, budget // 2):
+            if _MIN_TOKEN_BUDGET <= tokens <= _MAX_TOKEN_BUDGET:
+                yield {"prefill_token_budget": tokens}
 
 
 def _token_budgets(machine: Machine, result: Evaluation) -> list[Changes]:

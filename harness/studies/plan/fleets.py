@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from cbench.engine.sim.machine import Machine
 from cbench.harness.analysis.objectives import FAILURES
 from cbench.harness.formatting import as_flags, dollars, percent, pluralize
+from cbench.harness.results.studies import fleet_name
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.search.evaluator import CLEAR_FAILURE, Evaluation, Search, Trial, evaluate, together
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.paired_runs import RAMP_UP_MARGIN, PairedRuns
 from cbench.harness.search.space import Settings, with_implied_priorities
-from cbench.harness.studies.plan.replica_type import ReplicaType
+from cbench.harness.studies.plan.replica_type import ReplicaType, Size
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
 
@@ -30,12 +31,12 @@ _PATIENCE = 1.25  # error budgets: past one the SLO is lost, but misses of the r
 @dataclass(frozen=True)
 class Fleet:
     kind: ReplicaType
-    replicas: int
+    size: Size
     settings: Settings
 
     @property
     def cost(self) -> float:
-        return self.kind.cost(self.replicas)
+        return self.kind.cost(self.size)
 
     @property
     def price(self) -> str:
@@ -43,17 +44,17 @@ class Fleet:
 
     @property
     def label(self) -> str:
-        return f"{pluralize(self.replicas, 'replica')} of {self.kind.label}"
+        return fleet_name(self.kind.label, self.kind.prefill.label if self.kind.prefill else None, *self.size)
 
     @property
     def effective_settings(self) -> Settings:
         """Those that are simulated and printed. One replica needs no router."""
         settings = self.kind.fit(self.settings).settings
-        return {name: value for name, value in settings.items() if name != "router" or self.replicas > 1}
+        return {name: value for name, value in settings.items() if name != "router" or max(self.size) > 1}
 
     @property
     def machine(self) -> Machine:
-        return self.kind.machine(self.effective_settings, self.replicas)
+        return self.kind.machine(self.effective_settings, self.size)
 
     @property
     def doubt(self) -> str | None:
@@ -64,8 +65,8 @@ class Fleet:
         searched = {name: value for name, value in self.effective_settings.items() if len(choices.get(name, ())) > 1}
         return " with ".join(filter(None, [self.label, as_flags(searched)]))
 
-    def resized(self, replicas: int) -> "Fleet":
-        return replace(self, replicas=replicas)
+    def resized(self, size: Size) -> "Fleet":
+        return replace(self, size=size)
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class FleetSimulator:
 
     def test_idle(self, kind: ReplicaType) -> Search[Evaluation]:
         """Each class with an SLO, one request at a time. No fleet of this type has lower latencies."""
-        fleet, workload = Fleet(kind, 1, next(filter(kind.fits, kind.leanest()))), self.levels.workload
+        fleet, workload = Fleet(kind, kind.smallest, next(filter(kind.fits, kind.leanest()))), self.levels.workload
         target = Simulated(kind.slowed(fleet.machine))
         alone = [self.levels.one_at_a_time(c, _IDLE_REQUESTS) for c in workload.all_classes() if c.slo]
         trials = [Trial(target, workload, self._options, ttft_factor=kind.ttft_stretch) for workload in alone]

@@ -1,24 +1,29 @@
-"""What a plan can take: more load, a slower server than was simulated, and the loss of a replica."""
+"""What a plan can take: more load, a slower server than was simulated, and the loss of a replica.
+
+It also finds by how much the plan beats the other kind of deployment, aggregated or disaggregated.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
 from cbench.engine.sim.cost.error_bands import load_differences
 from cbench.harness.analysis.prediction_error import prediction_error
 from cbench.harness.formatting import pluralize
-from cbench.harness.options.serve_command import serve_command
-from cbench.harness.results.studies import Headroom, MarginFleet, ReplicaLost, SlowEnd
+from cbench.harness.options.fleet_commands import fleet_commands
+from cbench.harness.results.studies import Headroom, MarginFleet, OtherKind, ReplicaLost, SlowEnd
 from cbench.harness.results.summary import PredictionError
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Evaluation, Search, together
+from cbench.harness.studies.plan.branch import Branch, branch_of
 from cbench.harness.studies.plan.candidates import describe
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, worst_run
 from cbench.harness.studies.plan.estimate import Estimate
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator, Tested
-from cbench.harness.studies.plan.search import Branch, PlanSearch, branch_of
-from cbench.harness.studies.plan.space import MAX_REPLICAS
+from cbench.harness.studies.plan.replica_type import Size
+from cbench.harness.studies.plan.search import PlanSearch
+from cbench.harness.studies.plan.space import ANY_COUNT
 from cbench.harness.targets.base import Log
 
 _PRECISION = 0.03
@@ -124,16 +129,16 @@ class Margins:
         if error is None:
             return None
         own, most = self._slowed(self._own, error), _MAX_GROWTH * self._fleet.cost
-        own.counts = [count for count in own.counts if own.kind.cost(count) <= most]
+        own.counts = [count for count in own.counts if own.cost(count) <= most]
         same = yield from self._search("Slow end", [own])
         rivals = [self._slowed(rival, self._error(rival, peak_running) or error) for rival in self._rivals]
         for rival in rivals:  # where the plan's type will not do, a far dearer one is worth knowing of
-            rival.counts = [n for n in rival.counts if rival.kind.cost(n) <= max(most, rival.kind.cost(1))]
+            rival.counts = [n for n in rival.counts if rival.cost(n) <= max(most, rival.kind.cost(rival.kind.smallest))]
         cheaper = yield from self._search("Slow end", rivals, same.cost if same else math.inf)
         return SlowEnd(
             own.kind.tpot_factor,
             own.kind.ttft_factor,
-            replicas=same.replicas if same else None,
+            replicas=same.size.replicas if same else None,
             cost_per_hour=same.cost if same and own.kind.price else None,
             reason=None if same else _why_none(own),
             fleet=_margin_fleet(same) if same else None,
@@ -143,52 +148,71 @@ class Margins:
     def _error(self, branch: Branch, peak_running: float) -> PredictionError | None:
         """That of another type of replica, under a batch like the plan's."""
         kind, demand = branch.kind, branch.estimate.demand
-        lean = Fleet(kind, 1, next(filter(kind.fits, kind.leanest())))
+        lean = Fleet(kind, kind.smallest, next(filter(kind.fits, kind.leanest())))
         if not (band := lean.machine.profile.source.error_band):
             return None
         differences = load_differences(band, float(demand.prompts.mean()), float(demand.outputs.mean()), peak_running)
         return prediction_error(band, is_extrapolated=bool(band.extrapolated or differences))
 
     def _slowed(self, branch: Branch, error: PredictionError) -> Branch:
-        kind = replace(branch.kind, tpot_factor=max(error.tpot[1], 1.0), ttft_factor=max(error.ttft[1], 1.0))
-        return self._no_cheaper(Estimate(kind, branch.estimate.demand))
+        return self._no_cheaper(branch.estimate.slowed(max(error.tpot[1], 1.0), max(error.ttft[1], 1.0)))
 
     def replica_lost(self) -> Search[ReplicaLost]:
         """Another type needs more GPUs than the plan to serve, but its spare may cost less."""
-        fleet, met, reason = self._fleet, False, "nothing is left to serve"
-        if fleet.replicas > 1:
-            # It costs less than the plan, so it must pass all that a plan must.
-            fewer, levels = fleet.resized(fleet.replicas - 1), self.simulator.levels
-            hardest = yield from self.simulator.test(fewer, Conditions(replication=self._seeds[0]))
-            runs = [hardest]
-            if hardest.result.passed:
-                runs = yield from confirm(self.simulator.test, fewer, levels, all_seeds(levels))
-            worst = worst_run(runs)
-            met, reason = worst.result.passed, worst.result.reason
-            self.log(f"One replica lost: {worst.fleet}: {worst.result.outcome}")
-        same = fleet.resized(fleet.replicas + (not met))
+        fleet, counts = self._fleet, self._fleet.size._asdict()
+        losses = {name: fleet.size._replace(**{name: count - 1}) for name, count in counts.items() if count}
+        reasons = yield from together([self._without(size, name) for name, size in losses.items()])
+        spared = {name: counts[name] + 1 for name, reason in zip(losses, reasons, strict=True) if reason}
+        same = fleet.resized(fleet.size._replace(**spared))
         rivals = [self._no_cheaper(rival.estimate) for rival in self._rivals]
         cheaper = yield from self._search("One replica lost", rivals, same.cost, spares=1)
         return ReplicaLost(
-            met=met,
-            reason=reason or None,
-            replicas=same.replicas,
+            met=not spared,
+            reason=next(filter(None, reasons), None),
+            replicas=same.size.replicas,
             cost_per_hour=same.cost if same.kind.price else None,
-            cheapest=_margin_fleet(cheaper.resized(cheaper.replicas + 1) if cheaper else same),
+            cheapest=_margin_fleet(cheaper.resized(cheaper.size.with_spares()) if cheaper else same),
+            fleet=_margin_fleet(same),
         )
+
+    def _without(self, size: Size, pool: str) -> Search[str | None]:
+        """Why what is left misses the SLO, if it does. It is cheaper, so it must pass all that a plan must."""
+        if not getattr(size, pool):
+            return "nothing is left to serve"
+        fewer, levels = self._fleet.resized(size), self.simulator.levels
+        runs = [(yield from self.simulator.test(fewer, Conditions(replication=self._seeds[0])))]
+        if runs[0].result.passed:
+            runs = yield from confirm(self.simulator.test, fewer, levels, all_seeds(levels))
+        worst = worst_run(runs)
+        self.log(f"One replica lost: {worst.fleet}: {worst.result.outcome}")
+        return None if worst.result.passed else worst.result.reason
+
+    def other_kind(self) -> Search[OtherKind | None]:
+        """It only has to pass on the hardest seed, so the plan wins by at least this much."""
+        has_pools, most = self._fleet.kind.prefill is not None, _MAX_GROWTH * self._fleet.cost
+        others = [branch for branch in self.branches if (branch.kind.prefill is None) is has_pools]
+        if not others:
+            return None
+        rivals = [self._no_cheaper(branch.estimate) for branch in others if not branch.is_too_slow]
+        case = "Aggregated" if has_pools else "Disaggregated"
+        if fleet := (yield from self._search(case, rivals, most, seeds=1)):
+            return OtherKind(_margin_fleet(fleet), round(fleet.cost / self._fleet.cost - 1, 4), None)
+        return OtherKind(None, None, f"none meets the SLO for under {_MAX_GROWTH} times the cost")
 
     def _no_cheaper(self, estimate: Estimate) -> Branch:
         """The search for the plan has ruled out every fleet that costs less."""
-        counts = (count for count in range(1, MAX_REPLICAS) if estimate.kind.cost(count) >= self._fleet.cost)
-        return branch_of(estimate, counts, estimate.kind.gpus(MAX_REPLICAS))
+        sizes = (size for size in estimate.sizes(ANY_COUNT, ANY_COUNT) if estimate.kind.cost(size) >= self._fleet.cost)
+        return branch_of(estimate, sizes, math.inf)
 
     def _search(
-        self, case: str, branches: list[Branch], ceiling: float = math.inf, spares: int = 0
+        self, case: str, branches: list[Branch], ceiling: float = math.inf, spares: int = 0, seeds: int = _SEEDS
     ) -> Search[Fleet | None]:
         def log(line: str) -> None:
             self.log(f"{case}: {line}")
 
-        search = PlanSearch(self.simulator, branches, log, ceiling=ceiling, spares=spares, margin_seeds=self._seeds)
+        search = PlanSearch(
+            self.simulator, branches, log, ceiling=ceiling, spares=spares, margin_seeds=self._seeds[:seeds]
+        )
         found = yield from search.run()
         return found.fleet if found else None
 
@@ -199,14 +223,15 @@ def _why_none(branch: Branch) -> str:
     if not branch.tested:
         return f"by arithmetic it takes over {_MAX_GROWTH} times as many replicas"
     largest = branch.tested[max(branch.tested)]
-    return f"even {pluralize(largest.fleet.replicas, 'replica')} miss it, with {largest.result.reason}"
+    return f"even {pluralize(largest.fleet.size.total, 'replica')} miss it, with {largest.result.reason}"
 
 
 def _margin_fleet(fleet: Fleet) -> MarginFleet:
-    kind = fleet.kind
+    kind, commands = fleet.kind, fleet_commands(fleet.kind.server, fleet.machine)
     return MarginFleet(
-        **asdict(describe(kind, fleet.replicas, fleet.effective_settings)),
-        command=serve_command(kind.server, fleet.machine)[0],
+        **asdict(describe(kind, fleet.size, fleet.effective_settings)),
+        command=commands.of_one_replica,
+        commands=[process.command for process in commands.processes],
         tpot_factor=kind.tpot_factor,
         ttft_factor=kind.ttft_factor,
     )

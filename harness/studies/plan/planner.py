@@ -1,20 +1,23 @@
 """The search over fleets that surely start, and then over cheaper ones that might not."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import PlanCandidate
 from cbench.harness.search.evaluator import Search
 from cbench.harness.search.space import Settings
+from cbench.harness.studies.plan.branch import Branch, branch_of
 from cbench.harness.studies.plan.candidates import candidates
-from cbench.harness.studies.plan.estimate import Demand, Estimate
+from cbench.harness.studies.plan.demand import Demand
+from cbench.harness.studies.plan.estimate import AggregatedEstimate, Estimate
 from cbench.harness.studies.plan.fleets import Fleet, FleetSimulator, Tested
 from cbench.harness.studies.plan.longest import serving_all
+from cbench.harness.studies.plan.pool_estimate import pool_estimates
 from cbench.harness.studies.plan.replica_type import ReplicaType
-from cbench.harness.studies.plan.search import Branch, PlanSearch, branch_of
-from cbench.harness.studies.plan.space import MAX_REPLICAS, replica_types, split_lists
+from cbench.harness.studies.plan.search import PlanSearch
+from cbench.harness.studies.plan.space import ANY_COUNT, replica_types, split_lists
 from cbench.harness.targets.base import Log
 from cbench.harness.workload.schedule.build import build_schedule
 
@@ -29,6 +32,7 @@ class Planner:
         settings: Settings,
         max_gpus: int,
         log: Log,
+        prefill_prices: Mapping[str, float | None] | None = None,
     ) -> None:
         self.simulator, self._log, self._max_gpus, levels = simulator, log, max_gpus, simulator.levels
         workload = levels.workload
@@ -36,19 +40,28 @@ class Planner:
         self._demand = Demand(levels, schedule)
         fixed, lists = split_lists(settings, workload)
         self.given = [*fixed, *lists]  # the names of the user's options
-        counts = lists.get("replicas") or ([fixed.pop("replicas")] if "replicas" in fixed else [])
-        self._counts = [int(str(count)) for count in counts] or range(1, MAX_REPLICAS + 1)
+
+        def counts(name: str) -> Sequence[int]:
+            return [int(str(count)) for count in lists.get(name, [fixed.get(name)]) if count] or ANY_COUNT
+
+        self._allowed = counts("replicas"), counts("prefill_replicas")
         shares_prefixes = self._demand.prefix_reuse > _MIN_PREFIX_REUSE
-        types = replica_types(prices, fixed, lists, workload, shares_prefixes=shares_prefixes)
-        self.types, self.warnings = serving_all(types, workload, schedule)
-        self.branches = [self._branch(kind) for kind in self.types if kind.can_start]
-        self._sure = PlanSearch(self.simulator, self.branches, log)
+        types = replica_types(prices, prefill_prices or {}, fixed, lists, workload, shares_prefixes=shares_prefixes)
+        types, self.warnings = serving_all(types, workload, schedule)
+        self.types = [kind for kind in types if not kind.pool]
+        estimates: list[Estimate] = [AggregatedEstimate(kind, self._demand) for kind in self.types if kind.can_start]
+        paired = pool_estimates([kind for kind in types if kind.pool], self._demand)
+        estimates += [estimate for estimate in paired if estimate.kind.can_start]
+        self.types += [estimate.kind for estimate in paired]
+        self.types = self.types or [kind for kind in types if not kind.can_start] or types  # to say why none will do
+        self.branches = [self._branch(estimate) for estimate in estimates]
+        self._sure = PlanSearch(self.simulator, self.branches, log, allowed=self._allowed)
         self._doubtful: list[Branch] = []
         self.winner: Tested | None = None
         self.confirmations: list[Tested] = []  # the winner's runs
 
-    def _branch(self, kind: ReplicaType) -> Branch:
-        return branch_of(Estimate(kind, self._demand), self._counts, self._max_gpus)
+    def _branch(self, estimate: Estimate) -> Branch:
+        return branch_of(estimate, estimate.sizes(*self._allowed), self._max_gpus)
 
     def first_estimate(self) -> Fleet | None:
         return self._sure.first_estimate()
@@ -57,8 +70,9 @@ class Planner:
         self.winner = sure = yield from self._sure.run()
         self.confirmations = self._sure.confirmations
         # Where the server's own settings surely start, those that might not are far from any that are useful.
-        tight = [kind for kind in self.types if not kind.refusal and not kind.fits(kind.start) and _has_doubts(kind)]
-        self._doubtful = [self._branch(replace(kind, takes_doubts=True)) for kind in tight]
+        plain = (kind for kind in self.types if not (kind.pool or kind.prefill or kind.refusal))
+        tight = (replace(kind, takes_doubts=True) for kind in plain if not kind.fits(kind.start) and _has_doubts(kind))
+        self._doubtful = [self._branch(AggregatedEstimate(kind, self._demand)) for kind in tight]
         search = PlanSearch(self.simulator, self._doubtful, self._log, ceiling=sure.fleet.cost if sure else math.inf)
         if not (found := (yield from search.run())):
             return

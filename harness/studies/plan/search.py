@@ -2,68 +2,27 @@
 
 Arithmetic says where to start, and rules out most fleets. The types of replica that look cheapest get a bisection over
 their number of replicas, in short runs. Every type then challenges the leader with the largest fleet that would cost
-less, under other settings. A leader that is left is confirmed in whole runs on fresh seeds, or else gives way.
+less, under other settings, and a leader with two pools is tried with fewer replicas in each. A leader
+that is left is confirmed in whole runs on fresh seeds, or else gives way.
 """
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from cbench.harness.analysis.objectives import FAILURES
 from cbench.harness.search.bisection import Bracket
-from cbench.harness.search.evaluator import Evaluation, Search, together
+from cbench.harness.search.evaluator import Search, together
+from cbench.harness.studies.plan.branch import Branch, branch_of
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, confirm_margin, worst_run
-from cbench.harness.studies.plan.estimate import Estimate
 from cbench.harness.studies.plan.fleets import SHORT, Conditions, Fleet, FleetSimulator, Tested
-from cbench.harness.studies.plan.replica_type import ReplicaType
+from cbench.harness.studies.plan.replica_type import ReplicaType, Size
+from cbench.harness.studies.plan.space import ANY_COUNT
 from cbench.harness.studies.plan.tuning import MIN_GAIN, is_near, tune
 from cbench.harness.targets.base import Log
 
 _FIRST_TYPES = 2  # searched at once, until a fleet passes and its cost can rule out other types
-_BLIND_GUESS = 1.4  # times the arithmetic bound, where arithmetic expects no fleet to pass
 _STRIDE = 1.1  # from the first guess, which is usually within a replica or two
 _WITH_MARGIN = replace(SHORT, load=1.1)  # the winner's settings are those that do best here
-
-
-@dataclass
-class Branch:
-    """What is known of one type of replica."""
-
-    kind: ReplicaType
-    estimate: Estimate
-    counts: list[int]  # the numbers of replicas that are still possible, in order
-    idle: Evaluation | None = None
-    tested: dict[int, Tested] = field(default_factory=dict)  # the best settings so far at each count
-    tuned: set[int] = field(default_factory=set)  # the counts whose settings have been searched
-    is_exhausted: bool = False  # no count passes
-
-    @property
-    def cheapest(self) -> Tested | None:
-        return next((self.tested[n] for n in self.counts if n in self.tested and self.tested[n].result.passed), None)
-
-    @property
-    def is_too_slow(self) -> bool:
-        return self.idle is not None and not self.idle.passed and self.idle.verdict.significant
-
-    @property
-    def why_too_slow(self) -> str:
-        assert self.idle
-        has_failures = self.idle.verdict.limiting == FAILURES
-        return f"even one request at a time{',' if has_failures else ' gets'} {self.idle.reason}"
-
-    @property
-    def guess(self) -> Fleet:
-        wanted = self.estimate.replicas or _BLIND_GUESS * self.counts[0] - 1
-        return self.estimated(self.counts[min(bisect_left(self.counts, wanted), len(self.counts) - 1)])
-
-    def estimated(self, count: int) -> Fleet:
-        return Fleet(self.kind, count, self.estimate.settings(count))
-
-
-def branch_of(estimate: Estimate, counts: Iterable[int], max_gpus: int) -> Branch:
-    kind = estimate.kind
-    return Branch(kind, estimate, [n for n in counts if n >= estimate.min_replicas and kind.gpus(n) <= max_gpus])
 
 
 class PlanSearch:
@@ -76,28 +35,35 @@ class PlanSearch:
         ceiling: float = math.inf,
         spares: int = 0,
         margin_seeds: list[int] | None = None,
+        allowed: tuple[Sequence[int], Sequence[int]] = (ANY_COUNT, ANY_COUNT),
     ) -> None:
-        """It finds only a fleet that costs less than `ceiling`, with its `spares`, which are paid for and not run."""
-        self.simulator, self.branches, self._log = simulator, branches, log
+        """It finds only a fleet that costs less than `ceiling`, with its `spares`, which are paid for and not run.
+
+        `allowed` are the numbers of replicas that the decode pool and the prefill pool may have.
+        """
+        self.simulator, self.branches, self._log, self._allowed = simulator, list(branches), log, allowed
+        self._trimmed = set[tuple[ReplicaType, Size]]()
         self._ceiling, self._spares, self._is_margin = ceiling, spares, bool(margin_seeds)
         self._seeds = margin_seeds or all_seeds(simulator.levels)  # first the last on which a leader failed
         self._announced, self._logged = math.inf, set[str]()
         self.confirmations: list[Tested] = []
 
     def first_estimate(self) -> Fleet | None:
-        expected = [b.guess for b in self.branches if b.counts and (b.estimate.replicas or math.inf) <= b.counts[-1]]
+        expected = [branch.guess for branch in self.branches if branch.is_expected]
         return min(expected, key=lambda fleet: fleet.cost, default=None)
 
     def run(self) -> Search[Tested | None]:
         while True:
             leader = self.leader()
-            max_cost = self._cost(leader.fleet.kind, leader.fleet.replicas) if leader else self._ceiling
+            max_cost = self._cost(leader.fleet) if leader else self._ceiling
             if leader and max_cost != self._announced and not self._is_margin:
                 self._announced = max_cost
                 self._log(f"Best so far, not yet confirmed: {leader.fleet}, {leader.fleet.price}.")
-            unsearched = [branch for branch in self.branches if branch.counts and not branch.idle]
+            if leader and leader.fleet.kind.prefill:
+                self._add_trims(leader)
+            unsearched = [branch for branch in self.branches if branch.counts and not branch.is_begun]
             if unsearched and max_cost == math.inf:
-                unsearched.sort(key=lambda branch: (not branch.estimate.replicas, branch.guess.cost))
+                unsearched.sort(key=lambda branch: (not branch.estimate.expected, branch.guess.cost))
                 yield from together([self._explore(branch) for branch in unsearched[:_FIRST_TYPES]])
             elif self._is_margin and leader and leader.conditions.is_short:
                 yield from self._try_whole(leader)
@@ -108,34 +74,56 @@ class PlanSearch:
             elif winner := (yield from self._confirm(leader)):
                 return winner
 
-    def _cost(self, kind: ReplicaType, count: int) -> float:
-        return kind.cost(count + self._spares)
+    def _cost(self, fleet: Fleet) -> float:
+        return fleet.kind.cost(fleet.size.with_spares(self._spares))
+
+    def _add_trims(self, leader: Tested) -> None:
+        """Arithmetic matched the two pools. Each is now searched alone, down to what the leader's run kept full."""
+        fleet, used = leader.fleet, leader.result.verdict.pool_utilization
+        if (fleet.kind, fleet.size) in self._trimmed:
+            return
+        self._trimmed.add((fleet.kind, fleet.size))
+        runs = (tested for branch in self.branches if branch.kind is fleet.kind for tested in branch.tested.values())
+        failed, own = [tested.fleet.size for tested in runs if not tested.result.passed], self._branch_of(leader)
+        for pool, name, allowed, count in zip(
+            ("decode", "prefill"), Size._fields, self._allowed, fleet.size, strict=True
+        ):
+            sizes = (fleet.size._replace(**{name: n}) for n in allowed if used.get(pool, 0) * count <= n < count)
+            branch = branch_of(own.estimate, (s for s in sizes if not any(map(s.is_within, failed))), math.inf)
+            if branch.counts:
+                self.branches.append(replace(branch, settings=fleet.settings, is_begun=True))
 
     def leader(self) -> Tested | None:
         """Of equal costs, the one that is furthest within its limits."""
         passed = filter(None, (branch.cheapest for branch in self.branches))
-        costs = ((self._cost(tested.fleet.kind, tested.fleet.replicas), tested) for tested in passed)
+        costs = ((self._cost(tested.fleet), tested) for tested in passed)
         cost, tested = min(costs, key=lambda pair: (pair[0], pair[1].result.rank), default=(math.inf, None))
         return tested if cost < self._ceiling else None
 
     def _challenger(self, branch: Branch, max_cost: float) -> int | None:
         """The largest fleet that costs less than the leader, unless its settings have been searched."""
-        is_unseen = branch.counts and not branch.idle and branch.estimate.replicas
+        is_unseen = branch.counts and not branch.is_begun and branch.estimate.expected
         if is_unseen and not self._is_margin and branch.guess.cost == max_cost < self._ceiling:
-            return branch.guess.replicas  # it may be further within its limits
-        cheaper = [count for count in branch.counts if self._cost(branch.kind, count) < max_cost]
+            return branch.guess.size.total  # it may be further within its limits
+        cheaper = [count for count in branch.counts if branch.cost(count, self._spares) < max_cost]
         if not cheaper or branch.is_too_slow or branch.is_exhausted or cheaper[-1] in branch.tuned:
+            return None
+        if not (branch.is_begun or branch.estimate.could_pass(branch.sizes[cheaper[-1]])):
             return None
         a_larger_failed = any(count > cheaper[-1] and not branch.tested[count].result.passed for count in branch.tuned)
         return None if a_larger_failed else cheaper[-1]
 
     def _is_fast_enough(self, branch: Branch) -> Search[bool]:
-        if not branch.idle:
-            levels, response_s = self.simulator.levels, branch.estimate.response_s(branch.guess.replicas)
+        """One request at a time is slow to run on many ranks, so there arithmetic's word is taken for a pass."""
+        if not branch.is_begun:
+            levels, response_s = self.simulator.levels, branch.estimate.response_s(branch.guess.size)
             self.simulator.allow_for(branch.kind, levels.ramp_up_s + levels.turns * response_s)
+            branch.is_begun = True
+            if branch.kind.is_wide and branch.estimate.expected:
+                return True
             branch.idle = yield from self.simulator.test_idle(branch.kind)
             if branch.is_too_slow:
-                self._log(f"{branch.kind.label}: FAIL even one request at a time, {branch.idle.reason}")
+                self._log(f"{branch.kind.name}: FAIL even one request at a time, {branch.idle.reason}")
         return not branch.is_too_slow
 
     def _explore(self, branch: Branch) -> Search[None]:
@@ -144,10 +132,12 @@ class PlanSearch:
 
     def _bisect(self, branch: Branch, fleet: Fleet, conditions: Conditions) -> Search[None]:
         """Finds the fewest replicas that pass. It stops where another type undercuts it, or replicas gain nothing."""
-        bracket, previous_scale, stable_failures = Bracket(fleet.replicas, _STRIDE, choices=branch.counts), math.inf, 0
+        bracket = Bracket(fleet.size.total, _STRIDE, choices=branch.counts)
+        previous_scale, stable_failures = math.inf, 0
         while (count := int(bracket.next() or 0)) and not (branch.tested and self._is_undercut(branch, count)):
             is_untried = conditions.is_short and not (bracket.high or branch.tuned)  # no settings are proven yet
-            tested = yield from self._test(branch.estimated(count) if is_untried else fleet.resized(count), conditions)
+            fleet = branch.estimated(count) if is_untried else fleet.resized(branch.sizes[count])
+            tested = yield from self._test(fleet, conditions)
             if not tested.result.passed and not bracket.high:
                 stable_failures += not (tested.result.verdict.is_growing or tested.result.refused)
                 is_last = count == branch.counts[-1]
@@ -167,22 +157,22 @@ class PlanSearch:
             bracket.add(count, is_below=not tested.result.passed, slo_scale=tested.result.slo_scale)
             # Fewer replicas than the work takes need no run. Where that is far fewer, the strides are a better guide.
             too_few = math.ceil(count * (tested.result.verdict.utilization or 0) - 1e-3) - 1
-            if max(bracket.low or 0, count / _STRIDE**3) < too_few < branch.counts[-1]:
+            if not branch.kind.prefill and max(bracket.low or 0, count / _STRIDE**3) < too_few < branch.counts[-1]:
                 bracket.low = min(too_few, (bracket.high or math.inf) - 1)
 
     def _is_undercut(self, branch: Branch, count: int) -> bool:
-        leader, cost = self.leader(), self._cost(branch.kind, count)
-        return self._cost(leader.fleet.kind, leader.fleet.replicas) < cost if leader else self._ceiling <= cost
+        leader, cost = self.leader(), branch.cost(count, self._spares)
+        return self._cost(leader.fleet) < cost if leader else self._ceiling <= cost
 
     def _challenge(self, branch: Branch, count: int, max_cost: float) -> Search[None]:
         if not (yield from self._is_fast_enough(branch)):
             return
         fleet = branch.estimated(count)
-        if self._cost(branch.kind, count) == max_cost:
+        if self._cost(fleet) == max_cost:
             return self._record(branch, (yield from self._test(fleet, SHORT)))
         if branch.tested:  # what was learned at another count goes before what arithmetic expects
             nearest = min(branch.tested, key=lambda known: abs(known - count))
-            fleet = branch.tested[nearest].fleet.resized(count)
+            fleet = branch.tested[nearest].fleet.resized(fleet.size)
         branch.tuned.add(count)
         tested = yield from tune(self._test, branch.estimate, fleet, SHORT)
         if is_near_miss := self.simulator.is_near_miss(tested.result):
@@ -196,7 +186,7 @@ class PlanSearch:
 
         If both miss narrowly, the settings are searched once more, on the seed that failed.
         """
-        branch, count = self._branch_of(leader), leader.fleet.replicas
+        branch, count = self._branch_of(leader), leader.fleet.size.total
         if leader.conditions.is_short:
             self.simulator.allow_for(branch.kind, leader.result.verdict.ramp_up_s)
         misses: list[Tested] = []
@@ -217,7 +207,7 @@ class PlanSearch:
         branch.counts = [larger for larger in branch.counts if larger > count]
         if branch.counts and not self._is_undercut(branch, branch.counts[0]):
             conditions = Conditions(replication=missed.conditions.replication)
-            yield from self._bisect(branch, missed.fleet.resized(branch.counts[0]), conditions)
+            yield from self._bisect(branch, missed.fleet.resized(branch.sizes[branch.counts[0]]), conditions)
         return None
 
     def _try_whole(self, leader: Tested) -> Search[None]:
@@ -231,7 +221,7 @@ class PlanSearch:
             yield from self._confirm(leader)
 
     def _branch_of(self, tested: Tested) -> Branch:
-        return next(branch for branch in self.branches if branch.kind is tested.fleet.kind)
+        return next(branch for branch in self.branches if branch.tested.get(tested.fleet.size.total) is tested)
 
     def _roomiest(self, branch: Branch, fleet: Fleet) -> Search[Fleet]:
         roomiest = (yield from tune(self._test, branch.estimate, fleet, _WITH_MARGIN)).fleet
@@ -260,7 +250,7 @@ class PlanSearch:
 
     def _record(self, branch: Branch, tested: Tested) -> None:
         """A whole run overrules a short one."""
-        count = tested.fleet.replicas
+        count = tested.fleet.size.total
         known = branch.tested.get(count)
         if not known or tested.result.rank < known.result.rank or not tested.conditions.is_short:
             branch.tested[count] = tested

@@ -11,7 +11,8 @@ from msgspec.structs import asdict
 from cbench.engine.core.config import PRICED_OPTIONS
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag, pluralize
-from cbench.harness.options.serve_command import PORT, serve_command
+from cbench.harness.options.fleet_commands import fleet_commands
+from cbench.harness.options.serve_command import PORT
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import PlannedFleet, PlanResult
@@ -33,7 +34,7 @@ from cbench.harness.studies.plan.replica_type import ReplicaType
 from cbench.harness.studies.plan.space import parse_gpus
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.choice import engine_errors
-from cbench.harness.values import Assignment
+from cbench.harness.values import Assignment, as_text
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload
 
@@ -59,8 +60,10 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
     levels = load_levels(workload)
     simulator = FleetSimulator(levels, run_options(options))
     with engine_errors():
-        prices = parse_gpus(how.gpus, how.prices)
-        planner = Planner(simulator, prices, options.settings, how.max_gpus, progress.log)
+        prices, settings = parse_gpus(how.gpus, how.prices), dict(options.settings)
+        prefill_gpus = settings.pop("prefill_gpu", None) or workload.engine.get("prefill_gpu")
+        prefill_prices = parse_gpus([as_text(prefill_gpus)], how.prices) if prefill_gpus else None
+        planner = Planner(simulator, prices, settings, how.max_gpus, progress.log, prefill_prices)
         guess = planner.first_estimate()
         expected = f"{guess}, {guess.price}" if guess else "no fleet surely meets the SLO"
         progress.log(f"First estimate, by arithmetic alone: {expected}.")
@@ -126,12 +129,12 @@ def _describe_winner(result: PlanResult, planner: Planner, folder: Path, log: Lo
     def alone() -> Search[None]:
         fleet = planner.confirmations[0].fleet
         share = _one_replica(planner.simulator, fleet)
-        _save_run(fleet.resized(1), share, (yield from evaluate(share)), folder, _REPLICA_RUN)
+        _save_run(fleet.resized(fleet.kind.smallest), share, (yield from evaluate(share)), folder, _REPLICA_RUN)
 
     margins = Margins(planner.simulator, planner.confirmations, planner.branches, log)
     slow_end = margins.slow_end(result.prediction_error, whole.engine.peak_running or 0)
-    searches: list[Search[Any]] = [alone(), margins.headroom(), slow_end, margins.replica_lost()]
-    _, best.headroom, best.slow_end, best.replica_lost = yield from together(searches)
+    searches: list[Search[Any]] = [alone(), margins.headroom(), slow_end, margins.replica_lost(), margins.other_kind()]
+    _, best.headroom, best.slow_end, best.replica_lost, best.other_kind = yield from together(searches)
 
 
 def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[PlannedFleet, Summary]:
@@ -141,14 +144,14 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
     fleet, result.candidates = kept.fleet, planner.candidates(is_stopped=False)
     whole = _save_run(fleet, simulator.trial(fleet, kept.conditions), kept.result, folder, _FLEET_RUN)
     machine, chosen = fleet.machine, result.candidates[0]
-    command, server_notes = serve_command(fleet.kind.server, machine)
+    commands = fleet_commands(fleet.kind.server, machine)
     verify = ["cbench", "run", "--url", f"http://localhost:{PORT}", "--verify", str(folder / _REPLICA_RUN)]
-    verify += ["--gpus", str(fleet.kind.gpus(1))] if machine.profile.source.gpu else []
+    verify += ["--gpus", str(fleet.kind.gpus(fleet.kind.smallest))] if machine.profile.source.gpu else []
     tokens_per_s = sum(tested.result.output_tokens_per_s for tested in confirmations) / len(confirmations)
     if chosen.cost_per_hour and tokens_per_s:
         chosen.cost_per_million_output_tokens = chosen.cost_per_hour * 1e6 / 3600 / tokens_per_s
     result.config, result.contract, result.prediction_error = whole.config, whole.contract, whole.prediction_error
-    result.warn(*(RunWarning("command", note) for note in server_notes))
+    result.warn(*(RunWarning("command", note) for note in commands.notes))
     result.warn(*(warning for warning in whole.warnings if warning.code in _RUN_WARNINGS))
     model, context = fleet.kind.model, machine.limits.max_context
     if model and context < (model.default_context or model.max_context) and "max_context" not in planner.given:
@@ -161,7 +164,9 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
         result.warn(priorities_warning(fleet.kind.workload))
     result.best = PlannedFleet(
         **asdict(chosen),
-        command=command,
+        command=commands.of_one_replica,
+        commands=[process.command for process in commands.processes],
+        hosts=[process.host for process in commands.processes],
         verify_command=shlex.join(verify),
         fresh_seeds=len(confirmations) - 1,
         requests=kept.result.requests,
@@ -171,11 +176,11 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
 
 
 def _one_replica(simulator: FleetSimulator, fleet: Fleet) -> Trial:
-    """An even share of the load, for about as long as one would wait for a real server."""
-    levels = simulator.levels
-    rate = levels.declared_level * levels.turns / fleet.replicas if levels.search == "rate" else 0.0
+    """One replica of each pool, with the larger pool's share of the load, for as long as one would wait."""
+    levels, replicas = simulator.levels, max(fleet.size)
+    rate = levels.declared_level * levels.turns / replicas if levels.search == "rate" else 0.0
     size = round(min(max(rate * _VERIFY_S, _MIN_VERIFY_REQUESTS), _MAX_VERIFY_REQUESTS))
-    trial = simulator.trial(fleet.resized(1), Conditions(load=1 / fleet.replicas, keeps_records=True), size)
+    trial = simulator.trial(fleet.resized(fleet.kind.smallest), Conditions(load=1 / replicas, keeps_records=True), size)
     if not levels.is_trace:
         return trial
     return replace(trial, workload=trial.workload.model_copy(update={"requests": min(size, levels.declared_size)}))

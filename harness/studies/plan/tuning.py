@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cbench.harness.results.config import Setting
-from cbench.harness.search.evaluator import Search, together
+from cbench.harness.search.evaluator import Evaluation, Search, together
 from cbench.harness.search.space import DECODE_LATENCIES, RANGES
 from cbench.harness.studies.plan.estimate import Estimate
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, Test, Tested
@@ -66,7 +66,7 @@ def _neighbours(estimate: Estimate, tested: Tested, name: str, line: Line) -> li
     others = [replace(fleet, settings=each) for each in changed if kind.fits(each)]
     others = [other for other in others if other.effective_settings != fleet.effective_settings]
     needed = estimate.fewest_replicas(fleet.settings)
-    most = max(fleet.replicas / tested.conditions.load, needed)
+    most = max(fleet.size.replicas / tested.conditions.load, needed)
     needs = [(other, estimate.fewest_replicas(other.settings)) for other in others]
     if needed and (tested.result.verdict.utilization or 0) > 1:  # what leaves the capacity as it is cannot help
         needs = [(other, need) for other, need in needs if not math.isclose(need, needed, rel_tol=_SAME_CAPACITY)]
@@ -82,6 +82,21 @@ def _both_ways(name: str, tested: Tested) -> list[Setting]:
     return [*lower[-1:], *higher]
 
 
+def _prefill_budgets(tested: Tested) -> list[Setting]:
+    """A larger one serves more prompts, and a smaller one has shorter steps to wait for. Neither helps a decode."""
+    fleet, result = tested.fleet, tested.result
+    budgets, current = fleet.kind.choices["prefill_token_budget"], fleet.settings["prefill_token_budget"]
+    if _has_slow_decodes(result) or (result.verdict.is_growing and result.verdict.bottleneck != "prefill"):
+        return []
+    place = budgets.index(current)
+    return [*budgets[place + 1 : place + 2], *([] if result.verdict.is_growing else budgets[max(place - 1, 0) : place])]
+
+
+def _has_slow_decodes(result: Evaluation) -> bool:
+    nearest = max(result.limits, key=lambda value: value.ratio, default=None)
+    return nearest is not None and limit_metric(nearest.name) in DECODE_LATENCIES and not result.verdict.is_growing
+
+
 def _line(name: str, tested: Tested) -> list[Setting]:
     """The values of one setting that are worth a run, given the limit that the fleet is nearest to."""
     result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings[name]
@@ -89,13 +104,12 @@ def _line(name: str, tested: Tested) -> list[Setting]:
         return [value for value in values if value != current][:1]
     if current == "least-loaded" and (tested.conditions.load != 1 or result.slo_scale > _MAX_ROUTER_GAIN):
         return []
+    if name == "prefill_token_budget":
+        return _prefill_budgets(tested)
     if name not in RANGES:
         return [value for value in values if value != current]
     limit, numbers, peak = int(str(current)), [int(str(value)) for value in values], result.peak_decoding
-    nearest = max(result.limits, key=lambda value: value.ratio, default=None)
-    has_slow_decodes = nearest is not None and limit_metric(nearest.name) in DECODE_LATENCIES
-    has_slow_decodes = has_slow_decodes and not result.verdict.is_growing
-    higher = [number for number in numbers if number > limit]
+    has_slow_decodes, higher = _has_slow_decodes(result), [number for number in numbers if number > limit]
     if name == "max_seqs":  # a limit above the peak changes nothing
         lower = [number for number in numbers if number < min(peak, limit)]
         return [*lower[-2:]] if has_slow_decodes else [*higher[:2]] if peak >= 0.9 * limit else []

@@ -7,6 +7,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import find_machine
 from cbench.engine.sim.model.hf_config import architecture_from_config, find_architecture
+from cbench.engine.sim.model.layout import Layout
 from cbench.harness.options.serve_command import serve_command
 from tests.support.configs import LLAMA, MOE, family
 
@@ -118,7 +119,7 @@ def test_the_option_keeps_a_checkpoints_own_format_and_replaces_any_other():
     model = architecture_from_config(MOE | {"quantization_config": FP8 | {"ignore": ["self_attn"]}})
     assert model.quantized("fp8") == model
     assert model.block_widths() == [(128, 128), (256, 128)]
-    assert model.quantized("none").weight_bytes(1) == architecture_from_config(MOE).weight_bytes(1)
+    assert model.quantized("none").weight_bytes(Layout(1)) == architecture_from_config(MOE).weight_bytes(Layout(1))
     assert model.quantized("fp4").block_widths() == []
 
 

@@ -6,6 +6,7 @@ from cbench.engine.core.errors import OptionError
 from cbench.engine.core.footprint import CacheSpec
 from cbench.engine.sim.model.built_in import BUILT_IN_MODELS, hub_name
 from cbench.engine.sim.model.hf_config import architecture_from_config, find_architecture
+from cbench.engine.sim.model.layout import Layout
 from tests.support.configs import FAMILIES, LLAMA, family
 
 
@@ -55,7 +56,7 @@ def test_a_built_in_model_is_served_from_the_checkpoint_that_has_its_context():
 )
 def test_the_weights_are_as_large_as_vllm_logged(name, quantization, tp, logged_gib):
     model = BUILT_IN_MODELS[name].quantized(quantization)
-    assert model.weight_bytes(tp) / 2**30 == pytest.approx(logged_gib, rel=0.01)
+    assert model.weight_bytes(Layout(tp)) / 2**30 == pytest.approx(logged_gib, rel=0.01)
 
 
 @pytest.mark.slow
@@ -143,7 +144,9 @@ def test_a_state_is_split_over_gpus_by_whole_groups_of_heads():
 def test_a_vision_tower_is_counted_where_its_shape_is_given():
     tower = {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64}
     plain, seeing = architecture_from_config(LLAMA), architecture_from_config(LLAMA | {"vision_config": tower})
-    assert seeing.weight_bytes(1) - plain.weight_bytes(1) == 2 * (2 * (4 * 32 * 32 + 2 * 32 * 64) + 32 * 64)
+    assert seeing.weight_bytes(Layout(1)) - plain.weight_bytes(Layout(1)) == 2 * (
+        2 * (4 * 32 * 32 + 2 * 32 * 64) + 32 * 64
+    )
     assert seeing.active_parameters == plain.parameters
     assert "vision tower" in architecture_from_config(LLAMA | {"vision_config": {"hidden_size": 32}}).caveats[0]
 

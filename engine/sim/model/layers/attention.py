@@ -23,7 +23,7 @@ class Attention(LayerKind):
     shares_kv: bool = False  # it reads an earlier layer's cache, and stores nothing
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
         has = {"chunked attention": self.is_chunked, "layers that share a KV cache": self.shares_kv}
         return tuple(name for name, applies in has.items() if applies)
 
@@ -78,7 +78,7 @@ class LatentAttention(LayerKind):
     is_gated: bool = False
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
         return ("latent attention",)
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
@@ -148,8 +148,8 @@ class SparseAttention(LayerKind):
     indexer: Indexer | None  # None where it takes an earlier layer's picks
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
-        return ("sparse attention", *self.attention.unmeasured)
+    def features(self) -> tuple[str, ...]:
+        return ("sparse attention", *self.attention.features)
 
     @property
     def stages(self) -> int:
@@ -194,7 +194,7 @@ class CompressedAttention(LayerKind):
     indexer: Indexer | None = None
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
         return ("compressed attention",)
 
     @property

@@ -41,8 +41,8 @@ class LayerKind(ABC):
     """Sizes are those of one layer on one of `tp` GPUs."""
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
-        """What it has that none of the models has to which the cost model was fitted."""
+    def features(self) -> tuple[str, ...]:
+        """What sets it apart from plain attention and MLPs. An error band says which of these were measured."""
         return ()
 
     @property

@@ -31,7 +31,7 @@ class Experts(LayerKind):
     latent_part: Part = "mlp"  # "fixed" where the family never quantizes that projection
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
         return ("latent experts",) if self.latent_dim else ()
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:

@@ -59,7 +59,7 @@ class GatedDeltaNet(Recurrent):
     """The linear attention of Qwen3-Next and Qwen3.5."""
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
         return ("linear attention",)
 
     def _projections(self, hidden: int, tp: int) -> list[Matrix]:
@@ -77,7 +77,7 @@ class KimiDeltaAttention(Recurrent):
     has_full_rank_gate: bool = False
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
         return ("linear attention",)
 
     def _projections(self, hidden: int, tp: int) -> list[Matrix]:
@@ -96,7 +96,7 @@ class Mamba(Recurrent):
     """Mamba-2. Its groups are the `key_heads`, and its state size is the `key_dim`."""
 
     @property
-    def unmeasured(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
         return ("Mamba layers",)
 
     def _projections(self, hidden: int, tp: int) -> list[Matrix]:
