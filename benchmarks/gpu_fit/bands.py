@@ -1,98 +1,97 @@
 """Groups held-out errors into the bands that the simulator ships, and checks how many points those hold."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.gpu_fit.measurements import Point
+from benchmarks.gpu_fit.predictions import METRICS, HoldOut, Prediction
 from cbench.engine.sim.cost.error_bands import (
     ErrorGroup,
     HeldOutErrors,
     Range,
     find_band,
     load_differences,
+    mode_of,
     model_kind,
     widen,
 )
 
-METRICS = ("tpot", "ttft")
-_MIN_SERIES, _MIN_POINTS = 2, 20
-_COVERAGE, _MAX_COVERAGE = 0.8, 0.95
-
-
-@dataclass(frozen=True)
-class Prediction:
-    point: Point
-    tpot_ms: float
-    ttft_ms: float
-    peak_running: int
-
-    def ratio(self, metric: str) -> float | None:
-        """Real / simulated."""
-        measured = getattr(self.point, f"{metric}_ms")
-        return measured and measured / getattr(self, f"{metric}_ms")
+_MIN_GROUPS, _MIN_POINTS = 3, 40
+_COVERAGE, _MAX_COVERAGE = 0.8, 0.9
 
 
 def group_errors(predictions: Sequence[Prediction]) -> HeldOutErrors:
-    """For each runtime and kind of model: grade A alone, then both grades. Last, that kind on any runtime."""
-    groups: list[ErrorGroup] = []
-    for kind in sorted({model_kind(p.point.deployment.model) for p in predictions}):
-        of_kind = [p for p in predictions if model_kind(p.point.deployment.model) == kind]
-        general = _group(of_kind, None, kind, None)
-        for runtime in sorted({p.point.deployment.runtime for p in of_kind}):
-            for grades in ("A", "AB"):
-                members = [p for p in of_kind if p.point.deployment.runtime == runtime and p.point.grade in grades]
-                if len({p.point.series for p in members}) >= _MIN_SERIES and len(members) >= _MIN_POINTS:
-                    groups.append(_group(members, runtime, kind, general))
-        groups.append(general)
-    return HeldOutErrors(groups, _band(predictions, "tpot"), _band(predictions, "ttft"))
+    """For each mode and kind of model: on each runtime, and last on any. Grade B counts only where grade A is few."""
+    groups = []
+    for mode, kind in sorted({_mode_and_kind(p) for p in predictions}):
+        alike = [p for p in predictions if _mode_and_kind(p) == (mode, kind)]
+        general = _best_evidence(alike)
+        for runtime in sorted({p.point.engine for p in alike}) if general else ():
+            if members := _best_evidence([p for p in general if p.point.engine == runtime]):
+                groups.append(_group(members, runtime, general))
+        groups += [_group(general, None, general)] if general else []
+    known = [p for p in predictions if p.point.grade == "A"]
+    features = sorted({feature for p in predictions for feature in p.deployment.model.features})
+    formats = sorted({p.deployment.quantization for p in predictions})
+    return HeldOutErrors(groups, _band(known, "tpot"), _band(known, "ttft"), features, formats)
 
 
-def within_band(predictions: Sequence[Prediction]) -> dict[tuple[int, str], bool]:
-    """For each point and metric: whether it lies in the band that the other series would have given it."""
-    inside = {}
-    for series in {p.point.series for p in predictions}:
-        errors = group_errors([p for p in predictions if p.point.series != series])
-        for prediction in (p for p in predictions if p.point.series == series):
-            point = prediction.point
-            band = find_band(point.deployment, errors.groups)
-            load = load_differences(band, point.prompts.mean(), point.outputs.mean(), prediction.peak_running)
-            for metric in METRICS:
-                low, high = getattr(band, metric)
-                if band.extrapolated or load:
-                    low, high = widen((low, high), getattr(errors, metric))
-                if ratio := prediction.ratio(metric):
-                    inside[point.id, metric] = low <= ratio <= high
+def within_band(
+    tested: Sequence[Prediction], all_predictions: Sequence[Prediction], way: HoldOut
+) -> dict[str, list[bool | None]]:
+    """For each metric and point: whether it lies in the band that the points which were not left out with it give."""
+    keys = {way.key(p.point) for p in tested}
+    errors = {key: group_errors([p for p in all_predictions if way.key(p.point) != key]) for key in keys}
+    inside: dict[str, list[bool | None]] = {metric: [] for metric in METRICS}
+    for prediction in tested:
+        point, others = prediction.point, errors[way.key(prediction.point)]
+        band = find_band(prediction.deployment, mode_of(point.options), others)
+        load = load_differences(band, point.prompts.mean(), point.outputs.mean(), prediction.peak_running)
+        for metric in METRICS:
+            low, high = getattr(band, metric)
+            if band.extrapolated or load:
+                low, high = widen((low, high), getattr(others, metric))
+            inside[metric].append(low <= ratio <= high if (ratio := prediction.ratio(metric)) else None)
     return inside
 
 
-def _group(members: Sequence[Prediction], runtime: str | None, kind: str, general: ErrorGroup | None) -> ErrorGroup:
-    points, ttfts = [p.point for p in members], _ratios(members, "ttft")
+def _mode_and_kind(prediction: Prediction) -> tuple[str, str]:
+    return mode_of(prediction.point.options), model_kind(prediction.deployment.model)
+
+
+def _best_evidence(predictions: Sequence[Prediction]) -> list[Prediction]:
+    """Empty if even both grades are too few."""
+    for grades in ("A", "AB"):
+        members = [p for p in predictions if p.point.grade in grades]
+        points = {p.point for p in members}
+        if len({point.group for point in points}) >= _MIN_GROUPS and len(points) >= _MIN_POINTS:
+            return members
+    return []
+
+
+def _group(members: Sequence[Prediction], runtime: str | None, general: Sequence[Prediction]) -> ErrorGroup:
+    points, (mode, kind) = {p.point for p in members}, _mode_and_kind(members[0])
     return ErrorGroup(
-        runtime=runtime,
+        mode=mode,
         kind=kind,
-        points=len(members),
+        runtime=runtime,
+        runtimes=sorted({point.engine for point in points}),
+        points=len(points),
         tpot=_band(members, "tpot"),
-        ttft=general.ttft if general and len(ttfts) < _MIN_POINTS else _band(members, "ttft"),
-        gpus=sorted({point.deployment.gpu.name for point in points}),
-        quantizations=sorted({point.deployment.quantization for point in points}),
-        parameters=_range(point.deployment.model.parameters for point in points),
+        ttft=_band(members if sum(bool(point.ttft_ms) for point in points) >= _MIN_POINTS else general, "ttft"),
+        parameters=_range(p.deployment.model.parameters for p in members),
         prompt_tokens=_range(point.prompts.mean() for point in points),
         output_tokens=_range(point.outputs.mean() for point in points),
         max_running=max(p.peak_running for p in members),
     )
 
 
-def _ratios(predictions: Sequence[Prediction], metric: str) -> list[float]:
-    return [ratio for p in predictions if (ratio := p.ratio(metric))]
-
-
 def _band(predictions: Sequence[Prediction], metric: str) -> Range:
-    """Errors go together within a series, so the band takes conformal prediction's (n + 1) / n for n series."""
-    series = len({p.point.series for p in predictions if p.ratio(metric)})
-    tail = (1 - min(_COVERAGE * (series + 1) / series, _MAX_COVERAGE)) / 2
-    low, high = np.quantile(_ratios(predictions, metric), [tail, 1 - tail]).round(3).tolist()
+    """Points err together in groups, so the band takes conformal prediction's (n + 1) / n for n of those."""
+    ratios = [(p.point.group, ratio) for p in predictions if (ratio := p.ratio(metric))]
+    groups = len({group for group, _ in ratios})
+    tail = (1 - min(_COVERAGE * (groups + 1) / groups, _MAX_COVERAGE)) / 2
+    low, high = np.quantile([ratio for _, ratio in ratios], [tail, 1 - tail]).round(3).tolist()
     return low, high
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.linalg import block_diag
 from scipy.optimize import least_squares
 
 from benchmarks.gpu_fit.measurements import Point
-from benchmarks.gpu_fit.priors import KERNEL_PRIORS, RUNTIME_PRIORS
+from benchmarks.gpu_fit.priors import KERNEL_PRIORS, OF_THE_HOST, RUNTIME_PRIORS
 from benchmarks.gpu_fit.settings import AMD_ENGINE
 from benchmarks.gpu_fit.step_mix import PoolMix, StepMix, step_times_ms
 from cbench.engine.sim.cost.constants import Constants, KernelCosts, RuntimeCosts
@@ -23,7 +24,7 @@ NAMES = [*KERNEL_PRIORS, *(f"{engine}.{name}" for engine in ENGINES for name in 
 GUESS, _LOW, _HIGH = np.log([*KERNEL_PRIORS.values(), *list(RUNTIME_PRIORS.values()) * len(ENGINES)]).T
 _SPREADS = (_HIGH - _LOW) / 4  # the bounds lie about two standard deviations from a guess
 _GUESS_WEIGHT = 0.25
-_ALIKE_WEIGHT = 0.3  # engines share most of their kernels, so each one's constant is also pulled to the mean of all
+_ALIKE_WEIGHT = 0.3  # pulls a constant of one engine's kernels to the mean of all engines
 _GRADE_WEIGHTS = {"A": 1.0, "B": 0.25}
 _TTFT_WEIGHT = 0.5  # it is about twice as noisy as TPOT
 _GROUP_POINTS = 40  # the points of one engine, GPU and model err together, so more of them count as this many
@@ -33,7 +34,9 @@ _STEP = 0.01  # of a finite difference
 
 def _pulls() -> Floats:
     """A row for each residual of the prior, from the constants' distances to their guesses."""
-    to_mean = np.kron(np.eye(len(ENGINES)) - 1 / len(ENGINES), np.eye(len(RUNTIME_PRIORS)))
+    to_mean = np.kron(
+        np.eye(len(ENGINES)) - 1 / len(ENGINES), np.diag([name not in OF_THE_HOST for name in RUNTIME_PRIORS])
+    )
     alike = np.pad(to_mean, [(0, 0), (len(KERNEL_PRIORS), 0)])
     return np.vstack([_GUESS_WEIGHT * np.eye(len(GUESS)), _ALIKE_WEIGHT * alike]) / _SPREADS
 
@@ -110,6 +113,17 @@ class Fit:
             return np.where(is_prior, [squares, np.ones_like(spread), np.zeros_like(spread)], robust)
 
         return least_squares(self._residuals, start, self._jacobian, (_LOW, _HIGH), loss=loss, ftol=1e-4, max_nfev=40).x
+
+    def undetermined(self, logs: Floats) -> list[str]:
+        """The constants on a bound, and those whose variance the data do not halve once some one model is left out."""
+        slopes, errors = self._slopes(logs), self._residuals(logs)[: self._weights.size].reshape(-1, 2)
+        weights, prior = self._weights / (1 + (errors / _OUTLIER_SCALE) ** 2), _PULLS.T @ _PULLS
+        is_assumed = np.minimum(logs - _LOW, _HIGH - logs) < _STEP
+        for model in {point.model for point in self.points}:
+            kept = np.array([point.model != model for point in self.points])
+            information = np.einsum("pm,pmi,pmj->ij", weights[kept], slopes[kept], slopes[kept], optimize=True)
+            is_assumed |= np.linalg.inv(prior + information).diagonal() > np.linalg.inv(prior).diagonal() / 2
+        return list(compress(NAMES, is_assumed))
 
     def _residuals(self, logs: Floats) -> Floats:
         errors = np.nan_to_num(np.log(self.predict(logs[None])[0] / self.measured))

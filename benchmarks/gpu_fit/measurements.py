@@ -14,6 +14,7 @@ from cbench.engine.sim.machine import Machine, find_machine
 from cbench.harness.arrays import Floats, Ints
 
 _REQUESTS_PER_USER = 10  # InferenceX's rule, also assumed where a source gives no count
+_MAX_GRADE_B_USERS = 512
 _MAX_OPEN_LOOP_REQUESTS = 1500  # a constant rate is steady long before
 
 
@@ -61,12 +62,15 @@ class Point:
 
 
 def read_points(folder: Path) -> list[Point]:
-    """Without agent traffic, a drafter that is not modelled, and latencies that are neither means nor medians."""
+    """Without agent traffic, a drafter that is not modelled, and latencies that are neither means nor medians.
+
+    Grade B counts for little, so its largest loads, which are slow to simulate, are left out too.
+    """
     points = [_point(row, one_node_settings(row), folder) for row in _rows(folder / "measured.csv")]
     for row in _rows(folder / "frontier.csv"):
         if row["arrival"] == "closed" and row["speculation"] in ("none", "mtp") and row["statistic"] != "unstated":
             points.append(_point(row, frontier_settings(row), folder))
-    return points
+    return [point for point in points if point.grade == "A" or point.concurrency <= _MAX_GRADE_B_USERS]
 
 
 def _rows(path: Path) -> Iterator[Row]:

@@ -22,7 +22,6 @@ KERNEL_PRIORS = {
     "expert_read_width": (100, 5, 2000),
     "routing_spread": (0.85, 0.4, 1.0),
     "moe_launch_factor": (1.5, 1.0, 4.0),
-    "latent_launch_factor": (1.5, 1.0, 4.0),
     "whole_experts_us": (5, 0.5, 50),
     "nvlink_share": (0.7, 0.3, 1.0),
     "pcie_share": (0.5, 0.1, 0.9),
@@ -48,11 +47,15 @@ RUNTIME_PRIORS = {
     "moe_layer_us": (20, 1, 100),
     "all_reduce_us": (4, 0.5, 30),
     "launch_layer_us": (500, 50, 2000),
+    "latent_launch_factor": (2.0, 1.0, 6.0),
     "sequence_us": (8, 0.5, 100),
     "host_sequence_us": (30, 1, 200),
     "request_ms": (10, 1, 60),
     "exchange_us": (25, 3, 200),
     "draft_pass_us": (200, 20, 3000),
+    "draft_token_us": (3, 0.3, 60),
     "handover_ms": (30, 3, 300),
     "prompt_token_us": (2, 0.2, 20),
 }
+# Engines share most of their GPU kernels, but not the code that launches them, drafts, or hands a request over.
+OF_THE_HOST = ("launch_layer_us", "latent_launch_factor", "draft_pass_us", "draft_token_us", "handover_ms")

@@ -15,7 +15,7 @@ from cbench.engine.core.limits import Limits, PreemptionCosts
 from cbench.engine.core.outputs import Step
 from cbench.engine.core.wording import flag
 from cbench.engine.sim.cost.constants import Constants, fitted_constants
-from cbench.engine.sim.cost.error_bands import find_band, held_out_errors
+from cbench.engine.sim.cost.error_bands import find_band, held_out_errors, mode_of
 from cbench.engine.sim.cost.profile import Profile, Source
 from cbench.engine.sim.cost.roofline import estimate_profile
 from cbench.engine.sim.files import read_simulated
@@ -148,7 +148,7 @@ def gpu_machine(
         dtype="bfloat16" if options.dtype == "auto" else options.dtype,
         max_context=server.max_context,
         kv_tokens=server.kv_tokens,
-        error_band=find_band(deployment, held_out_errors().groups, _unmeasured_options(options)),
+        error_band=find_band(deployment, mode_of(options, pool), held_out_errors(), _unmeasured_options(options)),
         kv_token_bytes=round(token_bytes(specs) * deployment.tp),
         cache=specs,
     )
@@ -159,7 +159,8 @@ def gpu_machine(
 
 
 def _unmeasured_options(options: EngineOptions) -> list[str]:
-    in_use = {"--speculate": options.speculate, "--eager": options.eager, "swapping": options.may_swap}
+    drafts = options.speculate and options.drafter != "mtp"
+    in_use = {f"--drafter {options.drafter}": drafts, "--eager": options.eager, "swapping": options.may_swap}
     return [name for name, is_used in in_use.items() if is_used]
 
 

@@ -115,11 +115,12 @@ def _replica(server: str, place: _Place, *, is_alone: bool) -> list[Process]:
 def _on_node(server: str, place: _Place, node: int) -> Settings:
     """How a replica's processes find each other, and the other pool finds them."""
     layout, pool, (head, *others), settings = place.machine.layout, place.machine.pool, place.hosts, Settings()
-    spans: Settings = {"nodes": len(place.hosts), "node": node, "head": head} if others else {}
+    spans: Settings = {"nodes": len(place.hosts), "node": node, "head": head}
+    spans = spans if others else {}
     if server == "vllm":
         ranks, left_over = divmod(layout.dp, len(place.hosts))
         if others and not left_over:
-            spans = {"local_ranks": ranks, "head_of_ranks": head} | ({"first_rank": node * ranks} if node else {})
+            spans = {"local_ranks": ranks, "head_of_ranks": head, "first_rank": node * ranks or None}
         if pool:
             settings = {"transfer_host": place.hosts[node], "transfer_port": _NIXL_PORT + place.first_gpu}
         serves_no_requests: Settings = {"headless": True, "host": None, "port": None}

@@ -53,6 +53,7 @@ class LoadLevels:
         self._think_s = max(map(session_think_s, streams))
         self.ramp_up_s = self._think_s  # probes raise it by the time that responses take
         self.steady_ramp_ups = 1.1  # the least that a probe goes on after its ramp-up, as a multiple of that
+        self.ample_requests = math.inf  # so many show a growing queue, however few responses long they last
 
     def span_s(self, rate: float, size: int, share: float = 1.0) -> float:
         """How long a probe's arrivals last. `share` shortens the part that comes after the ramp-up."""
@@ -60,7 +61,8 @@ class LoadLevels:
             span_s = self.declared_size / self.turns / rate
             return self.workload.duration or span_s if not self.is_trace else span_s
         response_s = max(self.ramp_up_s - self._think_s, 0) / self.turns
-        least_s = max(self.steady_ramp_ups * self.ramp_up_s, _MIN_SPAN_IN_RESPONSES * response_s)
+        responses_s = min(_MIN_SPAN_IN_RESPONSES * response_s, self.ample_requests / self.turns / rate)
+        least_s = max(self.steady_ramp_ups * self.ramp_up_s, responses_s)
         steady_s = share * max(size / self.turns / rate, least_s)
         if not self.period_s:
             return steady_s + self.ramp_up_s

@@ -49,7 +49,6 @@ class KernelCosts(msgspec.Struct, frozen=True):
     expert_skew: float  # the standard deviation of an expert's share of the tokens, over the mean share
     expert_row_passes: float  # trips through memory of a token's copy for one expert, to sort it and to add it up
     moe_launch_factor: float  # kernels in an MoE layer against a dense one
-    latent_launch_factor: float  # the same, for latent attention
     whole_experts_us: float  # in each MoE layer, to pick out the tokens whose experts a GPU has
     nvlink_share: float
     pcie_share: float
@@ -81,7 +80,9 @@ class RuntimeCosts(msgspec.Struct, frozen=True):
     all_reduce_us: float  # latency, for each doubling of the GPUs
     exchange_us: float  # latency of each way between data-parallel ranks and the experts
     draft_pass_us: float  # sampling a draft, and preparing the drafter's next pass
+    draft_token_us: float  # accepting or rejecting one draft token
     launch_layer_us: float  # the host's time to launch a layer outside a CUDA graph
+    latent_launch_factor: float  # on top of that, for a layer with latent attention
     sequence_us: float  # preparing inputs and sampling, for each sequence of a step
     host_sequence_us: float  # scheduling and detokenizing, which overlap with the step
     request_ms: float  # HTTP, and the way to the engine's process and back
@@ -91,7 +92,8 @@ class RuntimeCosts(msgspec.Struct, frozen=True):
 
 class Constants(msgspec.Struct, frozen=True):
     kernels: KernelCosts
-    runtimes: dict[str, RuntimeCosts]
+    runtimes: dict[str, RuntimeCosts]  # with AMD's own engine, whose measurements inform the fit of its GPUs
+    assumed: list[str] = []  # those that the measurements do not determine, and that stay near their guesses
 
 
 @cache

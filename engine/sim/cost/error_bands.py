@@ -6,13 +6,16 @@ from importlib.resources import files
 
 import msgspec
 
+from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.cost.profile import ErrorBand
-from cbench.engine.sim.model.deployment import Deployment
+from cbench.engine.sim.model.deployment import Deployment, Pool
 from cbench.engine.sim.model.models import Architecture
 from cbench.engine.sim.model.runtimes import RUNTIMES
 
 Range = tuple[float, float]
 
+AGGREGATED, DISAGGREGATED, SPECULATION = "aggregated serving", "disaggregated serving", "speculation"
+_IN_MODE = {AGGREGATED: "", DISAGGREGATED: ", disaggregated", SPECULATION: ", with speculation"}
 _LARGE_MODEL_PARAMETERS = 50e9
 _RANGE_TOLERANCE = 1.5  # a size within this factor of the measured ones counts as measured
 _WIDENING_POWER = 1.5
@@ -21,13 +24,13 @@ _WIDENING_POWER = 1.5
 class ErrorGroup(msgspec.Struct, frozen=True):
     """Measurements of one kind of model. `tpot` and `ttft` are 80% prediction intervals of real / simulated."""
 
-    runtime: str | None  # None for all of them
+    mode: str
     kind: str
+    runtime: str | None  # None for all of `runtimes`
+    runtimes: list[str]
     points: int
     tpot: Range
     ttft: Range
-    gpus: list[str]
-    quantizations: list[str]
     parameters: Range
     prompt_tokens: Range
     output_tokens: Range
@@ -35,9 +38,13 @@ class ErrorGroup(msgspec.Struct, frozen=True):
 
 
 class HeldOutErrors(msgspec.Struct, frozen=True):
+    """Each point was predicted without its GPU or without its model, so the bands hold for others like them."""
+
     groups: list[ErrorGroup]  # the most specific first
     tpot: Range  # of all measurements
     ttft: Range
+    features: list[str]  # of the models' layers
+    quantizations: list[str]
 
 
 @cache
@@ -52,32 +59,39 @@ def model_kind(model: Architecture) -> str:
     return "large dense models" if model.parameters >= _LARGE_MODEL_PARAMETERS else "small dense models"
 
 
-def find_band(deployment: Deployment, groups: Sequence[ErrorGroup], unmeasured: Sequence[str] = ()) -> ErrorBand:
+def mode_of(options: EngineOptions, pool: Pool = "") -> str:
+    """Speculation has the larger errors, whether or not its server is also disaggregated."""
+    return SPECULATION if options.speculate else DISAGGREGATED if options.prefill_replicas or pool else AGGREGATED
+
+
+def find_band(deployment: Deployment, mode: str, errors: HeldOutErrors, unmeasured: Sequence[str] = ()) -> ErrorBand:
     """From the most specific group that covers the deployment, or else the one that comes nearest."""
-    kind = model_kind(deployment.model)
-    alike = [group for group in groups if group.kind == kind and group.runtime in (deployment.runtime, None)]
-    group = min(alike, key=lambda group: len(_deployment_differences(deployment, group)))
+    model, gpu, quantization = deployment.model, deployment.gpu, deployment.quantization
+    kind = model_kind(model)
+
+    def differences(group: ErrorGroup) -> list[str]:
+        differs = {
+            f"{mode} with {kind}": (group.mode, group.kind) != (mode, kind),
+            f"the runtime {deployment.runtime}": deployment.runtime not in group.runtimes,
+            f"the {gpu.name}": not (gpu.nvlink_gb_per_s and gpu.fp8_tflops),  # unlike nearly all that were measured
+            f"{quantization} weights": quantization not in errors.quantizations,
+            f"a model of {_in_words(model.parameters)} parameters": _is_outside(model.parameters, group.parameters),
+        }
+        features = [feature for feature in model.features if feature not in errors.features]
+        return [difference for difference, applies in differs.items() if applies] + features
+
+    alike = [group for group in errors.groups if group.runtime in (deployment.runtime, None)]
+    group = min(alike, key=lambda group: (group.mode != mode, group.kind != kind, len(differences(group))))
     servers = RUNTIMES[group.runtime].title if group.runtime else "several servers"
     return ErrorBand(
         tpot=group.tpot,
         ttft=group.ttft,
-        basis=f"{group.points} public measurements of {kind} on {servers}",
+        basis=f"{group.points} public measurements of {group.kind} on {servers}{_IN_MODE[group.mode]}",
         prompt_tokens=group.prompt_tokens,
         output_tokens=group.output_tokens,
         max_running=group.max_running,
-        extrapolated=[*_deployment_differences(deployment, group), *unmeasured],
+        extrapolated=[*differences(group), *unmeasured],
     )
-
-
-def _deployment_differences(deployment: Deployment, group: ErrorGroup) -> list[str]:
-    model, quantization = deployment.model, deployment.quantization
-    differs = {
-        f"the runtime {deployment.runtime}": group.runtime != deployment.runtime,
-        f"the {deployment.gpu.name}": deployment.gpu.name not in group.gpus,
-        f"{'16-bit' if quantization == 'none' else quantization} weights": quantization not in group.quantizations,
-        f"a model of {_in_words(model.parameters)} parameters": _is_outside(model.parameters, group.parameters),
-    }
-    return [difference for difference, applies in differs.items() if applies] + model.features
 
 
 def _in_words(parameters: float) -> str:

@@ -11,7 +11,7 @@ from scipy.optimize import nnls
 
 from cbench.engine.core.outputs import Step, as_columns
 from cbench.engine.sim.cost.profile import Profile
-from cbench.engine.sim.cost.terms import TERMS, is_outside_graph
+from cbench.engine.sim.cost.terms import TERMS
 
 Floats = NDArray[np.float64]
 
@@ -60,15 +60,6 @@ class StepBasis:
 def as_arrays(steps: Sequence[Step]) -> Step:
     """One step whose fields are arrays, with an element for each of these."""
     return Step(*map(np.array, as_columns(steps).values()))  # type: ignore[arg-type]
-
-
-def device_times_s(profile: Profile, steps: Step) -> Floats:
-    """What Profile.device_s gives for each element of a step of arrays, within the curves' last points."""
-    ms = profile.step_ms
-    for term in TERMS:
-        price, counts = getattr(profile, term.key), term.within(profile.window_tokens, np.minimum)(steps)
-        ms += np.interp(counts, *np.transpose([(0, 0), *price])) if term.is_curve else price * counts * term.unit
-    return 1e-3 * np.maximum(ms, profile.launch_ms * is_outside_graph(steps, profile.graph_tokens))
 
 
 def fit_steps(steps: Sequence[Step]) -> Profile:

@@ -87,6 +87,7 @@ def estimate_terms(deployment: Deployment, kernels: KernelCosts, runtime: Runtim
         sequences = np.maximum(_TOKENS / passes, 1)
         later_ms = roofline.dense_ms(sequences) + draft_experts * roofline.experts_ms(sequences * deployment.layout.dp)
         terms["drafts_ms"] = passes * roofline.head_ms(sequences) + (passes - 1) * later_ms / model.layers
+        terms["drafts_ms"] = terms["drafts_ms"] + 1e-3 * runtime.draft_token_us * _TOKENS
         terms["draft_pass_ms"] = fixed_ms / model.layers + 1e-3 * runtime.draft_pass_us
     if deployment.pool:
         terms |= {"transfer_ms": runtime.handover_ms, "transfer_gb_ms": roofline.links.transfer_gb_ms()}
@@ -113,8 +114,9 @@ class _Roofline:
 
     def launch_ms(self, kernel_layers: float, moe_layers: int) -> float:
         """The host's time to launch a step's kernels one by one."""
-        kernels, latent_layers = self._kernels, self._deployment.has_latent_attention * self._model.layers
-        further = moe_layers * (kernels.moe_launch_factor - 1) + latent_layers * (kernels.latent_launch_factor - 1)
+        latent_layers = self._deployment.has_latent_attention * self._model.layers
+        further = moe_layers * (self._kernels.moe_launch_factor - 1)
+        further = further + latent_layers * (self._runtime.latent_launch_factor - 1)
         return 1e-3 * self._runtime.launch_layer_us * (kernel_layers + further)
 
     def dense_ms(self, tokens: Floats) -> Floats:

@@ -7,14 +7,13 @@ import numpy as np
 
 from cbench.harness.search.evaluator import Search, together
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.studies.plan.fleets import Conditions, Fleet, Test, Tested
+from cbench.harness.studies.plan.fleets import NEAR_CAPACITY, Conditions, Fleet, Test, Tested
 
 FRESH_SEEDS = 5
 _ROUND = 2  # runs at once, whatever the number of workers, so that the answer does not depend on it
-_LONG = 5.0  # times a whole run
+_LONG, _LONG_REQUESTS = (2.0, 5.0), 30_000  # times a whole run, and within that range so many requests
 _DEVIATIONS = 3.0  # between seeds, by which a latency must stay clear of its limit to need no long run
-# Above this utilization a queue wanders for longer than a run lasts, and its waits grow with the root of the time.
-_NEAR_CAPACITY, _WANDERING = 0.95, math.sqrt(10)
+_WANDERING = math.sqrt(10)  # near capacity, waits grow with the root of a run's length
 
 
 def all_seeds(levels: LoadLevels) -> list[int]:
@@ -28,7 +27,8 @@ def confirm(test: Test, fleet: Fleet, levels: LoadLevels, seeds: list[int]) -> S
     whole = [Conditions(replication=seed, keeps_records=seed == kept) for seed in seeds]
     runs = yield from _until_failure(test, fleet, whole)
     if all(tested.result.passed for tested in runs) and levels.is_stationary and _is_close(runs):
-        long = [Conditions(_LONG, replication=FRESH_SEEDS + 1 + n) for n in range(_ROUND)]
+        length = min(max(_LONG_REQUESTS / runs[0].result.requests, _LONG[0]), _LONG[1])
+        long = [Conditions(length, replication=FRESH_SEEDS + 1 + n) for n in range(_ROUND)]
         runs += yield from _until_failure(test, fleet, long)
     return runs
 
@@ -57,7 +57,7 @@ def _is_close(runs: list[Tested]) -> bool:
     for tested in runs:
         for limit in tested.result.limits:
             ratios[limit.traffic_class, limit.name].append(min(max(limit.ratio, 1e-9), 1))
-    is_near_capacity = any((tested.result.verdict.utilization or 0) > _NEAR_CAPACITY for tested in runs)
+    is_near_capacity = any((tested.result.verdict.utilization or 0) > NEAR_CAPACITY for tested in runs)
     for logs in (np.log(values) for values in ratios.values() if len(set(values)) > 1):
         if logs.mean() + max(_DEVIATIONS * logs.std(ddof=1), is_near_capacity * math.log(_WANDERING)) > 0:
             return True

@@ -15,7 +15,7 @@ from cbench.harness.studies.plan.demand import Demand
 from cbench.harness.studies.plan.replica_model import ReplicaModel
 from cbench.harness.studies.plan.replica_type import ReplicaType, Size
 
-SLACK = 0.95  # of the load, in the bound: for the sampling noise in the mean lengths
+_SLACK = 0.95  # of the load, in the bound: for the sampling noise in the mean lengths
 HOPE = 1.15  # times the load that arithmetic expects a fleet to serve, up to which it may still pass
 BATCH_ROOM = 1.5  # times the mean requests that the cache holds: a batch of shorter ones is larger
 _AS_GOOD = 1.05  # arithmetic cannot tell SLO scales apart that differ by less
@@ -123,7 +123,7 @@ class AggregatedEstimate(Estimate):
     def _bound(self, machine: Machine) -> float:
         if not (self.demand.is_all_served(machine) and self.kind.choices.keys() <= _MODELLED):
             return 0.0
-        return SLACK * self.demand.load / ReplicaModel(machine, self.demand).best_rate()
+        return _SLACK * self.demand.load / ReplicaModel(machine, self.demand).best_rate()
 
     def fewest_replicas(self, settings: Settings) -> float:
         return self._bound(self.kind.slowed(self._machine(settings)))

@@ -19,7 +19,9 @@ from cbench.harness.studies.plan.replica_type import ReplicaType, Size
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
 
+NEAR_CAPACITY = 0.95  # above this utilization a queue wanders for longer than a run lasts
 _MIN_REQUESTS, _MAX_REQUESTS = 3000, 30_000
+AMPLE_REQUESTS = 3 * _MIN_REQUESTS  # a run of so many counts for three seeds
 _MIN_TAIL_SAMPLES = 15  # of each class, beyond its highest percentile
 _MIN_CLASS_REQUESTS = 100  # of a class with no SLO, to see whether its queue grows
 _IDLE_REQUESTS = 400
@@ -107,7 +109,7 @@ class FleetSimulator:
     def __init__(self, levels: LoadLevels, options: RunOptions, min_requests: int | None = None) -> None:
         self.levels, self._options, self.size = copy(levels), options, _run_size(levels, min_requests or _MIN_REQUESTS)
         self._is_random = levels.can_replicate and _depends_on_seed(levels)
-        self.levels.steady_ramp_ups = _STEADY_RAMP_UPS
+        self.levels.steady_ramp_ups, self.levels.ample_requests = _STEADY_RAMP_UPS, AMPLE_REQUESTS
         self._without_slo = {traffic.name for traffic in levels.workload.all_classes() if not traffic.slo}
         self._runs: dict[ReplicaType, PairedRuns] = {}  # a slower type of replica needs longer runs
 

@@ -20,7 +20,7 @@ from cbench.harness.studies.plan.branch import Branch, branch_of
 from cbench.harness.studies.plan.candidates import describe
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, worst_run
 from cbench.harness.studies.plan.estimate import Estimate
-from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator, Tested
+from cbench.harness.studies.plan.fleets import AMPLE_REQUESTS, Conditions, Fleet, FleetSimulator, Tested
 from cbench.harness.studies.plan.replica_type import Size
 from cbench.harness.studies.plan.search import PlanSearch
 from cbench.harness.studies.plan.space import ANY_COUNT
@@ -57,8 +57,9 @@ class Margins:
     @property
     def _whole_runs(self) -> list[Tested]:
         """On the margins' seeds, the hardest first. One limit alone may hardly differ between seeds."""
-        whole = (tested for tested in self.confirmations if tested.conditions.length == 1)
-        return sorted(whole, key=lambda tested: -sum(limit.ratio for limit in tested.result.limits))[:_SEEDS]
+        whole = [tested for tested in self.confirmations if tested.conditions.length == 1]
+        count = 1 if whole[0].result.requests >= AMPLE_REQUESTS else _SEEDS
+        return sorted(whole, key=lambda tested: -sum(limit.ratio for limit in tested.result.limits))[:count]
 
     @property
     def _seeds(self) -> list[int]:
@@ -119,7 +120,7 @@ class Margins:
         """From this run's load to where the line through it and the idle fleet meets the SLO, or to the capacity."""
         slo_scale, used = found.slo_scale, found.verdict.utilization
         longest = min(max(_MAX_STRIDE, _LIKELY_UTILIZATION / used), 1 / used) if used else _MAX_STRIDE
-        idle_scale = self._own.idle.slo_scale if self._own.idle else 0.0
+        idle_scale = self._own.idle.slo_scale if self._own.idle else slo_scale / 2  # a guess, if it was not run
         fall = 1 / idle_scale - 1 / slo_scale if min(idle_scale, slo_scale) > 0 else 0.0
         stride = 1 + (1 / slo_scale - 1) / fall if fall > 0 else longest if used else _BLIND_STRIDE
         return max(min(stride, longest), 1 + _PRECISION)
@@ -188,16 +189,18 @@ class Margins:
         return None if worst.result.passed else worst.result.reason
 
     def other_kind(self) -> Search[OtherKind | None]:
-        """It only has to pass on the hardest seed, so the plan wins by at least this much."""
+        """Of the types that arithmetic expects to cost least. It has to pass only a short run."""
         has_pools, most = self._fleet.kind.prefill is not None, _MAX_GROWTH * self._fleet.cost
         others = [branch for branch in self.branches if (branch.kind.prefill is None) is has_pools]
         if not others:
             return None
         rivals = [self._no_cheaper(branch.estimate) for branch in others if not branch.is_too_slow]
-        case = "Aggregated" if has_pools else "Disaggregated"
-        if fleet := (yield from self._search(case, rivals, most, seeds=1)):
-            return OtherKind(_margin_fleet(fleet), round(fleet.cost / self._fleet.cost - 1, 4), None)
-        return OtherKind(None, None, f"none meets the SLO for under {_MAX_GROWTH} times the cost")
+        for rival in rivals:
+            rival.counts = [count for count in rival.counts if rival.cost(count) <= most]
+        search = PlanSearch(self.simulator, rivals, self._log_as("Aggregated" if has_pools else "Disaggregated"))
+        if found := (yield from search.sketch()):
+            return OtherKind(_margin_fleet(found.fleet), round(found.fleet.cost / self._fleet.cost - 1, 4), None)
+        return OtherKind(None, None, f"none was found that meets the SLO for under {_MAX_GROWTH} times the cost")
 
     def _no_cheaper(self, estimate: Estimate) -> Branch:
         """The search for the plan has ruled out every fleet that costs less."""
@@ -205,16 +208,15 @@ class Margins:
         return branch_of(estimate, sizes, math.inf)
 
     def _search(
-        self, case: str, branches: list[Branch], ceiling: float = math.inf, spares: int = 0, seeds: int = _SEEDS
+        self, case: str, branches: list[Branch], ceiling: float = math.inf, spares: int = 0
     ) -> Search[Fleet | None]:
-        def log(line: str) -> None:
-            self.log(f"{case}: {line}")
-
-        search = PlanSearch(
-            self.simulator, branches, log, ceiling=ceiling, spares=spares, margin_seeds=self._seeds[:seeds]
-        )
+        log = self._log_as(case)
+        search = PlanSearch(self.simulator, branches, log, ceiling=ceiling, spares=spares, margin_seeds=self._seeds)
         found = yield from search.run()
         return found.fleet if found else None
+
+    def _log_as(self, case: str) -> Log:
+        return lambda line: self.log(f"{case}: {line}")
 
 
 def _why_none(branch: Branch) -> str:

@@ -12,7 +12,8 @@ from cbench.engine.sim.machine import Machine
 from cbench.harness.arrays import Floats
 from cbench.harness.search.space import Settings
 from cbench.harness.studies.plan.demand import Demand, Limit
-from cbench.harness.studies.plan.estimate import BATCH_ROOM, HOPE, SLACK, Estimate
+from cbench.harness.studies.plan.estimate import BATCH_ROOM, HOPE, Estimate
+from cbench.harness.studies.plan.fleets import NEAR_CAPACITY
 from cbench.harness.studies.plan.replica_model import StepTimes
 from cbench.harness.studies.plan.replica_type import ReplicaType, Size
 
@@ -37,10 +38,15 @@ class PoolNeed(NamedTuple):
     def wanted(self) -> float:
         return self.replicas if self.replicas < math.inf else self.full
 
+    @property
+    def fewest(self) -> float:
+        """Near capacity it takes long runs to show a miss, so there arithmetic is believed."""
+        return min(self.wanted, self.full / NEAR_CAPACITY)
+
     def rank(self, hope: float = 1.0) -> tuple[bool, float, float]:
         """Lower is better: by the cost of whole replicas, and then by how much of them is used."""
         cost = self.kind.cost(Size(1))
-        return self.replicas == math.inf, cost * math.ceil(self.wanted / hope), cost * self.wanted
+        return self.replicas == math.inf, cost * math.ceil(max(self.wanted / hope, self.fewest)), cost * self.wanted
 
 
 def _machine(kind: ReplicaType, settings: Settings) -> Machine:
@@ -165,7 +171,7 @@ class PoolsEstimate(Estimate):
         self._prefill, self._decode, self.demand = prefill, decode, demand
         self.kind = decode.kind.behind(prefill.kind, decode.settings, prefill.settings)
         is_bound = all(demand.is_all_served(_machine(need.kind, need.settings)) for need in (prefill, decode))
-        self.fewest = Size(*(max(math.ceil(is_bound * SLACK * need.full), 1) for need in (decode, prefill)))
+        self.fewest = Size(*(max(math.ceil(is_bound * need.fewest), 1) for need in (decode, prefill)))
         is_expected = max(decode.replicas, prefill.replicas) < math.inf
         self.expected = Size(math.ceil(decode.replicas), math.ceil(prefill.replicas)) if is_expected else None
 

@@ -79,7 +79,9 @@ class ReplicaModel:
         self._limits, self._demand, times = machine.limits, demand, StepTimes(machine, demand)
         self._ttft_stretch, self._prefills_first = ttft_stretch, machine.options.prefill == "first"
         self._times, self._step_s, self._ranks, self._width = times, times.step_s, times.ranks, 1 + times.drafts
+        # The ranks take the arrivals in turns, which evens them out.
         self._prompt, self._variability = times.prompts.tokens, times.prompts.variability
+        self._variability -= demand.burstiness * (1 - 1 / self._ranks) / 2
         self._steps, self._held = 1 + times.decode_steps, demand.held_tokens(machine)  # that a request is in
         self.slots = max(min(self._limits.max_seqs, self._limits.token_budget, self._limits.kv_tokens / self._held), 1)
 
@@ -197,7 +199,7 @@ class ReplicaModel:
 
     def _slow_step_s(self, state: _State, limit: Limit) -> float:
         """The mean step of a request which sees more prompts arrive than usual, in the time that they leave it."""
-        spread = limit.deviations * math.sqrt(2 * self._variability)
+        spread = limit.deviations * math.sqrt(2 * self._times.prompts.variability)
         if self._ranks > 1:
             stall_s = state.tpot_s - state.decode_step_s
             return state.tpot_s + stall_s * spread / math.sqrt(self._ranks * max(state.batch, 1))

@@ -14,6 +14,7 @@ from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Search, together
 from cbench.harness.studies.plan.branch import Branch, branch_of
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, confirm_margin, worst_run
+from cbench.harness.studies.plan.estimate import HOPE
 from cbench.harness.studies.plan.fleets import SHORT, Conditions, Fleet, FleetSimulator, Tested
 from cbench.harness.studies.plan.replica_type import ReplicaType, Size
 from cbench.harness.studies.plan.space import ANY_COUNT
@@ -52,6 +53,13 @@ class PlanSearch:
         expected = [branch.guess for branch in self.branches if branch.is_expected]
         return min(expected, key=lambda fleet: fleet.cost, default=None)
 
+    def sketch(self) -> Search[Tested | None]:
+        """Only the first stage of `run`, for a fleet that is compared and not offered."""
+        expected = sorted((b for b in self.branches if b.is_expected), key=lambda branch: branch.guess.cost)
+        hopeful = [b for b in expected[:_FIRST_TYPES] if b.guess.cost <= HOPE * expected[0].guess.cost]
+        yield from together([self._explore(branch) for branch in hopeful])
+        return self.leader()
+
     def run(self) -> Search[Tested | None]:
         while True:
             leader = self.leader()
@@ -89,6 +97,7 @@ class PlanSearch:
             ("decode", "prefill"), Size._fields, self._allowed, fleet.size, strict=True
         ):
             sizes = (fleet.size._replace(**{name: n}) for n in allowed if used.get(pool, 0) * count <= n < count)
+            sizes = (size for size in sizes if own.estimate.fewest.is_within(size))
             branch = branch_of(own.estimate, (s for s in sizes if not any(map(s.is_within, failed))), math.inf)
             if branch.counts:
                 self.branches.append(replace(branch, settings=fleet.settings, is_begun=True))
@@ -192,7 +201,7 @@ class PlanSearch:
         misses: list[Tested] = []
         for choice in ("own", "roomiest") if self._is_margin else ("roomiest", "own", "mended"):
             fleet = leader.fleet
-            if choice == "roomiest":
+            if choice == "roomiest" and not fleet.kind.prefill:  # its one searched limit gains too little
                 fleet = yield from self._roomiest(branch, fleet)
             elif choice == "mended":
                 fleet = yield from self._mended(branch, min(misses, key=lambda tested: tested.result.rank))

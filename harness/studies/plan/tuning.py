@@ -86,10 +86,10 @@ def _prefill_budgets(tested: Tested) -> list[Setting]:
     """A larger one serves more prompts, and a smaller one has shorter steps to wait for. Neither helps a decode."""
     fleet, result = tested.fleet, tested.result
     budgets, current = fleet.kind.choices["prefill_token_budget"], fleet.settings["prefill_token_budget"]
-    if _has_slow_decodes(result) or (result.verdict.is_growing and result.verdict.bottleneck != "prefill"):
+    if _has_slow_decodes(result) or not is_near(tested):
         return []
     place = budgets.index(current)
-    return [*budgets[place + 1 : place + 2], *([] if result.verdict.is_growing else budgets[max(place - 1, 0) : place])]
+    return [*budgets[place + 1 : place + 2], *budgets[max(place - 1, 0) : place]]
 
 
 def _has_slow_decodes(result: Evaluation) -> bool:
@@ -102,7 +102,8 @@ def _line(name: str, tested: Tested) -> list[Setting]:
     result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings[name]
     if current == "prefix":  # where shared prefixes do not matter, that router is the least-loaded one
         return [value for value in values if value != current][:1]
-    if current == "least-loaded" and (tested.conditions.load != 1 or result.slo_scale > _MAX_ROUTER_GAIN):
+    may_gain = tested.conditions.load == 1 and result.slo_scale <= _MAX_ROUTER_GAIN and not tested.fleet.kind.is_wide
+    if current == "least-loaded" and not may_gain:
         return []
     if name == "prefill_token_budget":
         return _prefill_budgets(tested)

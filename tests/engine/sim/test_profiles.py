@@ -6,7 +6,7 @@ import pytest
 
 from cbench.engine.core.config import EngineOptions
 from cbench.engine.core.outputs import Step
-from cbench.engine.sim.cost.fit import as_arrays, device_times_s, fit_steps, step_errors
+from cbench.engine.sim.cost.fit import fit_steps, step_errors
 from cbench.engine.sim.cost.profile import Profile, interpolate
 from cbench.engine.sim.fleet.executor import round_all_to_ns, round_to_ns
 from cbench.engine.sim.machine import find_machine
@@ -75,11 +75,6 @@ def test_a_step_costs_the_sum_of_its_terms():
     step = Step(prefill_tokens=380, decode_tokens=1, draft_tokens=1, padding_tokens=2, **sizes)
     assert 1e3 * EVERY_TERM.device_s(step) == pytest.approx(5 + 40 + 1.5 + 0.02 + 1 + 0.5 + 2 + 0.4 + 0.768 + 1)
     assert EVERY_TERM.device_s(Step(prefill_tokens=33)) == 0.03 > EVERY_TERM.device_s(Step(prefill_tokens=32))
-
-
-def test_many_steps_at_once_cost_what_each_does():
-    steps = random_steps(200)
-    assert device_times_s(EVERY_TERM, as_arrays(steps)) == pytest.approx(list(map(EVERY_TERM.device_s, steps)))
 
 
 def test_a_copy_of_a_profile_has_its_own_prices():
