@@ -12,6 +12,7 @@ KERNEL_PRIORS = {
     "roofline_sharpness": (2.0, 1.0, 6.0),
     "expert_sharpness": (2.0, 1.0, 6.0),
     "dequantize_rows": (30, 1, 200),
+    "expert_dequantize_rows": (30, 1, 200),
     "activation_passes": (12, 2, 60),
     "projection_passes": (2, 0.3, 8),
     "attention_flops_share": (0.55, 0.2, 0.8),

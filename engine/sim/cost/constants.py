@@ -37,6 +37,7 @@ class KernelCosts(msgspec.Struct, frozen=True):
     roofline_sharpness: float  # p in (read^p + compute^p)^(1/p): 1 is no overlap of the two, infinity is full overlap
     expert_sharpness: float  # the same, for the experts' grouped multiplications
     dequantize_rows: float  # expanding a quantized weight to 16 bits costs as much as multiplying this many rows by it
+    expert_dequantize_rows: float  # the same, in the experts' kernels, which have only a few rows for each weight
     activation_passes: float  # trips of a token's hidden state through memory in a layer, for norms and residuals
     projection_passes: float  # the same, of the wider values between a layer's projections, which --tp splits
     attention_flops_share: float

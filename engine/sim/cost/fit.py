@@ -16,7 +16,7 @@ from cbench.engine.sim.cost.terms import TERMS
 Floats = NDArray[np.float64]
 
 _RATES = [term for term in TERMS if term.is_fitted and not term.is_curve]
-_CURVES = [term for term in TERMS if term.is_curve]
+_CURVES = [term for term in TERMS if term.is_fitted and term.is_curve]
 _KNOTS = {"tokens_ms": (2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096), "samples_ms": (8, 64)}
 _MAX_HOST_GAP_S = 0.05
 

@@ -139,7 +139,7 @@ class _Roofline:
         return self._matmul_ms(self._model.head_parameters / self._tp, samples, self._model.head_format)
 
     def _matmul_ms(self, parameters: float, tokens: Floats, format: Format) -> Floats:
-        read_ms = parameters * self._weight_ms(format) * np.ones_like(tokens)
+        read_ms = parameters * self._weight_ms(format, self._kernels.dequantize_rows) * np.ones_like(tokens)
         return self._overlapped(read_ms, 2 * parameters * tokens * self._flop_ms(format))
 
     def experts_ms(self, tokens: Floats) -> Floats:
@@ -162,7 +162,7 @@ class _Roofline:
         for format, count in parameters.items():
             share = kernels.expert_flops_factor * self._runtime.expert_factor / self._runtime.matmul_factor
             share = share * (1 if self._native_tflops(format) else kernels.weight_only_expert_factor)
-            read_ms = count * touched * self._weight_ms(format) * narrowness
+            read_ms = count * touched * self._weight_ms(format, kernels.expert_dequantize_rows) * narrowness
             compute_ms = 2 * count * rows * self._flop_ms(format) / share
             times_ms = times_ms + _overlapped(read_ms, compute_ms, kernels.expert_sharpness)
         if layout.dp == 1:  # every GPU has every token already
@@ -246,11 +246,11 @@ class _Roofline:
     def _attention_flop_ms(self) -> float:
         return 1e-9 / (self._gpu.bf16_tflops * self._kernels.attention_flops_share * self._factors.attention_flops)
 
-    def _weight_ms(self, format: Format) -> float:
+    def _weight_ms(self, format: Format, dequantize_rows: float) -> float:
         read_ms = format.weight_bytes * self._byte_ms / self._kernels.bandwidth_share
         if self._native_tflops(format):
             return read_ms / (self._kernels.fp4_bandwidth_factor if format.name == "fp4" else 1)
-        return self._overlapped(read_ms, 2 * self._kernels.dequantize_rows * self._flop_ms(format))
+        return self._overlapped(read_ms, 2 * dequantize_rows * self._flop_ms(format))
 
     def _overlapped(self, read_ms: Times, compute_ms: Times) -> Times:
         return _overlapped(read_ms, compute_ms, self._kernels.roofline_sharpness)

@@ -36,6 +36,11 @@ class LayerGroup:
         formats = tuple(UNQUANTIZED if matrix.part in ("router", "fixed") else format_of(matrix) for matrix in matrices)
         return replace(self, formats=formats if set(formats) != {UNQUANTIZED} else ())
 
+    def with_routed(self, hidden: int, format: Format) -> Self:
+        """Only its routed experts change."""
+        formats = tuple(format if matrix.part == "routed experts" else own for matrix, own in self.weights(hidden, 1))
+        return replace(self, formats=formats if set(formats) != {UNQUANTIZED} else ())
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -174,8 +179,9 @@ class Architecture:
         if name in ("auto", self.quantization):
             return self
         format = FORMATS[name]
-        is_for_experts = name in ("fp4", "mxfp4") and self.experts
-        return self.in_formats(self.dense_format if is_for_experts else format, format)
+        if name not in ("fp4", "mxfp4") or not self.experts:
+            return self.in_formats(format, format)
+        return replace(self, groups=tuple(group.with_routed(self.hidden, format) for group in self.groups))
 
     def in_formats(self, dense: Format, routed: Format) -> Self:
         def format_of(matrix: Matrix) -> Format:

@@ -40,7 +40,7 @@ def _whole_fp8_blocks(deployment: Deployment, options: EngineOptions) -> Iterato
             continue
         layers = "Experts" if is_expert else "MLPs"
         text = f"{layers} of {width:,} over {tp} GPUs are no whole number of FP8 blocks of {block}"
-        remedy = f"fewer GPUs, or --ep {layout.replica_gpus}" if is_expert else "a smaller --tp"
+        remedy = f"fewer GPUs, or expert parallelism with --ep {layout.replica_gpus}" if is_expert else "a smaller --tp"
         fallback = " or falls back to kernels whose speed is not modelled" if is_expert else ""
         yield Concern("refusal", f"{text}, so {name} stops{fallback}; it takes {remedy}.")
 

@@ -34,13 +34,15 @@ def _expert_sizes(model: Architecture, gpus: int) -> list[int]:
 
 
 def _usual(gpu: GPU, model: Architecture) -> Iterator[Layout]:
-    """Tensor parallelism leaves NVLink only if the model needs it to. Whole experts are tried only where they fit."""
+    """Tensor parallelism takes a second node only if the model needs it. Whole experts must nearly fit."""
 
     def fits(layout: Layout) -> bool:
         return model.weight_bytes(layout) < _WEIGHTS_SHARE * gpu.memory_mib * 2**20
 
     fewest = next((size for size in _SIZES if fits(Layout(size))), _SIZES[-1])
-    widest = max(min(gpu.domain_gpus, max(_NVLINK_TP, gpu.gpus_per_node)), fewest)
+    widest = min(gpu.domain_gpus, max(_NVLINK_TP, gpu.gpus_per_node))
+    if fewest > widest and gpu.nvlink_gb_per_s:
+        widest *= 2
     for size in _SIZES:
         if size <= widest and model.splits_over(size):
             yield Layout(size)

@@ -65,9 +65,11 @@ def test_a_runtime_sets_defaults_and_the_users_options_win():
     [
         ({"model": "llama-3.3-70b"}, "the smallest that fits is --tp 2"),
         ({"gpu_memory_utilization": 0.1}, "in 0.1 of 80 GiB; raise --gpu-memory-utilization"),
-        ({"model": "deepseek-v3"}, "does not fit with --tp 8 either"),
+        ({"model": "deepseek-v3"}, "the smallest that fits is --dp 16 --ep 16"),
+        ({"model": "deepseek-v3", "tp": 4, "dp": 2, "ep": 3}, "does not divide the 8 GPUs"),
+        ({"tp": 2, "ep": 2}, "has no experts"),
+        ({"model": "mixtral-8x7b", "dp": 16, "ep": 16}, "has 8 experts"),
         ({"tp": 3}, "use one of 1, 2, 4, 8"),
-        ({"tp": 16}, "one node"),
         ({"kv_tokens": 1_000_000}, "at most"),
         ({"dtype": "float32"}, "float32 is not modelled"),
     ],

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from cbench.engine.core.request import Submit
-from cbench.engine.sim.fleet import loop
+from cbench.engine.sim.fleet import pool
 from cbench.engine.sim.fleet.replica import Replica
 from cbench.engine.sim.fleet.routers import ROUTERS, ReplicaSnapshot
 from tests.support.commands import TINY, serving
@@ -26,7 +26,7 @@ def test_a_replica_in_a_fleet_gives_the_same_records_as_one_that_is_alone(tmp_pa
             traffic.pop("cancel", None)
         alone = run_in_memory(workload, options, path)
         with monkeypatch.context() as patch:
-            patch.setattr(loop, "Replica", lambda *parts, is_alone: Replica(*parts, is_alone=False))
+            patch.setattr(pool, "Replica", lambda site, number, _: Replica(site, number))
             assert run_in_memory(workload, options, path) == alone, seed
 
 

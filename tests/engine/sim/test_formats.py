@@ -118,9 +118,10 @@ def test_small_groups_pay_for_their_scales():
 def test_the_option_keeps_a_checkpoints_own_format_and_replaces_any_other():
     model = architecture_from_config(MOE | {"quantization_config": FP8 | {"ignore": ["self_attn"]}})
     assert model.quantized("fp8") == model
-    assert model.block_widths() == [(128, 128), (256, 128)]
+    assert [(kind.width, block) for kind, block in model.block_widths()] == [(128, 128), (256, 128)]
     assert model.quantized("none").weight_bytes(Layout(1)) == architecture_from_config(MOE).weight_bytes(Layout(1))
-    assert model.quantized("fp4").block_widths() == []
+    assert model.quantized("int4").block_widths() == []
+    assert [kind.width for kind, _ in model.quantized("fp4").block_widths()] == [128]  # it is for the experts alone
 
 
 @pytest.mark.parametrize(

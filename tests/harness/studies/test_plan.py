@@ -151,7 +151,7 @@ def test_a_plan_that_is_stopped_in_its_search_keeps_what_it_had_learned(cbench, 
 def test_a_named_gpu_gets_a_tp_that_fits_a_command_and_a_check_on_a_real_server(cbench, mock):
     keys = {"arrival": {"rate": 30}, "prompt_tokens": 64, "output_tokens": 4, "slo": {"ttft": "1s"}}
     done, found = plan(cbench, "--gpu", "H100", "--price", 2, "--model", "llama-3.3-70b", **keys)
-    best, outcomes = found["best"], {c["tp"]: c["outcome"] for c in found["candidates"]}
+    best, outcomes = found["best"], {c["tp"]: c["outcome"] for c in found["candidates"] if not c["prefill"]}
     assert outcomes == {1: "does_not_fit", 2: "best", 4: "costlier", 8: "pruned"} and best["cost_per_hour"] == 4
     assert best["command"].startswith("vllm serve meta-llama/Llama-3.3-70B-Instruct")
     assert "--tensor-parallel-size 2" in best["command"] and best["command"] in done.out
