@@ -57,7 +57,7 @@ def _scraped_accepted_length(samples: Columns | None) -> float | None:
         if (accepted := _increase(samples, "accepted_tokens")) is not None:
             return 1 + accepted / verifications
         if generated := _increase(samples, "generated_tokens"):
-            return (generated - (_increase(samples, "requests") or 0)) / verifications
+            return (generated - (_increase(samples, "first_tokens") or 0)) / verifications
     if not samples or "accepted_length" not in samples or "running" not in samples:
         return None
     gauge = samples["accepted_length"]

@@ -46,7 +46,9 @@ def calibrate(choice: TargetChoice, out: Path, duration_s: float, log: Log) -> P
     out.parent.mkdir(parents=True, exist_ok=True)
     if choice.urls:
         if unused := sorted(options.model_fields_set.difference(STORED_OPTIONS, _LIMIT_OPTIONS)):
-            raise BadInput(f"{flag(unused[0])} is for the bundled engine, and says nothing of a server at --url")
+            raise BadInput(
+                f"{flag(unused[0])} is for the bundled engine or a simulation, and not for a server at --url"
+            )
         server = Endpoint(choice.urls, choice.client, log)
         profile = calibrate_endpoint(server, _endpoint_source(server, options), duration_s, log)
     else:
@@ -71,7 +73,7 @@ def _endpoint_source(endpoint: Endpoint, options: EngineOptions) -> Source:
         kind="calibrated",
         hardware=f"{server.dialect.name} server at {server.addresses[0].host}",
         model=server.model,
-        gpu="tp" in given,  # otherwise the number of GPUs is unknown
+        gpu="tp" in given or "dp" in given,  # otherwise the number of GPUs is unknown
         max_context=options.max_context or server.max_context,
         kv_tokens=known.get("kv_tokens"),
         options=stored,

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +26,7 @@ MAX_USERS, MAX_PROMPT_TOKENS, MAX_OUTPUT_TOKENS = 1024, 8192, 512
 _MIN_PROMPT_TOKENS = 48  # room for a chat template; and some servers run shorter prompts through other kernels
 _MIN_OUTPUT_TOKENS = 12
 _MAX_PASSES, _REQUESTS_PER_USER, _MAX_OPEN_LOOP_REQUESTS = 20, 50, 2000
+_OF_THE_BUSIEST_RANK = ("sequences", "samples", "context_tokens", "attention_pairs")
 _HELD_OUT_SHARE = 0.25  # of the time
 _HELD_OUT_UTILIZATIONS = (0.3, 0.6)
 _GRACE_S = 30  # for a load's last requests, after which they are cancelled
@@ -59,11 +63,21 @@ def calibrate_endpoint(server: Target, source: Source, budget_s: float, log: Log
         return load_of(result.succeeded("the replay"), load.users), steps_of(result)
 
     log("Fitting")
-    profile = fit_latencies(prober.loads, replay, prober.guess)
+    profile = fit_latencies(prober.loads, replay, prober.guess, _ranks(source))
     held_out_s = budget_s * _HELD_OUT_SHARE / len(_HELD_OUT_UTILIZATIONS)
     real = [prober.open_loop(profile, utilization, held_out_s) for utilization in _HELD_OUT_UTILIZATIONS]
     checked = _with_errors(source, prober.loads, real, [replay(profile, load)[0] for load in real])
-    return profile.model_copy(update={"source": checked})
+    return _described(profile, checked)
+
+
+def _ranks(source: Source) -> int:
+    return int(source.options.get("dp", 1))
+
+
+def _described(profile: Profile, source: Source) -> Profile:
+    """With data-parallel ranks, the fit's curve is over the tokens of all of them."""
+    shared = {"tokens_ms": [], "replica_tokens_ms": profile.tokens_ms} if _ranks(source) > 1 else {}
+    return profile.model_copy(update={"source": source, **shared})
 
 
 class _Prober:
@@ -168,15 +182,26 @@ class _Prober:
 
 
 def steps_of(result: BurstResult) -> list[Step]:
-    steps = []
+    steps, has_ranks = [], False
     for part in (part for batch in result.batches for part in batch_steps(batch)):
-        rows = zip(*(part[name].tolist() for name in part.names), strict=True)
-        steps += [Step(**dict(zip(part.names, row, strict=True))) for row in rows]
-    return steps
+        names, has_ranks = [name for name in part.names if name not in ("replica", "rank")], "rank" in part
+        rows = zip(*(part[name].tolist() for name in names), strict=True)
+        steps += [Step(**dict(zip(names, row, strict=True))) for row in rows]
+    if not has_ranks:
+        return steps
+    start = attrgetter("start_s")
+    return [_of_all_ranks([*together]) for _, together in groupby(sorted(steps, key=start), start)]
+
+
+def _of_all_ranks(steps: list[Step]) -> Step:
+    """Their tokens add up, and in all else the busiest rank sets the pace."""
+    counts: dict[str, Any] = {name: sum(map(attrgetter(name), steps)) for name in ("prefill_tokens", "decode_tokens")}
+    counts |= {name: max(map(attrgetter(name), steps)) for name in _OF_THE_BUSIEST_RANK}
+    return Step(start_s=steps[0].start_s, duration_s=steps[0].duration_s, **counts)
 
 
 def _max_users(source: Source) -> int:
-    return min(int(source.options["max_seqs"]), int(source.options["token_budget"]), MAX_USERS)
+    return min(_ranks(source) * min(int(source.options[name]) for name in ("max_seqs", "token_budget")), MAX_USERS)
 
 
 def _context_limit(source: Source) -> int:
@@ -186,7 +211,7 @@ def _context_limit(source: Source) -> int:
 
 
 def _simulate(profile: Profile, source: Source, schedule: Schedule) -> BurstResult:
-    machine = profile_machine(profile.model_copy(update={"source": source}), EngineOptions(prefix_cache=False), "")
+    machine = profile_machine(_described(profile, source), EngineOptions(prefix_cache=False), "")
     return run_burst(Simulated(machine), schedule, math.inf)
 
 

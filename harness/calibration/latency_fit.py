@@ -84,16 +84,16 @@ def load_of(records: Sequence[Record], users: int) -> Load:
     )
 
 
-def fit_latencies(loads: Sequence[Load], replay: Replay, guess: Profile) -> Profile:
+def fit_latencies(loads: Sequence[Load], replay: Replay, guess: Profile, ranks: int = 1) -> Profile:
     """Whether the server plans a step ahead cannot be asked, so both are tried."""
-    decodes = [step for load in loads for step in plain_decodes(load)]
+    decodes = [step for load in loads for step in plain_decodes(load, ranks)]
     (plain, plain_error), (overlapped, overlapped_error) = (
         _fit(loads, decodes, replay, guess.model_copy(update={"overlap": overlap})) for overlap in (False, True)
     )
     return overlapped if overlapped_error < _OVERLAP_EVIDENCE * plain_error else plain
 
 
-def plain_decodes(load: Load) -> list[Step]:
+def plain_decodes(load: Load, ranks: int = 1) -> list[Step]:
     """While no request waits for its first token, the gap between two tokens is one decode step of a known batch."""
     starts, ends = (np.concatenate([times[part] for times in load.event_s]) for part in (slice(-1), slice(1, None)))
     tokens = np.concatenate([counts[1:] for counts in load.event_tokens])
@@ -107,9 +107,13 @@ def plain_decodes(load: Load) -> list[Step]:
         - _total_until(load.last_s, load.prompts + [counts.sum() for counts in load.event_tokens], middles)
     )
     durations = (ends - starts)[chosen] / tokens[chosen]
+    busiest = -(-batches // ranks)  # the sequences of the data-parallel rank that sets the pace
+    contexts = np.maximum(contexts * (busiest / batches), 1).astype(int)
     return [
-        Step(duration_s=duration, sequences=batch, decode_tokens=batch, samples=batch, context_tokens=max(context, 1))
-        for duration, batch, context in zip(durations, batches.tolist(), contexts.astype(int).tolist(), strict=True)
+        Step(duration_s=duration, sequences=own, decode_tokens=batch, samples=own, context_tokens=context)
+        for duration, batch, own, context in zip(
+            durations, *(n.tolist() for n in (batches, busiest, contexts)), strict=True
+        )
     ]
 
 
@@ -139,11 +143,11 @@ def _decode_equations(decodes: list[Step], basis: StepBasis) -> list[_Equation]:
     """One for each batch size and context length, to within a factor of two."""
     groups = defaultdict(list)
     for step in decodes:
-        groups[step.sequences.bit_length(), (step.context_tokens // step.sequences).bit_length()].append(step)
+        groups[step.decode_tokens.bit_length(), (step.context_tokens // step.sequences).bit_length()].append(step)
     equations = []
     for steps in groups.values():
         mean_ms = 1e3 * float(np.mean([step.duration_s for step in steps]))
-        observed_s = sum(step.duration_s / step.sequences for step in steps)
+        observed_s = sum(step.duration_s / step.decode_tokens for step in steps)
         equations.append(_Equation(np.append(basis.design_matrix(steps).mean(axis=0), 0), mean_ms, observed_s))
     return [equation for equation in equations if equation.measured_ms > 0]
 

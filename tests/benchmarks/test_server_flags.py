@@ -13,12 +13,17 @@ class CacheConfig:
     cache_dtype: CacheDType = "auto"
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enable_prefix_caching: bool = True
+    transfer: TransferConfig | None = None
+class TransferConfig:
+    kv_connector: str | None = None
+    kv_role: Literal["kv_producer", "kv_consumer"] | None = None
 """,
     "vllm/engine/arg_utils.py": """
 def add_cli_args(group):
     cache_kwargs = get_kwargs(CacheConfig)
     group.add_argument("--kv-cache-dtype", **cache_kwargs["cache_dtype"])
     group.add_argument("--gpu-memory-utilization", **cache_kwargs["gpu_memory_utilization"])
+    group.add_argument("--kv-transfer-config", **cache_kwargs["transfer"])
     group.add_argument("--enable-prefix-caching", **{**cache_kwargs["enable_prefix_caching"], "default": None})
 """,
     "vllm/envs.py": "VLLM_ALLOW_LONG_MAX_MODEL_LEN: bool = False",
@@ -32,6 +37,7 @@ class Model:
     tp_size: A[int, Arg(help="GPUs.")] = 1
 """
 }
+SENDER = '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_producer"}'
 FILES = {"vllm": VLLM, "sglang": SGLANG}
 
 
@@ -47,6 +53,8 @@ def wheel(folder, server, old="", new=""):
     ("server", "flag", "old", "new", "problem"),
     [
         ("vllm", "--kv-cache-dtype fp8", '"--kv-cache-dtype"', '"--cache-dtype"', "there is no such flag"),
+        ("vllm", SENDER, "kv_connector", "connector", "it has no kv_connector"),
+        ("vllm", SENDER, '"kv_producer"', '"kv_both"', "it takes kv_both, kv_consumer"),
         ("vllm", "--kv-cache-dtype fp8", '"fp8"', '"fp8_e4m3"', "it takes auto, bfloat16, fp8_e4m3"),
         ("vllm", "--gpu-memory-utilization 1.0", "le=1", "lt=1", "it has the bound lt=1"),
         ("vllm", "--gpu-memory-utilization 0.98", "float", "int", "it takes a whole number"),

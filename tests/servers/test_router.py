@@ -2,6 +2,9 @@
 
 import pytest
 
+from cbench.engine.core.config import EngineOptions
+from cbench.engine.sim.machine import find_machine
+from cbench.harness.options.fleet_commands import fleet_commands
 from tests.servers.install import ROUTER
 from tests.servers.support import get, metric
 from tests.support.commands import CBENCH, TINY
@@ -49,3 +52,17 @@ def test_a_refusal_keeps_its_outcome_and_the_replicas_message(cbench):
     done = cbench.run("--url", URL, *EACH_REPLICA, **cbench.trace((0, 10, 5), (0, 2000, 5), (0, 10, 5)))
     assert done.requests["outcome"].tolist() == ["ok", "rejected", "ok"] and "KV cache" in done.requests["error"][1]
     assert total("cbench_requests_total", reason="cache_too_small") - before == 1
+
+
+def test_a_plans_router_line_sends_each_request_to_the_least_loaded_replica(cbench, start):
+    options = EngineOptions(replicas=2, router="least-loaded")
+    *_, router = fleet_commands("cbench", find_machine(str(cbench.profile()), options)).processes
+    flags = router.command.partition(" --worker-urls")[0].split()[1:]
+    flags += ["--worker-urls", *REPLICAS, "--prometheus-port", 8204, "--worker-startup-check-interval", 1]
+    start("planned", ROUTER / "bin/vllm-router", *flags, ready=lambda: get("http://127.0.0.1:8000/health"))
+    before = [metric(replica, "cbench_requests_total") for replica in REPLICAS]
+    rows = [(0, 10, 1000), *((0.02 + 0.03 * number, 10, 1) for number in range(6))]
+    done = cbench.run("--url", "http://127.0.0.1:8000", *EACH_REPLICA, **cbench.trace(*rows))
+    beside = (done.requests["scheduled_s"][1:] < done.requests["ended_s"][0]).sum()
+    served = [metric(replica, "cbench_requests_total") - n for replica, n in zip(REPLICAS, before, strict=True)]
+    assert beside == 6 and max(served) >= 6

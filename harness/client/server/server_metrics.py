@@ -145,6 +145,8 @@ def parse_metrics(text: str, model: str | None = None) -> dict[str, float]:
         metrics["prefix_queries"] = metrics.pop("prefix_misses") + metrics.get("prefix_hits", 0)
     if "prefix_queries" in metrics:  # a labelled counter is absent until it first rises
         metrics.setdefault("prefix_hits", 0)
+    if "generated_tokens" in metrics:
+        metrics = {"verifications": 0, "first_tokens": metrics.get("requests", 0)} | metrics
     return metrics
 
 

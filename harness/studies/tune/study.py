@@ -125,7 +125,9 @@ def _tuned(
 
 
 def _missing_flags(machine: Machine) -> list[RunWarning]:
-    notes = []
+    notes = ["The flags for vLLM and SGLang are the decode pool's; cbench plan prints both pools'."] * bool(
+        machine.prefill
+    )
     for server in ("vllm", "sglang"):
         settings, server_notes = server_settings(server, machine)
         notes += server_notes

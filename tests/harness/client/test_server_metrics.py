@@ -158,3 +158,24 @@ def test_an_endless_page_is_cut_off():
         threading.Thread(target=serve, daemon=True).start()
         with pytest.raises(BodyTooLarge):
             fetch(parse_address(f"127.0.0.1:{listener.getsockname()[1]}"), "/metrics", timeout_s=30)
+
+
+@pytest.mark.parametrize(
+    "each_request",
+    [
+        {"vllm:spec_decode_num_drafts_total": 4, "vllm:spec_decode_num_accepted_tokens_total": 6},
+        {"sglang:spec_verify_calls_total": 4, "sglang:generation_tokens_total": 11, "sglang:num_requests_total": 1},
+    ],
+)
+def test_the_accepted_length_is_that_of_the_run_alone(cbench, mock, each_request):
+    server = mock(
+        routes={"/metrics": lambda: "".join(f"{k} {900 + n * server.ended}\n" for k, n in each_request.items())}
+    )
+    done = cbench.run("--url", server.url)
+    assert done.summary["engine"]["accepted_length"] == 2.5 and "Accepted length" in done.out
+
+
+@pytest.mark.parametrize(("gauge", "length"), [(2.25, 2.25), (0, None)])
+def test_an_older_sglang_gives_the_accepted_length_as_a_gauge(cbench, mock, gauge, length):
+    page = f"sglang:spec_accept_length {gauge}\nsglang:num_running_reqs 2\nsglang:generation_tokens_total 50\n"
+    assert cbench.run("--url", mock(routes={"/metrics": page}).url).summary["engine"]["accepted_length"] == length

@@ -58,3 +58,15 @@ def test_calibration_writes_a_profile_of_its_model(cbench):
     assert (source["kind"], source["model"]) == ("calibrated", "tiny") and source["held_out_error"]["steps"] > 10
     assert cbench.run("--simulate", "p.json").summary["contract"]["token_budget"] == 512
     assert "describes tiny" in cbench.run("--simulate", "p.json", "--model", "qwen3-0.6b", code=2).err
+
+
+def test_a_server_with_data_parallel_ranks_gets_a_profile_for_each_rank():
+    source = Source(options={"token_budget": 256, "max_seqs": 4, "dp": 4}, max_context=1024)
+    terms = {"tokens_ms": [(256, 10)], "replica_tokens_ms": [(256, 40)], "context_token_ms": 0.004, "request_ms": 6}
+    truth = Profile(step_ms=20, **terms, source=source)
+    fitted = calibrate_endpoint(simulated(truth), source, 40, lambda _: None)
+    other = burst([700, 40, 300] * 20, [20, 90, 50] * 20, users=12)
+    real, predicted = (load_of(run_burst(simulated(profile), other, 1e9).records, 12) for profile in (truth, fitted))
+    assert fitted.source.options == source.options
+    assert predicted.tpot_ms.mean() == pytest.approx(real.tpot_ms.mean(), rel=0.1)
+    assert predicted.ttft_ms.mean() == pytest.approx(real.ttft_ms.mean(), rel=0.1)

@@ -53,8 +53,8 @@ class Problem:
 def test_a_plan_follows_its_load_limits_and_choices_and_holds_in_a_long_run(seed, tmp_path):
     problem = Problem(seed, tmp_path)
     fleet, size = problem.plan()
-    assert fleet.replicas >= math.ceil(problem.rate / problem.capacities[problem.first])
-    assert problem.plan(load=problem.rng.uniform(1.005, 1.1))[0].replicas >= fleet.replicas
+    assert fleet.size.replicas >= math.ceil(problem.rate / problem.capacities[problem.first])
+    assert problem.plan(load=problem.rng.uniform(1.005, 1.1))[0].size >= fleet.size
     assert problem.plan(looser=problem.rng.uniform(1.05, 2))[0].cost <= fleet.cost
     assert problem.plan(has_choice=True)[0].cost <= fleet.cost
     long = problem.workload(requests=10 * size, seed=seed + 777)
