@@ -9,7 +9,7 @@ const PHASE_STYLES = {
   queued: [COLOURS[1], "/"],
   "queued or prefill": [COLOURS[1], "/"],
   prefill: [COLOURS[2], "|"],
-  "queued for decode": [COLOURS[1], "-"],
+  "queued for decode": [COLOURS[4], "-"],
   "KV transfer": [COLOURS[5], "+"],
   decode: [COLOURS[0], ""],
   preempted: [RED, "x"],

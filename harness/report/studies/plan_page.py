@@ -23,7 +23,7 @@ from cbench.harness.results.studies import (
 )
 
 _MAX_LIMIT_CHARTS = 6
-_MAX_PROCESSES = 24  # on the first screen
+_MAX_TYPES, _MAX_PROCESSES = 10, 24  # on the first screen
 _STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
 
 
@@ -31,7 +31,7 @@ def plan_page(study: PlanResult) -> Page:
     tested = [candidate for candidate in study.candidates if candidate.replicas and candidate.met is not None]
     charts = list(_charts(study, tested))
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
-    has_more = len(study.candidates) > len({candidate.type_name for candidate in study.candidates})
+    has_more = len(study.candidates) > len(_type_table(study).rows)
     tables = [_candidate_table(study, "Every candidate", study.candidates, note)] if has_more else []
     sections = [
         Section("Cost against each limit", charts[1:]),
@@ -71,7 +71,9 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
     checked = f"on all of {best.fresh_seeds} fresh seeds" if best.fresh_seeds else "on the whole trace"
     doubt = next((warning.message for warning in study.warnings if warning.code == "may_not_start"), None)
     band = describe_band(study.prediction_error, study.config.target) if study.config else None
-    tiles = [(capitalize(f"{study.device}s"), Cell(number(best.gpus), detail=_fleet(best)))]
+    decoding = (best.replicas or 0) * best.tp * best.dp
+    split = f"{(best.gpus or 0) - decoding} for prefill, {decoding} for decode" if best.prefill else _fleet(best)
+    tiles = [(capitalize(f"{study.device}s"), Cell(number(best.gpus), detail=split))]
     if best.cost_per_hour:
         tiles.append(("Cost an hour", Cell(dollars(best.cost_per_hour), detail="at your prices")))
         tiles.append(
@@ -271,7 +273,9 @@ def _type_table(study: PlanResult) -> Table:
         shown.setdefault(candidate.type_name, candidate)
     note = "Settings were searched only where they could beat the plan, so a loser might do with fewer replicas."
     rows = [candidate for candidate in study.candidates if shown[candidate.type_name] is candidate]
-    return _candidate_table(study, "The best of each type", rows, note if study.best else "")
+    left_out = len(rows) - _MAX_TYPES
+    rest = f"The report has {pluralize(left_out, 'more type')} under Every candidate." if left_out > 0 else None
+    return _candidate_table(study, "The best of each type", rows[:_MAX_TYPES], sentences(note if study.best else None, rest))
 
 
 def _candidate_table(study: PlanResult, title: str, candidates: list[PlanCandidate], note: str = "") -> Table:
