@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from benchmarks.gpu_fit.measurements import Point
 from benchmarks.gpu_fit.predictions import METRICS, HoldOut, Prediction
 from cbench.engine.sim.cost.error_bands import (
     ErrorGroup,
@@ -59,18 +60,23 @@ def _mode_and_kind(prediction: Prediction) -> tuple[str, str]:
     return mode_of(prediction.point.options), model_kind(prediction.deployment.model)
 
 
+def _points(predictions: Sequence[Prediction]) -> list[Point]:
+    """Each once, though it may have been left out in two ways."""
+    return list({(p.point.file, p.point.id): p.point for p in predictions}.values())
+
+
 def _best_evidence(predictions: Sequence[Prediction]) -> list[Prediction]:
     """Empty if even both grades are too few."""
     for grades in ("A", "AB"):
         members = [p for p in predictions if p.point.grade in grades]
-        points = {p.point for p in members}
+        points = _points(members)
         if len({point.group for point in points}) >= _MIN_GROUPS and len(points) >= _MIN_POINTS:
             return members
     return []
 
 
 def _group(members: Sequence[Prediction], runtime: str | None, general: Sequence[Prediction]) -> ErrorGroup:
-    points, (mode, kind) = {p.point for p in members}, _mode_and_kind(members[0])
+    points, (mode, kind) = _points(members), _mode_and_kind(members[0])
     return ErrorGroup(
         mode=mode,
         kind=kind,

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,12 @@ class Point:
     def machine(self, constants: Constants) -> Machine:
         own = Constants(constants.kernels, {self.options.runtime: constants.runtimes[self.engine]})
         return find_machine(self.gpu, self.options, own, self.version)
+
+    def shortened(self) -> tuple["Point", Ints]:
+        """Each user sends a first request, a last one, and one between. With how many each stands for, in order."""
+        users = self.concurrency
+        counts = np.repeat([1, len(self.prompts) // users - 2, 1], users)
+        return replace(self, prompts=self.prompts[: 3 * users], outputs=self.outputs[: 3 * users]), counts
 
     @property
     def group(self) -> tuple[str, str, str, bool]:

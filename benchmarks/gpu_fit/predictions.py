@@ -11,8 +11,10 @@ from cbench.engine.sim.cost.constants import Constants
 from cbench.engine.sim.cost.error_bands import AGGREGATED, mode_of
 from cbench.engine.sim.model.deployment import Deployment
 from cbench.harness.analysis.engine_stats import engine_stats
+from cbench.harness.arrays import known
 
 METRICS = ("tpot", "ttft")
+_MAX_TOKENS = 50e6  # of output. A run keeps the time of each, so a longer one is shortened to fit in memory
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,13 @@ class Prediction:
 
 def predict(point: Point, constants: Constants) -> Prediction | None:
     """None if the simulator refuses some of its requests."""
-    machine = point.machine(constants)
-    if not (metrics := run_point(point, machine)):
+    machine, is_long = point.machine(constants), point.outputs.sum() > _MAX_TOKENS
+    simulated, counts = point.shortened() if is_long else (point, np.ones(len(point.prompts), int))
+    if not (metrics := run_point(simulated, machine)):
         return None
     assert machine.server
     average = np.median if point.is_median else np.mean
-    tpot_ms, ttft_ms = (1e3 * float(average(metrics.latencies(name, metrics.all_rows))) for name in METRICS)
+    each = np.argsort(metrics["scheduled_s"], kind="stable").repeat(counts)
+    tpot_ms, ttft_ms = (1e3 * float(average(known(metrics[f"{name}_s"][each]))) for name in METRICS)
     peak_running = int(engine_stats(metrics).peak_running or 0)
     return Prediction(point, machine.server.deployment, machine.gpus, tpot_ms, ttft_ms, peak_running)

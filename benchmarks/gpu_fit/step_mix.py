@@ -63,19 +63,16 @@ def run_point(point: Point, machine: Machine) -> RequestMetrics | None:
 
 def record_mix(point: Point, constants: Constants) -> StepMix | None:
     """An open loop's batch follows from its rate and TPOT, so its profile is first scaled to the measured TPOT."""
-    machine, users = point.machine(constants), point.concurrency
+    machine, each_once = point.machine(constants), np.ones(len(point.prompts), int)
     if point.arrivals is not None and point.arrivals[-1]:
         paced = replace(machine, profile=Profile(step_ms=point.tpot_ms))
         if not (metrics := run_point(point, paced)):
             return None
-        [mix], deployment = _mix(metrics, machine, np.ones(len(point.prompts))).pools, _deployment(machine)
+        [mix], deployment = _mix(metrics, machine, each_once).pools, _deployment(machine)
         terms = estimate_terms(deployment, constants.kernels, constants.runtimes[point.engine])
         tpot_ms = float(step_times_ms(terms, mix.steps, overlaps=True) @ mix.weights[:, 0])
         machine = replace(machine, profile=machine.profile.slowed(point.tpot_ms / tpot_ms))
-    counts = np.ones(len(point.prompts))
-    if users > _MANY_USERS:  # each then sends a first request, a last one, and one that stands for all between
-        counts = np.repeat([1, len(counts) / users - 2, 1], users)
-        point = replace(point, prompts=point.prompts[: 3 * users], outputs=point.outputs[: 3 * users])
+    point, counts = point.shortened() if point.concurrency > _MANY_USERS else (point, each_once)
     metrics = run_point(point, machine)
     return _mix(metrics, machine, counts) if metrics else None
 
@@ -85,7 +82,7 @@ def _deployment(machine: Machine) -> Deployment:
     return machine.server.deployment
 
 
-def _mix(metrics: RequestMetrics, machine: Machine, counts: Floats) -> StepMix:
+def _mix(metrics: RequestMetrics, machine: Machine, counts: Ints) -> StepMix:
     """`counts` are how many requests each stands for, in the order in which they were sent."""
     logs, profile, once = pool_logs(metrics), machine.profile, np.empty(len(counts))
     once[np.argsort(metrics["scheduled_s"], kind="stable")] = counts / counts.sum()

@@ -75,7 +75,10 @@ def _server_warnings(machine: Machine, whose: str) -> list[RunWarning]:
     return [
         *(RunWarning("would_not_start", f"{whose} would not start. {why}") for why in machine.refusals),
         *(RunWarning("doubtful_start", f"{whose} might not start. {why}") for why in machine.doubts),
-        *(RunWarning("limit_changed", f"In the {machine.pool} pool: {note}" if machine.pool else note) for note in notes),
+        *(
+            RunWarning("limit_changed", f"In the {machine.pool} pool: {note}" if machine.pool else note)
+            for note in notes
+        ),
     ]
 
 

@@ -275,7 +275,9 @@ def _type_table(study: PlanResult) -> Table:
     rows = [candidate for candidate in study.candidates if shown[candidate.type_name] is candidate]
     left_out = len(rows) - _MAX_TYPES
     rest = f"The report has {pluralize(left_out, 'more type')} under Every candidate." if left_out > 0 else None
-    return _candidate_table(study, "The best of each type", rows[:_MAX_TYPES], sentences(note if study.best else None, rest))
+    return _candidate_table(
+        study, "The best of each type", rows[:_MAX_TYPES], sentences(note if study.best else None, rest)
+    )
 
 
 def _candidate_table(study: PlanResult, title: str, candidates: list[PlanCandidate], note: str = "") -> Table:

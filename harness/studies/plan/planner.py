@@ -50,7 +50,8 @@ class Planner:
         types, self.warnings = serving_all(types, workload, schedule)
         self.types = [kind for kind in types if not kind.pool]
         estimates: list[Estimate] = [AggregatedEstimate(kind, self._demand) for kind in self.types if kind.can_start]
-        paired = pool_estimates([kind for kind in types if kind.pool], self._demand)
+        self._of_pools = [kind for kind in types if kind.pool]
+        paired = pool_estimates(self._of_pools, self._demand)
         estimates += [estimate for estimate in paired if estimate.kind.can_start]
         self.types += [estimate.kind for estimate in paired]
         self.types = self.types or [kind for kind in types if not kind.can_start] or types  # to say why none will do
@@ -73,7 +74,12 @@ class Planner:
         plain = (kind for kind in self.types if not (kind.pool or kind.prefill or kind.refusal))
         tight = (replace(kind, takes_doubts=True) for kind in plain if not kind.fits(kind.start) and _has_doubts(kind))
         self._doubtful = [self._branch(AggregatedEstimate(kind, self._demand)) for kind in tight]
-        search = PlanSearch(self.simulator, self._doubtful, self._log, ceiling=sure.fleet.cost if sure else math.inf)
+        if not any(branch.kind.prefill for branch in self.branches):
+            paired = pool_estimates([replace(kind, takes_doubts=True) for kind in self._of_pools], self._demand)
+            self._doubtful += [self._branch(estimate) for estimate in paired if estimate.kind.can_start]
+        ceiling = sure.fleet.cost if sure else math.inf
+        search = PlanSearch(self.simulator, self._doubtful, self._log, ceiling=ceiling, allowed=self._allowed)
+        self._doubtful = search.branches  # it adds to them
         if not (found := (yield from search.run())):
             return
         fleet = found.fleet

@@ -124,13 +124,8 @@ def prefill_need(kind: ReplicaType, demand: Demand, rate: float) -> PoolNeed | N
 def _prefilling(kind: ReplicaType, settings: Settings, demand: Demand, rate: float) -> PoolNeed:
     """The prompts that arrive during a step share the next. Those beyond its room queue, as in Sakasegawa's formula."""
     machine = _machine(kind, settings)
-    times, limits, profile, held = (
-        StepTimes(machine, demand),
-        machine.limits,
-        machine.profile,
-        demand.held_tokens(machine),
-    )
-    prompt, ranks = times.prompts.tokens, times.ranks
+    times, limits, profile = StepTimes(machine, demand), machine.limits, machine.profile
+    prompt, ranks, held = times.prompts.tokens, times.ranks, demand.held_tokens(machine)
     chunks = max(prompt / limits.token_budget, 1)
     most = ranks * max(min(limits.token_budget / prompt, limits.max_seqs, limits.kv_tokens / (2 * held)), 1)
 
