@@ -18,7 +18,7 @@ from cbench.engine.sim.cost.error_bands import (
 )
 
 _MIN_GROUPS, _MIN_POINTS = 3, 40
-_COVERAGE, _MAX_COVERAGE = 0.8, 0.9
+_COVERAGE, _MAX_COVERAGE = 0.8, 0.85
 
 
 def group_errors(predictions: Sequence[Prediction]) -> HeldOutErrors:
