@@ -116,6 +116,9 @@ def _lead(best: PlannedFleet) -> str | None:
     kind = "without a prefill pool" if best.prefill else "with a prefill pool"
     if other.fleet is None:
         return f"Of the fleets {kind}, {other.reason}."
+    if other.extra_cost and other.extra_cost < 0:
+        saving = f"A prefill pool would save {percent(round(-other.extra_cost, 2))}, too little to count on"
+        return f"{saving}: {other.fleet.name}."
     more = f"{percent(round(other.extra_cost, 2))} more" if other.extra_cost else "the same"
     return f"The cheapest fleet {kind} costs {more}: {other.fleet.name}."
 

@@ -65,7 +65,7 @@ class Branch:
         return Fleet(self.kind, self.sizes[count], self.settings or self.estimate.settings(self.sizes[count]))
 
     def cost(self, count: int, spares: int = 0) -> float:
-        return self.kind.cost(self.sizes[count].with_spares(spares))
+        return self.kind.ranked_cost(self.sizes[count].with_spares(spares))
 
 
 def branch_of(estimate: Estimate, sizes: Iterable[Size], max_gpus: float) -> Branch:

@@ -47,7 +47,7 @@ def _of_branch(branch: Branch, winner: Tested | None, *, is_stopped: bool) -> It
             reason = f"{tested.conditions}, {reason}" if tested.conditions.replication else reason
         elif is_stopped and count in branch.counts:
             outcome, reason = "unconfirmed", "it passed a run, and the search was stopped before it was confirmed"
-        elif winner and tested.fleet.cost >= winner.fleet.cost:
+        elif winner and tested.fleet.ranked_cost >= winner.fleet.ranked_cost:
             outcome, reason = "costlier", _excess(kind, tested.fleet.size, winner)
         elif count in branch.counts and (doubt := tested.fleet.doubt):
             outcome, reason = "may_not_start", doubt
@@ -70,6 +70,8 @@ def _pruned(branch: Branch, winner: Tested | None) -> PlanCandidate:
 
 def _excess(kind: ReplicaType, size: Size, winner: Tested) -> str:
     extra = kind.cost(size) - winner.fleet.cost
+    if extra <= 0 and kind.min_saving > winner.fleet.kind.min_saving:
+        return f"it saves under {percent(kind.min_saving)}, too little for a prefill pool"
     if not extra:
         return f"the same {'cost' if kind.price else 'size'}, but nearer its limits"
     if kind.price:

@@ -41,6 +41,10 @@ class Fleet:
         return self.kind.cost(self.size)
 
     @property
+    def ranked_cost(self) -> float:
+        return self.kind.ranked_cost(self.size)
+
+    @property
     def price(self) -> str:
         return f"{dollars(self.cost)} an hour" if self.kind.price else pluralize(round(self.cost), self.kind.device)
 

@@ -134,8 +134,10 @@ class Margins:
         same = yield from self._search("Slow end", [own])
         rivals = [self._slowed(rival, self._error(rival, peak_running) or error) for rival in self._rivals]
         for rival in rivals:  # where the plan's type will not do, a far dearer one is worth knowing of
-            rival.counts = [n for n in rival.counts if rival.cost(n) <= max(most, rival.kind.cost(rival.kind.smallest))]
-        cheaper = yield from self._search("Slow end", rivals, same.cost if same else math.inf)
+            rival.counts = [
+                n for n in rival.counts if rival.cost(n) <= max(most, rival.kind.ranked_cost(rival.kind.smallest))
+            ]
+        cheaper = yield from self._search("Slow end", rivals, same.ranked_cost if same else math.inf)
         return SlowEnd(
             own.kind.tpot_factor,
             own.kind.ttft_factor,
@@ -166,7 +168,7 @@ class Margins:
         spared = {name: counts[name] + 1 for name, reason in zip(losses, reasons, strict=True) if reason}
         same = fleet.resized(fleet.size._replace(**spared))
         rivals = [self._no_cheaper(rival.estimate) for rival in self._rivals]
-        cheaper = yield from self._search("One replica lost", rivals, same.cost, spares=1)
+        cheaper = yield from self._search("One replica lost", rivals, same.ranked_cost, spares=1)
         return ReplicaLost(
             met=not spared,
             reason=next(filter(None, reasons), None),
@@ -204,7 +206,8 @@ class Margins:
 
     def _no_cheaper(self, estimate: Estimate) -> Branch:
         """The search for the plan has ruled out every fleet that costs less."""
-        sizes = (size for size in estimate.sizes(ANY_COUNT, ANY_COUNT) if estimate.kind.cost(size) >= self._fleet.cost)
+        least = self._fleet.ranked_cost
+        sizes = (size for size in estimate.sizes(ANY_COUNT, ANY_COUNT) if estimate.kind.ranked_cost(size) >= least)
         return branch_of(estimate, sizes, math.inf)
 
     def _search(

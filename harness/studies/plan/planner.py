@@ -77,7 +77,7 @@ class Planner:
         if not any(branch.kind.prefill for branch in self.branches):
             paired = pool_estimates([replace(kind, takes_doubts=True) for kind in self._of_pools], self._demand)
             self._doubtful += [self._branch(estimate) for estimate in paired if estimate.kind.can_start]
-        ceiling = sure.fleet.cost if sure else math.inf
+        ceiling = sure.fleet.ranked_cost if sure else math.inf
         search = PlanSearch(self.simulator, self._doubtful, self._log, ceiling=ceiling, allowed=self._allowed)
         self._doubtful = search.branches  # it adds to them
         if not (found := (yield from search.run())):

@@ -145,7 +145,8 @@ def _prefilling(kind: ReplicaType, settings: Settings, demand: Demand, rate: flo
     def ttfts_s(limit: Limit) -> Floats:
         size, tail = limit.prompt_tokens / prompt, max(1 - limit.fraction, 1e-4)
         own_s = steps_s + (size - 1) * batches_s[0] + size * link_s + outside_s
-        step_wait_s = (most >= 2) * steps_s / chunks * np.maximum(1 - tail / busy, 0)
+        none_idle = busy ** (np.sqrt(2 * pooled + 2) - 1)
+        step_wait_s = (most >= 2) * steps_s / chunks * np.maximum(1 - tail / none_idle, 0)
         queued = _UTILIZATIONS ** (np.sqrt(2 * pooled * most + 2) - 1)
         backlog_s = times.prompts.variability / (pooled * capacity * (1 - _UTILIZATIONS))
         return own_s + step_wait_s + backlog_s * np.log(np.maximum(queued / tail, 1))

@@ -73,6 +73,7 @@ class ReplicaType:
     family: str = ""  # types that can share a fleet: of one GPU, or of --prefill-gpu, with the same formats
     pool: Pool = ""
     prefill: "ReplicaType | None" = None  # the other fields are then the decode pool's
+    min_saving: float = 0.0  # by which it must undercut another type to be preferred
     start: Settings = field(default_factory=dict)  # where the search for settings starts
     choices: dict[str, list[Setting]] = field(default_factory=dict)
     longest_request: int = 0  # the tokens that it must take
@@ -172,6 +173,9 @@ class ReplicaType:
         """Dollars an hour, or GPUs where there are no prices."""
         prefill_cost = self.prefill.cost(Size(size.prefill_replicas)) if self.prefill else 0
         return round(size.replicas * self.layout.replica_gpus * (self.price or 1) + prefill_cost, 9)
+
+    def ranked_cost(self, size: Size) -> float:
+        return round(self.cost(size) / (1 - self.min_saving), 9)
 
     def _fit(self, settings: Settings) -> Fit:
         """A profile's server is already running, so it keeps its context."""

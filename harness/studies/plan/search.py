@@ -51,12 +51,12 @@ class PlanSearch:
 
     def first_estimate(self) -> Fleet | None:
         expected = [branch.guess for branch in self.branches if branch.is_expected]
-        return min(expected, key=lambda fleet: fleet.cost, default=None)
+        return min(expected, key=lambda fleet: fleet.ranked_cost, default=None)
 
     def sketch(self) -> Search[Tested | None]:
         """Only the first stage of `run`, for a fleet that is compared and not offered."""
-        expected = sorted((b for b in self.branches if b.is_expected), key=lambda branch: branch.guess.cost)
-        hopeful = [b for b in expected[:_FIRST_TYPES] if b.guess.cost <= HOPE * expected[0].guess.cost]
+        expected = sorted((b for b in self.branches if b.is_expected), key=lambda branch: branch.guess.ranked_cost)
+        hopeful = [b for b in expected[:_FIRST_TYPES] if b.guess.ranked_cost <= HOPE * expected[0].guess.ranked_cost]
         yield from together([self._explore(branch) for branch in hopeful])
         return self.leader()
 
@@ -71,7 +71,7 @@ class PlanSearch:
                 self._add_trims(leader)
             unsearched = [branch for branch in self.branches if branch.counts and not branch.is_begun]
             if unsearched and max_cost == math.inf:
-                unsearched.sort(key=lambda branch: (not branch.estimate.expected, branch.guess.cost))
+                unsearched.sort(key=lambda branch: (not branch.estimate.expected, branch.guess.ranked_cost))
                 yield from together([self._explore(branch) for branch in unsearched[:_FIRST_TYPES]])
             elif self._is_margin and leader and leader.conditions.is_short:
                 yield from self._try_whole(leader)
@@ -83,7 +83,7 @@ class PlanSearch:
                 return winner
 
     def _cost(self, fleet: Fleet) -> float:
-        return fleet.kind.cost(fleet.size.with_spares(self._spares))
+        return fleet.kind.ranked_cost(fleet.size.with_spares(self._spares))
 
     def _add_trims(self, leader: Tested) -> None:
         """Arithmetic matched the two pools. Each is now searched alone, down to what the leader's run kept full."""
@@ -112,7 +112,7 @@ class PlanSearch:
     def _challenger(self, branch: Branch, max_cost: float) -> int | None:
         """The largest fleet that costs less than the leader, unless its settings have been searched."""
         is_unseen = branch.counts and not branch.is_begun and branch.estimate.expected
-        if is_unseen and not self._is_margin and branch.guess.cost == max_cost < self._ceiling:
+        if is_unseen and not self._is_margin and branch.guess.ranked_cost == max_cost < self._ceiling:
             return branch.guess.size.total  # it may be further within its limits
         cheaper = [count for count in branch.counts if branch.cost(count, self._spares) < max_cost]
         if not cheaper or branch.is_too_slow or branch.is_exhausted or cheaper[-1] in branch.tuned:

@@ -24,6 +24,8 @@ from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.values import Assignment, as_text, is_list, split_list
 from cbench.harness.workload.spec.workload import Workload
 
+# An unasked prefill pool must save so much. The simulator cannot tell the two kinds of fleet apart more finely.
+POOL_SAVING = 0.05
 MAX_REPLICAS = 1024
 ANY_COUNT = range(1, MAX_REPLICAS + 1)
 _MIN_WIDE_BUDGET = 256  # a step that exchanges tokens among GPUs has too high a fixed cost for less
@@ -114,7 +116,9 @@ def replica_types(
         for pool, name, dollars in pools:
             options, listed = prefill if pool == "prefill" else own
             for kind in _types_of(name, dollars, options, listed, workload):
-                kind = replace(kind, pool=pool, family=f"{gpu} {kind.family}")
+                kind = replace(
+                    kind, pool=pool, family=f"{gpu} {kind.family}", min_saving=POOL_SAVING * bool(pool and not is_asked)
+                )
                 types.append(_with_choices(kind, _without(listed, *PRICED_OPTIONS), shares_prefixes=shares_prefixes))
     return types
 
