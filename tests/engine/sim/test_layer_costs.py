@@ -67,8 +67,6 @@ def test_weight_only_fp4_saves_memory_traffic_but_no_arithmetic(tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("qwen3_5_text", "linear attention"),
-        ("kimi_linear", "linear attention"),
         ("nemotron_h", "Mamba layers"),
         ("minimax_m3", "sparse attention"),
         ("deepseek_v4", "compressed attention"),
@@ -79,6 +77,13 @@ def test_weight_only_fp4_saves_memory_traffic_but_no_arithmetic(tmp_path):
 def test_the_error_band_names_each_kind_that_was_not_measured(tmp_path, name, kind):
     (tmp_path / "config.json").write_text(json.dumps(family(name)))
     assert kind in machine(tmp_path, tp=1).profile.source.error_band.extrapolated
+
+
+def test_the_error_band_does_not_name_a_kind_that_was_measured(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(family("qwen3_5_text")))
+    found = machine(tmp_path, tp=1)
+    assert "linear attention" in found.server.deployment.model.features
+    assert "linear attention" not in found.profile.source.error_band.extrapolated
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -77,7 +77,8 @@ def test_sglang_reserves_at_least_10_gib_only_on_a_large_gpu():
 def test_the_default_budget_and_the_graphs_follow_the_gpu(runtime, gpu, budget, graph_tokens):
     found = machine(gpu, runtime=runtime, model="llama-3.2-1b")
     assert (found.limits.token_budget, found.server.deployment.graph_tokens) == (budget, graph_tokens)
-    assert found.profile.graph_tokens == min(graph_tokens, 512 if runtime == "vllm" else 0)  # as far as was measured
+    measured = {"vllm": 512, "sglang": 0}.get(runtime, graph_tokens)  # what their newer versions add saves no time
+    assert found.profile.graph_tokens == min(graph_tokens, measured)
 
 
 def test_vllm_captures_no_step_beyond_twice_its_batch():
