@@ -21,7 +21,9 @@ from cbench.harness.running.measure import RunResult, RunSpec, measure
 from cbench.harness.running.progress import Progress
 from cbench.harness.targets.base import Target
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
+Queue = list[tuple[Key, Callable[[], Value]]]  # tasks under their keys, from the first to start
 
 
 class Workers:
@@ -41,17 +43,23 @@ class Workers:
         for pool in self._pools:
             pool.shutdown(kill_workers=True)
 
-    def run(self, tasks: Sequence[Callable[[], Value]]) -> Iterator[tuple[int, Value | CbenchError]]:
-        """Each task's index and its value or error, as they end. Tasks must be picklable."""
-        if self._ray:
-            return _on_ray(tasks, self._ray)
-        if min(self._count, len(tasks)) <= 1:
-            return enumerate(map(_attempt, tasks))
-        return self._on_this_machine(tasks)
+    def run(self, todo: Queue[Key, Value]) -> Iterator[tuple[Key, Value | CbenchError]]:
+        """Each task's key and its value or error, as they end. Tasks must be picklable.
 
-    def _on_this_machine(self, tasks: Sequence[Callable[[], Value]]) -> Iterator[tuple[int, Value | CbenchError]]:
-        todo, idle = list(enumerate(tasks)), list(self._pools)
-        running: dict[Future[Value | CbenchError], tuple[int, Executor]] = {}
+        A task leaves the queue as it starts, and the caller may add more between two results.
+        """
+        while todo:
+            if self._ray:
+                yield from _on_ray(todo, self._ray)
+            elif min(self._count, len(todo)) > 1:
+                yield from self._on_this_machine(todo)
+            else:
+                key, task = todo.pop(0)
+                yield key, _attempt(task)
+
+    def _on_this_machine(self, todo: Queue[Key, Value]) -> Iterator[tuple[Key, Value | CbenchError]]:
+        idle = list(self._pools)
+        running: dict[Future[Value | CbenchError], tuple[Key, Executor]] = {}
         while todo or running:
             if todo and len(running) < self._count:
                 pool = idle.pop() if idle else self._new_pool()
@@ -62,9 +70,9 @@ class Workers:
                     self._pools.remove(pool)
                 continue
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                index, pool = running.pop(future)
+                key, pool = running.pop(future)
                 idle.append(pool)
-                yield index, _outcome(future)
+                yield key, _outcome(future)
 
     def _new_pool(self) -> ProcessPoolExecutor:
         # A safe path keeps the user's own numpy.py out of the worker.
@@ -77,7 +85,7 @@ def run_tasks(
     tasks: Sequence[Callable[[], Value]], workers: int | None, ray: str | None = None
 ) -> Iterator[tuple[int, Value | CbenchError]]:
     with Workers(workers, ray) as pool:
-        yield from pool.run(tasks)
+        yield from pool.run(list(enumerate(tasks)))
 
 
 def measure_all(
@@ -122,13 +130,15 @@ def _measure_remotely(target: Target, spec: RunSpec) -> tuple[RunResult, dict[st
         return result, {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def _on_ray(tasks: Sequence[Callable[[], Value]], address: str) -> Iterator[tuple[int, Value | CbenchError]]:
+def _on_ray(todo: Queue[Key, Value], address: str) -> Iterator[tuple[Key, Value | CbenchError]]:
     from cbench.harness.client.load.ray_worker import connect_to_ray  # it imports the HTTP client
 
     ray = connect_to_ray(address)
     remote = ray.remote(scheduling_strategy="SPREAD")(_attempt)
-    pending = {remote.remote(task): index for index, task in enumerate(tasks)}
-    while pending:
+    pending: dict[object, Key] = {}
+    while todo or pending:
+        pending |= {remote.remote(task): key for key, task in todo}
+        todo.clear()
         [done], _ = ray.wait(list(pending))
         try:
             outcome = ray.get(done)

@@ -6,7 +6,7 @@ share the workers, and no answer depends on how many workers there are.
 
 import math
 import pickle
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
@@ -32,7 +32,7 @@ from cbench.harness.results.summary import Summary
 from cbench.harness.running.measure import RunSpec, StopRule, measure, simulate
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions
-from cbench.harness.running.workers import Workers
+from cbench.harness.running.workers import Queue, Workers
 from cbench.harness.targets.base import Target
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.build import build_schedule
@@ -124,7 +124,8 @@ class Evaluation:
 
 
 Value = TypeVar("Value")
-Search = Generator[list[Trial], list[Evaluation | CbenchError], Value]
+Reply = list[Evaluation | CbenchError]
+Search = Generator[list[Trial], Reply, Value]
 
 
 class Evaluator:
@@ -135,24 +136,66 @@ class Evaluator:
         self.runs = 0
 
     def run(self, search: Search[Value]) -> Value:
-        try:
-            trials = next(search)
-            while True:
-                trials = search.send(self._evaluate(trials))
-        except StopIteration as end:
-            return end.value
+        return self.run_apart([search])[0]
 
-    def _evaluate(self, trials: list[Trial]) -> list[Evaluation | CbenchError]:
-        keys = [trial.key() for trial in trials]
-        new = {key: trial for key, trial in zip(keys, trials, strict=True) if key not in self._known}
-        tasks = [partial(_run_and_assess, trial, self._progress) for trial in new.values()]
-        outcomes: dict[bytes, Evaluation | CbenchError] = {}
-        for index, outcome in self._workers.run(tasks):
-            outcomes[key := list(new)[index]] = outcome
+    def run_apart(self, searches: Sequence[Search[Value]]) -> list[Value]:
+        """For searches that share nothing that they change, so that none need wait for another's runs.
+
+        The earlier ones get the workers first.
+        """
+        values: dict[int, Value] = {}
+        waiting: dict[int, _Batch] = {}
+        places: dict[bytes, int] = {}  # of the search that first asked for each trial that has not yet ended
+        todo: Queue[bytes, Evaluation] = []
+
+        def advance(place: int, reply: Reply | None) -> None:
+            try:
+                trials = next(searches[place]) if reply is None else searches[place].send(reply)
+                while (batch := _Batch(trials, self._known)).is_complete:
+                    trials = searches[place].send(batch.reply)
+            except StopIteration as end:
+                values[place] = end.value
+                return
+            waiting[place] = batch
+            for key, trial in batch.missing.items():
+                if key not in places:
+                    places[key] = place
+                    todo.append((key, partial(_run_and_assess, trial, self._progress)))
+            todo.sort(key=lambda task: places[task[0]])
+
+        for place in range(len(searches)):
+            advance(place, None)
+        for key, outcome in self._workers.run(todo):
             self.runs += 1
+            del places[key]
             if isinstance(outcome, Evaluation) and not outcome.metrics:  # records are too large to keep
                 self._known[key] = outcome
-        return [outcomes.get(key) or self._known[key] for key in keys]
+            for place, batch in list(waiting.items()):
+                batch.add(key, outcome)
+                if batch.is_complete:
+                    advance(place, waiting.pop(place).reply)
+        return [values[place] for place in range(len(searches))]
+
+
+class _Batch:
+    """The trials that a search waits for."""
+
+    def __init__(self, trials: list[Trial], known: Mapping[bytes, Evaluation]) -> None:
+        self._keys = [trial.key() for trial in trials]
+        self._outcomes: dict[bytes, Evaluation | CbenchError] = {key: known[key] for key in self._keys if key in known}
+        self.missing = {key: trial for key, trial in zip(self._keys, trials, strict=True) if key not in known}
+
+    def add(self, key: bytes, outcome: Evaluation | CbenchError) -> None:
+        if self.missing.pop(key, None):
+            self._outcomes[key] = outcome
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.missing
+
+    @property
+    def reply(self) -> Reply:
+        return [self._outcomes[key] for key in self._keys]
 
 
 def evaluate(trial: Trial) -> Search[Evaluation]:
@@ -163,9 +206,9 @@ def evaluate(trial: Trial) -> Search[Evaluation]:
 
 
 def together(searches: Sequence[Search[Value]]) -> Search[list[Value]]:
-    """Advances the searches side by side."""
+    """Advances the searches in step, so that what one learns reaches the others at the same point in every run."""
     values: dict[int, Value] = {}
-    replies: dict[int, list[Evaluation | CbenchError] | None] = dict.fromkeys(range(len(searches)))
+    replies: dict[int, Reply | None] = dict.fromkeys(range(len(searches)))
     while replies:
         wanted = {}
         for index, reply in replies.items():

@@ -117,6 +117,12 @@ class FleetSimulator:
         self._without_slo = {traffic.name for traffic in levels.workload.all_classes() if not traffic.slo}
         self._runs: dict[ReplicaType, PairedRuns] = {}  # a slower type of replica needs longer runs
 
+    def fork(self) -> "FleetSimulator":
+        """A copy whose runs can be lengthened without changing this one's."""
+        forked = copy(self)
+        forked._runs = {kind: copy(runs) for kind, runs in self._runs.items()}
+        return forked
+
     def allow_for(self, kind: ReplicaType, ramp_up_s: float) -> None:
         """Makes this type's runs long enough for a load that takes so long to build up."""
         self._runs[kind] = PairedRuns(self.levels, self._options, self.size)

@@ -214,6 +214,9 @@ class PlanSearch:
                 misses.append(worst)
         missed = branch.tested[count] = min(misses, key=lambda tested: tested.result.rank)
         branch.counts = [larger for larger in branch.counts if larger > count]
+        for trim in self.branches:
+            if trim.kind is branch.kind and trim.settings == missed.fleet.settings:
+                trim.counts = [n for n in trim.counts if not trim.sizes[n].is_within(missed.fleet.size)]
         if branch.counts and not self._is_undercut(branch, branch.counts[0]):
             conditions = Conditions(replication=missed.conditions.replication)
             yield from self._bisect(branch, missed.fleet.resized(branch.sizes[branch.counts[0]]), conditions)

@@ -24,7 +24,7 @@ from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
 from cbench.harness.running.workers import Workers
 from cbench.harness.search.bisection import rounded
-from cbench.harness.search.evaluator import Evaluation, Evaluator, Search, Trial, evaluate, together
+from cbench.harness.search.evaluator import Evaluation, Evaluator, Search, Trial, evaluate
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.space import priorities_warning
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
@@ -88,7 +88,7 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
                 if planner.winner:
                     fleet = planner.winner.fleet
                     progress.log(f"The plan is {fleet}, {fleet.price}. Finding its margins.")
-                    evaluator.run(_describe_winner(result, planner, folder, progress.log))
+                    _describe_winner(result, planner, evaluator, folder, progress.log)
                 result.status = "complete"
             except KeyboardInterrupt:
                 saved = "The plan, without its margins," if result.best else "What the search had learned"
@@ -122,7 +122,7 @@ def load_levels(workload: Workload) -> LoadLevels:
     return LoadLevels(workload, "concurrency")
 
 
-def _describe_winner(result: PlanResult, planner: Planner, folder: Path, log: Log) -> Search[None]:
+def _describe_winner(result: PlanResult, planner: Planner, evaluator: Evaluator, folder: Path, log: Log) -> None:
     """The plan is in `result` before the longer searches for its margins begin."""
     best, whole = _add_winner(result, planner, folder)
 
@@ -131,10 +131,17 @@ def _describe_winner(result: PlanResult, planner: Planner, folder: Path, log: Lo
         share = _one_replica(planner.simulator, fleet)
         _save_run(fleet.resized(fleet.kind.smallest), share, (yield from evaluate(share)), folder, _REPLICA_RUN)
 
-    margins = Margins(planner.simulator, planner.confirmations, planner.branches, log)
-    slow_end = margins.slow_end(result.prediction_error, whole.engine.peak_running or 0)
-    searches: list[Search[Any]] = [alone(), margins.headroom(), slow_end, margins.replica_lost(), margins.other_kind()]
-    _, best.headroom, best.slow_end, best.replica_lost, best.other_kind = yield from together(searches)
+    def margins() -> Margins:
+        return Margins(planner.simulator.fork(), planner.confirmations, planner.branches, log)
+
+    searches: list[Search[Any]] = [  # the longest first
+        margins().slow_end(result.prediction_error, whole.engine.peak_running or 0),
+        margins().headroom(),
+        margins().other_kind(),
+        margins().replica_lost(),
+        alone(),
+    ]
+    best.slow_end, best.headroom, best.other_kind, best.replica_lost, _ = evaluator.run_apart(searches)
 
 
 def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[PlannedFleet, Summary]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from cbench.harness.running.workers import Workers
 from cbench.harness.search.evaluator import Evaluator, Trial, evaluate, together
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from
@@ -38,3 +39,28 @@ def test_a_run_stops_once_its_slo_is_lost_and_has_then_failed(trial):
     whole, stopped = (trial(20, "1s", 2000, steady_only=True, **how) for how in ({}, {"patience": 1}))
     whole, stopped = Evaluator().run(together([evaluate(whole), evaluate(stopped)]))
     assert not whole.passed and not stopped.passed and stopped.requests < whole.requests / 2
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_searches_that_run_apart_get_their_own_answers_and_share_their_runs(trial, workers):
+    def first_failure(rates):
+        for rate in rates:
+            if not (yield from evaluate(trial(rate))).passed:
+                return rate
+
+    with Workers(workers) as pool:
+        evaluator = Evaluator(pool)
+        searches = [first_failure([5, 9, 5, 11]), first_failure([5, 12, 13]), first_failure([])]
+        assert evaluator.run_apart(searches) == [11, 12, None] and evaluator.runs == 4
+
+
+def test_a_search_that_runs_apart_does_not_wait_for_a_later_one(trial):
+    ended = []
+
+    def search(name, rates):
+        for rate in rates:
+            yield from evaluate(trial(rate))
+        ended.append(name)
+
+    Evaluator().run_apart([search("long", [1, 2, 3]), search("short", [4])])
+    assert ended == ["long", "short"]
