@@ -90,9 +90,12 @@ class _Prober:
 
         context = _context_limit(source)
         short, longer = min(_MIN_PROMPT_TOKENS, context // 2), min(128, context // 2)
-        warm_up = burst([short, longer] * 2, [min(16, context // 2)] * 4, users=1)
-        first = load_of(run_burst(server, warm_up, 10 * _GRACE_S).succeeded("the calibration"), 1)
-        if not (first.tpot_ms > 0).any():
+        for output in (16, 256):  # a fast server can end a short response before a busy client reads any of it
+            warm_up = burst([short, longer] * 2, [min(output, context // 2)] * 4, users=1)
+            first = load_of(run_burst(server, warm_up, 10 * _GRACE_S).succeeded("the calibration"), 1)
+            if (first.tpot_ms > 0).any():
+                break
+        else:
             raise CbenchError("the server sent each response in one piece, so its steps cannot be timed from outside")
         self._step_s = {1: float(np.nanmin(first.tpot_ms)) / 1e3}  # by batch size
         token_ms = float((first.ttft_ms / first.prompts).min())
