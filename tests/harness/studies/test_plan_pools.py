@@ -4,7 +4,7 @@ import pytest
 
 from cbench.engine.sim.model.built_in import BUILT_IN_MODELS
 from cbench.engine.sim.model.hardware import GPUS
-from cbench.harness.studies.plan import pool_estimate
+from cbench.harness.studies.plan import pool_estimate, space
 from cbench.harness.studies.plan.layouts import layouts
 from tests.harness.studies.test_plan import plan, profile, run_plan, short_runs  # noqa: F401
 
@@ -51,6 +51,19 @@ def test_the_plan_says_by_how_much_it_beats_the_other_kind(cbench):
 def test_a_cost_profile_gets_no_pool_unasked(cbench):
     best = plan(cbench, "--gpu", profile(cbench, "gpu", 100), "--max-seqs", 1)[1]["best"]
     assert (best["prefill"], best["other_kind"], best["dp"], best["ep"]) == (None, None, 1, 1)
+
+
+@pytest.mark.slow
+def test_a_pool_that_saves_too_little_is_chosen_only_when_asked_for(cbench, monkeypatch):
+    monkeypatch.setattr(space, "POOL_SAVING", 0.7)
+    flags = ("--gpu", "h100", "--model", "llama-3.1-8b", "--tp", 1)
+    load = {"arrival": {"rate": 30}, "prompt_tokens": 4000, "output_tokens": 30}
+    load |= {"slo": {"p95_ttft": "2s", "p95_tpot": "10ms"}}
+    done, found = plan(cbench, *flags, **load)
+    assert found["best"]["prefill"] is None and found["best"]["other_kind"]["extra_cost"] < 0
+    assert "too little to count on" in " ".join(done.out.split())
+    asked = plan(cbench, *flags, "--prefill-tp", 1, **load)[1]["best"]
+    assert asked["prefill"] and asked["gpus"] < found["best"]["gpus"]
 
 
 def test_ranks_count_as_gpus(cbench):
