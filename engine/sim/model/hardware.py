@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
+_ANY_CASE = BeforeValidator(lambda word: str(word).lower())
 
 
 class GPU(BaseModel):
@@ -24,8 +25,8 @@ class GPU(BaseModel):
     gpus_per_node: int = Field(8, ge=1, le=1024)
     nvlink_gpus: int | None = Field(None, ge=1, le=4096)  # where NVLink reaches beyond a node, as in an NVL72 rack
     network_gb_per_s: Rate = 12.5  # for each GPU, beyond that. A card's data sheet has none, so 100 Gb/s is assumed
-    vendor: Literal["nvidia", "amd"] = "nvidia"
-    efficiency_of: Literal["h100", "b200"] = "h100"  # the NVIDIA GPU whose shares of its data sheet are assumed
+    vendor: Annotated[Literal["nvidia", "amd"], _ANY_CASE] = "nvidia"
+    efficiency_of: Annotated[Literal["h100", "b200"], _ANY_CASE] = "h100"  # whose shares of the data sheet are assumed
     compute_capability: float | None = Field(None, ge=1, le=100)  # without it, no format is held to be missing
 
     @property

@@ -87,6 +87,13 @@ def test_a_gpu_can_be_described_in_a_file(tmp_path):
         machine(str(path))
 
 
+def test_the_words_in_a_gpus_file_may_be_in_capitals(tmp_path):
+    (path := tmp_path / "gpu.yaml").write_text(GPU_FILE + "\nvendor: NVIDIA\nefficiency_of: B200")
+    capitals = decode_s(str(path))
+    (path := tmp_path / "lower.yaml").write_text(GPU_FILE + "\nvendor: nvidia\nefficiency_of: b200")
+    assert capitals == decode_s(str(path))
+
+
 def test_a_deployment_runs_from_the_command_line(cbench):
     flags = ("--model", "llama-3.3-70b", "--tp", 4, "--quantization", "fp8", "--kv-dtype", "fp8", "--runtime", "trtllm")
     summary = cbench.run("--simulate", "h200", *flags).summary

@@ -63,6 +63,14 @@ def test_an_overload_that_the_replays_ran_out_on_is_given_as_a_range(cbench, mon
     assert summary["overload"] is None and "between 1.0× and 2.0×" in summary["advice_note"]
 
 
+@pytest.mark.parametrize(("cache", "advised"), [((), "--kv-dtype fp8"), (("--kv-tokens", 8192), "--kv-tokens 16384")])
+def test_a_full_cache_is_doubled_only_where_the_gpu_has_the_memory(cbench, cache, advised):
+    flags = ("--simulate", "l4", "--model", "llama-3.1-8b", "--runtime", "vllm", "--max-context", 4096, *cache)
+    load = {"requests": 80, "arrival": {"rate": 0.7}, "prompt_tokens": 2000, "output_tokens": 800}
+    done = cbench.run(*flags, "--no-advice", **load, slo={"ttft": "5s"})
+    assert " ".join(done.summary["advice"][0]["options"]) == advised
+
+
 def test_no_advice_skips_the_search_and_leaves_a_rule_of_thumb(cbench):
     done = cbench.simulate("--max-seqs", 1, "--no-advice", requests=60, **CHAT)
     from_python = api.run(CHAT | {"requests": 60}, simulate=cbench.profile(), max_seqs=1, advice=False)

@@ -65,6 +65,16 @@ def test_prices_decide_between_replicas_of_10_and_20_requests_a_second(cbench, f
     assert f"{winner} with --router least-loaded --token-budget" in done.err.split("\n", 2)[2]
 
 
+@pytest.mark.slow
+def test_a_plan_says_that_it_cut_the_context_and_its_printed_options_simulate_it_again(cbench):
+    keys = {"arrival": {"rate": 0.2}, "prompt_tokens": 500, "output_tokens": 20, "slo": {"p95_ttft": "3s"}}
+    done, found = plan(cbench, "--gpu", "l4", "--model", "llama-3.1-8b", "--tp", 1, **keys)
+    [warning] = [warning for warning in found["warnings"] if warning["code"] == "short_context"]
+    [printed] = [shlex.split(line) for line in done.out.splitlines() if line.lstrip().startswith("--simulate")]
+    assert f"to {int(printed[printed.index('--max-context') + 1]):,} tokens" in warning["message"]
+    assert cbench.run(*printed, **LOAD | keys).summary["slo"]["met"]
+
+
 def test_the_plan_is_the_cheapest_of_an_enumerated_space_and_needs_another_budget(cbench):
     """A step of n tokens takes 10 + n / 10 ms on the slow GPU, so only a budget of 128 keeps ITL under 30 ms."""
     prices = {
