@@ -58,15 +58,18 @@ def _work_s(pool: PoolLog, metrics: RequestMetrics) -> float:
     )
     with_prefill = min(float((steps["prefill_tokens"] > 0).sum()), fewest)
 
+    # A step of mean counts can be a little over the budget, and must not leave a CUDA graph that no real step leaves.
+    price = profile.prices().work_s if engine.token_budget <= profile.graph_tokens else profile.device_s
+
     def step_s(means: dict[str, Any]) -> float:
-        device_s, host_s = profile.device_s(step := Step(**means)), profile.host_s(step)
+        device_s, host_s = price(step := Step(**means)), profile.host_s(step)
         return max(device_s, host_s) if overlaps else device_s + host_s
 
     plain = {name: totals[name] / fewest for name in _OF_EVERY_STEP}
     work_s = (fewest - with_prefill) * step_s(plain)
     if with_prefill:
         work_s += with_prefill * step_s(plain | {name: totals[name] / with_prefill for name in _OF_PREFILL_STEPS})
-    work_s = min(work_s, float(steps["duration_s"].sum()))
+    work_s = min(work_s, engine.dp * float(pool.replica_steps["duration_s"].sum()))  # idle ranks run experts too
     # The log also has what was left of the warm-up's requests.
     sampled = totals["samples"] - totals["draft_tokens"] + float(steps["accepted_tokens"].sum())
     output_tokens = metrics["output_tokens"]

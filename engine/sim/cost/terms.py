@@ -35,8 +35,8 @@ def tokens(step: Step) -> int:
 
 
 def is_outside_graph(step: Step, graph_tokens: int) -> bool:
-    """Such a step takes at least as long as the host needs to launch its kernels."""
-    return (step.prefill_tokens > 0) & (tokens(step) > graph_tokens)
+    """Such a step takes at least as long as the host needs to launch its kernels. Mean counts are rounded."""
+    return (step.prefill_tokens > 0) & (tokens(step) > graph_tokens + 0.5)
 
 
 def draft_passes(step: Step) -> float:

@@ -10,6 +10,8 @@ from cbench.harness.workload.spec.files import workload_from
 
 TEN_MS = {"step_ms": 10}
 SLOW_LINK = TEN_MS | {"transfer_gb_ms": 1000, "source": {"kv_token_bytes": 1_000_000}}  # a token takes 1 ms
+EXPERTS = TEN_MS | {"replica_tokens_ms": [[100, 100]]}
+GRAPHS = TEN_MS | {"graph_tokens": 100, "launch_ms": 70}
 CAPACITIES = {  # the costs, the settings and the lengths, and the requests a second that they allow
     "slots": (TEN_MS, {"max_seqs": 8}, (4, 20), 40),
     "a costly batch": ({"step_ms": 10, "sequence_ms": 1}, {"max_seqs": 40}, (4, 10), 80),
@@ -17,6 +19,8 @@ CAPACITIES = {  # the costs, the settings and the lengths, and the requests a se
     "the KV cache": (TEN_MS, {"kv_tokens": 640, "on_full": "wait"}, (150, 10), 40),
     "a fleet": (TEN_MS, {"max_seqs": 8, "replicas": 10}, (4, 5), 1600),
     "ranks": (TEN_MS, {"max_seqs": 8, "dp": 3}, (4, 20), 120),
+    "ranks that share their experts": (EXPERTS, {"token_budget": 100, "dp": 4}, (100, 1), 4 / 0.41),
+    "a budget that just fits a graph": (GRAPHS, {"token_budget": 100}, (20, 181), 50),
     "speculation": (TEN_MS, {"max_seqs": 8, "speculate": 3, "accepted_length": 2}, (4, 19), 80),
     "a prefill pool": (TEN_MS, {"prefill_replicas": 2, "prefill_token_budget": 100}, (400, 5), 50),
     "a decode pool": (TEN_MS, {"prefill_replicas": 1, "max_seqs": 8}, (4, 21), 40),
