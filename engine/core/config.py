@@ -158,7 +158,9 @@ class SchedulerConfig(_Config):
     def step_limits(self, *, gpu: bool) -> tuple[int, int]:
         """The token budget and the most sequences, with the device's defaults filled in."""
         token_budget = self.token_budget or (2048 if gpu else 512)
-        most = max(token_budget // (1 + self.assumed_drafts), 1)  # so that a step has room for every decode
+        most = token_budget // (1 + self.assumed_drafts)  # so that a step has room for every decode
+        if not most:
+            raise OptionError(f"--token-budget {token_budget} has no room for a token and its {self.speculate} drafts")
         return token_budget, min(self.max_seqs or (256 if gpu else 64), most)
 
 

@@ -123,7 +123,9 @@ def disaggregated(prefill: Machine, decode: Machine) -> Machine:
     for pool in (prefill, decode):
         if pool.profile.transfer_gb_ms and not pool.profile.source.kv_token_bytes:
             raise OptionError("the profile has transfer_gb_ms, so it needs source.kv_token_bytes or --model")
-    return replace(decode, prefill=prefill)
+    vendors = {pool.server.deployment.gpu.vendor for pool in (prefill, decode) if pool.server}
+    doubts = ("No measured deployment moves a KV cache between NVIDIA's GPUs and AMD's.",) * (len(vendors) > 1)
+    return replace(decode, prefill=prefill, doubts=decode.doubts + doubts)
 
 
 def gpu_machine(

@@ -6,6 +6,8 @@ import numpy as np
 
 from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.analysis.steady_state import steady_window
+from cbench.harness.analysis.utilization import utilization
 from cbench.harness.arrays import group_medians, known
 from cbench.harness.formatting import milliseconds, percent, pluralize
 from cbench.harness.results.columns import Columns
@@ -14,6 +16,7 @@ from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.summary import Cause, Summary
 
 _POOL_GROWTH = 1.5  # enough to show in the next run, whatever the pool's size
+_POOL_UTILIZATION = 0.85  # nearer to capacity, random arrivals queue for long
 
 
 def run_advice(stored: AdviceResult | None, causes: list[Cause]) -> AdviceResult:
@@ -84,7 +87,8 @@ def _rule_for_pools(
     cause: str, metrics: RequestMetrics, prefill: PoolLog, decode: PoolLog
 ) -> tuple[str | None, str] | None:
     """For the causes that lie in the prefill pool or between the pools. The others are the decode pool's."""
-    more_prefill, more_decode = (math.ceil(_POOL_GROWTH * pool.engine.replicas) for pool in (prefill, decode))
+    used = utilization(metrics, window) if (window := steady_window(metrics)) else {}
+    more_prefill, more_decode = (_more_replicas(pool, used.get(pool.name, 0)) for pool in (prefill, decode))
     budget, max_seqs = prefill.engine.token_budget, prefill.engine.max_seqs
     late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
     was_at_limit = decode.steps["duration_s"][decode.steps["blocked_by"] == "slot"].sum()
@@ -112,6 +116,11 @@ def _rule_for_pools(
         case "large_batch":
             return f"--replicas {more_decode}", "Decode steps slow down as the batch grows. More replicas share it."
     return None
+
+
+def _more_replicas(pool: PoolLog, used: float) -> int:
+    """An overloaded pool gets what its work takes."""
+    return math.ceil(pool.engine.replicas * (used / _POOL_UTILIZATION if used > 1 else _POOL_GROWTH))
 
 
 def _more_cache(target: TargetConfig, kv_tokens: int) -> tuple[str | None, str]:

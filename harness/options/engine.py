@@ -26,7 +26,7 @@ def _field(name: str) -> tuple[str, Any, None]:
     elif name == "tenant_weights":
         names, kind, metavar = ["--tenant-weight"], list[str] | None, "NAME=N"
     else:
-        kind, metavar = str | None, "NAME" if isinstance(info.default, str) else metavar
+        kind, metavar = str | None, "NAME" if isinstance(info.default, str) or name == "prefill_gpu" else metavar
         choices = get_args(info.annotation) if get_origin(info.annotation) is Literal else ()
         about += f" One of {', '.join(choices)}." if choices else ""
         about += f" Default: {default}." if default not in (None, "auto") else ""

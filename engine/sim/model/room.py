@@ -60,10 +60,9 @@ def _check_layout(deployment: Deployment, name: str) -> None:
         has = f"{count} experts" if model.experts else "no experts"
         raise DoesNotFit(f"--ep {layout.ep} divides whole experts among GPUs, and {name} has {has}")
     if layout.replica_gpus % layout.ep:
-        raise DoesNotFit(
-            f"--ep {layout.ep} does not divide the {pluralize(layout.replica_gpus, 'GPU')} of a replica; "
-            f"add --dp {layout.ep} or --tp {layout.ep}"
-        )
+        gpus, ep = layout.replica_gpus, layout.ep
+        remedy = f"add --dp {ep} or --tp {ep}" if gpus == 1 else f"--ep {gpus} would"
+        raise DoesNotFit(f"--ep {ep} does not divide the {pluralize(gpus, 'GPU')} of a replica; {remedy}")
 
 
 def _layouts(deployment: Deployment) -> Iterator[Layout]:

@@ -245,7 +245,7 @@ def _latency_table(summary: Summary) -> Table:
     note = sentences(
         f"Over the {requests.ok:,} of {pluralize(requests.scheduled, 'request')} that succeeded.",
         "All classes are pooled." if len(summary.classes) > 1 else None,
-        "Ranges are 95% confidence intervals.",
+        "Ranges in the report are 95% confidence intervals.",
         "▲ is over its limit." if any("▲" in text for text in texts) else None,
         f"{UNKNOWN} is unknown." if UNKNOWN in texts else None,
         f"The server's metrics give a mean queue time of {milliseconds(queue.mean)}."

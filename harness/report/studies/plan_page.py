@@ -184,7 +184,7 @@ def _commands(best: PlannedFleet) -> list[tuple[str, str]]:
         processes = [f"# The report and best.commands in plan.json have all {len(processes)} processes."]
     whole = "Start the fleet, with each line as a process of its own", "\n".join(processes)
     if best.command in best.commands and len(best.commands) > 1:  # no replica serves alone
-        part = "one replica of each pool, behind the router" if best.prefill else "one replica"
+        part = "one replica of each pool, behind a router that lists only those two" if best.prefill else "one replica"
         commands = [whole, (f"Check the prediction on {part}", best.verify_command)]
     else:
         commands = [("Start one replica", best.command), ("Check the prediction on it", best.verify_command)]
@@ -257,9 +257,8 @@ def _no_plan_overview(study: PlanResult) -> Overview:
         explanation=sentences(
             *out_of_reach,
             None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
-            "None of these can start and take every request. Try another --tp, GPU or --quantization."
-            if nothing_fits
-            else None,
+            "None of these can start and take every request." if nothing_fits else None,
+            "Try another --tp, GPU or --quantization." if nothing_fits and "--" not in (first.reason or "") else None,
             f"The search allowed {pluralize(study.max_gpus, study.device)}; see --max-gpus and --replicas."
             if is_capped
             else None,

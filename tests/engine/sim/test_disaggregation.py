@@ -62,6 +62,20 @@ def test_the_report_names_the_bottleneck(cbench, flags, terms, bottleneck):
     assert "the bottleneck is" in " ".join(done.out.split()) and set(done.steps["pool"]) == {"prefill", "decode"}
 
 
+def test_an_overloaded_pool_is_advised_the_replicas_that_its_work_takes(cbench):
+    """A prefill replica computes 10 of these prompts a second."""
+    load = {"requests": 200, "arrival": {"process": "constant", "rate": 33}, "prompt_tokens": 1000, "output_tokens": 2}
+    load |= {"terms": PROMPTS, "slo": {"ttft": "500ms"}}
+    [advice] = cbench.simulate(*POOL, "--prefill-token-budget", 1000, "--no-advice", **load).summary["advice"]
+    assert advice["options"] == ["--prefill-replicas", "4"]
+    assert cbench.simulate(*advice["options"], "--prefill-token-budget", 1000, **load).summary["slo"]["met"]
+
+
+def test_pools_on_the_gpus_of_two_vendors_are_doubted():
+    assert not machine("h200", prefill_replicas=1, prefill_gpu="h100").doubts
+    assert "between NVIDIA's GPUs and AMD's" in machine("h200", prefill_replicas=1, prefill_gpu="mi300x").doubts[0]
+
+
 @pytest.mark.parametrize(
     ("given", "layout"),
     [({}, (2, 2, 4)), ({"prefill_tp": 2}, (2, 1, 1)), ({"prefill_dp": 2, "prefill_ep": 2}, (1, 2, 2))],
