@@ -9,9 +9,11 @@ that is left is confirmed in whole runs on fresh seeds, or else gives way.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Search, together
+from cbench.harness.search.space import DECODE_LATENCIES
 from cbench.harness.studies.plan.branch import Branch, branch_of
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, confirm_margin, worst_run
 from cbench.harness.studies.plan.estimate import HOPE
@@ -20,6 +22,7 @@ from cbench.harness.studies.plan.replica_type import ReplicaType, Size
 from cbench.harness.studies.plan.space import ANY_COUNT
 from cbench.harness.studies.plan.tuning import MIN_GAIN, is_near, tune
 from cbench.harness.targets.base import Log
+from cbench.harness.workload.spec.slo import limit_metric
 
 _FIRST_TYPES = 2  # searched at once, until a fleet passes and its cost can rule out other types
 _STRIDE = 1.1  # from the first guess, which is usually within a replica or two
@@ -43,7 +46,7 @@ class PlanSearch:
         `allowed` are the numbers of replicas that the decode pool and the prefill pool may have.
         """
         self.simulator, self.branches, self._log, self._allowed = simulator, list(branches), log, allowed
-        self._trimmed = set[tuple[ReplicaType, Size]]()
+        self._trimmed, self._detoured = set[tuple[ReplicaType, Size]](), set[tuple[ReplicaType, int]]()
         self._ceiling, self._spares, self._is_margin = ceiling, spares, bool(margin_seeds)
         self._seeds = margin_seeds or all_seeds(simulator.levels)  # first the last on which a leader failed
         self._announced, self._logged = math.inf, set[str]()
@@ -69,6 +72,8 @@ class PlanSearch:
                 self._log(f"Best so far, not yet confirmed: {leader.fleet}, {leader.fleet.price}.")
             if leader and leader.fleet.kind.prefill:
                 self._add_trims(leader)
+            for branch in [branch for branch in self.branches if branch.kind.prefill and not self._is_margin]:
+                self._add_detour(branch)
             unsearched = [branch for branch in self.branches if branch.counts and not branch.is_begun]
             if unsearched and max_cost == math.inf:
                 unsearched.sort(key=lambda branch: (not branch.estimate.expected, branch.guess.ranked_cost))
@@ -101,6 +106,18 @@ class PlanSearch:
             branch = branch_of(own.estimate, (s for s in sizes if not any(map(s.is_within, failed))), math.inf)
             if branch.counts:
                 self.branches.append(replace(branch, settings=fleet.settings, is_begun=True))
+
+    def _add_detour(self, branch: Branch) -> None:
+        """Where arithmetic grew one pool while the other went on missing, that other is now grown alone."""
+        misses = [(_pool_that_missed(t), t.fleet) for _, t in sorted(branch.tested.items()) if not t.result.passed]
+        for (pool, fleet), (next_pool, larger) in pairwise(misses):
+            count, key = fleet.size[pool], (fleet.kind, pool)
+            if (pool, count) == (next_pool, larger.size[pool]) and key not in self._detoured:
+                self._detoured.add(key)
+                counts = (n for n in self._allowed[pool] if count < n <= 2 * count)
+                sizes = (fleet.size._replace(**{Size._fields[pool]: n}) for n in counts)
+                detour = branch_of(branch.estimate, sizes, max(map(fleet.kind.gpus, branch.sizes.values())))
+                self.branches += [replace(detour, settings=fleet.settings, is_begun=True)] if detour.counts else []
 
     def leader(self) -> Tested | None:
         """Of equal costs, the one that is furthest within its limits."""
@@ -266,3 +283,10 @@ class PlanSearch:
         known = branch.tested.get(count)
         if not known or tested.result.rank < known.result.rank or not tested.conditions.is_short:
             branch.tested[count] = tested
+
+
+def _pool_that_missed(tested: Tested) -> int:
+    """Its place in a Size."""
+    verdict = tested.result.verdict
+    is_decode = limit_metric(verdict.limiting or "") in DECODE_LATENCIES or verdict.bottleneck == "decode"
+    return Size._fields.index("replicas" if is_decode else "prefill_replicas")

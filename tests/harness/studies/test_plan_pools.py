@@ -38,6 +38,14 @@ def test_a_pool_that_arithmetic_made_too_large_is_trimmed(cbench, monkeypatch):
     assert pools(found["best"]) == (6, 2)
 
 
+def test_a_pool_that_arithmetic_made_too_small_is_grown_alone(cbench, monkeypatch):
+    """Arithmetic now asks for a second decode replica only beside 20 for prefill."""
+    true_need = pool_estimate.decode_need
+    monkeypatch.setattr(pool_estimate, "decode_need", lambda *given: true_need(*given)._replace(full=0.3, replicas=0.3))
+    _, found = plan(cbench, "--gpu", profile(cbench, "gpu", 10, **COSTS), *LIMITS, **LOAD | SMOOTH)
+    assert pools(found["best"]) == (6, 2)
+
+
 def test_the_plan_says_by_how_much_it_beats_the_other_kind(cbench):
     """Where decodes may wait for prompts, they ride along in their steps for nothing."""
     flags = ("--gpu", profile(cbench, "gpu", 10, **COSTS), *LIMITS[:2], "--prefill-replicas", "0,2,4,6,8")
