@@ -1,5 +1,9 @@
 """vllm-router in front of two `cbench serve`. It forwards every route in turn, /metrics too."""
 
+import json
+import time
+from urllib.request import Request, urlopen
+
 import pytest
 
 from cbench.engine.core.config import EngineOptions
@@ -8,6 +12,7 @@ from cbench.harness.options.fleet_commands import fleet_commands
 from tests.servers.install import ROUTER
 from tests.servers.support import get, metric
 from tests.support.commands import CBENCH, TINY
+from tests.support.mock_server import DONE, HANG, Whole, token
 
 pytestmark = pytest.mark.servers
 URL = "http://127.0.0.1:8200"
@@ -54,15 +59,30 @@ def test_a_refusal_keeps_its_outcome_and_the_replicas_message(cbench):
     assert total("cbench_requests_total", reason="cache_too_small") - before == 1
 
 
-def test_a_plans_router_line_sends_each_request_to_the_least_loaded_replica(cbench, start):
-    options = EngineOptions(replicas=2, router="least-loaded")
+def test_a_plans_router_line_sends_each_request_to_the_least_loaded_replica(cbench, start, mock):
+    """Two replicas each hold a stream that never ends. The same prompt then goes to the third every time."""
+
+    def script(sent):
+        if sent.path != "/v1/completions":  # the router first asks each replica to render the prompt
+            return Whole(404, "no such route")
+        return [(0, token()), (0, HANG if sent.wanted > 1 else DONE)]
+
+    def ask(max_tokens):
+        body = json.dumps({"model": "m", "prompt": "the same words", "max_tokens": max_tokens, "stream": True})
+        request = Request("http://127.0.0.1:8000/v1/completions", body.encode(), {"Content-Type": "application/json"})
+        return urlopen(request, timeout=30)
+
+    replicas = [mock(script, routes={"/health": "ok"}) for _ in range(3)]
+    options = EngineOptions(replicas=3, router="least-loaded")
     *_, router = fleet_commands("cbench", find_machine(str(cbench.profile()), options)).processes
     flags = router.command.partition(" --worker-urls")[0].split()[1:]
-    flags += ["--worker-urls", *REPLICAS, "--prometheus-port", 8204, "--worker-startup-check-interval", 1]
+    flags += ["--worker-urls", *(replica.url for replica in replicas)]
+    flags += ["--prometheus-port", 8204, "--worker-startup-check-interval", 1]
     start("planned", ROUTER / "bin/vllm-router", *flags, ready=lambda: get("http://127.0.0.1:8000/health"))
-    before = [metric(replica, "cbench_requests_total") for replica in REPLICAS]
-    rows = [(0, 10, 1000), *((0.02 + 0.03 * number, 10, 1) for number in range(6))]
-    done = cbench.run("--url", "http://127.0.0.1:8000", *EACH_REPLICA, **cbench.trace(*rows))
-    beside = (done.requests["scheduled_s"][1:] < done.requests["ended_s"][0]).sum()
-    served = [metric(replica, "cbench_requests_total") - n for replica, n in zip(REPLICAS, before, strict=True)]
-    assert beside == 6 and max(served) >= 6
+    with ask(1000), ask(1000):
+        for _ in range(6):
+            with ask(1) as response:
+                assert response.read().endswith(DONE)
+            time.sleep(0.1)  # the router may count a stream as ended only after the client has read it
+    served = [[sent.wanted for sent in replica.sent if sent.path == "/v1/completions"] for replica in replicas]
+    assert sorted(served) == [[1] * 6, [1000], [1000]]
