@@ -103,9 +103,8 @@ class PlanSearch:
         ):
             sizes = (fleet.size._replace(**{name: n}) for n in allowed if used.get(pool, 0) * count <= n < count)
             sizes = (size for size in sizes if own.estimate.fewest.is_within(size))
-            branch = branch_of(own.estimate, (s for s in sizes if not any(map(s.is_within, failed))), math.inf)
-            if branch.counts:
-                self.branches.append(replace(branch, settings=fleet.settings, is_begun=True))
+            sizes = (size for size in sizes if not any(map(size.is_within, failed)))
+            self._add_branch(branch_of(own.estimate, sizes, math.inf), fleet)
 
     def _add_detour(self, branch: Branch) -> None:
         """Where arithmetic grew one pool while the other went on missing, that other is now grown alone."""
@@ -116,8 +115,13 @@ class PlanSearch:
                 self._detoured.add(key)
                 counts = (n for n in self._allowed[pool] if count < n <= 2 * count)
                 sizes = (fleet.size._replace(**{Size._fields[pool]: n}) for n in counts)
-                detour = branch_of(branch.estimate, sizes, max(map(fleet.kind.gpus, branch.sizes.values())))
-                self.branches += [replace(detour, settings=fleet.settings, is_begun=True)] if detour.counts else []
+                max_gpus = max(map(fleet.kind.gpus, branch.sizes.values()))
+                self._add_branch(branch_of(branch.estimate, sizes, max_gpus), fleet)
+
+    def _add_branch(self, branch: Branch, source: Fleet) -> None:
+        """It goes on from the settings of the fleet that it came from."""
+        if branch.counts:
+            self.branches.append(replace(branch, settings=source.settings, is_begun=True))
 
     def leader(self) -> Tested | None:
         """Of equal costs, the one that is furthest within its limits."""
