@@ -14,6 +14,8 @@ from cbench.engine.core.wording import suggestion
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICY_NAMES = ("fcfs", "priority", "deadline", "fair")
 BLOCK_SIZE = 16
+OFFLOAD_OPTIONS = ("offload_tokens", "offload_gb")
+_MAX_OFFLOAD_BLOCKS = 1 << 28  # a block's number has 32 bits
 # In public measurements of DeepSeek-R1 on random prompts, a step's first draft token is accepted so often, and each
 # later one that share as often as the one before it.
 _FIRST_ACCEPTED, _NEXT_ACCEPTED = 0.85, 0.55
@@ -99,10 +101,14 @@ class SchedulerConfig(_Config):
         None, ge=BLOCK_SIZE, le=1 << 26, description="KV cache on the device. Default: from free memory."
     )
     swap_tokens: int | None = Field(
-        None, ge=0, le=1 << 26, description="KV swap space on the host. Default: from free memory."
+        None, ge=0, le=1 << 26, description="Host memory for preempted requests. Default: from free memory."
     )
+    offload_tokens: int | None = Field(
+        None, ge=0, le=1 << 32, description="Host memory for each replica that keeps evicted prefixes, in tokens."
+    )
+    offload_gb: float | None = Field(None, ge=0, le=1e6, description="The same in GB; give one of the two.")
     on_full: Annotated[Literal["recompute", "swap", "auto", "wait", "reject"], Trait.STORED] = Field(
-        "recompute", description="What happens when the KV cache is full."
+        "recompute", description="What happens when running requests fill the KV cache."
     )
     max_wait: Annotated[float | None, Trait.TIME] = Field(
         None, ge=0, description="A request that has waited this long goes first."
@@ -137,6 +143,15 @@ class SchedulerConfig(_Config):
     @property
     def may_swap(self) -> bool:
         return self.batching == "continuous" and self.on_full in ("swap", "auto")
+
+    def offload_blocks(self, block_bytes: int, ranks: int = 1) -> int:
+        """Of each rank. A replica's host memory is divided among them."""
+        if self.offload_tokens and self.offload_gb:
+            raise OptionError("--offload-tokens and --offload-gb both give the host memory; keep one")
+        if self.offload_gb and not block_bytes:
+            raise OptionError("--offload-gb needs the size of a token's KV; give --model, or use --offload-tokens")
+        blocks = 1e9 * self.offload_gb // block_bytes if self.offload_gb else (self.offload_tokens or 0) // BLOCK_SIZE
+        return min(int(blocks) // ranks, _MAX_OFFLOAD_BLOCKS) if self.prefix_cache else 0
 
     @property
     def assumed_drafts(self) -> int:
@@ -192,7 +207,7 @@ class FleetConfig(_Config):
     """The simulated replicas, and how requests reach them."""
 
     replicas: int = Field(1, ge=1, le=1024, description="Simulated copies of the engine, behind --router.")
-    router: Literal["round-robin", "least-loaded", "prefix"] = Field(
+    router: Literal["round-robin", "least-loaded", "prefix", "session"] = Field(
         "round-robin", description="How requests are shared among the replicas."
     )
 

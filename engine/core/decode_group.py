@@ -77,7 +77,7 @@ class DecodeGroup:
             growing.remove(request)
             phase = request.num_allocated_tokens - request.num_computed_tokens - (self.position - start)
             self.growth[phase % BLOCK_SIZE] -= request.block_pages
-            request.append_blocks(self._pool.take(self.num_blocks(request) - len(request.blocks)))
+            request.append_blocks(self._pool.ids.take(self.num_blocks(request) - len(request.blocks)))
         del self.members[request]
         times = self.end_times[joined:]
         gained = (joined + len(times)) * self.pace // PACE_STEPS - start

@@ -29,6 +29,7 @@ def describe_engine(
         "max_seqs": limits.max_seqs,
         "kv_tokens": limits.kv_tokens,
         "swap_tokens": limits.swap_blocks * BLOCK_SIZE,
+        "offload_tokens": limits.offload_blocks * BLOCK_SIZE * options.dp or options.offload_tokens,
     }
     return EngineDescription(
         options=options.model_dump() | resolved,

@@ -1,6 +1,5 @@
 """The scheduler in disaggregated serving: one pool computes prompts, and the other loads their KV blocks."""
 
-import math
 from collections.abc import Callable
 
 from cbench.engine.core.config import EngineOptions
@@ -12,7 +11,6 @@ from cbench.engine.core.scheduler import Scheduler
 
 # Starts to load a request's prompt, but for the tokens that the cache has already. Returns when it will have arrived.
 Load = Callable[[Request, int, float], float]
-_SAME_TIME_S = 1e-10
 
 
 class PrefillScheduler(Scheduler):
@@ -45,15 +43,13 @@ class DecodeScheduler(Scheduler):
 
     def __init__(self, options: EngineOptions, limits: Limits, policy: SchedulingPolicy | None, load: Load) -> None:
         super().__init__(options, limits, policy)
-        self.loading: dict[Request, float] = {}  # and when each will have loaded
         self._load = load
         self._blocker: Blocker = ""
 
     def allocate(self, now: float) -> None:
-        self._start_loaded(now)
         super().allocate(now)
         self._blocker = self._admit_prefilled(now) if self.waiting.since and not self.preempted else ""
-        self._start_loaded(now)
+        self.start_loaded(now)
 
     def _admit_prefilled(self, now: float) -> Blocker:
         while (request := super().next_waiting(now)) and not request.has_started:
@@ -65,22 +61,16 @@ class DecodeScheduler(Scheduler):
                 return blocker
             else:
                 self.admit(request, hits, self.tokens_to_reserve(request))
-                super().stop_running(request)
                 request.end_wait(now)
-                self.loading[request] = end_s = self._load(request, request.num_computed_tokens, now)
-                self.next_load_end = min(self.next_load_end, end_s)
+                self.wait_for_load(request, self._load(request, request.num_computed_tokens, now))
         return ""
 
-    def _start_loaded(self, now: float) -> None:
-        while self.next_load_end <= now + _SAME_TIME_S:
-            request = min(self.loading, key=self.loading.__getitem__)
-            self.stop_running(request)
-            self.start_running(request)
-            request.has_started, request.stats.queue_s = True, now - request.arrival
-            request.num_computed_tokens = request.num_written_tokens = request.num_prompt_tokens
-            self.cache.cache_full_blocks(request, self.plan)
-            request.tokens.append(0)
-            self.outputs.append(TokenOutput(request.id, [0]))
+    def on_loaded(self, request: Request, now: float) -> None:
+        request.has_started, request.stats.queue_s = True, now - request.arrival
+        request.num_computed_tokens = request.num_written_tokens = request.num_prompt_tokens
+        self.cache.cache_full_blocks(request, self.plan)
+        request.tokens.append(0)
+        self.outputs.append(TokenOutput(request.id, [0]))
 
     def tokens_to_reserve(self, request: Request) -> int:
         """A prefilled request comes with its first output token."""
@@ -93,12 +83,3 @@ class DecodeScheduler(Scheduler):
 
     def schedule_waiting(self, budget: int, now: float) -> Blocker:
         return super().schedule_waiting(budget, now) or self._blocker
-
-    def next_wakeup(self) -> float:
-        return self.next_load_end
-
-    def stop_running(self, request: Request) -> None:
-        if self.loading.pop(request, None) is None:
-            super().stop_running(request)
-        else:
-            self.next_load_end = min(self.loading.values(), default=math.inf)

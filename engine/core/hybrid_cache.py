@@ -5,7 +5,6 @@ was saved, which is called a checkpoint. As in vLLM, one is saved at the end of 
 leave a cached prefix, and, for a model without windows, at the end of each output.
 """
 
-from array import array
 from dataclasses import dataclass, field, replace
 
 from cbench.engine.core.config import BLOCK_SIZE, blocks_for
@@ -13,25 +12,13 @@ from cbench.engine.core.footprint import Footprint
 from cbench.engine.core.kv_cache import BlockPool, KVCacheManager
 from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Plan
-from cbench.engine.core.prefix_tree import Ids, Match, Node
+from cbench.engine.core.prefix_tree import Checkpoint, Ids, Match
 from cbench.engine.core.request import NEVER, Request
-
-
-class Checkpoint(Node):
-    """It has no blocks, and waits for eviction among the tree's nodes. Its `end` is the prefix's number of blocks."""
-
-    __slots__ = ("is_shared", "last_block", "pages")
-
-    def __init__(self, end: int, last_block: int, pages: int) -> None:
-        super().__init__(None, bytearray(), array("i"), holders=0)
-        self.end, self.last_block, self.pages = end, last_block, pages
-        self.is_shared = False  # a request has resumed here, so the next one is not that session's next turn
 
 
 class HybridPool(BlockPool):
     def __init__(self, num_blocks: int, footprint: Footprint) -> None:
         super().__init__(num_blocks, footprint)
-        self.checkpoints: dict[int, Checkpoint] = {}  # by the last block of the prefix
         self._checkpoint_pages = 0  # of those that are evictable
         self._leftover_pages = 0  # of the last block or checkpoint to be evicted, which count as evictable until used
 
@@ -61,14 +48,17 @@ class HybridPool(BlockPool):
     def save(self, end: int, last_block: int, pages: int) -> None:
         """Unless the running requests leave no room for it."""
         evicted_pages = self.evicted_pages  # the step log counts only what running requests evict
-        if not self.renew(last_block) and self.reserve(pages):
+        known = self.renew(last_block)
+        if (known is None or known.is_offloaded) and self.reserve(pages):
             checkpoint = self.checkpoints[last_block] = Checkpoint(end, last_block, pages)
             self._add_evictable(checkpoint)
         self.evicted_pages = evicted_pages
 
     def renew(self, last_block: int) -> Checkpoint | None:
         checkpoint = self.checkpoints.get(last_block)
-        if checkpoint and not checkpoint.holders:
+        if checkpoint and checkpoint.is_offloaded and self.host_tier:
+            self.host_tier.evictable.move_to_end(checkpoint)
+        elif checkpoint and not checkpoint.holders:
             self.tree.evictable.move_to_end(checkpoint)
         return checkpoint
 
@@ -95,12 +85,14 @@ class HybridPool(BlockPool):
         oldest = next(iter(self.tree.evictable))
         if isinstance(oldest, Checkpoint):
             self._remove_evictable(oldest)
-            if self.checkpoints.get(oldest.last_block) is oldest:
+            is_kept = self.host_tier and self.host_tier.offload_checkpoint(oldest)
+            if not is_kept and self.checkpoints.get(oldest.last_block) is oldest:
                 del self.checkpoints[oldest.last_block]
             return oldest.pages
-        blocks = self.tree.evict(min(-(-wanted_pages // self.full_pages), len(oldest.blocks)))
+        count = min(-(-wanted_pages // self.full_pages), len(oldest.blocks))
+        blocks = self.host_tier.offload(count) if self.host_tier else self.tree.evict(count)
         self._forget(blocks)
-        self._unused += blocks
+        self.ids.give_back(blocks)
         return len(blocks) * self.full_pages
 
     def _forget(self, blocks: Ids) -> None:
@@ -130,15 +122,20 @@ class HybridCacheManager(KVCacheManager):
         self.holdings: dict[int, _Holding] = {}  # by request id
         self._outgrown: list[_Holding] = []  # whose windows are to be trimmed after the plan being made
 
-    def get_computed_blocks(self, request: Request) -> Match:
-        """The longest cached prefix that has a checkpoint."""
-        match, checkpoints = super().get_computed_blocks(request), self.device.checkpoints
-        node = match.node
+    def _resumable(self, match: Match, *, on_device: bool = False) -> Match:
+        """The longest part of it that has a checkpoint."""
+        node, checkpoints = match.node, self.device.checkpoints
         while node.parent:
             for block in filter(checkpoints.__contains__, reversed(node.blocks[: match.num_blocks - node.start])):
-                return Match(node, checkpoints[block].end)
+                if not (on_device and checkpoints[block].is_offloaded):
+                    return Match(node, checkpoints[block].end)
             node = node.parent
         return self.tree.no_match
+
+    def tokens_to_load(self, hits: Match) -> float:
+        checkpoint = self.device.checkpoints[self._last_block(hits)] if hits.num_blocks else None
+        pages = checkpoint.pages if checkpoint and checkpoint.is_offloaded else 0
+        return super().tokens_to_load(hits) + pages * BLOCK_SIZE / self.device.block_pages
 
     def num_pages(self, request: Request, num_blocks: int) -> int:
         return self._pages(self.holdings[request.id], num_blocks)
@@ -154,7 +151,8 @@ class HybridCacheManager(KVCacheManager):
             self.device.renew(self._last_block(hits))
             self.device.checkpoints[self._last_block(hits)].is_shared = True
         if self.prefix_caching:
-            junction = self._aligned(super().get_computed_blocks(request).num_blocks)  # where it leaves a cached prefix
+            known = 0 if request.is_private else self._match(request).num_blocks
+            junction = self._aligned(known)  # where it leaves a cached prefix
             holding.unsaved = sorted(end for end in {junction, self._prompt_end(request)} if end > holding.current)
         self.holdings[request.id], request.regular_until = holding, 0
         super().admit(request, hits, num_tokens, plan)
@@ -208,7 +206,8 @@ class HybridCacheManager(KVCacheManager):
         ways = [(self._pages(alone, blocks_for(num_tokens)) - available, alone)]
         if footprint.windows and hits.num_blocks and request.id not in self.swapped:
             checkpoint = pool.checkpoints[self._last_block(hits)]
-            if checkpoint.is_shared and checkpoint.pages + footprint.peak_pages(request.max_total_tokens) <= pool.size:
+            has_room = checkpoint.pages + footprint.peak_pages(request.max_total_tokens) <= pool.size
+            if checkpoint.is_shared and has_room and not checkpoint.is_offloaded:
                 sharing = replace(alone, shared=checkpoint)
                 pages = self._pages(sharing, blocks_for(num_tokens)) + (0 if checkpoint.holders else checkpoint.pages)
                 ways.insert(0, (pages - available, sharing))

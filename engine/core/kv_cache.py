@@ -2,11 +2,13 @@
 
 from array import array
 
+from cbench.engine.core.block_ids import BlockIds
 from cbench.engine.core.config import BLOCK_SIZE, blocks_for
 from cbench.engine.core.footprint import Footprint
 from cbench.engine.core.limits import Limits
+from cbench.engine.core.offload import HostTier
 from cbench.engine.core.outputs import BlockCopy, BlockTableWrite, Plan
-from cbench.engine.core.prefix_tree import Ids, Match, PrefixTree, blocks_through
+from cbench.engine.core.prefix_tree import Checkpoint, Ids, Match, Node, PrefixTree, blocks_through
 from cbench.engine.core.request import Request
 
 
@@ -22,8 +24,9 @@ class BlockPool:
         self.size = self.num_empty = num_blocks * footprint.block_pages
         self.tree = PrefixTree()
         self.evicted_pages = 0
-        self._unused = array("i")  # a stack of the blocks that are empty or reserved
-        self._num_touched = 0  # blocks from here on have never been taken, and are not on that stack
+        self.ids = BlockIds()  # of the blocks that are empty or reserved
+        self.checkpoints: dict[int, Checkpoint] = {}  # of a hybrid model, by the last block of the prefix
+        self.host_tier: HostTier | None = None  # where evicted blocks go
 
     @property
     def num_free(self) -> int:
@@ -35,30 +38,20 @@ class BlockPool:
         if missing <= 0:
             self.num_empty = -missing
         elif missing <= self.tree.num_evictable:
-            self._unused += self.tree.evict(missing)
+            self.ids.give_back(self.host_tier.offload(missing) if self.host_tier else self.tree.evict(missing))
             self.evicted_pages += missing
             self.num_empty = 0
         else:
             return False
         return True
 
-    def take(self, count: int) -> Ids:
-        """Blocks that were reserved."""
-        kept = len(self._unused) - count
-        if kept < 0:
-            self._unused.extend(range(self._num_touched, self._num_touched - kept))
-            self._num_touched, kept = self._num_touched - kept, 0
-        blocks = self._unused[kept:]
-        del self._unused[kept:]
-        return blocks
-
     def allocate(self, count: int, other_pages: int = 0) -> Ids:
         self.reserve(count * self.full_pages + other_pages)
-        return self.take(count)
+        return self.ids.take(count)
 
     def free(self, blocks: Ids, other_pages: int = 0) -> None:
         """Blocks that are not in the prefix tree."""
-        self._unused += blocks
+        self.ids.give_back(blocks)
         self.num_empty += len(blocks) * self.full_pages + other_pages
 
 
@@ -74,13 +67,34 @@ class KVCacheManager:
         self.tree = self.device.tree
         self.swapped: dict[int, Ids] = {}  # request id -> its host blocks
         self.prefix_caching = prefix_caching
-        self._block_bytes = limits.block_bytes
+        self.copies: list[BlockCopy] = []  # for the next plan, in order
+        self._block_bytes, self._costs = limits.block_bytes, limits.costs
+        if limits.offload_blocks:
+            self.device.host_tier = HostTier(limits, self.tree, self.device.checkpoints, self.copies)
 
     def get_computed_blocks(self, request: Request) -> Match:
-        """The request's prefix cache hits. Its last token is left out, because that must run to give logits."""
+        """The request's prefix cache hits. They include host memory where loading is quicker than recomputing."""
         if request.is_private:
             return self.tree.no_match
+        match = self._match(request)
+        hits = self._resumable(match)
+        if not (self.device.host_tier and (to_load := self.tokens_to_load(hits))):
+            return hits
+        local = self._resumable(self.tree.on_device(match), on_device=True)
+        saved_s = (hits.num_blocks - local.num_blocks) * BLOCK_SIZE * self._costs.recompute_token_s
+        return hits if request.id not in self.swapped and self._costs.load_s(to_load) <= saved_s else local
+
+    def _match(self, request: Request) -> Match:
+        """Its last token is left out, because that must run to give logits."""
         return self.tree.match(request.tokens, (len(request.tokens) - 1) // BLOCK_SIZE)
+
+    def _resumable(self, match: Match, *, on_device: bool = False) -> Match:
+        return match
+
+    def tokens_to_load(self, hits: Match) -> float:
+        """What the hits have in host memory, in the unit of `kv_tokens`."""
+        blocks = hits.num_blocks - self.tree.on_device(hits).num_blocks
+        return blocks * BLOCK_SIZE * self.device.full_pages / self.device.block_pages
 
     def resume_position(self, request: Request, hits: Match) -> int:
         """The first position that the request would have to compute if it were admitted now."""
@@ -101,7 +115,7 @@ class KVCacheManager:
         request.num_computed_tokens = self.resume_position(request, hits)
         request.num_written_tokens = num_hits * BLOCK_SIZE
         if num_hits:
-            request.prefix = self.tree.hold(hits)
+            request.prefix = self._hold(request, hits)
             request.blocks = blocks_through(request.prefix)
         request.append_blocks(self.device.allocate(blocks_for(num_tokens) - num_hits))
         plan.table_writes.append(BlockTableWrite(request.slot, 0, request.blocks[:]))
@@ -109,6 +123,26 @@ class KVCacheManager:
             other_pages = self._swapped_beside(len(saved))
             self._copy(plan, BlockCopy(False, request.blocks[num_hits : len(saved)], saved[num_hits:]), other_pages)
             self.host.free(saved, other_pages)
+
+    def _hold(self, request: Request, hits: Match) -> Node:
+        """Those in host memory are brought back first."""
+        if not (hits.node.is_offloaded and (tier := self.device.host_tier)):
+            return self.tree.hold(hits)
+        local = self.tree.on_device(hits)
+        self.tree.hold(local)
+        nodes = tier.claim(hits)
+        tier.restore(nodes, self.device.allocate(hits.num_blocks - local.num_blocks), copy=True)
+        if not request.has_started:
+            request.stats.offloaded_tokens = (hits.num_blocks - local.num_blocks) * BLOCK_SIZE
+        return nodes[-1]
+
+    def preload(self, request: Request, plan: Plan) -> None:
+        """Cache a prompt without computing it, which only a simulator can."""
+        hits, num_tokens = self.get_computed_blocks(request), len(request.tokens)
+        if self.num_missing_pages(request, hits, num_tokens) <= 0:
+            self.admit(request, hits, num_tokens, plan)
+            request.num_computed_tokens = request.num_written_tokens = num_tokens
+            self.free(request, plan)
 
     def allocate_slots(self, request: Request, num_tokens: int, plan: Plan) -> bool:
         """Give the request room for `num_tokens` in all, if there are enough free blocks."""
@@ -131,12 +165,18 @@ class KVCacheManager:
         start = held.end
         if end <= start or request.is_private or not self.prefix_caching:
             return
-        match = self.tree.match(request.tokens, end, held)
-        if match.num_blocks > start:  # another request computed them first, so this one gives up its copies
-            held = self.tree.hold(match, held)
-            self.device.free(request.blocks[start : match.num_blocks])
-            request.blocks[: match.num_blocks] = blocks_through(held)
+        match = local = self.tree.match(request.tokens, end, held)
+        if match.node.is_offloaded:
+            local = self.tree.on_device(match)
+        if local.num_blocks > start:  # another request computed them first, so this one gives up its copies
+            held = self.tree.hold(local, held)
+            self.device.free(request.blocks[start : local.num_blocks])
+            request.blocks[: local.num_blocks] = blocks_through(held)
             plan.table_writes.append(BlockTableWrite(request.slot, start, request.blocks[start:]))
+        if match is not local and (tier := self.device.host_tier):  # and host memory gives up its own
+            nodes = tier.claim(match)
+            tier.restore(nodes, request.blocks[local.num_blocks : match.num_blocks], copy=False)
+            held = nodes[-1]
         request.prefix = self.tree.extend(held, request.tokens, request.blocks[match.num_blocks : end])
 
     def preempt(self, request: Request, plan: Plan, *, swap: bool) -> None:
@@ -172,6 +212,6 @@ class KVCacheManager:
 
     def _copy(self, plan: Plan, copy: BlockCopy, other_pages: int) -> None:
         if copy.host_blocks:
-            plan.copies.append(copy)
+            self.copies.append(copy)
             pages = len(copy.host_blocks) * self.host.full_pages + other_pages
             plan.step.swapped_bytes += pages * self._block_bytes // self.host.block_pages

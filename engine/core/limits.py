@@ -9,7 +9,7 @@ from cbench.engine.core.footprint import CacheSpec, Footprint
 
 @dataclass(frozen=True)
 class PreemptionCosts:
-    """What `--on-full auto` weighs. A swap's times cover the swap-out and the swap-in."""
+    """What `--on-full auto` and offload weigh. A swap's times cover the swap-out and the swap-in."""
 
     swap_s: float = 0.0
     swap_token_s: float = 0.0
@@ -17,6 +17,10 @@ class PreemptionCosts:
 
     def favour_swap(self, tokens: int, held_tokens: float) -> bool:
         return self.swap_s + held_tokens * self.swap_token_s < tokens * self.recompute_token_s
+
+    def load_s(self, held_tokens: float) -> float:
+        """From host memory to the device."""
+        return (self.swap_s + held_tokens * self.swap_token_s) / 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,12 @@ class Limits:
     depth: int = 1  # steps in flight: with 2, the host plans while the device runs
     costs: PreemptionCosts = PreemptionCosts()
     cache: tuple[CacheSpec, ...] = ()  # without it, every layer keeps every token
+    offload_blocks: int = 0
+    loads_in_background: bool = False  # steps go on while a prefix comes from host memory; otherwise its step copies it
+
+    @property
+    def host_blocks(self) -> int:
+        return self.swap_blocks + self.offload_blocks
 
     @property
     def kv_tokens(self) -> int:

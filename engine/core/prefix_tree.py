@@ -18,13 +18,25 @@ _BLOCK_BYTES = BLOCK_SIZE * array("i").itemsize
 class Node:
     """Whoever holds a node holds all of it, and all of its ancestors."""
 
-    __slots__ = ("blocks", "end", "holders", "num_children", "parent", "start", "text")
+    __slots__ = ("blocks", "end", "holders", "is_offloaded", "num_children", "parent", "start", "text")
 
     def __init__(self, parent: "Node | None", text: bytearray, blocks: Ids, holders: int) -> None:
         self.parent, self.text, self.blocks, self.holders = parent, text, blocks, holders  # the text is its tokens
         self.start: int = parent.end if parent else 0  # the number of blocks before it
         self.end: int = self.start + len(blocks)
         self.num_children = 0
+        self.is_offloaded = False  # its blocks are then in host memory
+
+
+class Checkpoint(Node):
+    """A hybrid model's state after a prefix. It has no blocks, and waits for eviction among the tree's nodes."""
+
+    __slots__ = ("is_shared", "last_block", "pages")
+
+    def __init__(self, end: int, last_block: int, pages: int) -> None:
+        super().__init__(None, bytearray(), array("i"), holders=0)
+        self.end, self.last_block, self.pages = end, last_block, pages  # `end` is the prefix's number of blocks
+        self.is_shared = False  # a request has resumed here, so the next one is not that session's next turn
 
 
 class Match(Struct, gc=False):
@@ -61,7 +73,15 @@ class PrefixTree:
                 depth = self.whole_chunks(depth + _common_blocks(node.text, wanted))
         return Match(node, depth)
 
+    def on_device(self, match: Match) -> Match:
+        """The part of a match that is not offloaded."""
+        node = match.node
+        while node.is_offloaded and node.parent:
+            node = node.parent
+        return match if node is match.node else Match(node, node.end)
+
     def num_evictable_in(self, match: Match) -> int:
+        """Its blocks that nobody holds, with those in host memory."""
         node = match.node
         while not node.holders and node.parent:
             node = node.parent
@@ -69,7 +89,7 @@ class PrefixTree:
 
     def hold(self, match: Match, held: Node | None = None) -> Node:
         """Keep the matched blocks from eviction. Returns the last node, which `release` takes."""
-        last = node = match.node if match.num_blocks == match.node.end else self._split(match.node, match.num_blocks)
+        last = node = self.whole_node(match)
         while node is not held and node.parent:
             if not node.holders:
                 self.evictable.pop(node, None)
@@ -77,6 +97,10 @@ class PrefixTree:
             node.holders += 1
             node = node.parent
         return last
+
+    def whole_node(self, match: Match) -> Node:
+        """The node that ends where the match does."""
+        return match.node if match.num_blocks == match.node.end else self._split(match.node, match.num_blocks)
 
     def extend(self, held: Node, tokens: Ids, blocks: Ids) -> Node:
         """Add the blocks that follow a held node, and hold them too. The tree must not have the first of them."""
@@ -110,9 +134,15 @@ class PrefixTree:
 
     def evict(self, count: int) -> Ids:
         """The least recently used blocks. A sequence loses its tail before the prefix that the tail depends on."""
+        evicted = self.drop(self.evictable, count)
+        self.num_evictable -= len(evicted)
+        return evicted
+
+    def drop(self, order: OrderedDict[Node, None], count: int) -> Ids:
+        """Take so many blocks out of the tree, from the first nodes of one tier's order of eviction."""
         evicted = self.root.blocks[:]  # none yet
         while count > 0:
-            node = next(iter(self.evictable))
+            node = next(iter(order))
             kept = len(node.blocks) - count
             if kept > 0 and self._max_chunk > 1:
                 kept = self.whole_chunks(node.start + kept) - node.start
@@ -123,12 +153,41 @@ class PrefixTree:
                 break
             evicted += node.blocks
             count -= len(node.blocks)
-            del self.evictable[node]
+            del order[node]
             if node.parent:
                 del self._nodes[self._key(node.parent, node.text)]
                 node.parent.num_children -= 1
-        self.num_evictable -= len(evicted)
         return evicted
+
+    def hand_over(self, node: Node, host_blocks: Ids, latest: Node | None) -> tuple[Node, Ids]:
+        """Put host blocks in place of the last ones of the oldest node. Returns the offloaded node, and the old blocks.
+
+        A long node is evicted bit by bit. If the `latest` node to be offloaded is its tail, that grows backwards.
+        """
+        kept = len(node.blocks) - len(host_blocks)
+        on_device = node.blocks[kept:]
+        self.num_evictable -= len(host_blocks)
+        if latest and latest.parent is node and node.parent and node.num_children == 1:
+            del self._nodes[self._key(node, latest.text)]
+            latest.text[:0], latest.blocks[:0] = node.text[kept * _BLOCK_BYTES :], host_blocks
+            latest.start = node.end = node.start + kept
+            if kept:
+                del node.blocks[kept:], node.text[kept * _BLOCK_BYTES :]
+            else:
+                del self.evictable[node]
+                latest.parent = node.parent
+            self._nodes[self._key(node if kept else node.parent, latest.text)] = latest
+            return latest, on_device
+        if not node.parent and kept:
+            del node.blocks[kept:]
+            node = Node(None, bytearray(), host_blocks, holders=0)
+        else:
+            del self.evictable[node]
+            if kept:
+                self.evictable[head := self._split(node, node.start + kept)] = None
+                self.evictable.move_to_end(head, last=False)
+        node.blocks, node.is_offloaded = host_blocks[:], True
+        return node, on_device
 
     def whole_chunks(self, num_blocks: int) -> int:
         """How many of a sequence's first blocks make up whole chunks."""
@@ -143,7 +202,7 @@ class PrefixTree:
         count, parent = num_blocks - node.start, node.parent or self.root
         head = Node(parent, node.text[: count * _BLOCK_BYTES], node.blocks[:count], node.holders)
         del node.text[: count * _BLOCK_BYTES], node.blocks[:count]
-        node.parent, node.start, head.num_children = head, num_blocks, 1
+        node.parent, node.start, head.num_children, head.is_offloaded = head, num_blocks, 1, node.is_offloaded
         self._nodes[self._key(parent, head.text)], self._nodes[self._key(head, node.text)] = head, node
         return head
 

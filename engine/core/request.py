@@ -40,6 +40,9 @@ class Submit(Struct, tag=True, array_like=True, gc=False):
     # Two promises that a simulated client can make, to save the scheduler work.
     is_private: bool = False  # no other request begins as this one does
     unwatched_tokens: int = 0  # nobody reads or waits for so many of the first output tokens
+    # And two things that only a simulated one says.
+    session: int | None = None  # for a router that keeps a session on one replica
+    is_preload: bool = False  # the prompt is to be in the prefix cache at once, as if it had been served earlier
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -61,6 +64,8 @@ class RequestStats(Struct, gc=False):
     # Seconds after arrival, one for each preemption. A request that never resumed has fewer resumes.
     preempted_at_s: tuple[float, ...] = ()
     resumed_at_s: tuple[float, ...] = ()
+    offloaded_tokens: int = 0  # those of the cached tokens that came from host memory
+    load_s: float = 0.0  # the part of its queue time that it waited for them
 
 
 class Request:

@@ -19,6 +19,7 @@ from cbench.engine.core.prefix_tree import Match
 from cbench.engine.core.request import NO_SLOT, Cancel, Command, Reason, Request, Submit, rejection
 
 _PAST_DEADLINE = "the request could no longer meet its deadline"
+_SAME_TIME_S = 1e-10
 _LAST = (math.inf, math.inf)  # after any rank
 
 
@@ -47,7 +48,9 @@ class Scheduler:
         self.plan = Plan()  # the plan being made
         self.outputs: list[Output] = []
         self.last_step_end = -math.inf
-        self.next_load_end = math.inf  # when a transfer of KV blocks will let another request run
+        self.loading: dict[Request, float] = {}  # admitted requests whose KV blocks are on their way, and until when
+        self.next_load_end = math.inf
+        self._link_free_s = -math.inf  # the link to host memory loads one prefix at a time
         self.repeatable: Step | None = None  # the last step, if it had only the group and nothing has changed since
         # With overlap, a request can leave the group while its last step is in flight, and still finish with that step.
         self._group_takes_last_steps = limits.depth > 1 and self.policy.has_fixed_order
@@ -71,6 +74,10 @@ class Scheduler:
         request = Request(submit, (self.policy.priority(view), next(self._arrival_order)))
         if rejected := rejection(request, self.options, self.limits):
             self.outputs.append(Finished(request.id, *rejected, request.stats))
+            return
+        if submit.is_preload:
+            self.cache.preload(request, Plan())
+            self.outputs.append(Finished(request.id, "length", "", request.stats))
             return
         if self.policy.drops_late_requests and request.deadline < math.inf:
             request.watched_from = 0  # its deadline is checked at every step
@@ -105,6 +112,8 @@ class Scheduler:
             self.preempted.clear()
         if self.policy.drops_late_requests:
             self._drop_past_deadline(now)
+        if self.loading:
+            self.start_loaded(now)
         if len(self.ungrouped) > 1:
             self.ungrouped.sort(key=self.policy.sort_key)
         self.allocate(now)
@@ -115,6 +124,9 @@ class Scheduler:
         if not (plan.scheduled or plan.has_group):
             return None
         self.plan = Plan()
+        if self.cache.copies:
+            plan.copies = self.cache.copies[:]
+            self.cache.copies.clear()
         self.repeatable = None if plan.scheduled or self.preempted or self.outputs else step
         samples, context_tokens = (len(group.members), group.num_computed_tokens) if plan.has_group else (0, 0)
         for scheduled in plan.scheduled:
@@ -181,7 +193,7 @@ class Scheduler:
 
     def next_wakeup(self) -> float:
         """When a plan could appear without any new command."""
-        return math.inf
+        return self.next_load_end
 
     def record_state(self, step: Step, now: float) -> None:
         pool = self.cache.device
@@ -266,7 +278,7 @@ class Scheduler:
                 hits = self.cache.get_computed_blocks(request)
             if self.blocker(request, hits):  # the victims' blocks were shared
                 return
-            self.admit(request, hits, num_tokens)
+            self._admit_or_load(request, hits, num_tokens, now)
             self.ungrouped.sort(key=self.policy.sort_key)
             budget -= request.num_prefill_tokens - request.num_computed_tokens
 
@@ -400,9 +412,9 @@ class Scheduler:
             num_tokens = self._chunk_size(len(request.tokens) - self.cache.resume_position(request, hits), budget)
             if not num_tokens:
                 return "budget"
-            self.admit(request, hits, reserved)
-            self.schedule_chunk(request, num_tokens, now)
-            budget -= num_tokens
+            if self._admit_or_load(request, hits, reserved, now):
+                self.schedule_chunk(request, num_tokens, now)
+                budget -= num_tokens
         return ""
 
     def next_waiting(self, now: float) -> Request | None:
@@ -428,6 +440,32 @@ class Scheduler:
         request.num_prefill_tokens = len(request.tokens)
         self.plan.new_requests.append((request.slot, request.sampling))
         self.cache.admit(request, hits, num_tokens, self.plan)
+
+    def _admit_or_load(self, request: Request, hits: Match, num_tokens: int, now: float) -> bool:
+        """Returns whether it can run at once. Otherwise it holds its slot and its blocks while its prefix loads."""
+        limits = self.limits
+        to_load = limits.offload_blocks and limits.loads_in_background and self.cache.tokens_to_load(hits)
+        self.admit(request, hits, num_tokens)
+        if not (to_load and (load_s := limits.costs.load_s(to_load))):
+            return True
+        self._link_free_s = end_s = round(max(self._link_free_s, now) + load_s, 9)
+        request.stats.load_s += 0 if request.has_started else end_s - now
+        self.wait_for_load(request, end_s)
+        return False
+
+    def wait_for_load(self, request: Request, end_s: float) -> None:
+        self.stop_running(request)
+        self.loading[request], self.next_load_end = end_s, min(self.next_load_end, end_s)
+
+    def start_loaded(self, now: float) -> None:
+        while self.next_load_end <= now + _SAME_TIME_S:
+            request = min(self.loading, key=self.loading.__getitem__)
+            self.stop_running(request)
+            self.start_running(request)
+            self.on_loaded(request, now)
+
+    def on_loaded(self, request: Request, now: float) -> None:
+        """It is running again."""
 
     def _enforce_max_queue(self, now: float) -> None:
         """This comes after admission, so that a burst is not rejected while there is room to run it."""
@@ -469,6 +507,9 @@ class Scheduler:
         self.ungrouped.append(request)
 
     def stop_running(self, request: Request) -> None:
+        if self.loading and self.loading.pop(request, None) is not None:
+            self.next_load_end = min(self.loading.values(), default=math.inf)
+            return
         self.ungroup(request)
         self.ungrouped.remove(request)
         self.running.remove(request)

@@ -1,4 +1,4 @@
-"""How many KV blocks fit, on the device and in swap space."""
+"""How many KV blocks fit, on the device and in host memory."""
 
 import psutil
 import torch
@@ -43,10 +43,19 @@ def cache_blocks(options: EngineOptions, limits: Limits, free_bytes: int, defaul
     return options.kv_tokens // BLOCK_SIZE
 
 
+def offload_blocks(options: EngineOptions, limits: Limits) -> int:
+    blocks, free = options.offload_blocks(limits.block_bytes), free_host_bytes()
+    if blocks * limits.block_bytes > free:
+        given = f"--offload-gb {options.offload_gb:g}" if options.offload_gb else f"--offload-tokens {blocks * BLOCK_SIZE}"
+        tokens = free // limits.block_bytes * BLOCK_SIZE
+        raise OptionError(f"{given} does not fit; free memory holds {tokens} tokens, or {free / 1e9:.1f} GB")
+    return blocks
+
+
 def swap_blocks(options: EngineOptions, limits: Limits) -> int:
     if not options.may_swap:
         return 0
-    free = free_host_bytes()
+    free = max(free_host_bytes() - limits.offload_blocks * limits.block_bytes, 0)
     if options.swap_tokens is None:
         return min(min(free // 4, 8 * GIB) // limits.block_bytes, 4 * limits.kv_blocks)
     max_tokens = free // limits.block_bytes * BLOCK_SIZE

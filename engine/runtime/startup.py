@@ -134,6 +134,7 @@ def _build(options: EngineOptions, model: Model, backend: Backend) -> ModelExecu
         default = min(free // 4, 4 * memory.GIB)
     limits = replace(limits, kv_blocks=memory.cache_blocks(options, limits, free, default))
     depth = 2 if backend == "triton" and options.may_overlap else 1
+    limits = replace(limits, offload_blocks=memory.offload_blocks(options, limits))
     executor = assemble(replace(limits, swap_blocks=memory.swap_blocks(options, limits), depth=depth), capture=True)
     if backend == "triton":
         trials.check_kernels(executor, TorchRunner(model, executor.state))

@@ -17,7 +17,7 @@ SWAP_PIECE_BYTES = 1 << 27
 
 
 class SwapSpace:
-    """KV blocks in host memory.
+    """KV blocks in host memory: those of swapped requests, and then those of offloaded prefixes.
 
     torch rounds each pinned allocation up to a power of two, which could double one large tensor. So the blocks are
     allocated in pieces that each just fill one.
@@ -44,7 +44,7 @@ class DeviceState:
         slots = limits.max_seqs + 1
         block = (shape.layers, 2, BLOCK_SIZE, shape.kv_heads, shape.head_dim)  # all layers: a swap is one copy
         self.kv_cache = _zeros((limits.kv_blocks + 1, *block), device, dtype)
-        self.swap_space = SwapSpace(limits.swap_blocks, block, dtype, pin_memory=device.type == "cuda")
+        self.swap_space = SwapSpace(limits.host_blocks, block, dtype, pin_memory=device.type == "cuda")
 
         self.host_block_tables = np.zeros((slots, blocks_for(limits.max_context)), np.int32)
         self.host_block_tables[self.padding_slot] = self.padding_block

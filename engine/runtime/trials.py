@@ -48,7 +48,7 @@ def warm_up(executor: ModelExecutor, prompt_tokens: int) -> float:
 
 def preemption_costs(executor: ModelExecutor, recompute_token_s: float) -> PreemptionCosts:
     state = executor.state
-    num_blocks = min(executor.limits.kv_blocks, executor.limits.swap_blocks, 16)
+    num_blocks = min(executor.limits.kv_blocks, executor.limits.host_blocks, 16)
 
     def round_trip_s(count: int) -> float:
         began = time.perf_counter()

@@ -43,6 +43,7 @@ class Metrics:
         self._kv_usage = Gauge("cbench_kv_usage_ratio", "Share of the KV cache that requests hold.", registry=registry)
         self._requests = Counter("cbench_requests", "Requests ended, by reason.", ["reason"], registry=registry)
         self._cached = Counter("cbench_cached_tokens", "Prompt tokens found in the prefix cache.", registry=registry)
+        self._offloaded = Counter("cbench_offloaded_tokens", "Those that came from host memory.", registry=registry)
         self._queue = Histogram("cbench_queue_seconds", "Arrival to first step.", buckets=_SECONDS, registry=registry)
         self._steps = Histogram("cbench_step_seconds", "Duration of a step.", buckets=_SECONDS, registry=registry)
 
@@ -58,6 +59,7 @@ class Metrics:
     def count_request(self, reason: str, stats: RequestStats) -> None:
         self._requests.labels(reason).inc()
         self._cached.inc(stats.cached_tokens)
+        self._offloaded.inc(stats.offloaded_tokens)
         if stats.queue_s is not None:
             self._queue.observe(stats.queue_s)
 

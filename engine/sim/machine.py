@@ -71,6 +71,7 @@ class Machine:
             description.options |= {
                 name: own.get(name.removeprefix("prefill_"), self.options.prefill_gpu) for name in PREFILL_OPTIONS
             }
+            description.options["offload_tokens"] = own["offload_tokens"]
         if self.server:  # with any pool that the scheduler does not share out
             description.kv_bytes = self.server.memory.cache_bytes * self.layout.replica_gpus
         return description
@@ -102,13 +103,14 @@ def find_machine(
 def find_pool(
     name: str, options: EngineOptions, pool: Pool, constants: Constants | None = None, version: str | None = None
 ) -> Machine:
-    """A prefill pool does not plan a step ahead, which would only hold its slots for longer."""
+    """A prefill pool does not plan a step ahead, which would only hold its slots for longer. It alone offloads."""
     found = find_simulated(name, "--prefill-gpu" if pool == "prefill" else "--simulate")
     if isinstance(found, GPU):
         machine = gpu_machine(found, options, constants or fitted_constants(), version, pool)
     else:
         machine = profile_machine(found, options, name)
-    return replace(machine, pool=pool, limits=replace(machine.limits, depth=1) if pool == "prefill" else machine.limits)
+    own = {"prefill": replace(machine.limits, depth=1), "decode": replace(machine.limits, offload_blocks=0)}
+    return replace(machine, pool=pool, limits=own.get(pool, machine.limits))
 
 
 def as_prefill_flags(text: str) -> str:
@@ -249,6 +251,8 @@ def _machine(profile: Profile, options: EngineOptions) -> Machine:
         block_bytes=source.kv_token_bytes * BLOCK_SIZE,
         depth=2 if profile.overlap and options.may_overlap else 1,
         cache=tuple(source.cache),
+        offload_blocks=options.offload_blocks(source.kv_token_bytes * BLOCK_SIZE, options.dp),
+        loads_in_background=True,
         costs=PreemptionCosts(
             swap_token_s=2 * source.kv_token_bytes * profile.swap_gb_ms * 1e-12,
             recompute_token_s=profile.device_s(prompt) / token_budget,

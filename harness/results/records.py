@@ -30,6 +30,8 @@ class ServerStats(Struct, gc=False, omit_defaults=True):
     # Seconds after its arrival at the engine, one for each preemption. A request that never resumed has fewer resumes.
     preempted_at_s: tuple[float, ...] = ()
     resumed_at_s: tuple[float, ...] = ()
+    offloaded_tokens: int | None = None  # those of the cached tokens that came from host memory
+    load_s: float | None = None  # the part of its queue time that it waited for them
     rank: int | None = None  # of a replica that has data-parallel ranks
     # With a prefill pool. `queue_s` and `cached_tokens` are then that pool's, and `replica` is in the decode pool.
     prefill_replica: int | None = None

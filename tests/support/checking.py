@@ -153,7 +153,7 @@ def nodes_of(tree):
 def check_blocks(scheduler):
     """Every block and page is either free or held, and a shared block's reference count equals its holders."""
     cache, footprint = scheduler.cache, scheduler.limits.footprint
-    holders = list(scheduler.running) + list(getattr(scheduler, "_finished", ()))
+    holders = [*scheduler.running, *scheduler.loading] + list(getattr(scheduler, "_finished", ()))
     shared = Counter(holding.shared for holding in getattr(cache, "holdings", {}).values() if holding.shared)
     assert all(checkpoint.holders == count for checkpoint, count in shared.items())
     pages = sum(cache.num_pages(request, scheduler.group.num_blocks(request)) for request in holders)
@@ -162,19 +162,37 @@ def check_blocks(scheduler):
         (cache.device, [request.blocks for request in holders], pages + sum(each.pages for each in shared)),
         (cache.host, cache.swapped.values(), swapped_pages),
     ):
-        held, nodes = Counter(block for table in tables for block in table), nodes_of(pool.tree)
+        held = Counter(block for table in tables for block in table)
+        nodes = [node for node in nodes_of(pool.tree) if not node.is_offloaded]
         expected = dict.fromkeys(held, 1) | {block: node.holders for node in nodes for block in node.blocks}
         assert held == Counter(expected), "reference counts do not match the holders"
         assert {node for node in pool.tree.evictable if node.blocks} == {node for node in nodes if not node.holders}
-        free = [*pool._unused, *(block for node in pool.tree.evictable for block in node.blocks)]
-        assert sorted([*free, *held]) == list(range(pool._num_touched)), "reference counts do not match the free blocks"
-        assert pool._num_touched * pool.full_pages <= pool.size and pool.num_empty >= 0
+        free = [*pool.ids.unused, *(block for node in pool.tree.evictable for block in node.blocks)]
+        assert sorted([*free, *held]) == list(range(pool.ids.next_new)), "reference counts do not match the free blocks"
+        assert pool.ids.next_new * pool.full_pages <= pool.size and pool.num_empty >= 0
         assert pool.num_free == pool.size - num_pages + (held.total() - len(held)) * pool.full_pages
-        assert getattr(pool, "checkpoints", {}).keys().isdisjoint(pool._unused), "a checkpoint outlived its prefix"
+        assert pool.checkpoints.keys().isdisjoint(pool.ids.unused), "a checkpoint outlived its prefix"
+    if cache.device.host_tier:
+        check_host_tier(cache)
+
+
+def check_host_tier(cache):
+    """Every page of it is empty or evictable, and a node is evicted before its parent."""
+    tier, order = cache.device.host_tier, list(cache.device.host_tier.evictable)
+    in_tree = [node for node in cache.tree._nodes.values() if node.is_offloaded]
+    assert set(in_tree) == {node for node in order if node.parent}
+    assert not any(node.parent.is_offloaded for node in cache.tree._nodes.values() if not node.is_offloaded)
+    assert all(order.index(node) < order.index(node.parent) for node in in_tree if node.parent.is_offloaded)
+    blocks = [block for node in order for block in node.blocks]
+    assert len({*blocks, *tier.ids.unused}) == len(blocks) + len(tier.ids.unused), "a host block has two owners"
+    assert min(blocks, default=math.inf) >= cache.host.size // cache.host.full_pages, "it wrote into the swap space"
+    pages = len(blocks) * cache.device.full_pages + sum(getattr(node, "pages", 0) for node in order)
+    assert tier.num_empty == tier.size - pages >= 0
+    assert cache.device.checkpoints.keys().isdisjoint(tier.ids.unused), "a checkpoint outlived its prefix"
 
 
 def check_plan(scheduler, plan):
-    cached = {block for node in nodes_of(scheduler.cache.tree) for block in node.blocks}
+    cached = {block for node in nodes_of(scheduler.cache.tree) if not node.is_offloaded for block in node.blocks}
     assert not {scheduled.request_id for scheduled in plan.scheduled} & {request.id for request in scheduler.preempted}
     for scheduled in plan.scheduled:
         if request := scheduler.requests.get(scheduled.request_id):
@@ -195,12 +213,12 @@ def check_drained(scheduler):
     assert sorted(scheduler.free_slots) == list(range(scheduler.limits.max_seqs))
     tables = (scheduler.requests, scheduler.running, scheduler.waiting, scheduler.waiting._heaps)
     tables += (scheduler.ungrouped, scheduler.group.members, scheduler.group.tenants, *scheduler.group.growing)
-    tables += (*scheduler.group.growth, getattr(scheduler.cache, "holdings", None))
+    tables += (scheduler.loading, *scheduler.group.growth, getattr(scheduler.cache, "holdings", None))
     assert not any(tables) and not scheduler.cache.swapped and not getattr(scheduler.policy, "_num_requests", None)
 
 
 def run_checked(
-    commands, *, token_budget=64, max_seqs=4, kv_blocks=256, swap_blocks=0, depth=1, costs=None, cache=(), **options
+    commands, *, token_budget=64, max_seqs=4, kv_blocks=256, swap_blocks=0, depth=1, costs=None, cache=(), offload_blocks=0, loads_in_background=False, **options
 ):
     """Play the commands through the real loop, checking every invariant on the way."""
     limits = Limits(
@@ -213,6 +231,8 @@ def run_checked(
         depth,
         costs or PreemptionCosts(),
         tuple(CacheSpec(**spec) for spec in cache),
+        offload_blocks,
+        loads_in_background,
     )
     executor = CheckingExecutor(limits)
     scheduler = make_scheduler(EngineOptions(**options), executor)

@@ -168,6 +168,8 @@ def _both(prefill: RequestStats, decode: RequestStats, prefilled_s: float) -> Re
         longest_wait_s=max(prefill.longest_wait_s, decode.longest_wait_s),
         recomputed_tokens=prefill.recomputed_tokens + decode.recomputed_tokens,
         cached_tokens=prefill.cached_tokens,
+        offloaded_tokens=prefill.offloaded_tokens,
+        load_s=prefill.load_s,
         cancel_to_release_s=decode.cancel_to_release_s,
         preempted_at_s=(*prefill.preempted_at_s, *(prefilled_s + time for time in decode.preempted_at_s)),
         resumed_at_s=(*prefill.resumed_at_s, *(prefilled_s + time for time in decode.resumed_at_s)),

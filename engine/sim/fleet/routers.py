@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from hashlib import blake2b
 
 from msgspec import Struct
 
@@ -13,6 +14,7 @@ from cbench.engine.core.request import Submit, token_ids
 _MAX_LOAD_FACTOR, _LOAD_SLACK = 1.25, 4  # how far above the least load the prefix router lets a replica go
 _MIN_MATCH = 0.25  # of the prompt; a shorter prefix, such as a system prompt, is not worth a longer queue
 _MAX_CHUNK = 16  # blocks; matches that differ by less tie, and the load decides
+_MIN_TABLE_TOKENS = 1 << 22  # for each replica. Real routers do not know a cache's size, and remember more than it holds
 _NO_BLOCK = array("i", [0])  # a router counts blocks, and does not know which ones a replica uses
 
 
@@ -50,7 +52,7 @@ class LeastLoadedRouter(Router):
 class PrefixRouter(LeastLoadedRouter):
     """The replica that was sent the longest prefix of the prompt, among those that are not overloaded.
 
-    It cannot see the caches, so it remembers as many of each replica's latest prompt tokens as a cache holds.
+    It cannot see the caches, so it keeps a table of the prompts that it sent last, of a bounded size for each replica.
     """
 
     def __init__(self, kv_blocks: int) -> None:
@@ -83,10 +85,24 @@ class PrefixRouter(LeastLoadedRouter):
         return chosen
 
 
-ROUTERS: dict[str, type[Router]] = {"round-robin": Router, "least-loaded": LeastLoadedRouter, "prefix": PrefixRouter}
+class SessionRouter(Router):
+    """A hash of the session's id, whatever the load. A request outside a session is hashed by its own."""
+
+    def choose(self, request: Submit, replicas: list[ReplicaSnapshot]) -> int:
+        key = ("request", request.id) if request.session is None else request.session
+        return int.from_bytes(blake2b(repr(key).encode(), digest_size=8).digest()) % len(replicas)
+
+
+ROUTERS: dict[str, type[Router]] = {
+    "round-robin": Router,
+    "least-loaded": LeastLoadedRouter,
+    "prefix": PrefixRouter,
+    "session": SessionRouter,
+}
 
 
 def make_router(name: str, limits: Limits, caches: int = 1) -> Router:
     """Over engines with these limits, of which each choice has so many."""
     stretch = max(limits.max_context / limits.held_tokens(limits.max_context), 1)  # windows hold less of a prompt
-    return ROUTERS[name](int(limits.kv_blocks * stretch) * caches)
+    cache_blocks = int((limits.kv_blocks + limits.offload_blocks) * stretch) * caches
+    return ROUTERS[name](max(cache_blocks, _MIN_TABLE_TOKENS // BLOCK_SIZE))

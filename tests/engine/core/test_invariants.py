@@ -104,6 +104,36 @@ def test_invariants_hold_for_hybrid_models(seeds):
         assert len(script.finished) == 12, seed
 
 
+def returning_sessions(rng):
+    """Turns that repeat all or part of an earlier prompt, long after it has left a small cache."""
+    prompts = [[rng.randrange(VOCAB) for _ in range(rng.choice([20, 50]))] for _ in range(4)]
+    commands = []
+    for number in range(100, 120):
+        earlier = rng.choice(prompts)
+        prompts.append(earlier[: rng.choice([17, 40, 64, 64])] + [rng.randrange(VOCAB) for _ in range(20)])
+        arrival = rng.uniform(0, 2)
+        commands.append(Submit(number, prompts[-1], rng.choice([1, 20]), arrival, priority=rng.randrange(2)))
+        commands += [Cancel(number, arrival + rng.uniform(0, 0.05))] if rng.random() < 0.15 else []
+    return commands
+
+
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.slow)])
+def test_invariants_hold_with_a_host_tier(seeds):
+    loaded = waited = 0
+    for seed in seeds:
+        rng = random.Random(seed)
+        options = {name: rng.choice(values) for name, values in CHOICES.items()} | rng.choice(STEP_MODES)
+        options |= tight_limits(rng) | ({"batching": "continuous", "prefix_cache": True} if seed % 5 else {})
+        options |= {"offload_blocks": rng.choice([1, 3, 8, 60]), "loads_in_background": rng.random() < 0.5}
+        options |= {"costs": PreemptionCosts(0.01, 0.001, rng.choice([0.0001, 0.0007, 1, 1]))}
+        cache = () if seed % 3 else rng.choice(HYBRIDS)
+        script = run_checked(random_requests(rng, 6) + returning_sessions(rng), cache=cache, **options)
+        assert len(script.finished) == 26, seed
+        loaded += sum(finished.stats.offloaded_tokens for finished in script.finished.values())
+        waited += sum(finished.stats.load_s for finished in script.finished.values())
+    assert loaded and waited
+
+
 def run_request_mixes():
     for seed in range(20):
         run_checked(random_requests(random.Random(seed), 12), kv_blocks=9)
