@@ -14,6 +14,7 @@ from cbench.engine.core.wording import suggestion
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICY_NAMES = ("fcfs", "priority", "deadline", "fair")
 BLOCK_SIZE = 16
+CACHE_ROUTERS = ("prefix", "session")  # those that send a request where its prefix is
 OFFLOAD_OPTIONS = ("offload_tokens", "offload_gb")
 _MAX_OFFLOAD_BLOCKS = 1 << 28  # a block's number has 32 bits
 # In public measurements of DeepSeek-R1 on random prompts, a step's first draft token is accepted so often, and each

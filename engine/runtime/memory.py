@@ -46,7 +46,9 @@ def cache_blocks(options: EngineOptions, limits: Limits, free_bytes: int, defaul
 def offload_blocks(options: EngineOptions, limits: Limits) -> int:
     blocks, free = options.offload_blocks(limits.block_bytes), free_host_bytes()
     if blocks * limits.block_bytes > free:
-        given = f"--offload-gb {options.offload_gb:g}" if options.offload_gb else f"--offload-tokens {blocks * BLOCK_SIZE}"
+        given = (
+            f"--offload-gb {options.offload_gb:g}" if options.offload_gb else f"--offload-tokens {blocks * BLOCK_SIZE}"
+        )
         tokens = free // limits.block_bytes * BLOCK_SIZE
         raise OptionError(f"{given} does not fit; free memory holds {tokens} tokens, or {free / 1e9:.1f} GB")
     return blocks

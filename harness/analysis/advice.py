@@ -16,6 +16,8 @@ from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.summary import Cause, Summary
 
 _POOL_GROWTH = 1.5  # enough to show in the next run, whatever the pool's size
+_NOTABLE_MISSES = 0.02  # of the prompt tokens
+_OFFLOAD_ROOM = 1.5  # times the size that was enough for this run, since a longer one has busier moments
 _POOL_UTILIZATION = 0.85  # nearer to capacity, random arrivals queue for long
 
 
@@ -30,6 +32,8 @@ def run_advice(stored: AdviceResult | None, causes: list[Cause]) -> AdviceResult
 def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]:
     """Options for the next run, if any would help, and the reason."""
     pools = pool_logs(metrics)
+    if cause == "evicted_prefix":
+        return _rule_for_prefixes(metrics, pools[0])
     if len(pools) > 1 and (rule := _rule_for_pools(cause, metrics, *pools)):
         return rule
     engine, steps = pools[-1].engine, pools[-1].steps
@@ -69,6 +73,8 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
             reason = "Decode steps slow down as the batch grows. A smaller batch moves that wait into the queue."
         case "own_prefill" | "own_decoding":
             reason = "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit."
+        case "offload_load":
+            options, reason = more_cache, f"The link to host memory is slower than a cache on the device.{how}"
         case "client":
             reason = "Raise max_concurrency if the workload sets it, and otherwise --workers."
         case "buffered":
@@ -81,6 +87,27 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
     if cause in ("slot", "budget", "kv") and engine.policy == "fcfs" and len(metrics.run.info.classes) > 1:
         reason += " All classes share one queue; --policy fair or priority can isolate one from another."
     return options, reason
+
+
+def _rule_for_prefixes(metrics: RequestMetrics, pool: PoolLog) -> tuple[str | None, str]:
+    """The cache's curve tells the prefixes that were evicted from those that were on another replica."""
+    engine, curve = pool.engine, metrics.run.info.cache_curve
+    assert curve
+    options, reasons = [], []
+    is_scattered = curve.reusable - curve.hit_rates[-1] > _NOTABLE_MISSES and engine.schedulers > 1
+    if is_scattered:
+        options += ["--router session" if engine.router == "prefix" else "--router prefix"] * (
+            engine.router != "session"
+        )
+        reasons.append("Turns went to replicas that did not have their sessions' prefixes.")
+    if curve.enough_tokens > engine.cache_tokens or not is_scattered:
+        tokens = max(_OFFLOAD_ROOM * curve.enough_tokens, 2 * engine.cache_tokens) - engine.kv_tokens
+        tokens = float(f"{engine.dp * tokens:.2g}")
+        given_gb = float(str((pool.target.engine_options or {}).get("offload_gb") or 0))
+        size = f"gb {given_gb * tokens / engine.offload_tokens:.0f}" if given_gb and engine.offload_tokens else ""
+        options.append(f"--offload-{size or f'tokens {tokens:.0f}'}")
+        reasons.append("The KV cache evicted prefixes between turns; a larger cache or host memory would keep them.")
+    return " ".join(options) or None, " ".join(reasons)
 
 
 def _rule_for_pools(

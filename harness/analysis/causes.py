@@ -9,6 +9,7 @@ from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.step_time import BLOCKERS, Integral, step_integrals
 from cbench.harness.arrays import Floats, fill_unknown, is_among
 from cbench.harness.results.columns import Columns
+from cbench.harness.results.config import CacheLayout
 from cbench.harness.results.summary import Cause
 
 CAUSES = {
@@ -18,6 +19,8 @@ CAUSES = {
     "group": "queued until the running batch ended",
     "own_prefill": "their own prefill",
     "others_prefill": "slowed by other requests' prefills",
+    "evicted_prefix": "recomputing prefixes that were evicted, or cached on another replica",
+    "offload_load": "loading their prefixes from host memory",
     "queued_for_decode": "queued for the decode pool",
     "kv_transfer": "the KV transfer to the decode pool",
     "large_batch": "slowed by a large batch",
@@ -78,6 +81,13 @@ def _split_misses(metrics: RequestMetrics) -> Floats:
     stall_end = _max_itl_ends(metrics)[missed]
     preempted_in_stall = np.fmin(np.minimum(preempted_in_decode, misses["longest_wait_s"]), max_itl)
     stall = _while_decoding(by_pool[-1], stall_end - max_itl, stall_end, preempted_in_stall)
+    if (lost := _lost_tokens(metrics)).any():
+        computed = np.nan_to_num(metrics["prompt_tokens"] - metrics["cached_tokens"]).clip(1)
+        share = float(lost.sum() / computed.sum())  # of all prefill work
+        _blame_evictions(prefill, misses, by_pool[0], (lost / computed)[missed], share)
+        for phase in (decode, stall):
+            phase["evicted_prefix"] = share * phase["others_prefill"]
+            phase["others_prefill"] = phase["others_prefill"] - phase["evicted_prefix"]
     # No setting shortens the lightest step, so it is a cause only where it alone would exceed a limit.
     decode_limit_s = np.fmin(limits_s["e2e"], limits_s["tpot"] * metrics.timings.decode_tokens[missed])
     decode["own_decoding"][decode["own_decoding"] <= decode_limit_s] = 0
@@ -111,14 +121,40 @@ def _split_misses(metrics: RequestMetrics) -> Floats:
 def _before_first_token(
     misses: Columns, integrals: dict[str, Integral], preempted: Floats, rest: str
 ) -> dict[str, Floats]:
-    end = fill_unknown(misses["first_token_s"], misses["ended_s"])
-    sent = fill_unknown(misses["sent_s"], end)
-    start = np.fmin(sent + misses["queue_s"], end)
-    parts = {name: integrals[name](sent, start) for name in BLOCKERS}
-    parts["others_prefill"] = integrals["others_prefill"](sent, start) - integrals["blocked_prefill"](sent, start)
+    end, (sent, start) = fill_unknown(misses["first_token_s"], misses["ended_s"]), _queue_span(misses)
+    load_s = np.nan_to_num(misses["load_s"])
+    admitted = np.maximum(start - load_s, sent)
+    parts = {name: integrals[name](sent, admitted) for name in BLOCKERS} | {"offload_load": start - admitted}
+    parts["others_prefill"] = integrals["others_prefill"](sent, admitted) - integrals["blocked_prefill"](sent, admitted)
     parts[rest] = start - sent - np.nansum([spent_s for name, spent_s in parts.items() if name != rest], axis=0)
     parts["client"] = sent - misses["scheduled_s"]
     return parts | {"preempted": preempted, "own_prefill": end - start - preempted}
+
+
+def _lost_tokens(metrics: RequestMetrics) -> Floats:
+    """Of each prompt, those that an unlimited cache would have had and that were computed again."""
+    pool = pool_logs(metrics)[0]
+    lost = np.nan_to_num(metrics["reusable_tokens"] - metrics["cached_tokens"]) * pool.engine.prefix_cache
+    return lost * (lost > 2 * (pool.target.cache_layout or CacheLayout()).resumes_every)  # less is only rounding
+
+
+def _blame_evictions(
+    parts: dict[str, Floats], misses: Columns, integrals: dict[str, Integral], own_shares: Floats, share: float
+) -> None:
+    """Moves the time of recomputing, and of waiting while others did. A wait grows at least as the work's square."""
+    waits = ("slot", "budget", "kv", "others_prefill")
+    waited_s = np.nansum([np.fmax(parts[name], 0) for name in waits], axis=0)
+    behind_s = np.nan_to_num(integrals["others_prefill"](*_queue_span(misses)))
+    moved = (1 - (1 - share) ** 2) * np.minimum(behind_s / np.maximum(waited_s, 1e-12), 1)
+    parts["evicted_prefix"] = moved * waited_s + own_shares * parts["own_prefill"]
+    parts["own_prefill"] = (1 - own_shares) * parts["own_prefill"]
+    parts |= {name: (1 - moved) * parts[name] for name in waits}
+
+
+def _queue_span(misses: Columns) -> tuple[Floats, Floats]:
+    end = fill_unknown(misses["first_token_s"], misses["ended_s"])
+    sent = fill_unknown(misses["sent_s"], end)
+    return sent, np.fmin(sent + misses["queue_s"], end)
 
 
 def _with_handover(parts: dict[str, Floats], misses: Columns, requests: Columns) -> dict[str, Floats]:

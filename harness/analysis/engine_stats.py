@@ -25,12 +25,14 @@ _STEP_COUNTERS = (
 def engine_stats(metrics: RequestMetrics) -> EngineStats:
     table, steps, samples = metrics.table, metrics.run.steps, metrics.run.samples
     engine, pools = metrics.run.info.config.target.engine, pool_logs(metrics)
+    offloaded = _token_share(table, "offloaded_tokens")
     stats = EngineStats(
         preemptions=_total(table["preemptions"]),
         recomputed_tokens=_total(table["recomputed_tokens"]),
         starved=_starved(metrics),
         out_of_memory=int(is_among(table["code"], *CACHE_REFUSALS).sum()) if engine else None,
         prefix_hit_rate=prefix_hit_rate(table, samples),
+        offload_hit_rate=_scraped_share(samples, "offload_hits") if offloaded is None else offloaded,
     )
     for name in _GAUGES:
         peaks = [peak(pool, name) for pool in pools] or [_scraped_peak(samples, name)]
@@ -92,12 +94,18 @@ def _increase(samples: Columns | None, counter: str) -> float | None:
 
 
 def prefix_hit_rate(table: Columns, samples: Columns | None) -> float | None:
-    reported = table.take(~np.isnan(table["cached_tokens"] + table["prompt_tokens"] + table["first_token_s"]))
-    if reported["prompt_tokens"].sum():
-        return float(reported["cached_tokens"].sum() / reported["prompt_tokens"].sum())
-    if queries := _increase(samples, "prefix_queries"):
-        return (_increase(samples, "prefix_hits") or 0) / queries
-    return None
+    reported = _token_share(table, "cached_tokens")
+    return _scraped_share(samples, "prefix_hits") if reported is None else reported
+
+
+def _token_share(table: Columns, column: str) -> float | None:
+    reported = table.take(~np.isnan(table[column] + table["prompt_tokens"] + table["first_token_s"]))
+    return float(reported[column].sum() / total) if (total := reported["prompt_tokens"].sum()) else None
+
+
+def _scraped_share(samples: Columns | None, counter: str) -> float | None:
+    queries = _increase(samples, "prefix_queries")
+    return (_increase(samples, counter) or 0) / queries if queries and samples and counter in samples else None
 
 
 def peak(pool: PoolLog, gauge: str) -> float | None:

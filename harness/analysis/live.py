@@ -20,6 +20,7 @@ class LiveMetrics:
         self.classes, self.planned, self.span_s = classes, planned, span_s
         self.outcomes: Counter[str] = Counter()
         self.misses: Counter[str] = Counter()  # by class
+        self.planned_by_class: dict[str, int] = {}
         self.tokens = self.in_flight = 0
         self.now_s = self.heard_s = 0.0
         self.on_change: Callable[[], None] = lambda: None

@@ -41,7 +41,8 @@ class Growth(Struct, frozen=True):
 def steady_window(metrics: RequestMetrics) -> Window | None:
     if not metrics.outcomes.ok.any() or not metrics.busy_s:
         return None
-    window = _closed_loop_window(metrics) if metrics.run.info.offered_s is None else _open_loop_window(metrics)
+    info = metrics.run.info
+    window = _closed_loop_window(metrics) if info.offered_s is None else _open_loop_window(metrics)
     return window if window.end_s > window.start_s else None
 
 
@@ -57,7 +58,10 @@ def _open_loop_window(metrics: RequestMetrics) -> Window:
             early = Series(e2e[: max(len(e2e) // 10, 10)])  # later ones may include a backlog
             turns = int(table["turn"][rows].max()) + 1
             response_s = early.quantile(0.95) + (turns - 1) * early.quantile(0.5)
-            ramp_up_s = max(ramp_up_s, traffic.session_think_s + response_s)
+            # After a steady start, only the tokens of the warm-up's requests are missing from the beginning.
+            ramp_up_s = max(
+                ramp_up_s, early.quantile(0.95) if info.starts_steady else traffic.session_think_s + response_s
+            )
     start_s = min(ramp_up_s, _MAX_RAMP_UP_FRACTION * end_s)
     if (period_s := info.period_s) and period_s <= end_s:  # whole cycles
         cycles = max(np.floor((end_s - start_s) / period_s + 1e-9), 1)

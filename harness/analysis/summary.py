@@ -27,8 +27,9 @@ from cbench.harness.analysis.steady_state import (
 )
 from cbench.harness.analysis.utilization import TRANSFER, utilization
 from cbench.harness.analysis.warnings import run_warnings
-from cbench.harness.arrays import Mask, fill_unknown, is_given, known
+from cbench.harness.arrays import Floats, Ints, Mask, fill_unknown, is_given, known
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES
+from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import ClassInfo
 from cbench.harness.results.records import OUTCOMES
 from cbench.harness.results.summary import (
@@ -70,7 +71,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         rows, is_alone = metrics.where("class", name), len(info.classes) == 1
         slo = _class_slo(metrics, rows, traffic, [o for o in all_objectives if o.traffic_class == name])
         classes[name] = ClassSummary(**asdict(overall if is_alone else group_summary(metrics, rows)), slo=slo)
-        classes[name].sessions = _sessions(metrics, rows)
+        classes[name].sessions = _sessions(metrics, rows, [traffic])
         if len(info.classes) <= _MAX_CLASSES_WITH_INTERVALS:
             class_estimates[name] = estimates if is_alone else RunEstimates(metrics, rows, is_overloaded=False)
             classes[name].intervals = class_estimates[name].intervals()
@@ -85,8 +86,9 @@ def summarize(metrics: RequestMetrics) -> Summary:
         contract=info.contract,
         slo=_run_slo(metrics, all_objectives, classes),
         steady_state=steady_state(metrics, window) if window else None,
-        sessions=_sessions(metrics, metrics.all_rows),
+        sessions=_sessions(metrics, metrics.all_rows, list(info.classes.values())),
         engine=engine_stats(metrics),
+        cache_curve=info.cache_curve,
         client=_client_stats(metrics),
         classes=classes,
         replicas=replicas,
@@ -177,17 +179,31 @@ def _run_slo(metrics: RequestMetrics, all_objectives: list[Objective], classes: 
     return slo
 
 
-def _sessions(metrics: RequestMetrics, rows: Mask) -> SessionStats | None:
+def _sessions(metrics: RequestMetrics, rows: Mask, classes: list[ClassInfo]) -> SessionStats | None:
     if not (rows := rows & ~np.isnan(metrics["session"])).any():
         return None
     keys = metrics["session"][rows] * len(metrics.run.info.classes) + metrics.class_ids[rows]
     order = np.argsort(keys, kind="stable")
     turns, firsts = metrics.table.take(rows).take(order), np.flatnonzero(np.diff(keys[order], prepend=-1))
     time_s = np.fmax.reduceat(turns["last_token_s"], firsts) - np.fmin.reduceat(turns["scheduled_s"], firsts)
-    waiting_s = np.add.reduceat(np.nan_to_num(turns["e2e_s"]), firsts)
+    waiting_s = np.add.reduceat(_without_overlaps(turns, firsts), firsts)
     num_ok = np.add.reduceat(turns["ok"], firsts, dtype=int)
     whole = (num_ok == np.fmax.reduceat(turns["session_turns"], firsts)) & ~np.isnan(time_s)
-    return SessionStats(len(firsts), int(whole.sum()), *(latency_stats(Series(s[whole])) for s in (time_s, waiting_s)))
+    stats = SessionStats(len(firsts), int(whole.sum()), *(latency_stats(Series(s[whole])) for s in (time_s, waiting_s)))
+    if len(estimates := [traffic.session_times_s for traffic in classes if traffic.session_times_s]) == 1:
+        stats.estimated_time_ms = LatencyStats(0, *(round(1e3 * seconds, 3) for seconds in estimates[0]))
+    return stats
+
+
+def _without_overlaps(turns: Columns, firsts: Ints) -> Floats:
+    """Each turn's E2E, less the time that it shares with a sub-agent. A session's turns are in order of arrival."""
+    e2e_s = np.nan_to_num(turns["e2e_s"])
+    if not turns["agent"].any():
+        return e2e_s
+    start_s, sessions = turns["scheduled_s"], np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(turns)))
+    start_s = start_s + sessions * (np.ptp(start_s) + e2e_s.max())  # so that no two sessions overlap
+    busy_until_s = np.maximum.accumulate(start_s + e2e_s)
+    return busy_until_s - np.maximum(start_s, np.append(-np.inf, busy_until_s[:-1]))
 
 
 def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:

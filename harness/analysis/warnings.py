@@ -13,11 +13,12 @@ from cbench.harness.results.summary import Summary
 
 _MIN_LAG_MS, _LAG_FRACTION_OF_TTFT = 5.0, 0.05
 _RATE_DRIFT = 0.1
+_EVICTED_SHARE = 0.02  # of the prompt tokens; less is the rounding to blocks
 _MIN_SAMPLES = {"p95": 20, "p99": 100}  # with fewer, not one request lies beyond the percentile
 
 
 def run_warnings(metrics: RequestMetrics, summary: Summary) -> list[RunWarning]:
-    checks = (_ending, _client, _failures, _load, response_warnings, _samples)
+    checks = (_ending, _client, _failures, _load, response_warnings, _samples, _swap)
     return [*(warning for check in checks for warning in check(metrics, summary)), *metrics.run.info.warnings]
 
 
@@ -75,6 +76,21 @@ def _load(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
         why = "the schedule is too short for its arrival process" if was_on_time else "sends were held back"
         yield RunWarning(
             "rate_drift", f"The load was {number(sent)} requests/s and not the declared {number(declared)}: {why}."
+        )
+
+
+def _swap(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    """Swap space is host memory too, and is easily taken for offload."""
+    engine, curve, stats = summary.config.target.engine, summary.cache_curve, summary.engine
+    if not (engine and curve) or engine.offload_tokens:
+        return
+    is_asked = engine.on_full in ("swap", "auto") or (summary.config.target.engine_options or {}).get("swap_tokens")
+    if is_asked and curve.hit_rates[-1] - (stats.prefix_hit_rate or 0) > _EVICTED_SHARE:
+        did = "" if stats.swaps else ", and it swapped none"
+        yield RunWarning(
+            "swap_is_not_offload",
+            f"--on-full {engine.on_full} moves only preempted requests to host memory{did}. "
+            "To keep evicted prefixes there, use --offload-gb or --offload-tokens.",
         )
 
 

@@ -58,6 +58,9 @@ def show(
     count = pluralize(stats.requests, "request") if stats.requests else "as many requests as the target takes"
     timing = f" over {seconds(stats.span_s)}, {number(stats.rate_per_s)}/s, CV of gaps {number(stats.gap_cv)}"
     tell(f"{loaded.name}: {count}{timing if stats.rate_per_s else ''}", "bold")
+    if stats.sessions:
+        started = f", which start {pluralize(stats.subagents, 'sub-agent')} with {stats.subagent_requests:,} of them"
+        tell(f"The requests are in {pluralize(stats.sessions, 'session')}{started * bool(stats.subagents)}.")
     if stats.prefix_reuse:
         tell(f"{percent(stats.prefix_reuse)} of prompt tokens repeat an earlier prefix.")
     show_table(_length_table(stats))

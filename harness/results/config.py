@@ -36,11 +36,28 @@ class EngineSettings(Struct):
     tp: int = 1
     dp: int = 1
     ep: int = 1
+    router: str = ""
+    on_full: str = ""
+    offload_tokens: int | None = None  # of a replica
+
+    @property
+    def cache_tokens(self) -> int:
+        """Of a rank, in both tiers."""
+        return self.kv_tokens + (self.offload_tokens or 0) // self.dp
 
     @property
     def schedulers(self) -> int:
         """Each has the limits above."""
         return self.replicas * self.dp
+
+
+class CacheLayout(Struct, frozen=True):
+    """What a cached prefix takes in a hybrid model, in the unit of `kv_tokens`."""
+
+    token_share: float = 1.0  # of a token, since only some layers keep it
+    checkpoint_tokens: float = 0.0  # that each request leaves behind
+    keeps_outputs: bool = True  # a later prompt can resume after the response, and not only after the prompt
+    resumes_every: int = 16  # tokens
 
 
 class ClientConfig(Struct, kw_only=True):
@@ -72,6 +89,7 @@ class TargetConfig(Struct, kw_only=True, dict=True):
     engine_options: dict[str, Setting] | None = None  # of a cbench engine, with its defaults filled in
     kv_bytes: int | None = None
     gpu_memory: GpuMemory | None = None  # of each simulated GPU
+    cache_layout: CacheLayout | None = None
     client: ClientConfig | None = None
     prefill: "TargetConfig | None" = None  # a prefill pool. `gpus` counts it too, and the rest is the decode pool's
 

@@ -48,6 +48,7 @@ class ClassInfo(Struct):
     process: str | None = None  # of its arrivals
     period_s: float | None = None  # of an on/off process
     session_think_s: float = 0.0  # the think time within a long session
+    session_times_s: list[float] = []  # after a steady start: a whole session's mean, p50, p95, p99 and maximum
 
     @property
     def has_slo(self) -> bool:
@@ -105,6 +106,21 @@ class Prediction(Struct):
     error_band: dict[str, tuple[float, float]]  # of real / simulated, by latency
 
 
+class CacheCurve(Struct):
+    """The prefix cache's hit rate at each size, from a run's reuse distances."""
+
+    tokens: list[int]  # of each replica's cache, or each rank's, over both tiers
+    hit_rates: list[float]
+    reusable: float  # the hit rate of one unlimited cache for all replicas
+
+    @property
+    def enough_tokens(self) -> int:
+        """The size that is within a point of the best hit rate."""
+        return next(
+            size for size, rate in zip(self.tokens, self.hit_rates, strict=True) if rate >= self.hit_rates[-1] - 0.01
+        )
+
+
 class RunInfo(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
@@ -117,6 +133,8 @@ class RunInfo(Struct, kw_only=True):
     planned_requests: int | None = None
     offered_s: float | None = None  # None for closed loops and offline
     concurrency: int | None = None  # the users of a closed loop
+    starts_steady: bool = False
+    cache_curve: CacheCurve | None = None
     ended_s: float | None = None
     starved_after_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from cbench.harness.workload.schedule.dispatch import WorkloadRequest
+from cbench.harness.workload.schedule.request import WorkloadRequest
 
 Outcome = Literal["ok", "error", "timeout", "rejected", "cancelled", "unfinished"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -73,14 +73,17 @@ class Record(Struct, array_like=True, gc=False):
     hidden_reasoning_tokens: int = 0  # in the server's usage, but not streamed
     session: int | None = None  # within its class
     session_turns: int | None = None  # of the whole session, of which the run may have sent only some
+    agent: int = 0  # a sub-agent's number within its session
+    pieces: bytes = b""  # what its prompt shares with others, where requests share prefixes
 
 
 def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
     stream = request.stream
-    asked = request.prompt_tokens + (earlier_tokens if request.turn else stream.prefix_tokens)
+    asked = request.prompt_tokens + (request.prefix_tokens if request.begins_context else earlier_tokens)
     key = (stream.name, request.index, request.turn)
     record = Record(*key, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
     record.session, record.session_turns = request.named_session or (None, None)
+    record.agent = request.agent
     return record
 
 
@@ -98,3 +101,4 @@ class RecordBatch(Struct, omit_defaults=True):
     heard_s: float | None = None  # when the server last sent a byte
     step_table: bytes = b""  # in place of `steps`, as an Arrow stream, since a simulation has so many
     discard_engine_data: bool = False  # the steps and samples so far proved not to be those of one known engine
+    unmeasured: list[Record] = []  # those of the warm-up that have pieces, since they fill the caches too

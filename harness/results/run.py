@@ -23,6 +23,7 @@ from cbench.harness.results.columns import Columns, concatenate
 from cbench.harness.results.folder import RunInfo, read_info
 from cbench.harness.results.journal import JournalReader, is_being_written
 from cbench.harness.results.records import Record, RecordBatch, ServerStats
+from cbench.harness.results.reuse import Use, analyse_reuse, uses_of
 
 # Each column's kind in requests.parquet. `int | None` is a float in memory, so that NaN can stand for null.
 _COUNT = int | None
@@ -52,6 +53,7 @@ _RECORD_COLUMNS: dict[str, Any] = {
     "hidden_reasoning_tokens": int,
     "session": _COUNT,
     "session_turns": _COUNT,
+    "agent": int,
 }
 _SERVER_COLUMNS: dict[str, Any] = {
     name: list if name.endswith("_at_s") else float if name.endswith("_s") else _COUNT
@@ -59,9 +61,11 @@ _SERVER_COLUMNS: dict[str, Any] = {
 }
 _KINDS = {"class": str} | _RECORD_COLUMNS | _SERVER_COLUMNS
 _DTYPES = {str: object, list: object, _COUNT: float}
-_ADDED_AFTER_0_1: dict[str, Any] = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0}
-_ADDED_AFTER_0_1 |= dict.fromkeys(("preempted_at_s", "resumed_at_s", "session", "session_turns"))
-_ADDED_AFTER_0_1 |= dict.fromkeys(ServerStats.__struct_fields__[ServerStats.__struct_fields__.index("offloaded_tokens") :])
+_ADDED_AFTER_0_1: dict[str, Any] = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0, "agent": 0}
+_ADDED_AFTER_0_1 |= dict.fromkeys(("preempted_at_s", "resumed_at_s", "session", "session_turns", "reusable_tokens"))
+_ADDED_AFTER_0_1 |= dict.fromkeys(
+    ServerStats.__struct_fields__[ServerStats.__struct_fields__.index("offloaded_tokens") :]
+)
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
 _RECORDS_PER_TABLE = 2000  # bounds the memory that reading takes
@@ -166,6 +170,7 @@ def _read_parquet(folder: Path, info: RunInfo) -> Run:
         columns = {name: from_arrow(table[name]) for name in table.column_names if name not in _EVENT_COLUMNS}
         columns |= {name: np.full(len(table), value) for name, value in _ADDED_AFTER_0_1.items() if name not in columns}
         columns |= {name: columns[name].astype(_DTYPES.get(kind, kind), copy=False) for name, kind in _KINDS.items()}
+        columns["reusable_tokens"] = columns["reusable_tokens"].astype(float, copy=False)
     except (OSError, KeyError, pa.ArrowException) as error:
         raise BadInput(f"the records in {folder} are missing or damaged: {error}") from error
     return Run(info, Columns.of(columns), events, steps, samples)
@@ -183,6 +188,7 @@ class RunBuilder:
         self._abandoned: dict[str, ServerStats] = {}
         self._pending: list[Record] = []
         self._events = _EventBuffer()
+        self._uses: list[Use] = []
         self._now_s = 0.0
 
     def add(self, batch: RecordBatch) -> None:
@@ -191,6 +197,7 @@ class RunBuilder:
         for record in batch.records if self._in_flight else ():
             self._in_flight.pop((record.traffic_class, record.index, record.turn), None)
         self._pending += batch.records
+        self._uses += [*uses_of(batch.unmeasured, measured=False), *uses_of(batch.records, measured=True)]
         if len(self._pending) > _RECORDS_PER_TABLE:
             self._add_pending()
         self._steps += batch_steps(batch)
@@ -202,7 +209,7 @@ class RunBuilder:
         self._now_s = max(self._now_s, batch.now_s)
 
     def finish(self, info: RunInfo) -> Run:
-        """Also sets the end time and the client's loop lag in `info`."""
+        """Also sets the end time, the client's loop lag and the cache's curve in `info`."""
         info.ended_s = self._now_s
         if self._loop_lags_s:
             lags_ms = np.percentile(self._loop_lags_s, [50, 95, 99, 100]) * 1e3
@@ -221,6 +228,11 @@ class RunBuilder:
             "first_token_s": events.at(events.times, events.starts[:-1]),
             "last_token_s": events.at(events.times, events.starts[1:] - 1),
         }
+        columns["reusable_tokens"] = np.full(len(order), np.nan)
+        if self._uses:
+            reusable, info.cache_curve = analyse_reuse(self._uses, info.config.target)
+            keys = zip(columns["class"].tolist(), columns["index"].tolist(), strict=True)
+            columns["reusable_tokens"] = np.array(list(map(reusable.get, keys)), float)
         steps = _step_log(self._steps) if self._steps else None
         return Run(info, Columns.of(columns), events, steps, _sample_log(self._samples) if self._samples else None)
 
@@ -288,7 +300,10 @@ def write_records(folder: Path, run: Run, good: Mask, has_slo: Mask) -> None:
             parquet.write_log(folder / name, log)
     files.write_json(folder / files.INFO, run.info)
     requests = run.requests.assign(good=np.where(has_slo, good, np.nan))
-    kinds = {name: int if kind == _COUNT else kind for name, kind in _KINDS.items()} | {"good": bool}
+    kinds = {name: int if kind == _COUNT else kind for name, kind in _KINDS.items()} | {
+        "good": bool,
+        "reusable_tokens": int,
+    }
     names = dict.fromkeys([*_FIRST_COLUMNS, *requests.names])
     table = pa.table({name: parquet.stored_array(requests[name], kinds.get(name, float)) for name in names})
     lists = dict(zip(_EVENT_COLUMNS, (run.events.times, run.events.tokens), strict=True))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from cbench.harness.results.config import Contract, RunConfig
-from cbench.harness.results.folder import FORMAT_VERSION, Advice, Prediction, RunWarning, Status
+from cbench.harness.results.folder import FORMAT_VERSION, Advice, CacheCurve, Prediction, RunWarning, Status
 
 
 class Interval(NamedTuple):
@@ -102,7 +102,9 @@ class SessionStats(Struct):
     started: int
     whole: int
     time_ms: LatencyStats  # from the first turn's arrival to the last token of the last
-    waiting_ms: LatencyStats  # the sum of its turns' E2E, so without the pauses between them
+    waiting_ms: LatencyStats  # the part of that in which it had a request in flight
+    # After a steady start, which cuts most sessions: the time of any whole session, at the run's mean TTFT and TPOT.
+    estimated_time_ms: LatencyStats | None = None
 
 
 class GroupSummary(Struct, kw_only=True):
@@ -139,7 +141,8 @@ class EngineStats(Struct, kw_only=True):
     recomputed_tokens: int | None = None
     starved: int | None = None
     out_of_memory: int | None = None
-    prefix_hit_rate: float | None = None
+    prefix_hit_rate: float | None = None  # over both tiers
+    offload_hit_rate: float | None = None  # the share of prompt tokens that came from host memory
     peak_running: float | None = None  # on one replica, over its ranks
     peak_waiting: float | None = None
     peak_kv_usage: float | None = None
@@ -225,6 +228,7 @@ class Summary(GroupSummary, kw_only=True):
     steady_state: SteadyState | None
     sessions: SessionStats | None = None
     engine: EngineStats
+    cache_curve: CacheCurve | None = None
     client: ClientStats
     classes: dict[str, ClassSummary]
     replicas: list[ReplicaSummary]

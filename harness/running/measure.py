@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from cbench.harness.results.records import RecordBatch
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions, describe_run, run_config, run_info
+from cbench.harness.running.steady_start import PaceMeter, session_times_s, settle
 from cbench.harness.targets.base import Target
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.files import dump_workload
@@ -56,18 +57,23 @@ class _Recorder:
     """Runs a schedule, and keeps the run's status as its batches come in."""
 
     def __init__(self, target: Target, spec: RunSpec, should_stop: StopRule | None) -> None:
-        workload, schedule = spec.workload, spec.schedule
-        target.prepare(schedule)
-        self._target, self._spec, self._should_stop = target, spec, should_stop
+        target.prepare(spec.schedule)
+        workload, schedule = spec.workload, settle(target, spec.workload, spec.schedule)
+        self._target, self._spec, self._should_stop = target, replace(spec, schedule=schedule), should_stop
+        self._meter, self._last_arrival_s = PaceMeter(), 0.0
         self.info = run_info(workload, schedule, target, spec.options)
         self.info.study = spec.study
         self.live = LiveMetrics(self.info.classes, schedule.num_requests, schedule.offered_s or workload.duration)
+        self.live.planned_by_class = schedule.planned()
         self.stop = threading.Event()
         self.failed = False
 
     def run(self, *stores: Callable[[RecordBatch], None]) -> None:
         def on_batch(batch: RecordBatch) -> None:
             self.live.add(batch)
+            if self.info.starts_steady:
+                self._meter.add(batch.records)
+                self._last_arrival_s = max([self._last_arrival_s, *(record.scheduled_s for record in batch.records)])
             if self._should_stop and self._should_stop(self.live):
                 self.end_early("interrupted", "it was stopped once it could no longer meet the SLO")
             try:
@@ -94,6 +100,11 @@ class _Recorder:
         if info.status == "running":
             any_served = self.live.outcomes["ok"] or self.live.outcomes["cancelled"]
             info.status, info.failure = ("complete", None) if any_served else ("failed", _NO_SUCCESS)
+        if info.starts_steady:
+            for name, times_s in session_times_s(spec.workload, self._meter.paces()).items():
+                info.classes[name].session_times_s = times_s
+            if info.offered_s and self.live.outcomes.total() == spec.schedule.max_requests:  # the count ended it
+                info.offered_s = self._last_arrival_s or info.offered_s
         # A target knows some facts, such as its number of workers, only once it has run.
         info.config = run_config(spec.workload, spec.schedule, self._target, spec.options)
         info.contract = describe_run(info.config, spec.workload, spec.schedule, spec.options.probe)

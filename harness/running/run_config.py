@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import pluralize, seconds
+from cbench.harness.formatting import percent, pluralize, seconds
 from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILES
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.workload import parsed
@@ -93,6 +93,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
         planned_requests=schedule.num_requests,
         offered_s=schedule.offered_s,
         concurrency=sum(stream.concurrency for stream in schedule.measured) or None,
+        starts_steady=schedule.is_steady,
         starved_after_s=options.starved_after_s,
         tags=options.tags,
         prediction=options.prediction,
@@ -117,6 +118,9 @@ def session_think_s(stream: RequestStream) -> float:
     if stream.think_s is None or stream.session_starts is None or not stream.sessions:
         return 0.0
     firsts = stream.session_starts[:-1]
+    if stream.tree:  # sub-agents pause at the same time
+        sent_s = stream.tree.timeline(stream.session_starts, stream.think_s, np.zeros(len(stream.think_s)))
+        return float(np.percentile(np.maximum.reduceat(sent_s, firsts), 95))
     return float(np.percentile(np.add.reduceat(stream.think_s, firsts) - stream.think_s[firsts], 95))
 
 
@@ -162,6 +166,7 @@ def describe_run(config: RunConfig, workload: Workload, schedule: Schedule, prob
         **_describe_target(config.target),
         "seed": config.seed,
         "warmup": format_duration(workload.warmup) if workload.warmup else None,
+        **({"start": "steady: sessions are under way, with warm caches"} if schedule.is_steady else {}),
         "same_prompts": config.same_prompts,
         "shared_prefixes": config.shared_prefixes,
         "relative": probe if probe and (probe.rates or probe.limits) else None,
@@ -221,4 +226,11 @@ def _describe_lengths(traffic: TrafficClass) -> dict[str, str]:
         described["prefix"] = f"{traffic.prefix.tokens} tokens, in {pluralize(traffic.prefix.groups, 'group')}"
     if traffic.turns:
         described["turns"] = traffic.turns.count.describe()
+        if subagents := traffic.turns.subagents:
+            described["sub-agents"] = (
+                f"{percent(subagents.share)} of turns start {subagents.count.describe()}, "
+                f"of {subagents.turns.describe()} turns"
+            )
+        if traffic.turns.compact_at:
+            described["compacted at"] = f"{traffic.turns.compact_at:,} tokens"
     return described

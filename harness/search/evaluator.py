@@ -16,6 +16,7 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
+from cbench.harness.analysis.engine_stats import prefix_hit_rate
 from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.analysis.load_verdict import LoadVerdict, judge_load
 from cbench.harness.analysis.objectives import limit_values, objectives
@@ -99,6 +100,7 @@ class Evaluation:
     peak_decoding: int  # on one rank of one replica
     steps: StepUse  # with a prefill pool, of the decode pool
     prefill_steps: StepUse | None = None
+    hit_rate: float = 0.0  # of the prefix cache
     metrics: RequestMetrics | None = None
 
     @property
@@ -226,7 +228,7 @@ def run_trial(trial: Trial, progress: Progress) -> tuple[RequestMetrics, Summary
     target, spec = trial.target, trial.spec()
     should_stop = _stop_rule(spec.schedule, trial.patience)
     if isinstance(target, Simulated):
-        target.logs_steps = trial.logs_steps
+        target.logs_steps, target.traces_prefixes = trial.logs_steps, trial.keeps_records or bool(trial.out)
         return simulate(target, spec, should_stop), None
     target.prepare(spec.schedule)
     target.wait_until_idle()
@@ -263,6 +265,7 @@ def assess(metrics: RequestMetrics, *, steady_only: bool) -> Evaluation:
         peak_decoding=_peak_decoding(metrics),
         steps=_step_use(pools[-1]) if pools else StepUse(),
         prefill_steps=_step_use(pools[0]) if len(pools) > 1 else None,
+        hit_rate=prefix_hit_rate(metrics.table, None) or 0.0,
     )
 
 
@@ -274,12 +277,11 @@ def _run_and_assess(trial: Trial, progress: Progress) -> Evaluation:
 
 def _stop_rule(schedule: Schedule, patience: float) -> StopRule | None:
     """Only an open loop is stopped: a closed one is not slower to run when it fails."""
-    planned = {stream.name: len(stream.prompt_tokens) for stream in schedule.measured}
 
     def has_failed(live: LiveMetrics) -> bool:
         for name, misses in live.misses.items():
             budget = live.classes[name].error_budget
-            if misses > min(patience * budget, (1 + budget) / 2) * planned[name] + 3:
+            if misses > min(patience * budget, (1 + budget) / 2) * live.planned_by_class[name] + 3:
                 return True
         return False
 

@@ -72,6 +72,7 @@ class Endpoint:
         if self._options.reset_cache:
             reset_cache(self.server)
         self._warnings += self._request_warnings(schedule)
+        self._prime(schedule, salt, on_batch, stop)
         completed = sent = 0
         is_bundled = self.config().kind == "bundled"
 
@@ -101,6 +102,29 @@ class Endpoint:
         finally:
             pool.close()
         self._warnings += [*cpu_usage.warnings(), *self._engine_warnings()]
+        if failure or pool.failure:
+            raise CbenchError(failure or pool.failure)
+
+    def _prime(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
+        """Sends the contexts of the sessions that are under way at a steady start, so that the server has them cached."""
+        sizes = [tokens for stream in schedule.streams if stream.under_way for tokens in stream.under_way.primed_tokens]
+        if not sizes:
+            return
+        self._log(
+            f"Warming the server's cache with {pluralize(len(sizes), 'context')} of {sum(sizes):,} tokens in all."
+        )
+
+        def deliver(batch: RecordBatch) -> None:
+            for record in batch.unmeasured:
+                record.sent_s = record.ended_s = schedule.start_s
+            on_batch(RecordBatch(schedule.start_s, unmeasured=batch.unmeasured))
+
+        pool = self._start_workers(replace(schedule, only_primes=True), salt)
+        try:
+            pool.start()
+            failure = self._follow(pool, Monitor(self.server), deliver, stop)
+        finally:
+            pool.close()
         if failure or pool.failure:
             raise CbenchError(failure or pool.failure)
 

@@ -64,6 +64,9 @@ def ignored_options(config: TargetConfig, schedule: Schedule) -> Iterator[RunWar
     for name, why in idle.items() if config.simulated else ():
         if options[name] != EngineOptions.model_fields[name].default:
             yield RunWarning("option_ignored", f"{flag(name)} {why}.")
+    offloads = options.get("offload_tokens") or options.get("offload_gb")
+    if offloads and not options.get("prefix_cache"):
+        yield RunWarning("option_ignored", "Offload keeps cached prefixes, so it does nothing with --no-prefix-cache.")
     lacking = {
         "priority": len({stream.priority or 0 for stream in streams}) == 1 and "classes that differ in `priority`",
         "deadline": not any(stream.deadline_s for stream in streams) and "a `deadline`",

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from threading import Event
 
+from cbench.engine.core.config import BLOCK_SIZE, blocks_for
 from cbench.engine.core.errors import EngineError
+from cbench.engine.core.limits import Limits
 from cbench.engine.sim.fleet.executor import VirtualClock
 from cbench.engine.sim.fleet.loop import run_fleet
 from cbench.engine.sim.fleet.step_log import StepLog
@@ -11,7 +13,7 @@ from cbench.engine.sim.machine import Machine, as_prefill_flags
 from cbench.engine.user_policy import make_policy
 from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import percent
-from cbench.harness.results.config import TargetConfig
+from cbench.harness.results.config import CacheLayout, TargetConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import RecordBatch
 from cbench.harness.targets.engine_options import engine_config
@@ -23,6 +25,7 @@ class Simulated:
     simulated = True
     max_workers = 1
     logs_steps = True  # a search that needs only a verdict turns it off
+    traces_prefixes = True  # and this too
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -33,7 +36,14 @@ class Simulated:
 
     def run(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
         try:
-            simulate(schedule, self._machine, on_batch, stop, logs_steps=self.logs_steps)
+            simulate(
+                schedule,
+                self._machine,
+                on_batch,
+                stop,
+                logs_steps=self.logs_steps and not schedule.held_paces,
+                traces_prefixes=self.traces_prefixes and not schedule.held_paces,
+            )
         except EngineError as error:  # from a user's policy
             raise CbenchError(str(error)) from error
 
@@ -88,8 +98,17 @@ def _config(machine: Machine) -> TargetConfig:
     config.error_band = source.error_band
     config.gpus = machine.gpus if source.gpu else None
     config.gpu_memory = machine.server.memory if machine.server else None
+    config.cache_layout = _cache_layout(machine.limits)
     config.prefill = _config(machine.prefill) if machine.prefill else None
     return config
+
+
+def _cache_layout(limits: Limits) -> CacheLayout | None:
+    if (footprint := limits.footprint).is_uniform:
+        return None
+    checkpoint = footprint.checkpoint_pages(blocks_for(limits.max_context) - 1) * BLOCK_SIZE / footprint.block_pages
+    share = footprint.full_pages / footprint.block_pages
+    return CacheLayout(share, checkpoint, not footprint.windows, footprint.alignment * BLOCK_SIZE)
 
 
 def simulate(
@@ -100,10 +119,11 @@ def simulate(
     *,
     bulk: bool = True,
     logs_steps: bool = True,
+    traces_prefixes: bool = True,
 ) -> None:
     """`bulk` lets requests advance together, and over many plain decode steps at a time. It changes no result."""
     clock = VirtualClock(schedule.start_s)
     log = StepLog(has_drafts=bool(machine.options.assumed_drafts), is_kept=logs_steps)
-    client = VirtualClient(schedule, machine, clock, log, on_batch, bulk=bulk)
+    client = VirtualClient(schedule, machine, clock, log, on_batch, bulk=bulk, traces_prefixes=traces_prefixes)
     run_fleet(machine, clock, client, log, stop.is_set)
     client.close()

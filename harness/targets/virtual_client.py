@@ -21,8 +21,10 @@ from cbench.engine.sim.fleet.step_log import StepColumns, StepLog
 from cbench.engine.sim.machine import VOCAB, Machine
 from cbench.harness.arrow import to_arrow, to_arrow_runs
 from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
-from cbench.harness.workload.schedule.dispatch import Dispatcher, WorkloadRequest
+from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard, priming_requests
+from cbench.harness.workload.schedule.pieces import pieces
 from cbench.harness.workload.schedule.prompts import PromptGenerator, ordinary_ids
+from cbench.harness.workload.schedule.request import WorkloadRequest
 from cbench.harness.workload.schedule.schedule import Schedule
 
 _RECORDS_PER_BATCH, _STEPS_PER_BATCH = 250, 10_000
@@ -50,8 +52,8 @@ class _InFlight:
 
     def history(self) -> Ids:
         """What the next turn begins with. After a cancel, the engine may hold tokens that the client never got."""
-        was_cancelled = self.record.outcome == "cancelled"
-        return self.tokens[: self.prompt_tokens + self.num_tokens] if was_cancelled else self.tokens
+        needs_copy = self.record.outcome == "cancelled" or self.request.tree  # several forks may go on from it
+        return self.tokens[: self.prompt_tokens + self.num_tokens] if needs_copy else self.tokens
 
 
 class VirtualClient:
@@ -64,6 +66,7 @@ class VirtualClient:
         on_batch: Callable[[RecordBatch], None],
         *,
         bulk: bool,
+        traces_prefixes: bool,
     ) -> None:
         self._clock, self._steps, self._on_batch = clock, steps, on_batch
         options, is_padded = machine.options, machine.options.batching == "padded"
@@ -71,6 +74,10 @@ class VirtualClient:
         self._counts_tokens = bool(options.speculate) or is_padded  # an output may have several
         self._watches_tokens = self._looks_up_drafts or is_padded or not bulk
         self._dispatcher = Dispatcher(schedule)
+        self._unprimed, self._start_s = priming_requests(schedule, Shard()), schedule.start_s
+        self._traces_prefixes = traces_prefixes and schedule.shares_prefixes
+        self._class_numbers = {stream.name: number for number, stream in enumerate(schedule.measured)}
+        self._unmeasured: list[Record] = []
         self._cancels: list[tuple[float, int]] = []  # a heap of (time, request id)
         self._in_flight: dict[int, _InFlight] = {}
         self._num_submitted = 0
@@ -78,7 +85,7 @@ class VirtualClient:
 
     def next_due(self) -> float:
         """When the next command is due, as far as is known now."""
-        arrival = self._dispatcher.next_due
+        arrival = self._start_s if self._unprimed else self._dispatcher.next_due
         return min(self._cancels[0][0], arrival) if self._cancels and self._in_flight else arrival
 
     def is_waiting(self) -> bool:
@@ -95,7 +102,8 @@ class VirtualClient:
         return cancels
 
     def pop_arrivals(self, now: float) -> list[Submit]:
-        return list(map(self._submit, self._dispatcher.pop_due(now)))
+        priming, self._unprimed = self._unprimed, []
+        return list(map(self._submit, priming + self._dispatcher.pop_due(now)))
 
     def routed(self, request_id: int, place: Place) -> None:
         flight = self._in_flight[request_id]
@@ -146,8 +154,8 @@ class VirtualClient:
         request.history = None  # or a session would keep all its turns
         prompt = earlier.history() if earlier else array("i")
         record = record_for(request, len(prompt))
-        is_private = (
-            request.turns == 1 and stream.prefix_groups is None and not (stream.blocks or self._looks_up_drafts)
+        is_private = request.turns == 1 and not (
+            stream.prefix_tokens or stream.blocks or stream.segments or self._looks_up_drafts
         )
         if is_private:  # nothing reads its tokens, except to tell it from other requests
             prompt = array("i", [-request_id]) * max(request.prompt_tokens, 1)
@@ -155,6 +163,8 @@ class VirtualClient:
             prompt.frombytes(_prompt_generator().new_tokens(request))
         record.begun_s = record.sent_s = sent_s
         record.prompt_tokens, record.counted_by = len(prompt), "server"
+        if self._traces_prefixes:
+            record.pieces = pieces(request, len(prompt))
         flight = self._in_flight[request_id] = _InFlight(request, record, prompt, self._profile.delay_s(len(prompt)))
         flight.is_plain, unwatched = not self._counts_tokens, record.asked_output_tokens
         if request.cancels:
@@ -173,6 +183,8 @@ class VirtualClient:
             deadline=stream.deadline_s and sent_s + stream.deadline_s,
             is_private=is_private,
             unwatched_tokens=0 if self._watches_tokens else unwatched,
+            session=None if record.session is None else record.session << 10 | self._class_numbers[stream.name],
+            is_preload=bool(request.primed_tokens),
         )
 
     def _add_tokens(self, flight: _InFlight, output: TokenOutput, now: float) -> None:
@@ -199,14 +211,18 @@ class VirtualClient:
 
     def _end(self, flight: _InFlight, outcome: Outcome, time: float) -> None:
         flight.record.outcome, flight.record.ended_s = outcome, time
+        if flight.request.primed_tokens:  # the dispatcher knows nothing of it
+            return
         if flight.request.stream.concurrency:
             time = max(time, flight.request.due_s + _MIN_RETRY_S)
         self._dispatcher.finish(flight.request, time, flight)
 
     def _add_record(self, flight: _InFlight) -> None:
-        if not flight.request.measured:
-            return
         record, step_ends = flight.record, flight.step_ends
+        if not flight.request.measured:
+            record.output_tokens = flight.num_tokens
+            self._unmeasured += [record] if record.pieces else []
+            return
         if step_ends:
             times = np.frombuffer(step_ends) + flight.delay_s if flight.delay_s else step_ends
             record.event_times = times.tobytes()
@@ -216,8 +232,9 @@ class VirtualClient:
 
     def _flush(self) -> None:
         now, steps = self._clock.now, _as_arrow_stream(self._steps.take())
-        self._on_batch(RecordBatch(now, self._records, in_flight=len(self._in_flight), heard_s=now, step_table=steps))
-        self._records = []
+        batch = RecordBatch(now, self._records, in_flight=len(self._in_flight), heard_s=now, step_table=steps)
+        batch.unmeasured, self._records, self._unmeasured = self._unmeasured, [], []
+        self._on_batch(batch)
 
 
 def _as_arrow_stream(steps: StepColumns | None) -> bytes:
@@ -235,4 +252,6 @@ def _as_arrow_stream(steps: StepColumns | None) -> bytes:
 
 @cache
 def _prompt_generator() -> PromptGenerator:
-    return PromptGenerator([array("i", [token]).tobytes() for token in ordinary_ids(VOCAB)], "simulated")
+    return PromptGenerator(
+        [array("i", [token]).tobytes() for token in ordinary_ids(VOCAB)], "simulated", array("i", [0]).tobytes()
+    )

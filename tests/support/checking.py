@@ -153,7 +153,7 @@ def nodes_of(tree):
 def check_blocks(scheduler):
     """Every block and page is either free or held, and a shared block's reference count equals its holders."""
     cache, footprint = scheduler.cache, scheduler.limits.footprint
-    holders = [*scheduler.running, *scheduler.loading] + list(getattr(scheduler, "_finished", ()))
+    holders = [*scheduler.running, *scheduler.loading, *getattr(scheduler, "_finished", ())]
     shared = Counter(holding.shared for holding in getattr(cache, "holdings", {}).values() if holding.shared)
     assert all(checkpoint.holders == count for checkpoint, count in shared.items())
     pages = sum(cache.num_pages(request, scheduler.group.num_blocks(request)) for request in holders)
@@ -218,7 +218,18 @@ def check_drained(scheduler):
 
 
 def run_checked(
-    commands, *, token_budget=64, max_seqs=4, kv_blocks=256, swap_blocks=0, depth=1, costs=None, cache=(), offload_blocks=0, loads_in_background=False, **options
+    commands,
+    *,
+    token_budget=64,
+    max_seqs=4,
+    kv_blocks=256,
+    swap_blocks=0,
+    depth=1,
+    costs=None,
+    cache=(),
+    offload_blocks=0,
+    loads_in_background=False,
+    **options,
 ):
     """Play the commands through the real loop, checking every invariant on the way."""
     limits = Limits(

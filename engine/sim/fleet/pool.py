@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from cbench.engine.core.config import CACHE_ROUTERS
 from cbench.engine.core.request import Cancel, Submit
 from cbench.engine.sim.fleet.events import Place
 from cbench.engine.sim.fleet.ranks import RankedReplica
@@ -20,7 +21,8 @@ class ReplicaPool:
         ]
         self._snapshots = [replica.snapshot for replica in self._replicas]
         # A decode pool computes no prompt, so it has little to gain from a prefix.
-        name = "least-loaded" if (site.pool, machine.options.router) == ("decode", "prefix") else machine.options.router
+        name = machine.options.router
+        name = "least-loaded" if site.pool == "decode" and name in CACHE_ROUTERS else name
         self._router = make_router(name, machine.limits, layout.dp)
 
     def submit(self, submit: Submit, now: float) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from operator import attrgetter
 
+from cbench.engine.core.config import CACHE_ROUTERS
 from cbench.engine.core.multi_step import DecodePlan, plan_decodes
 from cbench.engine.core.outputs import Finished, Output, Plan
 from cbench.engine.core.request import Cancel, Command, Submit
@@ -48,7 +49,9 @@ class RankedReplica(Actor):
         self._shared_ms = cache(partial(interpolate, machine.profile.replica_tokens_ms))
         self._ranks = [_Rank(site, number, rank) for rank in range(machine.layout.dp)]
         self._snapshots = [rank.snapshot for rank in self._ranks]
-        self._router = make_router("prefix" if machine.options.router == "prefix" else "least-loaded", machine.limits)
+        self._router = make_router(
+            "prefix" if machine.options.router in CACHE_ROUTERS else "least-loaded", machine.limits
+        )
         self._rank_of: dict[int, _Rank] = {}  # by request id
         self._awake: list[_Rank] = []  # in order: the ranks that have work and do not sleep
         self._asleep: dict[_Rank, Iterator[float]] = {}  # the prices of their own parts of the steps to come

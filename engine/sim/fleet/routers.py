@@ -1,8 +1,7 @@
 """Routers choose a replica for each request. They see what a real one could: prompts, and the requests in flight."""
 
 from array import array
-from collections import defaultdict
-from hashlib import blake2b
+from collections import OrderedDict, defaultdict
 
 from msgspec import Struct
 
@@ -14,7 +13,10 @@ from cbench.engine.core.request import Submit, token_ids
 _MAX_LOAD_FACTOR, _LOAD_SLACK = 1.25, 4  # how far above the least load the prefix router lets a replica go
 _MIN_MATCH = 0.25  # of the prompt; a shorter prefix, such as a system prompt, is not worth a longer queue
 _MAX_CHUNK = 16  # blocks; matches that differ by less tie, and the load decides
-_MIN_TABLE_TOKENS = 1 << 22  # for each replica. Real routers do not know a cache's size, and remember more than it holds
+_MIN_TABLE_TOKENS = (
+    1 << 22
+)  # for each replica. Real routers do not know a cache's size, and remember more than it holds
+_MAX_SESSIONS = 100_000  # that the session router remembers
 _NO_BLOCK = array("i", [0])  # a router counts blocks, and does not know which ones a replica uses
 
 
@@ -85,12 +87,21 @@ class PrefixRouter(LeastLoadedRouter):
         return chosen
 
 
-class SessionRouter(Router):
-    """A hash of the session's id, whatever the load. A request outside a session is hashed by its own."""
+class SessionRouter(LeastLoadedRouter):
+    """A session's first request goes to the least loaded replica, and its others follow, whatever the load."""
+
+    def __init__(self, kv_blocks: int) -> None:
+        super().__init__(kv_blocks)
+        self._places: OrderedDict[int, int] = OrderedDict()  # by session, the least recently seen first
 
     def choose(self, request: Submit, replicas: list[ReplicaSnapshot]) -> int:
-        key = ("request", request.id) if request.session is None else request.session
-        return int.from_bytes(blake2b(repr(key).encode(), digest_size=8).digest()) % len(replicas)
+        if request.session is None:
+            return super().choose(request, replicas)
+        place = self._places.pop(request.session, None)
+        place = self._places[request.session] = super().choose(request, replicas) if place is None else place
+        if len(self._places) > _MAX_SESSIONS:
+            self._places.popitem(last=False)
+        return place
 
 
 ROUTERS: dict[str, type[Router]] = {

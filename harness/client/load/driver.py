@@ -13,12 +13,15 @@ from cbench.harness.client.http.connection import ConnectionPool
 from cbench.harness.client.load.exchange import Exchange, ExchangeContext
 from cbench.harness.client.protocol.bodies import BodyBuilder, History, RequestFormat
 from cbench.harness.results.records import RecordBatch, record_for
-from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard, WorkloadRequest
+from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard
+from cbench.harness.workload.schedule.pieces import pieces
+from cbench.harness.workload.schedule.request import WorkloadRequest
 from cbench.harness.workload.schedule.schedule import Schedule
 
 _TICK_S = 0.02  # how often the lag of the event loop and of its reads is sampled
 _TICKS_PER_BATCH = 5
 _MAX_SENDS_PER_TURN = 32  # then the event loop gets to read
+_SESSION_HEADERS = ("X-Session-ID", "X-SMG-Routing-Key")  # by which vLLM's router and SGLang's keep a session together
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,15 @@ class Driver:
             address.post_head(address.api_path + ROUTES[job.request_format.api]) for address in job.addresses
         ]
         self._stream_numbers = {id(stream): number for number, stream in enumerate(job.schedule.streams)}
+        self._shares_prefixes, streams = job.schedule.shares_prefixes, job.schedule.streams
+        # A log's turns are shared among the workers one by one, and a worker has only its own responses.
+        self._repeats_responses = {
+            stream.name
+            for stream in streams
+            if stream.segments
+            and stream.segments.repeats_responses
+            and (job.shard.total == 1 or not stream.session_labels)
+        }
         self._loop = asyncio.get_running_loop()
         self._context = ExchangeContext(self._loop, 0.0, job.request_format.timeout_s, self._on_end)
         self._in_flight: dict[Exchange, bytes] = {}  # with its prompt, if a later turn needs that
@@ -94,7 +106,7 @@ class Driver:
 
     def _send(self, request: WorkloadRequest) -> None:
         record = record_for(request, request.history.tokens if request.history else 0)
-        if request.stream.add_chat_template and record.asked_prompt_tokens and not request.turn:
+        if request.stream.add_chat_template and record.asked_prompt_tokens and request.begins_context:
             record.asked_prompt_tokens += self._job.request_format.template_tokens
         record.begun_s = self._now()
         number = self._stream_numbers[id(request.stream)]
@@ -103,9 +115,12 @@ class Driver:
         record.request_id = f"{self._job.salt}-{number}-{request.index}"
         prompt = self._bodies.prompt(request)
         body = self._bodies.body(request, prompt)
-        headers = f"X-Request-Id: {record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+        fields = f"X-Request-Id: {record.request_id}\r\nContent-Length: {len(body)}\r\n"
+        if record.session is not None:
+            fields += "".join(f"{name}: {self._job.salt}-{number}-{session}\r\n" for name in _SESSION_HEADERS)
+        headers = f"{fields}\r\n".encode()
         exchange = Exchange(self._context, self._pools[replica], request, record, self._heads[replica] + headers + body)
-        self._in_flight[exchange] = prompt if request.has_next_turn else b""
+        self._in_flight[exchange] = prompt if request.has_heir else b""
         self._unreported.add(exchange)
         exchange.begin()
 
@@ -118,10 +133,16 @@ class Driver:
             record.text = exchange.response.text.decode(errors="replace")
         if request_format.token_ids and record.prompt_tokens is None:
             record.prompt_tokens = record.asked_prompt_tokens
+        if self._shares_prefixes:
+            record.pieces = pieces(request, request.prefix_tokens + request.prompt_tokens)
         if request.measured:
             self._batch.records.append(record)
+        elif record.pieces:
+            self._batch.unmeasured.append(record)
+        if request.stream.name in self._repeats_responses and record.output_tokens == request.output_tokens:
+            self._bodies.keep_response(request, exchange.response)
         history = None
-        if request.has_next_turn:
+        if request.has_heir:
             tokens = (record.asked_prompt_tokens or 0) + record.output_tokens
             history = History(self._bodies.with_response(prompt, exchange.response), tokens)
         assert record.ended_s is not None

@@ -11,7 +11,7 @@ from cbench.harness.client.http.fetch import describe_os_error
 from cbench.harness.client.http.sse import MAX_EVENT_BYTES, EventTooLarge, SseParser
 from cbench.harness.client.protocol.response import NORMAL_FINISH_REASONS, Response, is_buffered
 from cbench.harness.results.records import BROKEN, CLIENT_FAULT, UNREACHABLE, Outcome, Record
-from cbench.harness.workload.schedule.dispatch import WorkloadRequest
+from cbench.harness.workload.schedule.request import WorkloadRequest
 
 _CLIENT_ERRNOS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
 # HTTP statuses and error codes by which a server sheds load.

@@ -31,6 +31,8 @@ def spare_cores() -> int:
 def workers_needed(schedule: Schedule) -> int:
     if any(stream.concurrency_limit for stream in schedule.streams):  # only one process can enforce a limit exactly
         return 1
+    if any(stream.session_labels and stream.segments for stream in schedule.streams):  # a turn repeats a response
+        return 1
     _, outputs = schedule.lengths()
     if schedule.offered_s:
         load = (outputs.sum() / WORKER_TOKENS_PER_S + len(outputs) / WORKER_REQUESTS_PER_S) / schedule.offered_s

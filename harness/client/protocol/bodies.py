@@ -9,8 +9,8 @@ from cbench.harness.client.http.address import Api
 from cbench.harness.client.protocol.dialects import Dialect, priority_value
 from cbench.harness.client.protocol.response import Response
 from cbench.harness.client.protocol.words import COMMON_WORDS
-from cbench.harness.workload.schedule.dispatch import WorkloadRequest
 from cbench.harness.workload.schedule.prompts import PromptGenerator
+from cbench.harness.workload.schedule.request import WorkloadRequest
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 
 
@@ -54,7 +54,7 @@ class BodyBuilder:
         is_chat = self._format.api == "chat"
         texts = request.stream.texts
         if texts and (texts[request.row] or request.messages):
-            cache_buster = "" if request.turn else self._prompts.cache_buster(request)
+            cache_buster = self._prompts.cache_buster(request) if request.begins_context else ""
             start = self._prompts.prefix(request).decode() + (f"{cache_buster} " if cache_buster else "")
             if is_chat and request.messages:
                 first, *rest = request.messages
@@ -63,7 +63,7 @@ class BodyBuilder:
                 return history + msgspec.json.encode([first, *rest])[1:-1] + b","
             text = _json_escape(start + texts[request.row])
         else:
-            text = self._prompts.new_tokens(request, 0 if request.turn else self._format.template_tokens)
+            text = self._prompts.new_tokens(request, self._format.template_tokens * request.begins_context)
         return history + (b'{"role":"user","content":"%b"},' % text if is_chat else text)
 
     def body(self, request: WorkloadRequest, prompt: bytes) -> bytes:
@@ -77,10 +77,16 @@ class BodyBuilder:
         return b'{%b,"%b":%d,%b}' % (fixed_fields, self._length_field, request.output_tokens, prompt_field)
 
     def with_response(self, prompt: bytes, response: Response) -> bytes:
-        if self._format.token_ids:
-            return prompt + b"".join(b"%d," % token for token in response.token_ids)
-        text = _json_escape(response.text.decode(errors="replace"))
+        text = self._encoded(response)
         return prompt + (b'{"role":"assistant","content":"%b"},' % text if self._format.api == "chat" else text)
+
+    def keep_response(self, request: WorkloadRequest, response: Response) -> None:
+        self._prompts.keep_response(request, self._encoded(response))
+
+    def _encoded(self, response: Response) -> bytes:
+        if self._format.token_ids:
+            return b"".join(b"%d," % token for token in response.token_ids)
+        return _json_escape(response.text.decode(errors="replace"))
 
     def _fixed_fields(self, stream: RequestStream, priorities: list[int]) -> bytes:
         """A field whose value is None is not sent."""

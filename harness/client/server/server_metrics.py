@@ -67,6 +67,8 @@ _SERIES = {
         "sglang_cached_tokens_total",
         "trtllm_kv_cache_reused_blocks_total",
     ),
+    "offload_hits": ("sglang_cached_tokens_total{cache_source=host}",),
+    "external_hits": ("vllm_external_prefix_cache_hits_total",),  # from its KV connector, and not among its other hits
     "prefix_queries": (
         "vllm_prefix_cache_queries_total",
         "vllm_gpu_prefix_cache_queries_total",
@@ -141,6 +143,9 @@ def parse_metrics(text: str, model: str | None = None) -> dict[str, float]:
             metrics[name] = sum(values) / len(values) if name in _AVERAGED else float(sum(values))
     if "in_flight" in metrics:  # Dynamo counts a request as queued until its first token, and as in flight throughout
         metrics.setdefault("running", max(metrics.pop("in_flight") - metrics.get("waiting", 0), 0))
+    if "external_hits" in metrics:
+        metrics["offload_hits"] = metrics.pop("external_hits")
+        metrics["prefix_hits"] = metrics.get("prefix_hits", 0) + metrics["offload_hits"]
     if "prefix_misses" in metrics:
         metrics["prefix_queries"] = metrics.pop("prefix_misses") + metrics.get("prefix_hits", 0)
     if "prefix_queries" in metrics:  # a labelled counter is absent until it first rises

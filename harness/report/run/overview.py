@@ -16,6 +16,7 @@ from cbench.harness.formatting import (
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES, percentile_name
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.run.cache import hit_rate_tile
 from cbench.harness.report.run.pools import pool_tables
 from cbench.harness.report.run.prediction import describe_prediction, prediction_tables
 from cbench.harness.results.config import TargetConfig
@@ -199,6 +200,7 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
         stats = headline.latency_ms[name]
         tail = milliseconds(stats.at(tail_percentile(name)))
         tiles.append((tail_label(name), Cell(tail, detail=f"{of_class}p50 {milliseconds(stats.p50)}")))
+    tiles += hit_rate_tile(summary)
     if (preemptions := summary.engine.preemptions) is not None:
         recomputed = summary.engine.recomputed_tokens
         detail = f"{pluralize(recomputed, 'token')} recomputed" if recomputed else ""
@@ -288,20 +290,25 @@ def _class_table(summary: Summary) -> Table:
 
 
 def _session_table(summary: Summary) -> Table:
-    rows: list[Row] = []
+    rows, is_estimated = list[Row](), False
     for name, group in summary.classes.items():
         if sessions := group.sessions:
             whose, count = (
                 f"{name}: " if len(summary.classes) > 1 else "",
                 f"{sessions.whole:,} of {sessions.started:,}",
             )
-            for label, stats in (("session time", sessions.time_ms), ("without pauses", sessions.waiting_ms)):
+            times = {"session time": sessions.time_ms, "without pauses": sessions.waiting_ms}
+            if sessions.estimated_time_ms:  # the sessions that fit into the run are the short ones
+                times, count, is_estimated = {"session time": sessions.estimated_time_ms}, "estimated", True
+            for label, stats in times.items():
                 cells = (milliseconds(stats.at(statistic)) for statistic in (*PERCENTILES, "max"))
                 rows.append([whose + label if whose else capitalize(label), count, *cells])
     note = (
         "From a session's first arrival to its last token, over the sessions whose every turn was sent and succeeded. "
         "A run that is not much longer than a session cuts off the long ones."
     )
+    if is_estimated:
+        note = "A whole task with its pauses and sub-agents, if its requests get this run's mean TTFT and TPOT."
     return Table("Whole sessions", ["", "sessions", *PERCENTILES, "max"], rows, note)
 
 

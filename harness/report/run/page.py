@@ -4,6 +4,7 @@ from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.report.configuration import configuration_tables
 from cbench.harness.report.content import Cell, sentences
 from cbench.harness.report.page import SHARED_SCRIPT, Page, Section
+from cbench.harness.report.run.cache import cache_charts
 from cbench.harness.report.run.charts import distributions, over_time, run_end_s
 from cbench.harness.report.run.memory import memory_tables
 from cbench.harness.report.run.overview import overview
@@ -21,6 +22,7 @@ def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> 
     """A run within a study links back to it, and shares its script unless it must stand alone."""
     study = metrics.run.info.study
     sections = [Section("Why requests missed", tables=cause_tables(summary), bullets=summary.evidence)]
+    sections.append(Section("Prefix cache", cache_charts(summary)))
     if metrics.outcomes.ok.any() and len(summary.classes) <= MAX_CLASSES:
         sections.append(Section("Try other limits", what_if=what_if(metrics, summary)))
     if len(metrics.table):

@@ -28,6 +28,7 @@ _ENGINE_COUNTS = {
 _RARE_ENGINE_COUNTS = ("forced_preemptions", "draft_tokens", "accepted_tokens")  # shown only when not zero
 _ENGINE_FRACTIONS = {
     "prefix_hit_rate": "prefix cache hit rate",
+    "offload_hit_rate": "hits from host memory",
     "slot_utilization": "running / max sequences",
     "peak_kv_usage": "peak KV cache usage",
 }
@@ -79,7 +80,11 @@ def count_tables(summary: Summary) -> list[Table]:
     ]
     engine_rows: list[Row] = [[label, number(engine[name])] for name, label in _ENGINE_COUNTS.items()]
     engine_rows += [[name.replace("_", " "), number(engine[name])] for name in _RARE_ENGINE_COUNTS if engine[name]]
-    engine_rows += [[label, percent(engine[name])] for name, label in _ENGINE_FRACTIONS.items()]
+    engine_rows += [
+        [label, percent(engine[name])]
+        for name, label in _ENGINE_FRACTIONS.items()
+        if engine[name] or name != "offload_hit_rate"
+    ]
     return [
         Table("Throughput", ["", "steady", "whole run"], rates, window),
         Table("Requests and client", [], requests),

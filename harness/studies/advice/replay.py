@@ -64,18 +64,5 @@ def worst_part(schedule: Schedule, metrics: RequestMetrics, num_requests: int) -
 def _between(stream: RequestStream, start_s: float, end_s: float) -> RequestStream:
     assert stream.arrivals is not None
     first, end = np.searchsorted(stream.arrivals, start_s), np.searchsorted(stream.arrivals, end_s, side="right")
-    starts = stream.session_starts
-    rows = np.arange(first, end) if starts is None else np.arange(starts[first], starts[end])
-    return replace(
-        stream,
-        arrivals=stream.arrivals[first:end] - start_s,
-        until_s=stream.until_s - start_s,
-        prompt_tokens=stream.prompt_tokens[rows],
-        output_tokens=stream.output_tokens[rows],
-        session_starts=None if starts is None else starts[first : end + 1] - starts[first],
-        think_s=None if stream.think_s is None else stream.think_s[rows],
-        prefix_groups=None if stream.prefix_groups is None else stream.prefix_groups[first:end],
-        cancels=None if stream.cancels is None else stream.cancels[rows],
-        session_labels=stream.session_labels and stream.session_labels.take(rows),
-        blocks=stream.blocks and stream.blocks.take(rows),
-    )
+    part, _ = stream.take_sessions(np.arange(first, end))
+    return replace(part, arrivals=stream.arrivals[first:end] - start_s, until_s=stream.until_s - start_s)

@@ -9,11 +9,12 @@ from cbench.harness.arrays import Ints
 from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream, Schedule
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource, request_source
-from cbench.harness.workload.schedule.timing import check_size, measured_sessions, warmup_arrivals
-from cbench.harness.workload.spec.units import MAX_REQUESTS
+from cbench.harness.workload.schedule.timing import measured_sessions, warmup_arrivals
+from cbench.harness.workload.spec.units import MAX_REQUESTS, check_size
 from cbench.harness.workload.spec.workload import Workload
 
 _CLOSED_LOOP_SESSIONS = 20_000  # drawn for a closed loop that only time ends
+_AGENT_SESSIONS = 2000
 _OFFLINE_WARMUP_USERS, _OFFLINE_WARMUP_SESSIONS = 4, 100
 _SAMPLE_REQUESTS = 2000
 
@@ -78,6 +79,8 @@ def _closed_stream(workload: Workload, source: RequestSource, until_s: float, nu
     assert arrival and arrival.concurrency
     limit = min(traffic.requests or math.inf, workload.requests or math.inf)
     wanted = _CLOSED_LOOP_SESSIONS if workload.warmup or limit == math.inf else limit
+    if source.is_agents:  # a session is then tens or hundreds of requests
+        wanted = min(wanted, source.rows.num_sessions if source.rows else max(_AGENT_SESSIONS, arrival.concurrency))
     # A closed loop reuses its rows, so the classes can share the room that one run has.
     sessions = int(min(wanted, source.available_sessions, MAX_REQUESTS // num_closed_loops))
     return replace(
@@ -86,5 +89,5 @@ def _closed_stream(workload: Workload, source: RequestSource, until_s: float, nu
         user_think_s=arrival.think or 0.0,
         start_s=-(workload.warmup or 0.0),
         until_s=until_s,
-        max_requests=traffic.requests or (len(source.rows) if source.rows and traffic.trace else None),
+        max_requests=traffic.requests or (len(source.rows) if source.rows and not source.never_ends else None),
     )

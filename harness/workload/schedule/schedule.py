@@ -1,12 +1,15 @@
 """The schedule: every length and time of a run, fixed before it starts. It is plain data, which workers share."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cbench.harness.arrays import Floats, Ints, Mask
+from cbench.harness.workload.call_tree import CallTree, first_rows
+from cbench.harness.workload.segments import Segments
 from cbench.harness.workload.traces.rows import Conversation, HashIds, SessionLabels
 
 
@@ -15,6 +18,24 @@ class ConcurrencyLimit(NamedTuple):
 
     name: str
     size: int
+
+
+class Pace(NamedTuple):
+    """How fast a target responds to a class, on average."""
+
+    ttft_s: float
+    tpot_s: float
+
+    def response_s(self, output_tokens: Any) -> Any:
+        return self.ttft_s + self.tpot_s * (output_tokens - 1)
+
+
+class UnderWay(NamedTuple):
+    """Sessions that began before the run. Their requests and their own numbers are below zero."""
+
+    due_s: Floats  # for each row, unless it waits for one that is still to come; NaN for a row of the past
+    primed: Ints  # the rows whose prompts' beginnings are cached before the run, the least recently used first
+    primed_tokens: Ints  # how much of each, after the shared prefix
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,8 @@ class RequestStream:
     think_s: Floats | None = None  # the pause before each later turn
     session_labels: SessionLabels | None = None  # in place of those two, where each turn has its own arrival
     adds_history: bool = True  # a later turn carries the earlier prompts and responses
+    tree: CallTree | None = None  # None if each turn of a session follows and continues the one before it
+    under_way: UnderWay | None = None  # in place of `arrivals`
     concurrency: int = 0
     user_think_s: float = 0.0  # a closed loop's pause between sessions
     start_s: float = 0.0  # below 0 for a warm-up
@@ -41,7 +64,9 @@ class RequestStream:
     prefix_tokens: int = 0
     prefix_groups: Ints | None = None  # for each session
     prefix_name: str | None = None  # streams with one name share their prefixes; None keeps them to this class
+    subagent_prefix_tokens: int | None = None  # None gives sub-agents the class's prefix
     blocks: HashIds | None = None
+    segments: Segments | None = None
     texts: list[str] | None = None  # real prompts, with a conversation's messages joined; empty for a synthetic one
     messages: list[Conversation | None] | None = None  # for rows of `texts` that are more than one user message
     distinct_texts: int = 1  # the texts repeat after this many rows
@@ -64,11 +89,53 @@ class RequestStream:
 
     def total_prompt_tokens(self) -> Ints:
         """Each row's prompt with its prefix and earlier turns, if every response has its full length."""
+        return self._total_prompt_tokens
+
+    @cached_property
+    def _total_prompt_tokens(self) -> Ints:
         if self.session_starts is None or not self.adds_history:
             return self.prompt_tokens + self.prefix_tokens
+        if self.tree:
+            lengths = self.prompt_tokens, self.output_tokens, self.row_prefix_tokens()
+            return self.tree.contexts(self.session_starts, *lengths)
         before = np.cumsum(self.prompt_tokens + self.output_tokens) - self.prompt_tokens - self.output_tokens
         history = before - np.repeat(before[self.session_starts[:-1]], np.diff(self.session_starts))
         return np.asarray(history + self.prompt_tokens + self.prefix_tokens)
+
+    def row_prefix_tokens(self) -> Ints:
+        if self.tree is None or self.subagent_prefix_tokens is None:
+            return np.full(len(self.prompt_tokens), self.prefix_tokens)
+        return np.where(self.tree.agents > 0, self.subagent_prefix_tokens, self.prefix_tokens)
+
+    def take_sessions(self, sessions: Ints) -> tuple["RequestStream", Ints]:
+        """A stream of these sessions, without their arrivals, and the rows that it has."""
+        starts, rows, taken = self.session_starts, sessions, dict[str, Any](arrivals=None)
+        if starts is not None:
+            sizes = np.diff(starts)[sessions]
+            rows, taken["session_starts"] = first_rows(starts[sessions], sizes), np.append(0, sizes.cumsum())
+        for name in (
+            "prompt_tokens",
+            "output_tokens",
+            "think_s",
+            "cancels",
+            "session_labels",
+            "tree",
+            "blocks",
+            "segments",
+        ):
+            taken[name] = None if (values := getattr(self, name)) is None else values.take(rows)
+        for name in ("texts", "messages"):
+            taken[name] = (values := getattr(self, name)) and [values[row] for row in rows.tolist()]
+        taken["prefix_groups"] = None if self.prefix_groups is None else self.prefix_groups[sessions]
+        return replace(self, **taken), rows
+
+    def with_synthetic(self, is_synthetic: list[bool]) -> "RequestStream":
+        """These rows' real prompts give way to synthetic ones of their lengths."""
+        texts = self.texts and ["" if new else text for text, new in zip(self.texts, is_synthetic, strict=True)]
+        messages = self.messages and [
+            None if new else old for old, new in zip(self.messages, is_synthetic, strict=True)
+        ]
+        return replace(self, texts=texts, messages=messages)
 
 
 @dataclass(frozen=True)
@@ -78,19 +145,30 @@ class Schedule:
     max_requests: int | None = None  # these two end a closed loop, whose count is not known beforehand
     min_requests: int = 0
     notes: tuple[str, ...] = ()
+    # With a steady start, a request is measured by its own time, whenever its session began, and max_requests ends any run.
+    is_steady: bool = False
+    expected: dict[str, int] = field(default_factory=dict)  # the requests of each class that an open loop then sends
+    held_paces: dict[str, Pace] = field(default_factory=dict)  # by class: sessions keep to it, and shorten their pauses
+    only_primes: bool = False  # it sends only what warms the caches
 
     @property
     def measured(self) -> list[RequestStream]:
-        return [stream for stream in self.streams if not stream.is_warmup]
+        return [stream for stream in self.streams if not (stream.is_warmup or stream.under_way)]
 
     @property
     def num_requests(self) -> int | None:
         """An upper bound on the measured requests; None when that depends on the server's speed."""
+        if self.is_steady:
+            return self.max_requests
         counts = [stream.max_requests if stream.concurrency else len(stream.prompt_tokens) for stream in self.measured]
         known = [count for count in counts if count is not None]
         if len(known) < len(counts):
             return self.max_requests
         return min(sum(known), self.max_requests or sum(known))
+
+    def planned(self) -> dict[str, int]:
+        """About how many requests each class of an open loop sends."""
+        return {stream.name: len(stream.prompt_tokens) for stream in self.measured} | self.expected
 
     @property
     def start_s(self) -> float:
@@ -107,7 +185,7 @@ class Schedule:
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.has_sessions or any(s.prefix_tokens or s.blocks or s.texts for s in self.streams)
+        return self.has_sessions or any(s.prefix_tokens or s.blocks or s.segments or s.texts for s in self.streams)
 
     def lengths(self) -> tuple[Ints, Ints]:
         """Prompt and output tokens of the measured rows."""

@@ -9,9 +9,10 @@ import numpy as np
 
 from cbench.harness.arrays import Ints
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.schedule.sampling import draw_lengths, gamma_times
+from cbench.harness.workload.schedule.sampling import draw_lengths
 from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream
 from cbench.harness.workload.schedule.seed import Seed
+from cbench.harness.workload.schedule.sessions import session_sizes, with_turns
 from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 from cbench.harness.workload.traces.rows import TraceRows
@@ -23,6 +24,19 @@ class RequestSource:
     seed: Seed
     rows: TraceRows | None
     arrival: Arrival | None  # None replays the trace's times
+    has_end: bool = False  # the workload says when the run ends
+
+    @property
+    def is_agents(self) -> bool:
+        turns = self.traffic.turns
+        return bool(turns.subagents or turns.compact_at if turns else self.rows and self.rows.is_agents)
+
+    @property
+    def never_ends(self) -> bool:
+        """A trace is replayed once, except that agents' sessions come round again in a run that has another end."""
+        if not (self.rows and self.traffic.trace):
+            return True
+        return self.rows.is_agents and self.has_end and self.arrival is not None
 
     @property
     def is_closed_loop(self) -> bool:
@@ -30,8 +44,7 @@ class RequestSource:
 
     @property
     def available_sessions(self) -> float:
-        """A trace is replayed once. Any other source never runs out."""
-        return self.rows.num_sessions if self.rows and self.traffic.trace else math.inf
+        return self.rows.num_sessions if self.rows and not self.never_ends else math.inf
 
     @property
     def max_sessions(self) -> float:
@@ -40,7 +53,7 @@ class RequestSource:
     def turns(self, seed: Seed, sessions: int) -> Ints:
         """The number of requests in each of the first sessions."""
         if self.traffic.turns:
-            return draw_lengths(self.traffic.turns.count, seed / "turns", sessions)
+            return session_sizes(self.traffic.turns, seed, sessions)
         if self.rows and self.rows.is_first_turn is not None:
             return self.rows.session_turns(self._row_order(seed, 0, sessions))
         return np.ones(sessions, np.int64)
@@ -62,6 +75,8 @@ class RequestSource:
             outputs,
             concurrency_limit=ConcurrencyLimit(traffic.name, cap) if cap else None,
             blocks=rows.blocks if rows else None,
+            segments=rows.segments if rows else None,
+            session_starts=np.concatenate([[0], turns.cumsum()]) if self.has_sessions else None,
             session_labels=rows.session_labels if rows and not self.arrival and not traffic.turns else None,
             texts=rows.texts if rows else None,
             messages=rows.messages if rows else None,
@@ -72,14 +87,10 @@ class RequestSource:
             priority=traffic.priority,
             deadline_s=traffic.deadline,
         )
-        session_starts = np.concatenate([[0], turns.cumsum()]) if self._has_sessions else None
-        if traffic.turns:
-            think_s = gamma_times(seed / "think", traffic.turns.think, traffic.turns.think_cv, count)
-            stream = replace(stream, session_starts=session_starts, think_s=think_s)
-        elif rows and rows.is_first_turn is not None:
-            # A later turn that is a list of messages already has the history in it.
-            has_history = any(compress(rows.messages or (), ~rows.is_first_turn))
-            stream = replace(stream, session_starts=session_starts, think_s=rows.think_s, adds_history=not has_history)
+        if rows and rows.is_first_turn is not None:
+            # Outside a call tree, a later turn that is a list of messages already has the history in it.
+            has_history = rows.segments or (not rows.tree and any(compress(rows.messages or (), ~rows.is_first_turn)))
+            stream = replace(stream, think_s=rows.think_s, tree=rows.tree, adds_history=not has_history)
         prefix, cancel = traffic.prefix, traffic.cancel
         if prefix:
             groups = ((seed / "prefix").generator().random(len(turns)) * prefix.groups).astype(np.int64)
@@ -89,10 +100,10 @@ class RequestSource:
             stream = replace(
                 stream, cancels=cancels, cancel_after_s=cancel.after, cancel_after_tokens=cancel.after_tokens
             )
-        return stream
+        return with_turns(stream, traffic.turns, seed) if traffic.turns else stream
 
     @property
-    def _has_sessions(self) -> bool:
+    def has_sessions(self) -> bool:
         return bool(self.traffic.turns or (self.rows and self.rows.is_first_turn is not None))
 
     def _take_rows(self, seed: Seed, turns: Ints, first_session: int) -> TraceRows | None:
@@ -117,11 +128,13 @@ def request_source(workload: Workload, traffic: TrafficClass) -> RequestSource:
     rows, arrival = load_rows(workload, traffic), traffic.arrival
     if arrival is None and rows and traffic.trace and rows.times is None:
         if not traffic.trace.rate:
-            raise BadInput(
-                f"{traffic.trace.path} has no times; give a rate like --rate 4, or --rate inf for all at once"
-            )
+            remedy = "give a rate like --rate 4, or --rate inf for all at once"
+            if rows.is_agents:
+                remedy = "keep some sessions open like --concurrency 16, or start them at a rate like --rate 0.1"
+            raise BadInput(f"{traffic.trace.path} has no times; {remedy}")
         arrival = Arrival(rate=traffic.trace.rate)
-    return RequestSource(traffic, Seed((workload.seed, traffic.name)), rows, arrival)
+    has_end = bool(workload.duration or workload.requests or traffic.requests)
+    return RequestSource(traffic, Seed((workload.seed, traffic.name)), rows, arrival, has_end)
 
 
 def load_rows(workload: Workload, traffic: TrafficClass) -> TraceRows | None:
@@ -143,7 +156,7 @@ def load_rows(workload: Workload, traffic: TrafficClass) -> TraceRows | None:
     if traffic.prompts and not rows.texts:
         raise BadInput(f"{traffic.rows.path} has no text for prompts; each line needs a `prompt`, or use it as lengths")
     if traffic.lengths or traffic.turns:  # these do not follow the file's sessions
-        rows = replace(rows, is_first_turn=None)
+        rows = replace(rows, is_first_turn=None, tree=None, segments=None)
     if traffic.lengths:
         return replace(rows, texts=None, messages=None, blocks=None)
     if traffic.prompt_tokens and rows.texts:

@@ -4,6 +4,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from cbench.harness.arrays import Floats, Ints
+from cbench.harness.workload.call_tree import first_rows
 from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.schedule.source import load_rows
@@ -36,19 +37,37 @@ class ScheduleStats(ClassStats, frozen=True):
     prefix_reuse: float  # the fraction of prompt tokens that an unlimited prefix cache would hit
     classes: dict[str, ClassStats]
     notes: list[str]
+    sessions: int | None = None  # None where no class has any
+    subagents: int = 0
+    subagent_requests: int = 0
 
 
 def schedule_stats(schedule: Schedule) -> ScheduleStats:
     prompts, outputs = schedule.lengths()
     return ScheduleStats(
         schedule.num_requests,
-        *_arrival_stats(schedule.arrivals()),
+        *arrival_stats(schedule.arrivals()),
         prompt_tokens=length_stats(prompts),
         output_tokens=length_stats(outputs),
         prefix_reuse=(sum(map(_reused_tokens, schedule.measured)) - _prefix_tokens(schedule)) / int(prompts.sum()),
         classes={stream.name: _class_stats(stream) for stream in schedule.measured},
         notes=list(schedule.notes),
+        sessions=sum(map(_num_sessions, schedule.measured)) or None,
+        subagents=sum(map(_num_subagents, schedule.measured)),
+        subagent_requests=sum(int(np.count_nonzero(s.tree.agents)) for s in schedule.measured if s.tree),
     )
+
+
+def _num_sessions(stream: RequestStream) -> int:
+    if stream.session_labels:
+        return len(np.unique(stream.session_labels.ids))
+    return 0 if stream.session_starts is None else stream.sessions
+
+
+def _num_subagents(stream: RequestStream) -> int:
+    if not (stream.tree and stream.sessions) or stream.session_starts is None:
+        return 0
+    return int(np.maximum.reduceat(stream.tree.agents, stream.session_starts[:-1]).sum())
 
 
 def preview(workload: Workload) -> tuple[Schedule, ScheduleStats]:
@@ -59,10 +78,12 @@ def preview(workload: Workload) -> tuple[Schedule, ScheduleStats]:
         rows = load_rows(workload, workload.all_classes()[0])
         if rows and rows.times is None:
             workload, unknown = with_rate(workload, "inf"), {"span_s": None}
-            notes.append("it has no times; run it with --rate")
+            notes.append(f"it has no times; run it with --rate{' or --concurrency' * rows.is_agents}")
     if workload.has_relative_rate:
         unknown = {"span_s": None, "rate_per_s": None}
         notes.append("its rate is relative, so the count and the times depend on the target; --rate shows them")
+    if workload.start == "steady":
+        notes.append("these are the sessions that arrive in the run; it also starts with others under way")
     schedule = sample_schedule(workload)
     stats = schedule_stats(schedule)
     if workload.has_relative_rate and not workload.requests and not workload.trace:
@@ -81,13 +102,13 @@ def _class_stats(stream: RequestStream) -> ClassStats:
     count = len(stream.prompt_tokens)
     return ClassStats(
         stream.max_requests if stream.concurrency else count,
-        *_arrival_stats(np.empty(0) if stream.arrivals is None else stream.arrivals),
+        *arrival_stats(np.empty(0) if stream.arrivals is None else stream.arrivals),
         prompt_tokens=length_stats(stream.total_prompt_tokens()) if count else None,
         output_tokens=length_stats(stream.output_tokens) if count else None,
     )
 
 
-def _arrival_stats(times: Floats) -> tuple[float | None, float | None, float | None]:
+def arrival_stats(times: Floats) -> tuple[float | None, float | None, float | None]:
     """The span from the first arrival to the last, the rate, and the coefficient of variation of the gaps."""
     span = float(np.ptp(times)) if len(times) else None
     if not span:
@@ -104,16 +125,24 @@ def _prefix_tokens(schedule: Schedule) -> int:
             for group in np.unique(stream.prefix_groups).tolist():
                 key = (stream.prefix_name, None if stream.prefix_name else stream.name, group)
                 longest[key] = max(longest.get(key, 0), stream.prefix_tokens)
-    return sum(longest.values())
+    of_subagents = (s.subagent_prefix_tokens or 0 for s in schedule.measured if s.tree and s.tree.agents.any())
+    return sum(longest.values()) + sum(of_subagents)
+
+
+def new_tokens(stream: RequestStream) -> Ints:
+    """Of each row's prompt, those that are in no shared prefix and no earlier turn."""
+    return stream.prompt_tokens - np.minimum(
+        stream.segments.repeated_tokens if stream.segments else 0, stream.prompt_tokens
+    )
 
 
 def _reused_tokens(stream: RequestStream) -> int:
     """Prompt tokens in a shared prefix, in an earlier turn, or in a block that an earlier row had."""
-    reused = int((stream.total_prompt_tokens() - stream.prompt_tokens).sum())
+    reused = int((stream.total_prompt_tokens() - new_tokens(stream)).sum())
     blocks = stream.blocks
     if blocks:
         before = blocks.counts.cumsum() - blocks.counts
-        ids = blocks.ids[np.repeat(blocks.starts - before, blocks.counts) + np.arange(blocks.counts.sum())]
+        ids = blocks.ids[first_rows(blocks.starts, blocks.counts)]
         firsts = np.unique(ids, return_index=True)[1]
         rows = np.searchsorted(before, firsts, side="right") - 1
         new = (stream.prompt_tokens[rows] - (firsts - before[rows]) * blocks.tokens).clip(0, blocks.tokens)

@@ -7,12 +7,11 @@ import numpy as np
 
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import number
 from cbench.harness.workload.schedule.arrivals import conditioned_arrivals, independent_arrivals
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource
 from cbench.harness.workload.spec.distributions import Arrival
-from cbench.harness.workload.spec.units import MAX_REQUESTS, MAX_SECONDS
+from cbench.harness.workload.spec.units import MAX_REQUESTS, MAX_SECONDS, check_size
 from cbench.harness.workload.spec.workload import Workload
 
 _SPARE_ARRIVALS = 5000
@@ -56,14 +55,6 @@ def warmup_arrivals(workload: Workload, source: RequestSource, seed: Seed) -> Fl
     else:
         times = independent_arrivals(steady, seed, int(2 * expected) + 100, 0) - warmup_s
     return times[times < 0]
-
-
-def check_size(requests: float) -> None:
-    if requests > MAX_REQUESTS:
-        raise BadInput(
-            f"the workload has about {number(requests)} requests, and a run holds {MAX_REQUESTS:,}; "
-            "lower its rate or duration, or set requests"
-        )
 
 
 def _is_conditioned(workload: Workload, arrival: Arrival | None) -> bool:

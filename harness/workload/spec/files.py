@@ -12,13 +12,24 @@ from cbench.harness.workload.spec.overrides import Overrides, class_sections
 from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import FORMAT_VERSION, Workload
 from cbench.harness.workload.spec.yaml_text import MAX_VALUES, dump_yaml, parse_yaml
+from cbench.harness.workload.traces.agents import agent_format
 from cbench.harness.workload.traces.encoding import open_bytes, open_text
 
 DEFAULT_WORKLOAD = "chat"
 MAX_CHARACTERS = 100_000
 _STORED_FACTOR = 100  # a stored workload has its aliases, shorthands and defaults written out
 _FILE_KEYS = ("trace", "lengths", "prompts")
-_FIRST_KEYS = ("format_version", "name", "seed", "duration", "requests", "min_requests", "exact_rate", "warmup")
+_FIRST_KEYS = (
+    "format_version",
+    "name",
+    "seed",
+    "duration",
+    "requests",
+    "min_requests",
+    "exact_rate",
+    "warmup",
+    "start",
+)
 _WORKLOAD_KEY = re.compile(rf"""(^|[{{,])\s*["']?({"|".join(Workload.model_fields)})["']?\s*:""", re.MULTILINE)
 
 
@@ -35,8 +46,13 @@ def find_workload(name: str) -> Path:
                 return candidate
         except OSError as error:
             raise BadInput(f"{name} cannot be read: {error.strerror}") from error
+    if path.is_dir() and agent_format(path):
+        return path.absolute() if path.name in ("", "..") else path
     if path.is_dir():
-        raise BadInput(f"{name} is a folder; give a workload or trace file, or repeat a run with --like {name}")
+        raise BadInput(
+            f"{name} is a folder, and not one of Weka's traces; "
+            f"give a workload or trace file, or repeat a run with --like {name}"
+        )
     raise BadInput(f"{name} is neither a file nor a shipped workload; {suggestion(stem, shipped)}")
 
 
@@ -78,6 +94,8 @@ def dump_workload(workload: Workload) -> str:
 def _is_workload(path: Path) -> bool:
     if path.suffix.lower() in (".yaml", ".yml"):
         return True
+    if agent_format(path):
+        return False
     with open_bytes(path) as file:
         if file.read(4) == b"PAR1":
             return False

@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import number
+
 MAX_REQUESTS = 10_000_000
 MAX_TOKENS = 10_000_000
 MAX_SECONDS = 366 * 86_400
@@ -140,6 +143,14 @@ Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS), BeforeValidator(_whole)]
 TokenCount = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
+
+
+def check_size(requests: float) -> None:
+    if requests > MAX_REQUESTS:
+        raise BadInput(
+            f"the workload has about {number(requests)} requests, and a run holds {MAX_REQUESTS:,}; "
+            "lower its rate or duration, or set requests"
+        )
 
 
 def check_keys(section: BaseModel, kind: str, needed: str, allowed: str) -> None:

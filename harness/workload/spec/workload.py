@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.spec.distributions import Arrival, Length
+from cbench.harness.workload.spec.distributions import Arrival, Distribution, Length
 from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import (
     Count,
@@ -19,6 +19,9 @@ from cbench.harness.workload.spec.units import (
     SpecModel,
     TokenCount,
     Whole,
+    format_duration,
+    parse_fraction,
+    parse_seconds,
 )
 
 FORMAT_VERSION = 1
@@ -45,10 +48,63 @@ class Prefix(SpecModel):
     name: Name | None = Field(None, description="Classes whose prefixes have the same name share them.")
 
 
+def _parse_pause(value: object) -> float | dict[float, float]:
+    if not isinstance(value, dict):
+        return parse_seconds(value)
+    quantiles = {parse_fraction(share): parse_seconds(pause) for share, pause in value.items()}
+    pauses = [pause for _, pause in sorted(quantiles.items())]
+    if not {0, 1} <= set(quantiles) or pauses != sorted(pauses):
+        raise ValueError("quantiles must run from 0 to 1 and never fall, like {0: 1s, 0.5: 8s, 1: 10m}")
+    return quantiles
+
+
+def _format_pause(pause: float | dict[float, float]) -> object:
+    return {k: format_duration(v) for k, v in pause.items()} if isinstance(pause, dict) else format_duration(pause)
+
+
+Pause = Annotated[
+    float | dict[float, float],
+    PlainValidator(_parse_pause, json_schema_input_type=Seconds | dict[str, Seconds]),
+    PlainSerializer(_format_pause),
+]
+
+
+class Subagents(SpecModel):
+    """Each has a context of its own. What is not given here is as in the class."""
+
+    share: Fraction = Field(1.0, description="The fraction of turns that start sub-agents.")
+    count: Length = Field(1, validate_default=True, description="How many such a turn starts. They run at once.")
+    turns: Length = Field(1, validate_default=True, description="The requests of each.")
+    prefix: TokenCount | None = Field(None, description="Tokens that all sub-agents share, in place of the class's.")
+    first_prompt_tokens: Length | None = None
+    prompt_tokens: Length | None = None
+    output_tokens: Length | None = None
+    think: Pause | None = None
+
+
 class Turns(SpecModel):
     count: Length
-    think: Seconds = Field(0.0, description="The mean pause between a response and the next turn.")
+    think: Pause = Field(0.0, description="The pause between a response and the next turn: its mean, or quantiles.")
     think_cv: float = Field(0.0, ge=0, le=30, description="0 is a fixed pause, and 1 an exponential one.")
+    first_prompt_tokens: Length | None = Field(None, description="The first turn's, in place of prompt_tokens.")
+    subagents: Subagents | None = None
+    compact_at: TokenCount | None = Field(None, description="A context that would pass this begins again.")
+    compact_to: TokenCount | None = Field(
+        None, description="The summary that it begins with. Default: a tenth of that."
+    )
+    edited: Fraction = Field(0.0, description="The fraction of turns whose history has changed, so no cache has it.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.compact_to and self.compact_to >= (self.compact_at or 0):
+            raise ValueError("compact_to needs a larger compact_at")
+        return self
+
+    def without_pauses(self) -> "Turns":
+        """And with one sub-agent at a time."""
+        one = Distribution(dist="fixed", value=1)
+        subagents = self.subagents and self.subagents.model_copy(update={"think": 0.0, "count": one})
+        return self.model_copy(update={"think": 0.0, "subagents": subagents})
 
 
 class Columns(SpecModel):
@@ -57,6 +113,7 @@ class Columns(SpecModel):
     output_length: Name | None = None
     prompt: Name | None = None
     session: Name | None = Field(None, description="Rows with the same value are the turns of one session.")
+    cached_tokens: Name | None = Field(None, description="So much of the row's prompt repeats an earlier one.")
 
 
 class TraceConfig(SpecModel):
@@ -73,6 +130,7 @@ class TraceConfig(SpecModel):
     scale_output: Positive | None = None
     max_prompt: TokenCount | None = None
     max_output: TokenCount | None = None
+    max_think: Seconds | None = Field(None, description="A session's longer pauses are cut to this.")
     block_tokens: TokenCount | None = Field(None, description="Tokens for each of hash_ids.")
     decimal: Literal[".", ","] | None = Field(None, description="The decimal mark, where 128.000 is ambiguous.")
     conversation: Literal["first", "whole"] | None = Field(
@@ -180,6 +238,9 @@ class Workload(Traffic):
     # None marks a stored workload from before this key. It repeats its schedule until it is given another rate.
     exact_rate: bool | None = Field(True, description="Scale random gaps so that the run offers exactly its rate.")
     warmup: Seconds | None = Field(None, description="Extra load before the measured part.")
+    start: Literal["empty", "steady"] | None = Field(
+        None, description="steady begins with sessions under way and warm caches. Default: empty, except in a search."
+    )
     max_concurrency: Count | None = Field(None, description="One cap for all the classes that have none.")
     classes: list[TrafficClass] | None = Field(None, min_length=1, max_length=1000)
     engine: dict[str, Any] = Field({}, description="Defaults for the engine options.")

@@ -107,6 +107,13 @@ def read_prompt(row: Row, layout: TraceLayout, whole: bool, omitted: Omissions) 
     )
 
 
+def as_prompt(given: list[Row], omitted: Omissions) -> Prompt:
+    """All of these messages."""
+    messages = [_message(message, omitted) for message in given]
+    is_plain = len(messages) == 1 and messages[0]["role"] == "user"
+    return Prompt("\n\n".join(filter(None, map(_message_text, messages))), None if is_plain else messages, None)
+
+
 def _message(given: Row, omitted: Omissions) -> Row:
     role = str(_first(given, _ROLE_KEYS) or "user").strip().lower()
     message: Row = {"role": _ROLES.get(role, role), "content": _text(_first(given, _CONTENT_KEYS), omitted)}

@@ -1,24 +1,23 @@
 """Writes a small workload that resembles a trace, and measures how well it does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cbench.harness.arrays import Ints
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import percent, seconds
 from cbench.harness.workload.schedule.build import build_schedule
-from cbench.harness.workload.schedule.schedule import Schedule
+from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.schedule.source import load_rows
-from cbench.harness.workload.schedule.stats import ScheduleStats, schedule_stats
+from cbench.harness.workload.schedule.stats import ScheduleStats, arrival_stats, new_tokens, schedule_stats
 from cbench.harness.workload.spec.files import workload_from
 from cbench.harness.workload.spec.workload import Workload
+from cbench.harness.workload.traces.fit_sessions import fit_turns, recorded_sessions, session_statistics
+from cbench.harness.workload.traces.quantiles import length_quantiles
 
-# The quantiles that are kept.
-_BODY = (0, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.85, 0.9, 0.925, 0.94, 0.95, 0.96, 0.975)
-_TAIL = (0.985, 0.99, 0.995, 0.999, 1)
 _POISSON_WITHIN = 0.05
-_MAX_REQUESTS = 1_000_000
+_MAX_REQUESTS, _JUDGED_REQUESTS = 1_000_000, 50_000
+_MIN_ARRIVALS = 10  # fewer say nothing of their burstiness
 
 
 @dataclass(frozen=True)
@@ -33,27 +32,67 @@ def fit_trace(source: Workload) -> Fit:
         raise BadInput(f"{source.name} is not a trace; give a trace file, or a workload that replays one")
     rows = load_rows(source, source.all_classes()[0])
     assert rows
-    if rows.times is None and not (source.arrival or source.trace.rate):
+    if rows.times is None and not (source.arrival or source.trace.rate) and rows.is_agents:
+        source = source.at_concurrency(rows.num_sessions)
+    elif rows.times is None and not (source.arrival or source.trace.rate):
         raise BadInput(f"{source.trace.path} has no times to fit; give a rate like --rate 4")
+    assert source.trace
     # Arrivals that share a tick of a coarse clock would pass for bursts.
     schedule = build_schedule(source.model_copy(update={"trace": source.trace.model_copy(update={"spread": True})}))
     traced, (prompts, outputs) = schedule_stats(schedule), schedule.lengths()
-    if len(prompts) < 10 or not traced.rate_per_s:
+    stream, sessions = schedule.measured[0], recorded_sessions(schedule.measured[0])
+    if len(prompts) < 10 or not (traced.rate_per_s or (sessions and stream.concurrency)):
         raise BadInput(f"{source.trace.path} has too little to fit; it needs 10 rows or more, at different times")
-    cv = round(min(traced.gap_cv or 0, 30), 2)
-    process = {"process": "poisson"} if abs(cv - 1) <= _POISSON_WITHIN else {"process": "gamma", "cv": cv}
     content: dict[str, object] = {
         "name": source.name,
         "seed": source.seed,
         "requests": min(len(prompts), _MAX_REQUESTS),
-        "arrival": (process if cv else {"process": "constant"}) | {"rate": float(f"{traced.rate_per_s:.4g}")},
-        "prompt_tokens": _quantiles(prompts),
-        "output_tokens": _quantiles(outputs),
+        "arrival": _arrival(stream, sessions),
+    }
+    if sessions:
+        return _fit_sessions(content, sessions, schedule)
+    repeated = prompts - new_tokens(stream)
+    if prefix := int(np.median(repeated)):
+        content["prefix"] = prefix
+    content |= {
+        "prompt_tokens": length_quantiles((prompts - prefix).clip(1)),
+        "output_tokens": length_quantiles(outputs),
     }
     workload = workload_from(content, "the fitted workload")
-    fitted = _statistics(schedule_stats(build_schedule(workload)))
-    statistics = {name: (value, fitted[name]) for name, value in _statistics(traced).items()}
-    return Fit(workload, statistics, [*schedule.notes, *_left_out(schedule, traced, rows.tick_s)])
+    stats = schedule_stats(build_schedule(workload))
+    statistics = {name: (value, _statistics(stats)[name]) for name, value in _statistics(traced).items()}
+    notes = _left_out(schedule, traced, rows.tick_s, traced.prefix_reuse - stats.prefix_reuse)
+    return Fit(workload, statistics, [*schedule.notes, *notes])
+
+
+def _arrival(stream: RequestStream, sessions: RequestStream | None) -> dict[str, object]:
+    if stream.concurrency:
+        return {"process": "closed", "concurrency": stream.concurrency}
+    times = (sessions or stream).arrivals
+    assert times is not None
+    _, rate, gap_cv = arrival_stats(times)
+    if not rate:
+        raise BadInput("all the trace's sessions start at one time, so it has no rate; give one like --concurrency 16")
+    cv = round(min(gap_cv or 0, 30), 2) if len(times) >= _MIN_ARRIVALS else 1.0
+    process = {"process": "poisson"} if abs(cv - 1) <= _POISSON_WITHIN else {"process": "gamma", "cv": cv}
+    return (process if cv else {"process": "constant"}) | {"rate": float(f"{rate:.4g}")}
+
+
+def _fit_sessions(content: dict[str, object], sessions: RequestStream, schedule: Schedule) -> Fit:
+    """Sessions vary so much that the fit is judged on many more than the trace has."""
+
+    def drawn(keys: dict[str, object]) -> Schedule:
+        many = {"requests": _JUDGED_REQUESTS, "arrival": {"process": "offline"}}
+        return build_schedule(workload_from(content | keys | many, "the fitted workload"))
+
+    keys = fit_turns(sessions, drawn)
+    traced, fitted = (session_statistics(each) for each in (replace(schedule, streams=[sessions]), drawn(keys)))
+    notes = [f"it has no times, so the fit keeps {sessions.concurrency:,} sessions open; --rate starts them at a rate"]
+    notes = notes * bool(sessions.concurrency) + list(schedule.notes)
+    if sessions is not schedule.measured[0]:
+        notes.append("it has no response times, so each pause is the whole time from one turn to the next")
+    statistics = {name: (value, fitted[name]) for name, value in traced.items() if value or fitted[name]}
+    return Fit(workload_from(content | keys, "the fitted workload"), statistics, notes)
 
 
 def _statistics(stats: ScheduleStats) -> dict[str, float]:
@@ -63,19 +102,7 @@ def _statistics(stats: ScheduleStats) -> dict[str, float]:
     }
 
 
-def _quantiles(lengths: Ints) -> int | dict[str, object]:
-    """Real lengths have several peaks and pile up at caps, which no one named distribution follows."""
-    values, counts = np.unique(lengths, return_counts=True)
-    if len(values) == 1:
-        return int(values[0])
-    if len(values) <= len(_BODY):
-        return {"dist": "empirical", "values": values.tolist(), "weights": counts.tolist()}
-    quantiles = _BODY + _TAIL
-    found = np.quantile(lengths, quantiles).round().astype(int).tolist()
-    return {"dist": "empirical", "quantiles": dict(zip(quantiles, found, strict=True))}
-
-
-def _left_out(schedule: Schedule, traced: ScheduleStats, tick_s: float | None) -> list[str]:
+def _left_out(schedule: Schedule, traced: ScheduleStats, tick_s: float | None, lost_reuse: float) -> list[str]:
     prompts, outputs = schedule.lengths()
     notes = []
     if tick_s:
@@ -83,8 +110,8 @@ def _left_out(schedule: Schedule, traced: ScheduleStats, tick_s: float | None) -
     correlation = np.corrcoef(np.log(prompts), np.log(outputs))[0, 1] if prompts.std() and outputs.std() else 0
     if abs(correlation) > 0.2:
         notes.append(f"the lengths are correlated ({correlation:.2f}), which the fit ignores; `lengths:` keeps pairs")
-    if traced.prefix_reuse > 0.01:
-        notes.append(f"{percent(traced.prefix_reuse)} of prompt tokens repeat a prefix, which the fit leaves out")
+    if lost_reuse > 0.01:
+        notes.append(f"{percent(lost_reuse)} of prompt tokens repeat a prefix, which the fit leaves out")
     tenths = np.histogram(schedule.arrivals(), 10)[0]
     if tenths.std() > 3 * np.sqrt(tenths.mean()) * max(traced.gap_cv or 0, 1):
         low, high = percent(tenths.min() / tenths.mean()), percent(tenths.max() / tenths.mean())

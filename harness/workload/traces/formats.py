@@ -15,6 +15,8 @@ _COLUMN_NAMES = {
     "output_length": "generatedtokens responsetokens numdecodetokens outputlength outputtokens completiontokens "
     "outputlen outputtokenscount maxcompletiontokens maxtokens maxoutputtokens maxnewtokens",
     "hash_ids": "hashids",
+    "cached_tokens": "cachedtokens cachedinputtokens cachedprompttokens numcachedtokens cachereadinputtokens "
+    "cachereadtokens promptcachehittokens",
     "session": "sessionid",
     "delay": "delay",
     "prompt": "messages conversations conversation contents prompt textinput instruction question text texts query "

@@ -21,15 +21,22 @@ from cbench.harness.tokenizer import count_tokens, load_tokenizer
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.spec.units import MAX_TOKENS
 from cbench.harness.workload.spec.workload import TraceConfig
+from cbench.harness.workload.traces.agents import agent_format, files_of, json_items, tracelab_rows
+from cbench.harness.workload.traces.cached_tokens import with_repeats
 from cbench.harness.workload.traces.cells import is_text, read_delays, read_lengths, read_times
-from cbench.harness.workload.traces.columns import TraceTable
+from cbench.harness.workload.traces.columns import TraceTable, malformed_note
+from cbench.harness.workload.traces.conversations import Omissions
+from cbench.harness.workload.traces.dag import read_dag
 from cbench.harness.workload.traces.encoding import first_undecodable_line
 from cbench.harness.workload.traces.rows import HashIds, SessionLabels, TraceRows
-from cbench.harness.workload.traces.tables import read_table
+from cbench.harness.workload.traces.tables import read_rows, read_table
+from cbench.harness.workload.traces.weka import read_weka
 
 CHARACTERS_PER_TOKEN = 4
 ESTIMATE_NOTE = f"lengths are estimated at {CHARACTERS_PER_TOKEN} characters a token; --tokenizer counts them exactly"
 _MAX_LISTED_FIELDS = 12
+_LONG_PAUSE_S = 600.0
+_MAX_FAULTY_SHARE = 0.1  # of the rows, for a count that is out of range to be a slip and not the log's way of counting
 
 
 def read_trace(trace: TraceConfig, *, needs_outputs: bool = True) -> TraceRows:
@@ -40,20 +47,27 @@ def read_trace(trace: TraceConfig, *, needs_outputs: bool = True) -> TraceRows:
 def file_version(trace: TraceConfig) -> tuple[int, int]:
     """A cache key that changes with the file."""
     path = Path(trace.path)
-    if not path.is_file():
-        raise BadInput(f"the trace {path} does not exist; its path is relative to the workload file")
-    return path.stat().st_mtime_ns, path.stat().st_size
+    if not (path.is_file() or (path.is_dir() and agent_format(path))):
+        problem = "is a folder, and not one of Weka's traces" if path.is_dir() else "does not exist"
+        raise BadInput(f"the trace {path} {problem}; its path is relative to the workload file")
+    stats = [file.stat() for file in files_of(path)]
+    return max(stat.st_mtime_ns for stat in stats), sum(stat.st_size for stat in stats)
 
 
 @lru_cache(maxsize=2)  # a study replays one trace many times
 def _read(trace: TraceConfig, needs_outputs: bool, _version: object) -> TraceRows:
     notes: list[str] = []
-    rows = _usable_rows(read_table(trace), trace, needs_outputs, notes)
+    rows = _any_format(trace, needs_outputs, notes)
     pa.default_memory_pool().release_unused()
     if rows.times is not None:
         rows = _in_order(rows, rows.times, trace, notes)
     elif trace.start or trace.end:
         raise BadInput(f"{trace.path} has no times, so trace.start and trace.end cannot choose a window; use requests")
+    if rows.cached_tokens is not None:
+        rows = with_repeats(rows, rows.cached_tokens, notes)
+    if rows.segments and trace.scale_prompt:
+        rows = replace(rows, segments=rows.segments.scaled(trace.scale_prompt))
+    rows = _with_pauses_capped(rows, trace.max_think, notes)
     if rows.texts and (trace.scale_prompt or trace.max_prompt):
         notes.append("real prompts are sent whole; scale_prompt and max_prompt change only a simulation")
     rows = replace(
@@ -65,6 +79,48 @@ def _read(trace: TraceConfig, needs_outputs: bool, _version: object) -> TraceRow
         outputs = _resized(rows.output_tokens, trace.scale_output, trace.max_output, "output", notes)
         rows = replace(rows, output_tokens=outputs)
     return replace(rows, notes=tuple(f"{Path(trace.path).name}: {note}" for note in notes))
+
+
+def _any_format(trace: TraceConfig, needs_outputs: bool, notes: list[str]) -> TraceRows:
+    path, skipped, omitted = Path(trace.path), list[str](), Omissions()
+
+    def lengths(texts: list[str]) -> list[int]:
+        if trace.tokenizer:
+            return count_tokens(load_tokenizer(trace.tokenizer, download=True), texts)
+        notes.append(ESTIMATE_NOTE)
+        return [-(-len(text) // CHARACTERS_PER_TOKEN) for text in texts]
+
+    try:
+        match agent_format(path):
+            case "Weka":
+                rows = read_weka(json_items(path, skipped), trace.block_tokens, notes)
+            case "aiperf":
+                rows = read_dag(json_items(path, skipped), lengths, omitted)
+                notes += _omission_notes(omitted, trace, has_prompts=True)
+            case "TraceLab":
+                table = read_rows(tracelab_rows(json_items(path, skipped)), trace)
+                rows = _usable_rows(table, trace, needs_outputs, notes)
+            case _:
+                return _usable_rows(read_table(trace), trace, needs_outputs, notes)
+    except RecursionError as error:
+        raise BadInput(f"{path}: its agents are nested too deeply") from error
+    notes += [malformed_note(len(skipped), skipped[0])] if skipped else []
+    if not len(rows):
+        raise BadInput(f"{path} has no requests that can be read{''.join(f'; {note}' for note in notes[-1:])}")
+    return rows
+
+
+def _with_pauses_capped(rows: TraceRows, max_s: float | None, notes: list[str]) -> TraceRows:
+    if rows.think_s is None:
+        notes += ["it has no pauses between turns, so max_think does nothing"] * (max_s is not None)
+        return rows
+    if max_s is None:
+        if (longest_s := rows.think_s.max()) > _LONG_PAUSE_S:
+            notes.append(f"its longest pause is {seconds(longest_s)}; --set trace.max_think=60s caps the pauses")
+        return rows
+    if count := int((rows.think_s > max_s).sum()):
+        notes.append(f"cut {pluralize(count, 'pause')} to {seconds(max_s)}")
+    return replace(rows, think_s=rows.think_s.clip(max=max_s))
 
 
 def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, notes: list[str]) -> TraceRows:
@@ -84,6 +140,12 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         )
     outputs = _lengths(table, "output_length", "response" if needs_outputs else "", trace, notes)
     times, sessions, think_s = _timing(table, trace, notes)
+    cached = _cached_tokens(table, trace)
+    if cached is not None and np.count_nonzero(cached > prompts) > _MAX_FAULTY_SHARE * np.count_nonzero(cached):
+        notes.append(
+            "it has more cached tokens than prompt tokens, so a prompt is their sum, as Anthropic's API counts"
+        )
+        prompts = prompts + cached
 
     missing = ~np.isfinite(prompts)
     for values in (times, outputs if needs_outputs else None):
@@ -96,8 +158,12 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         if think_s is None:
             labels = SessionLabels(sessions, turns[sessions])
             note += ", and each is sent at its own time"
+            if cached is None and "hash_ids" not in columns:
+                note += "; it has no cached_tokens, so no prompt is assumed to repeat an earlier one"
         notes.append(note)
-    notes += _omission_notes(table, trace)
+    notes += _omission_notes(table.omitted, trace, has_prompts="prompt" in columns)
+    if "prompt" in columns and table.is_text_file and (line := first_undecodable_line(Path(trace.path))):
+        notes.append(f"bytes that are not UTF-8 are read as Windows-1252; the first is on line {line}")
     rows = TraceRows(
         prompt_tokens=_whole(prompts),
         output_tokens=_whole(outputs) if outputs is not None and np.isfinite(outputs[keep]).all() else None,
@@ -107,11 +173,22 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         blocks=_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
         think_s=think_s,
         session_labels=labels,
+        cached_tokens=None if cached is None else _whole(cached),
     )
     if sessions is None or think_s is None:
         return rows if keep.all() else rows.take(np.flatnonzero(keep))
     order = np.flatnonzero(keep)[np.argsort(sessions[keep], kind="stable")]
     return replace(rows.take(order), is_first_turn=np.diff(sessions[order], prepend=-1) != 0)
+
+
+def _cached_tokens(table: TraceTable, trace: TraceConfig) -> Floats | None:
+    """Real prompts and hash_ids say for themselves what they repeat."""
+    if "cached_tokens" not in table.columns:
+        return None
+    if table.columns.keys() & {"prompt", "hash_ids"}:
+        table.omitted.fields[table.layout.columns["cached_tokens"]] = None
+        return None
+    return np.nan_to_num(read_lengths(table, "cached_tokens", trace)).clip(0, MAX_TOKENS)
 
 
 def _lengths(table: TraceTable, count_role: str, text_role: str, trace: TraceConfig, notes: list[str]) -> Floats | None:
@@ -142,7 +219,7 @@ def _timing(
     times = read_times(table, trace, notes) if "timestamp" in columns else None
     sessions = _session_numbers(columns["session"]) if "session" in columns else None
     is_named = bool(trace.columns and trace.columns.session)
-    has_turns = "delay" in columns or "prompt" in columns or is_named
+    has_turns = "delay" in columns or "prompt" in columns or "cached_tokens" in columns or is_named
     if times is not None and _every_row_is_timed(table, times, sessions):
         unused = ["delay"] if sessions is not None else ["session", "delay"]
         table.omitted.fields |= {table.layout.columns[role]: None for role in unused if role in columns}
@@ -224,11 +301,11 @@ def _blank_rows(table: TraceTable) -> Mask:
     return np.logical_and.reduce([np.broadcast_to(column, size) for column in blank])
 
 
-def _omission_notes(table: TraceTable, trace: TraceConfig) -> list[str]:
-    fields, counts, notes = list(table.omitted.fields), table.omitted.counts, []
+def _omission_notes(omitted: Omissions, trace: TraceConfig, *, has_prompts: bool) -> list[str]:
+    fields, counts, notes = list(omitted.fields), omitted.counts, []
     if fields:
         more = f" and {len(fields) - _MAX_LISTED_FIELDS:,} more" if len(fields) > _MAX_LISTED_FIELDS else ""
-        fix = "; --extra-body adds fields to every request" if "prompt" in table.columns else ""
+        fix = "; --extra-body adds fields to every request" if has_prompts else ""
         if session := next((name for name in fields if "session" in name.lower()), None):
             fix += f"; --set trace.columns.session={session[:40]} makes its rows the turns of a session"
         notes.append(f"not used: {', '.join(name[:40] for name in fields[:_MAX_LISTED_FIELDS])}{more}{fix}")
@@ -237,9 +314,6 @@ def _omission_notes(table: TraceTable, trace: TraceConfig) -> list[str]:
         notes.append(f"left out {pluralize(counts['messages'], 'message')} beyond each row's prompt and response{fix}")
     if counts["parts"]:
         notes.append(f"left out {pluralize(counts['parts'], 'content part')} with no text, such as images")
-    line = first_undecodable_line(Path(trace.path)) if "prompt" in table.columns and table.is_text_file else None
-    if line:
-        notes.append(f"bytes that are not UTF-8 are read as Windows-1252; the first is on line {line}")
     return notes
 
 

@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from cbench.harness.arrays import Floats, Ints, Mask
+from cbench.harness.workload.call_tree import CallTree, first_rows
+from cbench.harness.workload.segments import Segments
 
 Conversation = list[dict[str, object]]  # OpenAI chat messages. Each has a role, and content that is text
 
@@ -50,6 +52,9 @@ class TraceRows:
     is_first_turn: Mask | None = None  # None if every row is a session
     think_s: Floats | None = None
     session_labels: SessionLabels | None = None
+    tree: CallTree | None = None  # None if each turn of a session follows the one before it
+    segments: Segments | None = None  # `prompt_tokens` is then the whole prompt, also for a later turn
+    cached_tokens: Ints | None = None  # as logged, until they have been turned into segments
     tick_s: float | None = None  # set when the clock is so coarse that many arrivals share a tick
     notes: tuple[str, ...] = ()
 
@@ -65,6 +70,11 @@ class TraceRows:
     def num_sessions(self) -> int:
         return len(self) if self.is_first_turn is None else len(self._session_starts) - 1
 
+    @property
+    def is_agents(self) -> bool:
+        """Such sessions stand for many like them, so they may be replayed again and again."""
+        return self.is_first_turn is not None and bool(self.tree or self.segments)
+
     def session_times(self) -> Floats:
         assert self.times is not None
         return self.times if self.is_first_turn is None else self.times[self.is_first_turn]
@@ -74,8 +84,7 @@ class TraceRows:
 
     def take_sessions(self, sessions: Ints, turns: Ints) -> "TraceRows":
         """The first `turns` rows of each of these sessions."""
-        turn = np.arange(turns.sum()) - np.repeat(turns.cumsum() - turns, turns)
-        return self.take(np.repeat(self._session_starts[sessions], turns) + turn)
+        return self.take(first_rows(self._session_starts[sessions], turns))
 
     def take(self, rows: Ints) -> "TraceRows":
         return replace(
@@ -89,4 +98,7 @@ class TraceRows:
             session_labels=self.session_labels and self.session_labels.take(rows),
             is_first_turn=None if self.is_first_turn is None else self.is_first_turn[rows],
             think_s=None if self.think_s is None else self.think_s[rows],
+            tree=self.tree and self.tree.take(rows),
+            segments=self.segments and self.segments.take(rows),
+            cached_tokens=None if self.cached_tokens is None else self.cached_tokens[rows],
         )

@@ -180,6 +180,12 @@ class _Utf8Reader(io.RawIOBase):
         return self._text.read(size // 4).encode()  # a character takes at most 4 bytes
 
 
+def read_rows(rows: Iterable[tuple[str, object]], trace: TraceConfig) -> TraceTable:
+    """Rows that have been parsed, each with its place in the file."""
+    places, objects = [*zip(*rows, strict=True)] or ((), ())
+    return _read_objects(enumerate(objects), trace, lambda row: places[row].removeprefix(f"{trace.path}: "))
+
+
 def _read_objects(
     items: Iterable[tuple[int, object]],
     trace: TraceConfig,

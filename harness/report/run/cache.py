@@ -1,0 +1,54 @@
+"""How much cache is worth having: the hit rate against its size."""
+
+from cbench.harness.formatting import number, percent
+from cbench.harness.report.charts import GREEN, RED, Axis, Chart, Line, Series, rounded
+from cbench.harness.report.content import Cell, sentences
+from cbench.harness.results.summary import Summary
+
+_MIN_GAIN = 0.01  # of the hit rate, to be worth a sentence
+
+
+def hit_rate_tile(summary: Summary) -> list[tuple[str, Cell]]:
+    """For a workload whose requests share prefixes."""
+    engine, curve = summary.engine, summary.cache_curve
+    if engine.prefix_hit_rate is None or not (curve or (engine.prefix_hit_rate and summary.config.shared_prefixes)):
+        return []
+    parts = []
+    if host := engine.offload_hit_rate:
+        parts.append(f"{percent(engine.prefix_hit_rate - host)} on the device, {percent(host)} from host memory")
+    if curve:
+        parts.append(f"{percent(curve.reusable)} with no limit")
+    return [("Prefix cache hits", Cell(percent(engine.prefix_hit_rate), detail="; ".join(parts)))]
+
+
+def cache_charts(summary: Summary) -> list[Chart]:
+    curve, pool = summary.cache_curve, summary.config.target.prefill or summary.config.target
+    if curve is None:
+        return []
+    engine, measured = pool.engine, summary.engine.prefix_hit_rate
+    owner = "rank" if engine and engine.dp > 1 else "replica"
+    token_bytes = pool.kv_bytes / engine.dp / engine.kv_tokens if engine and pool.kv_bytes else 0
+
+    def size(tokens: int) -> str:
+        return f"{tokens:,} tokens" + (f" ({number(tokens * token_bytes / 1e9)} GB)" if token_bytes else "")
+
+    first = next((place for place, rate in enumerate(curve.hit_rates) if rate > curve.hit_rates[0] + _MIN_GAIN), 1) - 1
+    first = min(first, curve.tokens.index(engine.kv_tokens)) if engine else first
+    tokens, rates = curve.tokens[first:], curve.hit_rates[first:]
+    series = [Series("at each size", rounded(tokens), rounded(rates), notes=list(map(size, tokens)))]
+    lines = [Line("y", curve.reusable, f"no limit {percent(curve.reusable)}")]
+    if engine and measured is not None:
+        host = summary.engine.offload_hit_rate or 0
+        points = [("this run's device", engine.kv_tokens, measured - host, RED)]
+        points += [("with host memory", engine.cache_tokens, measured, GREEN)] * bool(engine.offload_tokens)
+        series += [Series(name, [x], rounded([y]), colour, "markers", size=10) for name, x, y, colour in points]
+    elsewhere = curve.reusable - curve.hit_rates[-1]
+    note = sentences(
+        f"{size(curve.enough_tokens)} for each {owner} gets within a point of the best hit rate.",
+        f"At any size, {percent(elsewhere)} of the prompt tokens miss because their prefix is on another {owner}."
+        if elsewhere > _MIN_GAIN
+        else None,
+        "The curve is computed from this run's reuse distances, with its routing and its timing.",
+    )
+    x = Axis(f"tokens of cache for each {owner}, device and host", scale="log")
+    return [Chart("Hit rate against cache size", x, Axis("hit rate", "percent"), series, lines, note=note, wide=True)]
