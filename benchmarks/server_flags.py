@@ -32,6 +32,7 @@ _VALUES: dict[str, list[Any]] = {
     "tp": [2, 8],
     **{name: [2, 64] for name in ("dp", "ep", "nodes", "local_ranks", "first_rank", "verified_tokens", "draft_steps")},
     "node": [0, 7],
+    **{name: [1, 1500] for name in ("host_gib", "host_gb")},
     "pool": ["prefill", "decode"],
     "all_to_all_mode": ["normal", "low_latency"],
     "transfer_port": [8998],

@@ -47,6 +47,11 @@ class Limits:
     def kv_tokens(self) -> int:
         return self.kv_blocks * BLOCK_SIZE
 
+    @property
+    def cache_tokens(self) -> int:
+        """What can hold prefixes, on the device and in host memory."""
+        return (self.kv_blocks + self.offload_blocks) * BLOCK_SIZE
+
     @cached_property
     def footprint(self) -> Footprint:
         return Footprint(self.cache, self.token_budget)

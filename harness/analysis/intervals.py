@@ -169,7 +169,8 @@ def convergence_warnings(groups: list[RunEstimates], window: Window | None) -> l
         problems.append(f"it is too short, or too near saturation, to bound {_name_metrics(list(factors))}")
     time_scale_s = max(2 * window.ramp_up_s, 2 * (info.period_s or 0))
     if info.offered_s and time_scale_s > 1.01 * window.end_s:
-        what = "its bursts come round" if info.period_s and info.period_s > window.ramp_up_s else "its load builds up"
+        what = "its responses take" if info.starts_steady else "its load builds up"
+        what = "its bursts come round" if info.period_s and info.period_s > window.ramp_up_s else what
         problems.append(f"{what} over {seconds(time_scale_s / 2)}")
         factor = max(factor, time_scale_s / window.end_s)
     if not problems:

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cbench.engine.core.config import CACHE_ROUTERS
 from cbench.engine.sim.machine import Machine
 from cbench.harness.options.serve_command import PORT, Settings, serve_command
 
@@ -16,8 +17,11 @@ _POLICIES = {
     "round-robin": "--policy round_robin",
     "least-loaded": "--policy cache_aware --balance-abs-threshold 0 --balance-rel-threshold 1",
     "prefix": "--policy cache_aware --balance-abs-threshold 4 --balance-rel-threshold 1.25 --cache-threshold 0.25",
+    "session": "--policy sticky_least_loaded",
 }
-_TRTLLM_ROUTERS = {"round-robin": "round_robin", "least-loaded": "load_balancing", "prefix": "kv_cache_aware"}
+_SGLANG_POLICIES = _POLICIES | {"session": "--policy manual --assignment-mode min_group"}
+_TRTLLM_ROUTERS = {"round-robin": "round_robin", "least-loaded": "load_balancing"}
+_TRTLLM_ROUTERS |= dict.fromkeys(CACHE_ROUTERS, "kv_cache_aware")
 
 
 class Process(NamedTuple):
@@ -56,12 +60,23 @@ def fleet_commands(server: str, machine: Machine) -> FleetCommands:
     hosts = list(dict.fromkeys(host for place in places for host in place.hosts))
     if len(hosts) > 1:
         notes.append(f"The commands call the nodes {hosts[0]} to {hosts[-1]}; put in your own names or addresses.")
-    processes = [process for place in places for process in _replica(server, place, is_alone=len(places) == 1)]
-    if len(places) > 1:
+    has_router = len(places) > 1 or _routes_to_ranks(machine)
+    processes = [process for place in places for process in _replica(server, place, is_alone=not has_router)]
+    if has_router and machine.options.router == "session":
+        header = "X-SMG-Routing-Key" if server == "sglang" else "X-Session-ID"
+        notes.append(f"The router keeps a session together by the header {header}, which your clients must send.")
+    if server == "trtllm" and _routes_to_ranks(machine):
+        notes.append("The simulation kept a prefix on one rank, and no router is known to choose TensorRT-LLM's ranks.")
+    if has_router:
         processes.append(Process("router", hosts[0], _router(server, machine, places)))
     if machine.prefill or len(places[0].hosts) > 1:  # it cannot serve without the other processes
         return FleetCommands(processes, next(p.command for p in processes if p.role != "prefill"), notes)
     return FleetCommands(processes, serve_command(server, machine)[0], notes)
+
+
+def _routes_to_ranks(machine: Machine) -> bool:
+    """Each data-parallel rank has a cache of its own."""
+    return machine.options.router in CACHE_ROUTERS and machine.pools[0].layout.dp > 1
 
 
 def _places(machine: Machine) -> list[_Place]:
@@ -135,7 +150,7 @@ def _router(server: str, machine: Machine, places: list[_Place]) -> str:
     router, host = machine.options.router, min(place.hosts[0] for place in places)
     prefill, decode = ([place for place in places if (place.machine.pool == "prefill") is it] for it in (True, False))
     if server == "trtllm" and prefill:
-        decode_router = "least-loaded" if router == "prefix" else router
+        decode_router = "least-loaded" if router in CACHE_ROUTERS else router
         pools = {"context_servers": (prefill, router), "generation_servers": (decode, decode_router)}
         config: dict[str, object] = {"hostname": host, "port": PORT, "backend": "pytorch"}
         for key, (members, name) in pools.items():
@@ -146,12 +161,14 @@ def _router(server: str, machine: Machine, places: list[_Place]) -> str:
     words = [
         "python -m sglang_router.launch_router" if is_sglang else "vllm-router",
         f"--port {PORT}",
-        _POLICIES[router],
+        (_SGLANG_POLICIES if is_sglang else _POLICIES)[router],
     ]
+    if _routes_to_ranks(machine) and server != "trtllm":
+        words.append("--dp-aware" if is_sglang else f"--intra-node-data-parallel-size {machine.pools[0].layout.dp}")
     if not prefill:
         return " ".join([*words, "--worker-urls", *(f"http://{place.address}" for place in decode)])
     words.append("--pd-disaggregation" if is_sglang else "--vllm-pd-disaggregation")
-    words += ["--decode-policy power_of_two"] * (router == "prefix")
+    words += ["--decode-policy power_of_two"] * (router in CACHE_ROUTERS)
     for place in prefill:
         words += ["--prefill", f"http://{place.address}", *[str(_BOOTSTRAP_PORT + place.first_gpu)] * is_sglang]
     return " ".join([*words, *(f"--decode http://{place.address}" for place in decode)])

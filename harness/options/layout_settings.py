@@ -1,8 +1,10 @@
-"""A replica's layout, pool and drafter, as the settings that each server takes for them."""
+"""A replica's layout, pool, drafter and offload, as the settings that each server takes for them."""
 
 import json
+import math
 from collections.abc import Callable
 
+from cbench.engine.core.config import OFFLOAD_OPTIONS
 from cbench.engine.sim.machine import Machine
 from cbench.harness.results.config import Setting
 
@@ -14,10 +16,19 @@ _LOW_LATENCY_TOKENS = 1024  # DeepEP's low-latency kernels keep a buffer for eac
 
 def layout_settings(server: str, machine: Machine, settings: Settings) -> Settings:
     """`settings` are the engine's options. Those that this server spells otherwise are replaced."""
+    if not machine.limits.offload_blocks or (server in _TRANSLATIONS and machine.limits.block_bytes):
+        settings = {name: value for name, value in settings.items() if name not in OFFLOAD_OPTIONS}
     if server not in _TRANSLATIONS:
         return settings | ({"pool": machine.pool} if machine.pool else {})
     rest = {name: value for name, value in settings.items() if name not in ("tp", "dp", "ep", "speculate", "drafter")}
     return {name: value for name, value in (_TRANSLATIONS[server](machine, rest)).items() if value is not None}
+
+
+def host_bytes(server: str, machine: Machine) -> int:
+    """Of one rank, for offload. vLLM and SGLang write every block through, so they need room for the device's too."""
+    limits = machine.limits
+    copied = limits.kv_blocks if limits.offload_blocks and server in ("vllm", "sglang") else 0
+    return (limits.offload_blocks + copied) * limits.block_bytes
 
 
 def _above_one(size: int) -> int | None:
@@ -52,9 +63,18 @@ def _vllm(machine: Machine, settings: Settings) -> Settings:
             "eagle": {"method": "eagle3", "model": EAGLE_HEAD},
         }
         settings["speculation"] = _json(**drafters[options.drafter], num_speculative_tokens=options.speculate)
+    size = host_bytes("vllm", machine)
     if machine.pool:
         role = "kv_producer" if machine.pool == "prefill" else "kv_consumer"
-        settings["kv_transfer"] = _json(kv_connector="NixlConnector", kv_role=role)
+        connector: dict[str, object] = {"kv_connector": "NixlConnector", "kv_role": role}
+        if size:  # the flag for offload would replace that connector
+            offload = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+            both = [connector, offload | {"kv_connector_extra_config": {"cpu_bytes_to_use": size}}]
+            connector = {"kv_connector": "MultiConnector", "kv_role": role}
+            connector["kv_connector_extra_config"] = {"connectors": both}
+        settings["kv_transfer"] = _json(**connector)
+    elif size:
+        settings["host_gib"] = math.ceil(size / 2**30)
     return own | settings
 
 
@@ -74,6 +94,7 @@ def _sglang(machine: Machine, settings: Settings) -> Settings:
     if options.speculate:
         settings |= {"drafter": options.drafter, "verified_tokens": options.speculate + 1}
         settings["draft_steps"] = options.speculate if options.drafter != "ngram" else None
+    settings["host_gb"] = math.ceil(host_bytes("sglang", machine) / layout.tp / 1e9) or None  # for each GPU
     if machine.pool:
         settings |= {"pool": machine.pool, "kv_transfer": "mori" if _is_amd(machine) else "nixl"}
     return own | settings
@@ -100,6 +121,10 @@ def _trtllm(machine: Machine, settings: Settings) -> Settings:
         extra["disable_overlap_scheduler"] = True
     elif extra:
         extra["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": limits.max_seqs}
+    if size := host_bytes("trtllm", machine):
+        fraction = settings.get("cache_fraction")  # in case this key replaces what the flag gave
+        share = {"free_gpu_memory_fraction": float(str(fraction))} if fraction else {}
+        extra["kv_cache_config"] = {"host_cache_size": size // layout.tp, **share}
     own: Settings = {"tp": _above_one(layout.replica_gpus), "ep": _above_one(layout.ep)}
     return own | settings | {"extra_options": _json(**extra) if extra else None}
 

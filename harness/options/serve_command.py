@@ -9,7 +9,8 @@ from cbench.engine.sim.machine import Machine
 from cbench.engine.sim.model.built_in import hub_name
 from cbench.engine.sim.model.runtimes import RUNTIMES
 from cbench.engine.sim.model.server import Server
-from cbench.harness.options.layout_settings import EAGLE_HEAD, layout_settings
+from cbench.harness.formatting import number
+from cbench.harness.options.layout_settings import EAGLE_HEAD, host_bytes, layout_settings
 from cbench.harness.options.server_flags import MODES, missing_flags, server_flag, server_words
 from cbench.harness.results.config import Setting
 
@@ -68,6 +69,12 @@ def server_settings(server: str, machine: Machine) -> tuple[Settings, list[str]]
     settings, notes = _engine_settings(server, machine)
     if machine.options.speculate and machine.options.drafter == "eagle":
         notes.append(f"In the command, {EAGLE_HEAD} stands for the checkpoint of an EAGLE-3 head for this model.")
+    if size := host_bytes(server, machine) * machine.layout.dp:
+        whose = "prefill replica" if machine.pool else "replica"
+        copy = ", with the server's copy of the GPUs' cache" * (server in ("vllm", "sglang"))
+        notes.append(
+            f"Offload takes {number(size / 1e9)} GB of host memory for each {whose}{copy}; --offload-gb sets it."
+        )
     return layout_settings(server, machine, settings), notes
 
 

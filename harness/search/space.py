@@ -2,6 +2,8 @@
 
 import math
 
+from cbench.engine.core.config import BLOCK_SIZE
+from cbench.engine.sim.machine import Machine
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.results.config import Setting
 from cbench.harness.results.folder import RunWarning
@@ -13,6 +15,9 @@ Settings = dict[str, Setting]
 RANGES = {"token_budget": (16, 32_768), "max_seqs": (1, 4096)}
 MODES = {"prefill": ["chunked", "whole", "first"], "on_full": ["recompute", "swap", "wait"]}
 DECODE_LATENCIES = frozenset({"tpot", "itl", "max_itl"})  # smaller steps and batches shorten them
+# The host memory that a search assumes for each GPU: twice its own, and at most 1.6 TB of an 8-GPU node's usual 2 TB.
+_HOST_SHARE, _MAX_HOST_BYTES = 2, 200e9
+_MAX_OFFLOAD_CACHES, _CPU_HOST_BYTES = 16, 4e9  # for a cost profile, which does not say how much its host has
 
 
 def ladder(name: str) -> list[int]:
@@ -22,9 +27,28 @@ def ladder(name: str) -> list[int]:
     return sorted(value for value in values if lowest <= value <= highest)
 
 
-def useful_routers(*, shares_prefixes: bool) -> list[str]:
+def useful_routers(*, shares_prefixes: bool, has_sessions: bool) -> list[str]:
     """The one that usually does best comes first."""
-    return ["prefix"] * shares_prefixes + ["least-loaded", "round-robin"]
+    return ["prefix"] * shares_prefixes + ["session"] * has_sessions + ["least-loaded", "round-robin"]
+
+
+def useful_offload(machine: Machine) -> Settings:
+    """As much host memory as such a replica usually has to spare, in the unit that its options use. It may be none."""
+    pool = machine.pools[0]
+    limits, layout, source = pool.limits, pool.layout, pool.profile.source
+    token_bytes, tokens = source.kv_token_bytes, float(_MAX_OFFLOAD_CACHES * limits.kv_tokens * layout.dp)
+    if pool.server:  # vLLM and SGLang also keep a copy of the device's cache there
+        memory = pool.server.memory
+        spare = min(_HOST_SHARE * memory.total_bytes, _MAX_HOST_BYTES) - memory.cache_bytes
+        tokens = layout.replica_gpus * spare / token_bytes
+    elif token_bytes:
+        tokens = min(tokens, (layout.replica_gpus * _MAX_HOST_BYTES if source.gpu else _CPU_HOST_BYTES) / token_bytes)
+    is_unlimited = not (pool.server or source.kv_tokens or pool.options.kv_tokens)
+    if is_unlimited or not pool.options.prefix_cache or tokens <= limits.offload_blocks * BLOCK_SIZE * layout.dp:
+        return {}
+    if pool.options.offload_gb or (pool.server and not pool.options.offload_tokens):
+        return {"offload_gb": max(int(tokens * token_bytes / 1e9), 1)}
+    return {"offload_tokens": int(tokens)}
 
 
 def useful_policies(workload: Workload) -> list[str]:

@@ -49,9 +49,8 @@ class RankedReplica(Actor):
         self._shared_ms = cache(partial(interpolate, machine.profile.replica_tokens_ms))
         self._ranks = [_Rank(site, number, rank) for rank in range(machine.layout.dp)]
         self._snapshots = [rank.snapshot for rank in self._ranks]
-        self._router = make_router(
-            "prefix" if machine.options.router in CACHE_ROUTERS else "least-loaded", machine.limits
-        )
+        router = machine.options.router
+        self._router = make_router(router if router in CACHE_ROUTERS else "least-loaded", machine.limits)
         self._rank_of: dict[int, _Rank] = {}  # by request id
         self._awake: list[_Rank] = []  # in order: the ranks that have work and do not sleep
         self._asleep: dict[_Rank, Iterator[float]] = {}  # the prices of their own parts of the steps to come

@@ -87,8 +87,11 @@ class PrefixRouter(LeastLoadedRouter):
         return chosen
 
 
-class SessionRouter(LeastLoadedRouter):
-    """A session's first request goes to the least loaded replica, and its others follow, whatever the load."""
+class SessionRouter(Router):
+    """A session stays on one replica, whatever the load.
+
+    A new one goes to the replica with the fewest sessions. Nobody tells a router that one has ended, so they take turns.
+    """
 
     def __init__(self, kv_blocks: int) -> None:
         super().__init__(kv_blocks)
@@ -115,5 +118,5 @@ ROUTERS: dict[str, type[Router]] = {
 def make_router(name: str, limits: Limits, caches: int = 1) -> Router:
     """Over engines with these limits, of which each choice has so many."""
     stretch = max(limits.max_context / limits.held_tokens(limits.max_context), 1)  # windows hold less of a prompt
-    cache_blocks = int((limits.kv_blocks + limits.offload_blocks) * stretch) * caches
+    cache_blocks = int(limits.cache_tokens // BLOCK_SIZE * stretch) * caches
     return ROUTERS[name](max(cache_blocks, _MIN_TABLE_TOKENS // BLOCK_SIZE))

@@ -30,6 +30,8 @@ def machine_factory(choice: TargetChoice, workload: Workload, run: Run) -> Machi
     else:
         given = {name.replace("-", "_"): value for name, value in workload.engine.items()} | choice.settings
     given = {name: value for name, value in given.items() if name not in ("model", "dtype")}
+    if choice.is_external:  # it has been resolved into tokens
+        given.pop("offload_gb", None)
     given["swap_tokens"] = resolved.get("swap_tokens") or None
     return lambda changes: profile_machine(profile, engine_options({**given, **changes}), "fitted to the run")
 

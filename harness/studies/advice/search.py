@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from cbench.engine.core.config import CACHE_ROUTERS
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import Machine
 from cbench.harness.errors import BadInput
@@ -12,22 +13,25 @@ from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
 from cbench.harness.results.run import Run
 from cbench.harness.search.evaluator import Evaluation, Evaluator, Trial, evaluate
+from cbench.harness.search.load_levels import scaled_traffic
 from cbench.harness.search.space import (
     DECODE_LATENCIES,
     MODES,
     RANGES,
     priority_settings,
+    useful_offload,
     useful_policies,
     useful_routers,
 )
 from cbench.harness.studies.advice.replay import MachineFactory, at_load
 from cbench.harness.targets.simulated import Simulated
 from cbench.harness.workload.schedule.schedule import Schedule
-from cbench.harness.workload.spec.workload import Workload
+from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 Changes = dict[str, Setting]  # engine options, and workload keys such as classes.1.priority
 _ENOUGH_SLO_SCALE = 0.8  # advice that leaves a fifth of each limit to spare ends the search
 _MIN_GAIN = 0.005
+_LOST_HITS = 0.01  # of the prompt tokens, for the cache to be worth a replay
 (_MIN_TOKEN_BUDGET, _MAX_TOKEN_BUDGET), _MAX_SEQS = RANGES["token_budget"], RANGES["max_seqs"][1]
 _SMALL_TOKEN_BUDGET = 512
 _MOVED_SHARE = 0.1  # of a fleet's GPUs go from one pool to the other in one move
@@ -56,10 +60,10 @@ class AdviceSearch:
         if self._evaluator.runs >= self._max_runs:
             self.ran_out = True
             return None
-        schedule = self._with_priorities(at_load(self.schedule, load), changes)
-        found = self._evaluator.run(
-            evaluate(Trial(Simulated(machine), self._workload, schedule=schedule, logs_steps=True))
-        )
+        workload, schedule = self._workload, self._with_priorities(at_load(self.schedule, load), changes)
+        if self.run.info.starts_steady:  # its schedule is drawn anew, since other settings have another pace
+            workload = self._with_class_changes(changes, load)
+        found = self._evaluator.run(evaluate(Trial(Simulated(machine), workload, schedule=schedule, logs_steps=True)))
         if load == 1:
             self.replays[key] = found
         return found
@@ -97,6 +101,9 @@ class AdviceSearch:
         machine = self._machine(best)
         assert machine
         routers = self._routers(machine)
+        if self._loses_prefixes(result) and (offload := useful_offload(machine)):
+            yield offload | (routers[0] if routers and machine.options.router not in CACHE_ROUTERS else {})
+            yield from routers[:2]
         yield from routers[:1]
         yield from _pool_moves(machine, result)
         if not best.keys() - {"router"}:
@@ -150,9 +157,14 @@ class AdviceSearch:
             changes["max_preemptions"] = 1000
         return self._without_no_ops(changes)
 
+    def _loses_prefixes(self, result: Evaluation) -> bool:
+        curve = self.run.info.cache_curve
+        return curve is not None and curve.reusable - result.hit_rate > _LOST_HITS
+
     def _routers(self, machine: Machine) -> list[Changes]:
-        names = useful_routers(shares_prefixes=self.schedule.shares_prefixes)
-        return [{"router": name} for name in names] if any(pool.layout.replicas > 1 for pool in machine.pools) else []
+        names = useful_routers(shares_prefixes=self.schedule.shares_prefixes, has_sessions=self.schedule.has_sessions)
+        has_choice = any(pool.layout.replicas * pool.layout.dp > 1 for pool in machine.pools)
+        return [{"router": name} for name in names] if has_choice else []
 
     def _policies(self, machine: Machine) -> Iterator[Changes]:
         """Those that need no change to the workload come first."""
@@ -186,6 +198,18 @@ class AdviceSearch:
             for stream in schedule.streams
         ]
         return replace(schedule, streams=streams)
+
+    def _with_class_changes(self, changes: Mapping[str, Setting], load: float) -> Workload:
+        keys = {name: f"classes.{index}.priority" for index, name in enumerate(self.run.info.classes)}
+
+        def changed(traffic: TrafficClass) -> dict[str, object]:
+            arrival, own = traffic.arrival, scaled_traffic(traffic, load)
+            if arrival and arrival.concurrency:
+                own["arrival"] = arrival.model_copy(update={"concurrency": max(int(arrival.concurrency * load), 1)})
+            return own | {"priority": changes.get(keys[traffic.name], traffic.priority)}
+
+        duration = self._workload.duration
+        return self._workload.with_classes(changed).model_copy(update={"duration": duration and duration / load})
 
     def _without_no_ops(self, changes: Changes) -> Changes:
         options, limits = self._original.options, self._original.limits

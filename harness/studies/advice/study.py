@@ -1,6 +1,7 @@
 """Advice for a run that missed its SLO. It is tested in the simulator before it is given."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from cbench.engine.core.errors import OptionError
@@ -56,8 +57,9 @@ def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule,
     part_size = max(int(affordable / _MIN_REPLAYS), _MIN_REPLAYED_REQUESTS)
 
     def search_on(replayed: Schedule, requests: int) -> tuple[AdviceSearch, int]:
-        """With the number of replays that it can afford."""
-        search = AdviceSearch(run, workload, replayed, machines, max_kv_tokens)
+        """With the number of replays that it can afford. After a steady start, any part of a run is like the rest."""
+        shortened = workload.model_copy(update={"requests": requests}) if requests < size else workload
+        search = AdviceSearch(run, shortened if run.info.starts_steady else workload, replayed, machines, max_kv_tokens)
         if choice.simulate and replayed is schedule:  # the run is its own replay
             search.replays[frozenset()] = assess(metrics, steady_only=False)
         replays = min(max(round(affordable / requests), _MIN_WHOLE_REPLAYS), _MAX_REPLAYS)
@@ -66,7 +68,8 @@ def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule,
 
     whole, whole_replays = search, replays = search_on(schedule, size)
     if part_size < 0.7 * size:
-        search, replays = search_on(worst_part(schedule, metrics, part_size), part_size)
+        part = replace(schedule) if run.info.starts_steady else worst_part(schedule, metrics, part_size)
+        search, replays = search_on(part, part_size)
         if (found := search.test({})) and found.meets_slo:  # the queue took longer than that to build up
             search, replays = whole, whole_replays
     baseline = search.test({})

@@ -82,7 +82,7 @@ def _excess(kind: ReplicaType, size: Size, winner: Tested) -> str:
 def describe(kind: ReplicaType, size: Size | None, settings: Settings) -> FleetDescription:
     pool: Settings = {"prefill_replicas": size.prefill_replicas} if size and kind.prefill else {}
     options = {name: value for name, value in (pool | kind.fixed | settings).items() if name != "tp"}
-    if size and max(size) == 1:
+    if size and not kind.needs_router(size, options.get("router")):
         options.pop("router", None)
     if options.get("policy") == "priority":
         options |= priority_settings(kind.workload)

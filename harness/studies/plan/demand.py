@@ -1,6 +1,7 @@
 """The traffic that a plan must serve, in the few numbers that its arithmetic needs."""
 
 from collections.abc import Iterator
+from functools import cache
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from cbench.engine.sim.machine import Machine
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.space import with_implied_priorities
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
-from cbench.harness.workload.schedule.stats import schedule_stats
+from cbench.harness.workload.schedule.stats import new_tokens, schedule_stats
 from cbench.harness.workload.spec.workload import TrafficClass
 
 _MAX_BURSTINESS = 9.0  # long pauses raise the variance of the gaps far more than they raise the waits
 _CONTEXT_QUANTILES = 16
+_MIN_OFFLOADED_REUSE = 0.25  # of the prompt tokens; with less, even losing all of it costs little
 _COSTLY_HISTORY = 4  # times a turn's own prompt: a cache that evicts such sessions between their turns is overloaded
 
 
@@ -48,6 +50,11 @@ class Demand:
         self.prompts, self.outputs = (lengths.astype(float) for lengths in schedule.lengths())
         self.long_output = float(np.percentile(self.outputs, 95))
         self.prefix_reuse = schedule_stats(schedule).prefix_reuse
+        # An agent's turn mostly adds little, and now and then has to be computed whole.
+        self._new = {
+            s.name: new_tokens(s) if s.tree or s.segments else s.total_prompt_tokens() * (1 - self.prefix_reuse)
+            for s in streams
+        }
         reused = self.prefix_reuse * float(self.prompts.mean())
         self.shared_tokens = max(reused if stream.blocks else stream.prefix_tokens for stream in streams)
         # The lengths of the sequences in a step, in which each request is once for each of its output tokens.
@@ -64,10 +71,16 @@ class Demand:
         is_cut_short = any(traffic.cancel or traffic.deadline for traffic in classes)
         # Where it is false, the work that a replica is given cannot be read from the schedule.
         self.is_fixed = not (is_cut_short or self.is_closed_loop or (levels.turns > 1 and not levels.is_stationary))
+        self._computed = cache(self._compute)
+        self.has_long_histories = self.keeps_history(self.mean_context, self._computed(True))
+        self.may_gain_from_offload = self.prefix_reuse > _MIN_OFFLOADED_REUSE
         self.is_steady = levels.is_stationary and not levels.period_s
 
     def computed(self, machine: Machine) -> Prompts:
-        computed = self.prompts * (1 - self.prefix_reuse * machine.options.prefix_cache)
+        return self._computed(machine.options.prefix_cache)
+
+    def _compute(self, has_cache: bool) -> Prompts:
+        computed = np.concatenate([*self._new.values()]).astype(float) if has_cache else self.prompts
         mean, pairs = max(float(computed.mean()), 1.0), float(np.mean(computed * (self.prompts - computed / 2)))
         return Prompts(mean, pairs, (self.burstiness + float(computed.var()) / mean**2) / 2)
 
@@ -94,7 +107,7 @@ class Demand:
             if (slo := traffic.slo) and (stream := by_name.get(traffic.name)):
                 limits = [(name, slo.attainment, seconds) for name, seconds in slo.limits.items()]
                 limits += [(limit.metric, limit.percentile / 100, limit.limit) for limit in slo.percentile_limits]
-                lengths = [stream.total_prompt_tokens() * (1 - self.prefix_reuse), stream.output_tokens]
+                lengths = [self._new[stream.name], stream.output_tokens]
                 for name, fraction, seconds in limits:
                     assert isinstance(seconds, float)
                     prompt, output = np.quantile(lengths, fraction, axis=1).tolist()

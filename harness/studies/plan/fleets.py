@@ -54,9 +54,13 @@ class Fleet:
 
     @property
     def effective_settings(self) -> Settings:
-        """Those that are simulated and printed. One replica needs no router."""
+        """Those that are simulated and printed."""
         settings = self.kind.fit(self.settings).settings
-        return {name: value for name, value in settings.items() if name != "router" or max(self.size) > 1}
+        return {
+            name: value
+            for name, value in settings.items()
+            if name != "router" or self.kind.needs_router(self.size, value)
+        }
 
     @property
     def machine(self) -> Machine:

@@ -21,8 +21,6 @@ from cbench.harness.studies.plan.space import ANY_COUNT, replica_types, split_li
 from cbench.harness.targets.base import Log
 from cbench.harness.workload.schedule.build import build_schedule
 
-_MIN_PREFIX_REUSE = 0.02  # for the prefix router to be worth trying
-
 
 class Planner:
     def __init__(
@@ -36,7 +34,9 @@ class Planner:
     ) -> None:
         self.simulator, self._log, self._max_gpus, levels = simulator, log, max_gpus, simulator.levels
         workload = levels.workload
-        schedule = build_schedule(levels.at(levels.declared_level, self.simulator.size, workload.seed))
+        schedule = levels.sample  # a run that starts steady has too few whole sessions
+        if not levels.starts_steady:
+            schedule = build_schedule(levels.at(levels.declared_level, self.simulator.size, workload.seed))
         self._demand = Demand(levels, schedule)
         fixed, lists = split_lists(settings, workload)
         self.given = [*fixed, *lists]  # the names of the user's options
@@ -45,8 +45,7 @@ class Planner:
             return [int(str(count)) for count in lists.get(name, [fixed.get(name)]) if count] or ANY_COUNT
 
         self._allowed = counts("replicas"), counts("prefill_replicas")
-        shares_prefixes = self._demand.prefix_reuse > _MIN_PREFIX_REUSE
-        types = replica_types(prices, prefill_prices or {}, fixed, lists, workload, shares_prefixes=shares_prefixes)
+        types = replica_types(prices, prefill_prices or {}, fixed, lists, workload, self._demand)
         types, self.warnings = serving_all(types, workload, schedule)
         self.types = [kind for kind in types if not kind.pool]
         estimates: list[Estimate] = [AggregatedEstimate(kind, self._demand) for kind in self.types if kind.can_start]

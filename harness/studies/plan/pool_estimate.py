@@ -158,7 +158,7 @@ def _prefilling(kind: ReplicaType, settings: Settings, demand: Demand, rate: flo
             is_met &= kind.ttft_stretch * ttfts_s(limit) <= allowed_s
     need = float(replicas.min(initial=math.inf, where=is_met))
     if demand.keeps_history(held, times.prompts):
-        need = max(need, rate * demand.think_s * held / (ranks * limits.kv_tokens))
+        need = max(need, rate * demand.think_s * held / (ranks * limits.cache_tokens))
     return PoolNeed(kind, settings, rate / capacity, need, _USUAL_TTFT * kind.ttft_stretch * idle_s, rate)
 
 

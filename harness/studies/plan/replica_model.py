@@ -171,7 +171,7 @@ class ReplicaModel:
             latencies_s = [self._latency_s(state, limit, max_rate, has_priorities) for limit in demand.limits]
             scale = max((s / limit.seconds for s, limit in zip(latencies_s, demand.limits, strict=True)), default=0)
             if demand.keeps_history(self._held, self._times.prompts):
-                scale = max(scale, sessions * self._held / self._limits.kv_tokens)
+                scale = max(scale, sessions * self._held / self._limits.cache_tokens)
             decoding_s = demand.long_output / self._times.tokens_per_step * state.tpot_s
             rows.append((load, scale, decoding_s + state.prefill_steps * state.prefill_step_s))
         loads, scales, responses_s = np.array(rows[1:]).T

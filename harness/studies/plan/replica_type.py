@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple, TypeVar
 
-from cbench.engine.core.config import LAYOUT_OPTIONS
+from cbench.engine.core.config import CACHE_ROUTERS, LAYOUT_OPTIONS, OFFLOAD_OPTIONS
 from cbench.engine.core.errors import DoesNotFit
 from cbench.engine.sim.machine import Machine, find_machine, find_pool
 from cbench.engine.sim.model.deployment import Pool
@@ -92,6 +92,10 @@ class ReplicaType:
         """It has more than tensor parallelism."""
         return self.prefill is not None or max(self.layout.dp, self.layout.ep) > 1
 
+    def needs_router(self, size: Size, router: Setting) -> bool:
+        """One replica needs none, unless a router is to keep prefixes on its data-parallel ranks."""
+        return max(size) > 1 or (router in CACHE_ROUTERS and (self.prefill or self).layout.dp > 1)
+
     @property
     def smallest(self) -> Size:
         return Size(1, int(self.prefill is not None))
@@ -117,6 +121,7 @@ class ReplicaType:
         layout = {name: size for name, size in layout.items() if size != 1 or name == "prefill_tp"}
         layout |= {"prefill_gpu": prefill.gpu} if prefill.gpu != self.gpu else {}
         start = settings | of_prefill(prefill_settings)
+        start |= {name: prefill_settings[name] for name in OFFLOAD_OPTIONS if name in prefill_settings}
         choices = {name: [value] for name, value in start.items()} | of_prefill(prefill.choices)
         choices |= {name: values for name, values in self.choices.items() if name not in RANGES}
         choices |= {name: [start[name]] for name in ("prefill_max_seqs",) if name in start}

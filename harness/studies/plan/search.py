@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from cbench.engine.core.config import OFFLOAD_OPTIONS
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Search, together
 from cbench.harness.search.space import DECODE_LATENCIES
@@ -26,6 +27,7 @@ from cbench.harness.workload.spec.slo import limit_metric
 
 _FIRST_TYPES = 2  # searched at once, until a fleet passes and its cost can rule out other types
 _STRIDE = 1.1  # from the first guess, which is usually within a replica or two
+_MIN_OFFLOAD_HITS = 0.001  # of the prompt tokens
 _WITH_MARGIN = replace(SHORT, load=1.1)  # the winner's settings are those that do best here
 
 
@@ -147,7 +149,7 @@ class PlanSearch:
         """One request at a time is slow to run on many ranks, so there arithmetic's word is taken for a pass."""
         if not branch.is_begun:
             levels, response_s = self.simulator.levels, branch.estimate.response_s(branch.guess.size)
-            self.simulator.allow_for(branch.kind, levels.ramp_up_s + levels.turns * response_s)
+            self.simulator.allow_for(branch.kind, levels.ramp_up_s + levels.ramp_up_turns * response_s)
             branch.is_begun = True
             if branch.kind.is_wide and branch.estimate.expected:
                 return True
@@ -224,6 +226,8 @@ class PlanSearch:
             fleet = leader.fleet
             if choice == "roomiest" and not fleet.kind.prefill:  # its one searched limit gains too little
                 fleet = yield from self._roomiest(branch, fleet)
+            if choice == "roomiest" and not self._is_margin:
+                fleet = yield from self._without_idle_offload(fleet)
             elif choice == "mended":
                 fleet = yield from self._mended(branch, min(misses, key=lambda tested: tested.result.rank))
             if all(fleet != missed.fleet for missed in misses):
@@ -259,6 +263,15 @@ class PlanSearch:
     def _roomiest(self, branch: Branch, fleet: Fleet) -> Search[Fleet]:
         roomiest = (yield from tune(self._test, branch.estimate, fleet, _WITH_MARGIN)).fleet
         return roomiest if (yield from self._test(roomiest, SHORT)).result.passed else fleet
+
+    def _without_idle_offload(self, fleet: Fleet) -> Search[Fleet]:
+        """The search gives every fleet host memory. The plan keeps it only if it adds hits, at a little more load."""
+        settings = {name: value for name, value in fleet.settings.items() if name not in OFFLOAD_OPTIONS}
+        if settings == fleet.settings or any(len(fleet.kind.choices.get(name, ())) > 1 for name in OFFLOAD_OPTIONS):
+            return fleet
+        fleets = fleet, replace(fleet, settings=settings)
+        with_it, without = yield from together([self._test(each, _WITH_MARGIN) for each in fleets])
+        return fleets[with_it.result.hit_rate - without.result.hit_rate < _MIN_OFFLOAD_HITS]
 
     def _mended(self, branch: Branch, missed: Tested) -> Search[Fleet]:
         """The same fleet with settings that pass the run that it missed, if there are any."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
 
-from cbench.engine.core.config import LAYOUT_OPTIONS, PREFILL_OPTIONS, PRICED_OPTIONS, EngineOptions
+from cbench.engine.core.config import LAYOUT_OPTIONS, OFFLOAD_OPTIONS, PREFILL_OPTIONS, PRICED_OPTIONS, EngineOptions
 from cbench.engine.sim.cost.profile import Profile
 from cbench.engine.sim.machine import find_simulated
 from cbench.engine.sim.model.deployment import Pool
@@ -17,7 +17,8 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import as_flags, flag
 from cbench.harness.options.server_flags import runtime_has
 from cbench.harness.results.config import Setting
-from cbench.harness.search.space import RANGES, Settings, ladder, useful_policies, useful_routers
+from cbench.harness.search.space import RANGES, Settings, ladder, useful_offload, useful_policies, useful_routers
+from cbench.harness.studies.plan.demand import Demand
 from cbench.harness.studies.plan.layouts import layouts
 from cbench.harness.studies.plan.replica_type import ReplicaType, Value
 from cbench.harness.targets.engine_options import engine_options
@@ -30,6 +31,7 @@ MAX_REPLICAS = 1024
 ANY_COUNT = range(1, MAX_REPLICAS + 1)
 _MIN_WIDE_BUDGET = 256  # a step that exchanges tokens among GPUs has too high a fixed cost for less
 _MAX_TYPES = 200
+_MIN_PREFIX_REUSE = 0.02  # for the prefix router to be worth trying
 _FOR_POOLS = {"batching": "continuous", "eager": False}  # a server that is run otherwise is not disaggregated unasked
 
 
@@ -93,8 +95,7 @@ def replica_types(
     fixed: Settings,
     lists: Mapping[str, list[Setting]],
     workload: Workload,
-    *,
-    shares_prefixes: bool,
+    demand: Demand,
 ) -> list[ReplicaType]:
     """Those that do both prefill and decode, and those for each pool. They have yet to be told the longest request."""
     workload = workload.model_copy(update={"engine": {}})  # `fixed` has the file's options
@@ -119,7 +120,7 @@ def replica_types(
                 kind = replace(
                     kind, pool=pool, family=f"{gpu} {kind.family}", min_saving=POOL_SAVING * bool(pool and not is_asked)
                 )
-                types.append(_with_choices(kind, _without(listed, *PRICED_OPTIONS), shares_prefixes=shares_prefixes))
+                types.append(_with_choices(kind, _without(listed, *PRICED_OPTIONS), demand))
     return types
 
 
@@ -177,17 +178,22 @@ def _profile_type(
     return replace(kind, label=kind.label + _spread(layout), layout=layout, device="GPU" if source.gpu else "machine")
 
 
-def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], *, shares_prefixes: bool) -> ReplicaType:
+def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], demand: Demand) -> ReplicaType:
     """A list that the user gave is searched in place of the usual values. A single value stays fixed."""
     machine = kind.fit({name: values[0] for name, values in _without(lists, *RANGES).items()}).machine
     # Where the server's own limits leave no room for a cache, the search starts from the engine's.
     defaults = (
         (machine.limits.token_budget, machine.limits.max_seqs) if machine else EngineOptions().step_limits(gpu=True)
     )
+    shares_prefixes = demand.prefix_reuse > _MIN_PREFIX_REUSE
     usual: dict[str, list[Setting]] = {
-        "router": [*useful_routers(shares_prefixes=shares_prefixes)],
+        "router": [*useful_routers(shares_prefixes=shares_prefixes, has_sessions=demand.has_long_histories)],
         "policy": [name for name in useful_policies(kind.workload) if runtime_has(kind.server, {"policy": name})],
     }
+    may_offload = kind.pool != "decode" and not (kind.fixed.keys() | lists.keys()) & set(OFFLOAD_OPTIONS)
+    machine_to_size = machine or kind.fit({"token_budget": defaults[0], "max_seqs": 1}).machine
+    if may_offload and machine_to_size and demand.may_gain_from_offload:
+        usual |= {name: [size] for name, size in useful_offload(machine_to_size).items()}
     start: Settings = {name: values[0] for name, values in usual.items()}
     for name, default in zip(("token_budget", "max_seqs"), defaults, strict=True):
         start[name] = default

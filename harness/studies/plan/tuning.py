@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from cbench.engine.core.config import CACHE_ROUTERS
 from cbench.harness.results.config import Setting
 from cbench.harness.search.evaluator import Evaluation, Search, together
 from cbench.harness.search.space import DECODE_LATENCIES, RANGES
@@ -99,8 +100,8 @@ def _has_slow_decodes(result: Evaluation) -> bool:
 
 def _line(name: str, tested: Tested) -> list[Setting]:
     """The values of one setting that are worth a run, given the limit that the fleet is nearest to."""
-    result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings[name]
-    if current == "prefix":  # where shared prefixes do not matter, that router is the least-loaded one
+    result, values, current = tested.result, tested.fleet.kind.choices[name], tested.fleet.settings.get(name)
+    if current in CACHE_ROUTERS:  # where shared prefixes do not matter, those are the least-loaded router
         return [value for value in values if value != current][:1]
     may_gain = tested.conditions.load == 1 and result.slo_scale <= _MAX_ROUTER_GAIN and not tested.fleet.kind.is_wide
     if current == "least-loaded" and not may_gain:

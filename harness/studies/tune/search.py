@@ -7,6 +7,7 @@ its own capacity found.
 import math
 from dataclasses import dataclass, replace
 
+from cbench.engine.core.config import OFFLOAD_OPTIONS
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import Machine, find_machine
 from cbench.harness.errors import BadInput
@@ -20,7 +21,7 @@ from cbench.harness.search.bisection import rounded
 from cbench.harness.search.evaluator import Evaluator
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.paired_runs import PairedRuns
-from cbench.harness.search.space import MODES, RANGES, Settings, useful_policies
+from cbench.harness.search.space import MODES, RANGES, Settings, useful_offload, useful_policies, useful_routers
 from cbench.harness.targets.choice import TargetChoice
 
 _STEPS = (4.0, 2.0, 2**0.5, 2**0.25)
@@ -44,6 +45,8 @@ class TuneSearch:
         engine = choice.simulator(levels.workload).config().engine_options or {}
         self._choices = _categorical_choices(levels, engine, fixed=choice.settings)
         self._engine_defaults = engine
+        if levels.sample.shares_prefixes:
+            self._choices = _cache_choices(levels, self.machine({}), fixed=choice.settings) | self._choices
         # A decode pool runs no prompts, so the budget that matters is then the prefill pool's.
         names = ["prefill_token_budget", "max_seqs"] if engine["prefill_replicas"] else RANGES
         self.default: Settings = {name: engine[name] for name in names if name not in choice.settings}
@@ -185,3 +188,13 @@ def _categorical_choices(levels: LoadLevels, engine: Settings, fixed: Settings) 
         name: [v for v in values if runtime_has(engine.get("runtime"), {name: v})] for name, values in searched.items()
     }
     return {name: values for name, values in choices.items() if name not in fixed and set(values) - {engine[name]}}
+
+
+def _cache_choices(levels: LoadLevels, machine: Machine, fixed: Settings) -> dict[str, list[Setting]]:
+    """They come first, since the other settings gain little while the prefix cache misses."""
+    choices: dict[str, list[Setting]] = {}
+    if "router" not in fixed and machine.pools[0].layout.replicas * machine.pools[0].layout.dp > 1:
+        choices["router"] = [*useful_routers(shares_prefixes=True, has_sessions=levels.sample.has_sessions)]
+    if not fixed.keys() & OFFLOAD_OPTIONS:
+        choices |= {name: [size] for name, size in useful_offload(machine).items()}
+    return choices

@@ -32,10 +32,10 @@ def fit_trace(source: Workload) -> Fit:
         raise BadInput(f"{source.name} is not a trace; give a trace file, or a workload that replays one")
     rows = load_rows(source, source.all_classes()[0])
     assert rows
-    if rows.times is None and not (source.arrival or source.trace.rate) and rows.is_agents:
+    if rows.times is None and not (source.arrival or source.trace.rate):
+        if not rows.is_agents:
+            raise BadInput(f"{source.trace.path} has no times to fit; give a rate like --rate 4")
         source = source.at_concurrency(rows.num_sessions)
-    elif rows.times is None and not (source.arrival or source.trace.rate):
-        raise BadInput(f"{source.trace.path} has no times to fit; give a rate like --rate 4")
     assert source.trace
     # Arrivals that share a tick of a coarse clock would pass for bursts.
     schedule = build_schedule(source.model_copy(update={"trace": source.trace.model_copy(update={"spread": True})}))
@@ -91,8 +91,12 @@ def _fit_sessions(content: dict[str, object], sessions: RequestStream, schedule:
     notes = notes * bool(sessions.concurrency) + list(schedule.notes)
     if sessions is not schedule.measured[0]:
         notes.append("it has no response times, so each pause is the whole time from one turn to the next")
+    workload = workload_from(content | keys, "the fitted workload")
+    limit = (workload.turns and workload.turns.compact_at) or 0
+    if longer := float((sessions.total_prompt_tokens() + sessions.output_tokens > limit).mean()):
+        notes.append(f"the fit compacts a context at {limit:,} tokens, and {percent(longer)} of the trace's are longer")
     statistics = {name: (value, fitted[name]) for name, value in traced.items() if value or fitted[name]}
-    return Fit(workload_from(content | keys, "the fitted workload"), statistics, notes)
+    return Fit(workload, statistics, notes)
 
 
 def _statistics(stats: ScheduleStats) -> dict[str, float]:

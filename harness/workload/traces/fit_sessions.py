@@ -1,5 +1,6 @@
 """Describes a trace's sessions by the keys under `turns`: their growth, pauses, sub-agents and reuse."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from cbench.harness.workload.traces.quantiles import length_quantiles, pause_qua
 
 _COMPACTED = 0.5  # of a context; a turn that keeps less begins a new one
 _MIN_EDITED = 0.002
+_LIMITS, _MAX_EXCESS = 31, 1.02  # the values of compact_at that are tried, and how much longer the mean prompt may be
 
 
 def recorded_sessions(stream: RequestStream) -> RequestStream | None:
@@ -54,14 +56,19 @@ def fit_turns(stream: RequestStream, draw: Callable[[dict[str, object]], Schedul
         return {name: value for name, value in keys.items() if value}
 
     keys = lengths(is_main if is_main.any() else ~is_main)
-    turns = {"count": length_quantiles(np.add.reduceat(is_main, starts[:-1], dtype=np.int64).clip(1))}
+    turns: dict[str, Any] = {"count": length_quantiles(np.add.reduceat(is_main, starts[:-1], dtype=np.int64).clip(1))}
     turns |= {name: keys.pop(name) for name in ("think", "first_prompt_tokens") if name in keys}
     if is_main.any() and not is_main.all():
         turns["subagents"] = _subagents(stream, tree) | lengths(~is_main)
-    turns["compact_at"] = int((totals + outputs).max())  # no context of the fit is longer than the trace's longest
-    if is_compacted.any() and (kept := int(np.median(totals[is_compacted])) - keys.get("prefix", 0)) > 0:
-        turns["compact_to"] = kept
     keys["turns"] = turns
+
+    # A turn's growth is drawn without regard to its context's length, so a limit has to keep the mean prompt right.
+    def is_too_long(limit: int) -> bool:
+        drawn = draw(keys | {"turns": turns | {"compact_at": limit}})
+        return bool(drawn.lengths()[0].mean() > _MAX_EXCESS * totals.mean())
+
+    limits = np.geomspace(np.percentile(totals + outputs, 90), (totals + outputs).max(), _LIMITS).round().astype(int)
+    turns["compact_at"] = int(limits[max(bisect_left(limits.tolist(), True, key=is_too_long) - 1, 0)])
 
     def reuse(edited: float) -> float:
         return schedule_stats(draw(keys | {"turns": turns | {"edited": edited}})).prefix_reuse
