@@ -16,7 +16,7 @@ BLOCKERS = ("slot", "budget", "kv", "group")  # the step log's reasons for leavi
 def step_integrals(pool: PoolLog, requests: Columns) -> dict[str, Integral]:
     """A request waits in the queue of its own rank, and a prefill on any rank of its replica lengthens its steps."""
     ranks, dp, steps, whole = pool.places(requests), pool.engine.dp, pool.steps, pool.replica_steps
-    prefill_s, batch_s = _added_time(whole)
+    prefill_s, batch_s = added_time(whole)
     blockers, places = encode_texts(steps["blocked_by"])
     blocked = {name: (np.array(blockers, object) == name)[places] for name in ("", *BLOCKERS)}
     in_queue = {name: steps["duration_s"] * blocked[name] for name in BLOCKERS}
@@ -26,7 +26,7 @@ def step_integrals(pool: PoolLog, requests: Columns) -> dict[str, Integral]:
     return by_rank | _integrals(whole, pool.places(whole) // dp, ranks // dp, in_step)
 
 
-def _added_time(steps: Columns) -> tuple[Floats, Floats]:
+def added_time(steps: Columns) -> tuple[Floats, Floats]:
     """A step's time is that of the lightest decode, plus what its prefills add, plus what its batch adds."""
     duration, only_decodes = steps["duration_s"], steps["prefill_tokens"] == 0
     sizes, decode_s = group_medians(steps["decode_tokens"][only_decodes], duration[only_decodes])

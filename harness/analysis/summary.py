@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from cbench.harness.analysis.advice import evidence, run_advice
+from cbench.harness.analysis.cache_curve import cache_curve
 from cbench.harness.analysis.causes import rank_causes
 from cbench.harness.analysis.engine_stats import engine_stats, peak, prefix_hit_rate, scraped_queue_time
 from cbench.harness.analysis.fairness import fairness
@@ -88,7 +89,6 @@ def summarize(metrics: RequestMetrics) -> Summary:
         steady_state=steady_state(metrics, window) if window else None,
         sessions=_sessions(metrics, metrics.all_rows, list(info.classes.values())),
         engine=engine_stats(metrics),
-        cache_curve=info.cache_curve,
         client=_client_stats(metrics),
         classes=classes,
         replicas=replicas,
@@ -101,6 +101,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         errors=_errors(metrics),
         causes=rank_causes(metrics),
     )
+    summary.cache_curve = cache_curve(metrics, summary.engine.prefix_hit_rate)
     if growth:
         summary.slo.queue_growth, summary.slo.growing_class = growth.slope, growth.traffic_class
     elif growths:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cbench.engine.core.config import CACHE_ROUTERS
+from cbench.engine.sim.fleet.routers import LOAD_SLACK, LONG_PREFIX_SLACK, LONG_PREFIX_TOKENS
 from cbench.engine.sim.machine import Machine
 from cbench.harness.options.serve_command import PORT, Settings, serve_command
 
@@ -16,7 +17,7 @@ _NIXL_PORT, _BOOTSTRAP_PORT, _INIT_PORT = 5600, 8998, 20_000
 _POLICIES = {
     "round-robin": "--policy round_robin",
     "least-loaded": "--policy cache_aware --balance-abs-threshold 0 --balance-rel-threshold 1",
-    "prefix": "--policy cache_aware --balance-abs-threshold 4 --balance-rel-threshold 1.25 --cache-threshold 0.25",
+    "prefix": "--policy cache_aware --balance-abs-threshold {} --balance-rel-threshold 1.25 --cache-threshold 0.25",
     "session": "--policy sticky_least_loaded",
 }
 _SGLANG_POLICIES = _POLICIES | {"session": "--policy manual --assignment-mode min_group"}
@@ -54,7 +55,8 @@ class _Place:
         return f"{self.hosts[0]}:{self.port}"
 
 
-def fleet_commands(server: str, machine: Machine) -> FleetCommands:
+def fleet_commands(server: str, machine: Machine, prefix_tokens: float = 0) -> FleetCommands:
+    """`prefix_tokens` is the mean length of the prefixes that only one replica has."""
     notes = list(dict.fromkeys(note for pool in machine.pools for note in serve_command(server, pool)[1]))
     places = _places(machine)
     hosts = list(dict.fromkeys(host for place in places for host in place.hosts))
@@ -68,7 +70,7 @@ def fleet_commands(server: str, machine: Machine) -> FleetCommands:
     if server == "trtllm" and _routes_to_ranks(machine):
         notes.append("The simulation kept a prefix on one rank, and no router is known to choose TensorRT-LLM's ranks.")
     if has_router:
-        processes.append(Process("router", hosts[0], _router(server, machine, places)))
+        processes.append(Process("router", hosts[0], _router(server, machine, places, prefix_tokens)))
     if machine.prefill or len(places[0].hosts) > 1:  # it cannot serve without the other processes
         return FleetCommands(processes, next(p.command for p in processes if p.role != "prefill"), notes)
     return FleetCommands(processes, serve_command(server, machine)[0], notes)
@@ -146,7 +148,7 @@ def _on_node(server: str, place: _Place, node: int) -> Settings:
     return {}
 
 
-def _router(server: str, machine: Machine, places: list[_Place]) -> str:
+def _router(server: str, machine: Machine, places: list[_Place], prefix_tokens: float) -> str:
     router, host = machine.options.router, min(place.hosts[0] for place in places)
     prefill, decode = ([place for place in places if (place.machine.pool == "prefill") is it] for it in (True, False))
     if server == "trtllm" and prefill:
@@ -158,10 +160,11 @@ def _router(server: str, machine: Machine, places: list[_Place]) -> str:
             config[key] = {"num_instances": len(urls), "urls": urls, "router": {"type": _TRTLLM_ROUTERS[name]}}
         return f"echo {shlex.quote(json.dumps(config))} > router.yaml && trtllm-serve disaggregated -c router.yaml"
     is_sglang = server == "sglang"
+    slack = LONG_PREFIX_SLACK if prefix_tokens >= LONG_PREFIX_TOKENS else LOAD_SLACK
     words = [
         "python -m sglang_router.launch_router" if is_sglang else "vllm-router",
         f"--port {PORT}",
-        (_SGLANG_POLICIES if is_sglang else _POLICIES)[router],
+        (_SGLANG_POLICIES if is_sglang else _POLICIES)[router].format(slack),
     ]
     if _routes_to_ranks(machine) and server != "trtllm":
         words.append("--dp-aware" if is_sglang else f"--intra-node-data-parallel-size {machine.pools[0].layout.dp}")

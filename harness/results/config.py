@@ -56,6 +56,7 @@ class CacheLayout(Struct, frozen=True):
 
     token_share: float = 1.0  # of a token, since only some layers keep it
     checkpoint_tokens: float = 0.0  # that each request leaves behind
+    prefill_tokens: float = 0.0  # that the windows of a step's prompts hold
     keeps_outputs: bool = True  # a later prompt can resume after the response, and not only after the prompt
     resumes_every: int = 16  # tokens
 

@@ -112,6 +112,9 @@ class CacheCurve(Struct):
     tokens: list[int]  # of each replica's cache, or each rank's, over both tiers
     hit_rates: list[float]
     reusable: float  # the hit rate of one unlimited cache for all replicas
+    # Below the first the hit rate would be lower than the curve's, and above the second higher, as the timing changes.
+    holds_from: int | None = None
+    holds_to: int | None = None
 
     @property
     def enough_tokens(self) -> int:

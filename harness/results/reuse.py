@@ -115,7 +115,7 @@ def _distances(uses: list[Use], layout: CacheLayout) -> Iterator[tuple[float, in
             if owner >= num_ended:  # a running request holds them
                 yield -tokens, tokens
             elif layout.checkpoint_tokens:  # a prefix is of no use without the checkpoint at its end
-                yield totals.after(owner) + tokens * share + layout.checkpoint_tokens, tokens
+                yield totals.after(owner) + tokens * share + layout.checkpoint_tokens + layout.prefill_tokens, tokens
             else:
                 yield totals.after(owner), tokens
         for owner, tokens in taken.items():

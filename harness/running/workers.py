@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -75,6 +76,7 @@ class Workers:
                 yield key, _outcome(future)
 
     def _new_pool(self) -> ProcessPoolExecutor:
+        warnings.filterwarnings("ignore", "A worker was restarted")  # loky's way to return a large run's memory
         # A safe path keeps the user's own numpy.py out of the worker.
         environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
         self._pools.append(ProcessPoolExecutor(1, initializer=become_worker, initargs=(os.getpid(),), env=environment))

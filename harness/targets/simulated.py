@@ -108,7 +108,8 @@ def _cache_layout(limits: Limits) -> CacheLayout | None:
         return None
     checkpoint = footprint.checkpoint_pages(blocks_for(limits.max_context) - 1) * BLOCK_SIZE / footprint.block_pages
     share = footprint.full_pages / footprint.block_pages
-    return CacheLayout(share, checkpoint, not footprint.windows, footprint.alignment * BLOCK_SIZE)
+    prefill = (1 - share) * limits.token_budget
+    return CacheLayout(share, checkpoint, prefill, not footprint.windows, footprint.alignment * BLOCK_SIZE)
 
 
 def simulate(

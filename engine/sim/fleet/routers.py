@@ -10,7 +10,8 @@ from cbench.engine.core.limits import Limits
 from cbench.engine.core.prefix_tree import PrefixTree
 from cbench.engine.core.request import Submit, token_ids
 
-_MAX_LOAD_FACTOR, _LOAD_SLACK = 1.25, 4  # how far above the least load the prefix router lets a replica go
+_MAX_LOAD_FACTOR, LOAD_SLACK = 1.25, 4  # how far above the least load the prefix router lets a replica go
+LONG_PREFIX_TOKENS, LONG_PREFIX_SLACK = 8192, 32  # and how far for a prefix that would take seconds to compute again
 _MIN_MATCH = 0.25  # of the prompt; a shorter prefix, such as a system prompt, is not worth a longer queue
 _MAX_CHUNK = 16  # blocks; matches that differ by less tie, and the load decides
 _MIN_TABLE_TOKENS = (
@@ -70,12 +71,16 @@ class PrefixRouter(LeastLoadedRouter):
             sent = self._sent[replicas[chosen].number]
             sent.add_private(_NO_BLOCK * num_blocks)
         else:
-            max_load = _MAX_LOAD_FACTOR * min(loads) + _LOAD_SLACK
+            max_load, is_long = _MAX_LOAD_FACTOR * min(loads), len(prompt) >= LONG_PREFIX_TOKENS
             matches = {
                 place: self._sent[replica.number].match(prompt, num_blocks)
                 for place, replica in enumerate(replicas)
-                if replica.unfinished <= max_load
+                if replica.unfinished <= max_load + (LONG_PREFIX_SLACK if is_long else LOAD_SLACK)
             }
+            if is_long:  # only what a less busy replica lacks is worth the longer queue
+                has_room = {place for place in matches if loads[place] <= max_load + LOAD_SLACK}
+                worth = max(matches[place].num_blocks for place in has_room) + LONG_PREFIX_TOKENS // BLOCK_SIZE
+                matches = {place: m for place, m in matches.items() if place in has_room or m.num_blocks >= worth}
             longest = max(match.num_blocks for match in matches.values())
             if longest >= _MIN_MATCH * num_blocks:  # all the others then look busier than any
                 best, busiest = {place for place in matches if matches[place].num_blocks == longest}, max(loads) + 1

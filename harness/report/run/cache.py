@@ -1,7 +1,7 @@
 """How much cache is worth having: the hit rate against its size."""
 
 from cbench.harness.formatting import number, percent
-from cbench.harness.report.charts import GREEN, RED, Axis, Chart, Line, Series, rounded
+from cbench.harness.report.charts import GREEN, RED, Axis, Chart, Line, Region, Series, rounded
 from cbench.harness.report.content import Cell, sentences
 from cbench.harness.results.summary import Summary
 
@@ -42,13 +42,23 @@ def cache_charts(summary: Summary) -> list[Chart]:
         points = [("this run's device", engine.kv_tokens, measured - host, RED)]
         points += [("with host memory", engine.cache_tokens, measured, GREEN)] * bool(engine.offload_tokens)
         series += [Series(name, [x], rounded([y]), colour, "markers", size=10) for name, x, y, colour in points]
+    shaded = (tokens[0], curve.holds_from, "expect less"), (curve.holds_to, tokens[-1], "expect more")
+    regions = [Region(low, high, label) for low, high, label in shaded if low and high and low < high]
     elsewhere = curve.reusable - curve.hit_rates[-1]
     note = sentences(
-        f"{size(curve.enough_tokens)} for each {owner} gets within a point of the best hit rate.",
+        f"{size(curve.enough_tokens)} for each {owner} gets within a point of the best hit rate"
+        f"{', and less may do' if curve.holds_to else ''}.",
         f"At any size, {percent(elsewhere)} of the prompt tokens miss because their prefix is on another {owner}."
         if elsewhere > _MIN_GAIN
         else None,
         "The curve is computed from this run's reuse distances, with its routing and its timing.",
+        "Where it is shaded, the change in misses would also change that timing, and so the hit rate still further."
+        if regions
+        else None,
     )
     x = Axis(f"tokens of cache for each {owner}, device and host", scale="log")
-    return [Chart("Hit rate against cache size", x, Axis("hit rate", "percent"), series, lines, note=note, wide=True)]
+    return [
+        Chart(
+            "Hit rate against cache size", x, Axis("hit rate", "percent"), series, lines, regions, note=note, wide=True
+        )
+    ]

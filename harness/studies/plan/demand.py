@@ -57,6 +57,7 @@ class Demand:
         }
         reused = self.prefix_reuse * float(self.prompts.mean())
         self.shared_tokens = max(reused if stream.blocks else stream.prefix_tokens for stream in streams)
+        self.history_tokens = max(reused - max(stream.prefix_tokens for stream in streams), 0)
         # The lengths of the sequences in a step, in which each request is once for each of its output tokens.
         contexts, shares = self.prompts + self.outputs / 2, self.outputs / self.outputs.sum()
         self.mean_context, order = float(contexts @ shares), np.argsort(contexts)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 
+from cbench.engine.core.config import OFFLOAD_OPTIONS
 from cbench.engine.sim.machine import Machine
 from cbench.harness.analysis.objectives import FAILURES
 from cbench.harness.formatting import as_flags, dollars, percent, pluralize
@@ -72,7 +73,8 @@ class Fleet:
 
     def __str__(self) -> str:
         choices = self.kind.choices
-        searched = {name: value for name, value in self.effective_settings.items() if len(choices.get(name, ())) > 1}
+        names = [name for name, values in choices.items() if len(values) > 1 or name in OFFLOAD_OPTIONS]
+        searched = {name: value for name, value in self.effective_settings.items() if name in names}
         return " with ".join(filter(None, [self.label, as_flags(searched)]))
 
     def resized(self, size: Size) -> "Fleet":

@@ -232,7 +232,7 @@ def _why_none(branch: Branch) -> str:
 
 
 def _margin_fleet(fleet: Fleet) -> MarginFleet:
-    kind, commands = fleet.kind, fleet_commands(fleet.kind.server, fleet.machine)
+    kind, commands = fleet.kind, fleet_commands(fleet.kind.server, fleet.machine, fleet.kind.history_tokens)
     return MarginFleet(
         **asdict(describe(kind, fleet.size, fleet.effective_settings)),
         command=commands.of_one_replica,

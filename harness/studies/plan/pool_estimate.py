@@ -137,6 +137,10 @@ def _prefilling(kind: ReplicaType, settings: Settings, demand: Demand, rate: flo
     batches_s = np.array([batch_s(batch) for batch in batches.tolist()])
     link_s = 1e-12 * demand.prompts.mean() * profile.source.kv_token_bytes * profile.transfer_gb_ms
     capacity = min(float((batches / batches_s).max()), ranks / link_s if link_s else math.inf)
+    # A session is tied to one rank, whose steps are those of the rank that has the longest chunk.
+    full_s = times.step_s(0, limits.token_budget, (ranks - 1) * limits.token_budget / 2)
+    tied_s = full_s * prompt / limits.token_budget
+    capacity = min(capacity, ranks / tied_s) if demand.has_long_histories else capacity
     replicas = rate / (capacity * _UTILIZATIONS)
     steps_s = np.interp(capacity * _UTILIZATIONS, np.maximum.accumulate(batches / batches_s), batches_s)
     busy, pooled = np.minimum(capacity * _UTILIZATIONS * steps_s, 1), np.maximum(replicas, 1)
@@ -145,6 +149,10 @@ def _prefilling(kind: ReplicaType, settings: Settings, demand: Demand, rate: flo
     def ttfts_s(limit: Limit) -> Floats:
         size, tail = limit.prompt_tokens / prompt, max(1 - limit.fraction, 1e-4)
         own_s = steps_s + (size - 1) * batches_s[0] + size * link_s + outside_s
+        if demand.has_long_histories:  # one queue for each rank, as in Kingman's formula
+            backlog_s = times.prompts.variability * tied_s / (1 - _UTILIZATIONS)
+            in_step = (ranks > 1) * np.maximum(1 - tail / (1 - (1 - _UTILIZATIONS) ** ranks), 0)
+            return own_s + 2 * full_s * in_step + backlog_s * np.log(np.maximum(_UTILIZATIONS / tail, 1))
         none_idle = busy ** (np.sqrt(2 * pooled + 2) - 1)
         step_wait_s = (most >= 2) * steps_s / chunks * np.maximum(1 - tail / none_idle, 0)
         queued = _UTILIZATIONS ** (np.sqrt(2 * pooled * most + 2) - 1)

@@ -78,6 +78,7 @@ class ReplicaType:
     choices: dict[str, list[Setting]] = field(default_factory=dict)
     longest_request: int = 0  # the tokens that it must take
     longest_prompt: int = 0
+    history_tokens: float = 0.0  # the mean prefix that a request shares only with its own session
     takes_doubts: bool = False  # it may have settings with which the server might not start
     tpot_factor: float = 1.0  # how much slower than simulated the real server is taken to be
     ttft_factor: float = 1.0

@@ -203,7 +203,7 @@ def _with_choices(kind: ReplicaType, lists: Mapping[str, list[Setting]], demand:
         usual[name] = [*sorted({default, *(value for value in ladder(name) if lowest <= value < highest)})]
     choices = _without(usual, *kind.fixed) | dict(lists)
     start = {name: _nearest(name, values, start.get(name)) for name, values in choices.items()}
-    return replace(kind, start=start, choices=choices)
+    return replace(kind, start=start, choices=choices, history_tokens=demand.history_tokens)
 
 
 def _nearest(name: str, values: list[Setting], usual: Setting) -> Setting:

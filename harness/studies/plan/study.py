@@ -151,7 +151,7 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
     fleet, result.candidates = kept.fleet, planner.candidates(is_stopped=False)
     whole = _save_run(fleet, simulator.trial(fleet, kept.conditions), kept.result, folder, _FLEET_RUN)
     machine, chosen = fleet.machine, result.candidates[0]
-    commands = fleet_commands(fleet.kind.server, machine)
+    commands = fleet_commands(fleet.kind.server, machine, fleet.kind.history_tokens)
     verify = ["cbench", "run", "--url", f"http://localhost:{PORT}", "--verify", str(folder / _REPLICA_RUN)]
     verify += ["--gpus", str(fleet.kind.gpus(fleet.kind.smallest))] if machine.profile.source.gpu else []
     tokens_per_s = sum(tested.result.output_tokens_per_s for tested in confirmations) / len(confirmations)

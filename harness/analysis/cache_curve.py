@@ -1,0 +1,28 @@
+"""The sizes of cache for which a run's curve of hit rates can be believed."""
+
+from msgspec.structs import replace
+
+from cbench.harness.analysis.pools import pool_logs
+from cbench.harness.analysis.request_metrics import RequestMetrics
+from cbench.harness.analysis.step_time import added_time
+from cbench.harness.results.folder import CacheCurve
+
+_MAX_CHANGE = 0.1  # in the share of the replicas' time that prefills take
+
+
+def cache_curve(metrics: RequestMetrics, hit_rate: float | None) -> CacheCurve | None:
+    """The curve keeps the run's timing. That holds where the misses of another size take about as much time.
+
+    Further out, misses slow the sessions down and so cause more misses, or hits do the opposite.
+    """
+    curve, pools = metrics.run.info.cache_curve, pool_logs(metrics)
+    if not (curve and pools and metrics.busy_s and hit_rate is not None and metrics["turn"].any()):
+        return curve
+    busy = float(added_time(pools[0].replica_steps)[0].sum()) / metrics.busy_s / pools[0].engine.replicas
+    changes = (busy * abs(rate - hit_rate) / max(1 - hit_rate, 1e-9) for rate in curve.hit_rates)
+    sizes = [size for size, change in zip(curve.tokens, changes, strict=True) if change <= _MAX_CHANGE]
+    sizes.append(pools[0].engine.cache_tokens)
+    low, high = min(sizes), max(sizes)
+    return replace(
+        curve, holds_from=low if low > curve.tokens[0] else None, holds_to=high if high < curve.tokens[-1] else None
+    )
