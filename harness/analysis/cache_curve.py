@@ -8,6 +8,7 @@ from cbench.harness.analysis.step_time import added_time
 from cbench.harness.results.folder import CacheCurve
 
 _MAX_CHANGE = 0.1  # in the share of the replicas' time that prefills take
+_THRASHING = 0.5  # above that share, the run's own misses have made its sessions pile up
 
 
 def cache_curve(metrics: RequestMetrics, hit_rate: float | None) -> CacheCurve | None:
@@ -21,8 +22,8 @@ def cache_curve(metrics: RequestMetrics, hit_rate: float | None) -> CacheCurve |
     busy = float(added_time(pools[0].replica_steps)[0].sum()) / metrics.busy_s / pools[0].engine.replicas
     changes = (busy * abs(rate - hit_rate) / max(1 - hit_rate, 1e-9) for rate in curve.hit_rates)
     sizes = [size for size, change in zip(curve.tokens, changes, strict=True) if change <= _MAX_CHANGE]
-    sizes.append(pools[0].engine.cache_tokens)
-    low, high = min(sizes), max(sizes)
+    own = pools[0].engine.cache_tokens
+    low, high = min([own, *sizes]), own if busy > _THRASHING else max([own, *sizes])
     return replace(
         curve, holds_from=low if low > curve.tokens[0] else None, holds_to=high if high < curve.tokens[-1] else None
     )

@@ -134,12 +134,11 @@ def _candidates(
     ignore_eos = dialect.ignore_eos if options.ignore_eos is None else options.ignore_eos
     base = RequestFormat(dialect, apis[0], server.model, ignore_eos, options.timeout_s, extra_body=options.extra_body)
     # A later turn contains the earlier responses, so the server must return those as ids.
-    needs_text = any(stream.texts for stream in schedule.streams) or (
-        schedule.has_sessions and not dialect.return_token_ids
-    )
+    needs_ids = schedule.repeats_responses
+    needs_text = any(stream.texts for stream in schedule.streams) or (needs_ids and not dialect.return_token_ids)
     vocab = tokenizer().get_vocab_size() if options.tokenizer else _DEFAULT_VOCAB
     if dialect.token_ids and base.api == "completions" and not needs_text:
-        yield replace(base, token_ids=ordinary_ids(server.vocab or vocab), return_token_ids=schedule.has_sessions)
+        yield replace(base, token_ids=ordinary_ids(server.vocab or vocab), return_token_ids=needs_ids)
     if tokenizer():
         base = replace(base, words=single_token_words(tokenizer()))
     yield from (replace(base, api=api) for api in apis)

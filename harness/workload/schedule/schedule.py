@@ -179,6 +179,11 @@ class Schedule:
         return any(stream.session_starts is not None for stream in self.streams)
 
     @property
+    def repeats_responses(self) -> bool:
+        """Whether some prompts contain an earlier response."""
+        return self.has_sessions or any(s.segments and s.segments.repeats_responses for s in self.streams)
+
+    @property
     def has_conversations(self) -> bool:
         """Whether some prompts are lists of messages, which only the chat API can carry as they are."""
         return any(stream.messages for stream in self.streams)

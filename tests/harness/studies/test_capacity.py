@@ -89,7 +89,8 @@ def test_it_needs_an_slo_and_an_open_loop(cbench):
 
 def test_a_search_that_takes_long_on_a_real_server_says_so_first(cbench, mock):
     server = mock()
-    workload = cbench.workload(arrival={"rate": 1}, turns={"count": 5, "think": "60s"}, slo={"ttft": "1s"})
+    turns = {"count": 5, "think": "60s"}
+    workload = cbench.workload(arrival={"rate": 1}, turns=turns, start="empty", slo={"ttft": "1s"})
     with started(*CBENCH, "capacity", "--workload", workload, "--url", server.url) as process:
         assert "An honest answer takes long" in process.stderr.readline()
 

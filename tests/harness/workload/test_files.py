@@ -121,7 +121,7 @@ def test_a_file_in_the_current_folder_wins_over_a_shipped_workload(cbench):
 def test_the_schema_accepts_the_shipped_workloads_and_catches_mistakes(cbench):
     validator = jsonschema.Draft202012Validator(json.loads(cbench("workload", "schema").out))
     for path in shipped_workloads().values():
-        validator.validate(yaml.safe_load(path.read_text()))
+        validator.validate(json.loads(json.dumps(yaml.safe_load(path.read_text()))))  # JSON's keys are text
     assert not any(map(validator.is_valid, [{"duration": 5}, {"arival": {}}, {"engine": {"policy": "x"}}]))
 
 
