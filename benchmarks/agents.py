@@ -109,7 +109,8 @@ def steady(runs: Runs) -> None:
     def mean(summaries: list[dict[str, Any]], name: str) -> str:
         latency, _, statistic = name.removesuffix("_ms").partition("_")
         of = {"requests": lambda s: s["throughput"][name], "attainment": lambda s: s["slo"][name]}
-        return f"{np.mean([of[latency](s) if latency in of else s['latency_ms'][latency][statistic] for s in summaries]):.4g}"
+        read = of.get(latency, lambda s: s["latency_ms"][latency][statistic])
+        return f"{np.mean([read(summary) for summary in summaries]):.4g}"
 
     rows = [
         [n, *(mean(each, n) for each in (long, short, empty)), agreeing(short, [n]), agreeing(empty, [n])]

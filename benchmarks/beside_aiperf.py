@@ -55,7 +55,8 @@ def _received(command: Sequence[object], tokenizer: Any) -> tuple[Lengths, list[
         timed([*command, "--url", server.url])
     finally:
         server.close()
-    waves, wave_s = [], 0.0
+    waves: list[int] = []
+    wave_s = 0.0
     for sent in server.load:
         is_new = sent.time > wave_s + _RESPONSE_MS / 1e3
         waves, wave_s = [*waves, (waves[-1] if waves else 0) + is_new], sent.time if is_new else wave_s

@@ -1,6 +1,5 @@
 # Coding agents: long sessions with tool pauses and sub-agents, whose prompts are nine tenths cached. For the simulator
-# or a large GPU; it runs for 10 minutes, or
-# for seconds when simulated.
+# or a large GPU; it runs for 10 minutes, or for seconds when simulated.
 name: coding-agent
 duration: 10m
 start: steady

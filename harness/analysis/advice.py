@@ -96,9 +96,8 @@ def _rule_for_prefixes(metrics: RequestMetrics, pool: PoolLog) -> tuple[str | No
     options, reasons = [], []
     is_scattered = curve.reusable - curve.hit_rates[-1] > _NOTABLE_MISSES and engine.schedulers > 1
     if is_scattered:
-        options += ["--router session" if engine.router == "prefix" else "--router prefix"] * (
-            engine.router != "session"
-        )
+        if engine.router != "session":
+            options.append("--router session" if engine.router == "prefix" else "--router prefix")
         reasons.append("Turns went to replicas that did not have their sessions' prefixes.")
     if curve.enough_tokens > engine.cache_tokens or not is_scattered:
         tokens = max(_OFFLOAD_ROOM * curve.enough_tokens, 2 * engine.cache_tokens) - engine.kv_tokens

@@ -36,9 +36,8 @@ def utilization(metrics: RequestMetrics, window: Window) -> dict[str, float]:
     if len(pools) > 1:  # each rank has a link, and a prompt takes that of its sender and that of its receiver
         gigabytes = 1e-9 * float(np.nansum(metrics["transferred_bytes"]))
         work_s[TRANSFER] = max(gigabytes * 1e-3 * _profile(p).transfer_gb_ms / p.engine.schedulers for p in pools)
-    if (
-        metrics["turn"].any() and not info.starts_steady
-    ):  # later turns are missing from the ramp-up, so the window has the rate that goes on
+    # Later turns are missing from the ramp-up, so the window has the rate that goes on.
+    if metrics["turn"].any() and not info.starts_steady:
         span_s /= max(window.arrivals(metrics).mean() * span_s / (window.end_s - window.start_s), 1)
     return {name: float(seconds / span_s) for name, seconds in work_s.items()}
 

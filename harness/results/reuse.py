@@ -37,13 +37,7 @@ def uses_of(records: Iterable[Record], *, measured: bool) -> Iterator[Use]:
     """With a prefill pool, they are of that pool's caches."""
     for record in records:
         stats, prompt = record.server_stats or _NO_STATS, record.prompt_tokens or record.asked_prompt_tokens
-        if not (
-            record.pieces
-            and len(record.pieces) % 16 == 0
-            and prompt
-            and record.sent_s is not None
-            and record.ended_s is not None
-        ):
+        if not (record.pieces and prompt) or len(record.pieces) % 16 or record.sent_s is None or record.ended_s is None:
             continue
         if record.output_tokens or record.outcome == "ok":
             cache, end_s, output = (record.replica, stats.rank or 0), record.ended_s, record.output_tokens

@@ -24,7 +24,7 @@ from cbench.harness.workload.spec.workload import TrafficClass, Workload
 _PILOT_REQUESTS, _MIN_PILOT_S, _MAX_REAL_PILOT_S = 300, 10.0, 60.0
 _PILOT_SEED = 1 << 30  # added to the workload's, so that a pilot leaves no prompt of the run in a cache
 _MAX_DRAIN = 4  # times a pilot's span: responses that take longer show an overload well enough
-# A second pilot follows one that changed a session's time by a factor in this range. Beyond it the target is overloaded.
+# A second pilot follows one that changed a session's time by a factor in this range; a larger one shows an overload.
 _SETTLED, _OVERLOADED = 1.15, 2.0
 _NO_SESSIONS = (
     "start: steady needs sessions that keep coming, from turns or from agents' traces, so this run starts empty"

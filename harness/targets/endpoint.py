@@ -106,7 +106,7 @@ class Endpoint:
             raise CbenchError(failure or pool.failure)
 
     def _prime(self, schedule: Schedule, salt: str, on_batch: Callable[[RecordBatch], None], stop: Event) -> None:
-        """Sends the contexts of the sessions that are under way at a steady start, so that the server has them cached."""
+        """Sends the contexts of the sessions that are under way at a steady start, so that the server caches them."""
         sizes = [tokens for stream in schedule.streams if stream.under_way for tokens in stream.under_way.primed_tokens]
         if not sizes:
             return

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from urllib.request import Request, urlopen
 
 import pytest
@@ -12,7 +13,7 @@ from cbench.harness.options.fleet_commands import fleet_commands
 from tests.servers.install import ROUTER
 from tests.servers.support import get, metric
 from tests.support.commands import CBENCH, TINY
-from tests.support.mock_server import DONE, HANG, Whole, token
+from tests.support.mock_server import DONE, HANG, Whole, steady, token
 
 pytestmark = pytest.mark.servers
 URL = "http://127.0.0.1:8200"
@@ -59,6 +60,29 @@ def test_a_refusal_keeps_its_outcome_and_the_replicas_message(cbench):
     assert total("cbench_requests_total", reason="cache_too_small") - before == 1
 
 
+def start_planned_router(cbench, start, name, replicas, port):
+    options = EngineOptions(replicas=len(replicas), router=name)
+    *_, router = fleet_commands("cbench", find_machine(str(cbench.profile()), options)).processes
+    flags = router.command.partition(" --worker-urls")[0].replace("8000", str(port)).split()[1:]
+    flags += ["--worker-urls", *(replica.url for replica in replicas)]
+    flags += ["--prometheus-port", port + 1, "--worker-startup-check-interval", 1]
+    start(name, ROUTER / "bin/vllm-router", *flags, ready=lambda: get(f"http://127.0.0.1:{port}/health"))
+
+
+def test_a_plans_router_line_keeps_each_session_on_one_replica(cbench, start, mock):
+    def script(sent):
+        return steady()(sent) if sent.path == "/v1/completions" else Whole(404, "no such route")
+
+    replicas = [mock(script, routes={"/health": "ok"}) for _ in range(3)]
+    start_planned_router(cbench, start, "session", replicas, 8210)
+    keys = {"requests": 36, "arrival": {"concurrency": 5}, "turns": {"count": 4}, "output_tokens": 5}
+    assert cbench.run("--url", "http://127.0.0.1:8210", "--model", "m", **keys).summary["requests"]["ok"] == 36
+    served = [
+        Counter(sent.headers["x-session-id"] for sent in r.load if sent.path == "/v1/completions") for r in replicas
+    ]
+    assert all(served) and sum(map(len, served)) == len(set().union(*served)) >= 9
+
+
 def test_a_plans_router_line_sends_each_request_to_the_least_loaded_replica(cbench, start, mock):
     """Two replicas each hold a stream that never ends. The same prompt then goes to the third every time."""
 
@@ -73,12 +97,7 @@ def test_a_plans_router_line_sends_each_request_to_the_least_loaded_replica(cben
         return urlopen(request, timeout=30)
 
     replicas = [mock(script, routes={"/health": "ok"}) for _ in range(3)]
-    options = EngineOptions(replicas=3, router="least-loaded")
-    *_, router = fleet_commands("cbench", find_machine(str(cbench.profile()), options)).processes
-    flags = router.command.partition(" --worker-urls")[0].split()[1:]
-    flags += ["--worker-urls", *(replica.url for replica in replicas)]
-    flags += ["--prometheus-port", 8204, "--worker-startup-check-interval", 1]
-    start("planned", ROUTER / "bin/vllm-router", *flags, ready=lambda: get("http://127.0.0.1:8000/health"))
+    start_planned_router(cbench, start, "least-loaded", replicas, 8000)
     with ask(1000), ask(1000):
         for _ in range(6):
             with ask(1) as response:

@@ -3,6 +3,7 @@
 from threading import Event
 
 from cbench.engine.core.config import EngineOptions
+from cbench.engine.sim.fleet.routers import ROUTERS
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.results.columns import concatenate
 from cbench.harness.results.records import RecordBatch
@@ -86,6 +87,19 @@ def random_deployment(rng):
     profile["source"] = {"kv_token_bytes": 16, "kv_tokens": 512} | profile.get("source", {})
     profile |= sometimes(rng, 0.6, transfer_ms=rng.choice([0, 3.3]), transfer_gb_ms=rng.choice([1e6, 3e7]))
     return workload, options, profile | sometimes(rng, 0.5, replica_tokens_ms=[[8, 0.7]], draft_pass_ms=0.37)
+
+
+def random_agents(rng):
+    """Such a deployment with host memory, under sessions that start sub-agents and compact their contexts."""
+    workload, options, profile = random_deployment(rng)
+    for traffic in workload["classes"]:
+        subagents = {"share": 0.4, "count": rng.randint(1, 3), "turns": 2}
+        traffic["turns"] = {"count": 4, "think": rng.choice(["70ms", "900ms"]), "compact_at": 400}
+        traffic["turns"] |= sometimes(rng, 0.6, subagents=subagents) | sometimes(rng, 0.3, edited=0.3)
+    workload |= {"requests": 48, **sometimes(rng, 0.3, start="steady")}
+    options |= {"router": rng.choice(list(ROUTERS)), "kv_tokens": rng.choice([512, 1024]), "prefix_cache": True}
+    options["offload_tokens"] = rng.choice([128, 4096])
+    return workload, options, profile | {"tokens_ms": [[64, 3.1]], "swap_gb_ms": rng.choice([0, 1e6])}
 
 
 def run_in_memory(workload, options, profile_path, **how):

@@ -14,9 +14,7 @@ _MAX_LOAD_FACTOR, LOAD_SLACK = 1.25, 4  # how far above the least load the prefi
 LONG_PREFIX_TOKENS, LONG_PREFIX_SLACK = 8192, 32  # and how far for a prefix that would take seconds to compute again
 _MIN_MATCH = 0.25  # of the prompt; a shorter prefix, such as a system prompt, is not worth a longer queue
 _MAX_CHUNK = 16  # blocks; matches that differ by less tie, and the load decides
-_MIN_TABLE_TOKENS = (
-    1 << 22
-)  # for each replica. Real routers do not know a cache's size, and remember more than it holds
+_MIN_TABLE_TOKENS = 1 << 22  # for each replica: real routers do not know a cache's size, and remember more
 _MAX_SESSIONS = 100_000  # that the session router remembers
 _NO_BLOCK = array("i", [0])  # a router counts blocks, and does not know which ones a replica uses
 
@@ -95,7 +93,7 @@ class PrefixRouter(LeastLoadedRouter):
 class SessionRouter(Router):
     """A session stays on one replica, whatever the load.
 
-    A new one goes to the replica with the fewest sessions. Nobody tells a router that one has ended, so they take turns.
+    A new one goes to the replica with the fewest. Nobody tells a router that a session has ended, so they take turns.
     """
 
     def __init__(self, kv_blocks: int) -> None:

@@ -21,13 +21,8 @@ HOPE = 1.15  # times the load that arithmetic expects a fleet to serve, up to wh
 BATCH_ROOM = 1.5  # times the mean requests that the cache holds: a batch of shorter ones is larger
 _AS_GOOD = 1.05  # arithmetic cannot tell SLO scales apart that differ by less
 _MIN_CACHE_GAIN = 1.03  # for a smaller --max-seqs to be worth leaving the server's own
-_MODELLED = {
-    "token_budget",
-    "max_seqs",
-    "router",
-    "policy",
-    *OFFLOAD_OPTIONS,
-}  # a search over any other option has no bound
+# A search over any other option has no bound.
+_MODELLED = {"token_budget", "max_seqs", "router", "policy", *OFFLOAD_OPTIONS}
 
 
 class Estimate(ABC):

@@ -78,10 +78,8 @@ class Dispatcher:
             self._open_streams(schedule)
 
     def _open_streams(self, schedule: Schedule) -> None:
-        shard, resumed = (
-            self._shard,
-            {stream.name: self._resume(stream) for stream in schedule.streams if stream.under_way},
-        )
+        shard = self._shard
+        resumed = {stream.name: self._resume(stream) for stream in schedule.streams if stream.under_way}
         for stream in (stream for stream in schedule.streams if not stream.under_way):
             left = math.inf if stream.max_requests is None else shard.share(stream.max_requests)
             cursor = self._cursors[stream.name, stream.is_warmup] = _Cursor(stream, shard.number, left)

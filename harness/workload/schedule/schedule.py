@@ -145,7 +145,7 @@ class Schedule:
     max_requests: int | None = None  # these two end a closed loop, whose count is not known beforehand
     min_requests: int = 0
     notes: tuple[str, ...] = ()
-    # With a steady start, a request is measured by its own time, whenever its session began, and max_requests ends any run.
+    # With a steady start, a request is measured by its own time, not its session's, and max_requests ends any run.
     is_steady: bool = False
     expected: dict[str, int] = field(default_factory=dict)  # the requests of each class that an open loop then sends
     held_paces: dict[str, Pace] = field(default_factory=dict)  # by class: sessions keep to it, and shorten their pauses

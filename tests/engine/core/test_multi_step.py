@@ -6,7 +6,7 @@ import pytest
 from cbench.engine.core.scheduler import Scheduler
 from cbench.engine.sim.fleet.step_log import StepLog
 from tests.support.checking import check_blocks, check_drained
-from tests.support.simulations import random_case, random_deployment, run_in_memory
+from tests.support.simulations import random_agents, random_case, random_deployment, run_in_memory
 
 
 @pytest.mark.parametrize("seeds", [[*range(80), 1172], pytest.param(range(80, 3000), marks=pytest.mark.slow)])
@@ -25,8 +25,16 @@ def test_advancing_in_bulk_gives_the_same_records_and_step_log_as_step_by_step(t
     assert any(steps.plan.pages_after(steps.count) > steps.empty_pages for steps in in_bulk)
 
 
-@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 1500), marks=pytest.mark.slow)])
-def test_ranks_pools_and_speculation_give_the_same_in_bulk_as_step_by_step(tmp_path, monkeypatch, seeds):
+@pytest.mark.parametrize(
+    ("draw", "seeds"),
+    [
+        (random_deployment, range(80)),
+        (random_agents, range(30)),
+        pytest.param(random_deployment, range(80, 1500), marks=pytest.mark.slow),
+        pytest.param(random_agents, range(30, 400), marks=pytest.mark.slow),
+    ],
+)
+def test_large_deployments_and_agents_give_the_same_in_bulk_as_step_by_step(tmp_path, monkeypatch, draw, seeds):
     in_bulk, extend = [], StepLog.extend
     monkeypatch.setattr(StepLog, "extend", lambda log, steps, *of: (in_bulk.append(steps), extend(log, steps, *of)))
     path, num_steps = tmp_path / "profile.json", 0
@@ -39,7 +47,7 @@ def test_ranks_pools_and_speculation_give_the_same_in_bulk_as_step_by_step(tmp_p
         return sorted(records, key=lambda r: (r.traffic_class, r.index, r.turn)), sorted(zip(*rounded, strict=True))
 
     for seed in seeds:
-        workload, options, profile = random_deployment(random.Random(seed))
+        workload, options, profile = draw(random.Random(seed))
         path.write_text(json.dumps(profile))
         records, steps = outcome(bulk=False)
         assert outcome() == (records, steps), seed

@@ -84,6 +84,11 @@ def test_when_the_cache_is_full(cases, model, on_full, evidence):
     assert (sum(end.stats.recomputed_tokens for end in script.finished.values()) > 0) or on_full != "recompute"
 
 
+def test_with_prefixes_that_come_back_from_host_memory(cases, model):
+    script = check(cases * 2, compiled_executor(model, kv_blocks=5, offload_blocks=16), gap_s=1)
+    assert script.finished[7].stats.offloaded_tokens >= 32
+
+
 @pytest.mark.parametrize("batching", ["static", "dynamic", "padded"])
 def test_under_a_baseline(cases, model, batching):
     script = check(cases, compiled_executor(model), batching=batching)

@@ -11,7 +11,7 @@ from cbench.engine.sim.fleet.events import Agenda
 from cbench.engine.sim.fleet.replica import Site
 from cbench.harness.targets.virtual_client import VirtualClient
 from tests.support.machines import machine
-from tests.support.simulations import random_deployment, run_in_memory
+from tests.support.simulations import random_agents, random_deployment, run_in_memory
 
 PROMPTS = {"tokens_ms": [[8, 0], [1000, 90]]}  # a prompt of 1,000 tokens takes 100 ms
 LINK = {"transfer_ms": 5, "transfer_gb_ms": 1000, "source": {"kv_token_bytes": 100_000}}  # and 105 ms to move
@@ -89,7 +89,8 @@ def test_each_pool_has_its_own_gpu_layout_and_limits(given, layout):
     assert "H100" in prefill.profile.source.hardware and found.gpus == 4 + 3 * layout[0] * layout[1]
 
 
-def test_every_request_ends_once_and_leaves_no_block_behind(tmp_path, monkeypatch):
+@pytest.mark.parametrize("draw", [random_deployment, random_agents])
+def test_every_request_ends_once_and_leaves_no_block_behind(tmp_path, monkeypatch, draw):
     schedulers, make = [], Site.make_scheduler
     monkeypatch.setattr(Site, "make_scheduler", lambda site: schedulers.append(make(site)) or schedulers[-1])
     # A run ends with its last response. This one goes on until the fleet has nothing left to do.
@@ -97,7 +98,7 @@ def test_every_request_ends_once_and_leaves_no_block_behind(tmp_path, monkeypatc
     monkeypatch.setattr(loop, "Agenda", lambda: agendas.append(Agenda()) or agendas[-1])
     monkeypatch.setattr(VirtualClient, "is_waiting", lambda _: agendas[-1].events[0][0] < math.inf)
     for seed in range(60):
-        workload, options, profile = random_deployment(random.Random(seed))
+        workload, options, profile = draw(random.Random(seed))
         (path := tmp_path / "profile.json").write_text(json.dumps(profile))
         schedulers.clear()
         records, _ = run_in_memory(workload, options, path)

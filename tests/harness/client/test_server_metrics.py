@@ -97,8 +97,24 @@ def test_an_old_and_a_new_name_of_a_metric_count_once():
             ['vllm:num_requests_running{a="', "vllm:num_requests_running x", "vllm:num_requests_waiting 1"],
             {"waiting": 1},
         ),
+        (
+            [
+                "vllm:prefix_cache_queries_total 100",
+                "vllm:prefix_cache_hits_total 30",
+                "vllm:external_prefix_cache_hits_total 50",
+            ],
+            {"prefix_queries": 100, "prefix_hits": 80, "offload_hits": 50},
+        ),
+        (
+            [
+                "sglang:prompt_tokens_total 100",
+                'sglang:cached_tokens_total{cache_source="device"} 30',
+                'sglang:cached_tokens_total{cache_source="host"} 50',
+            ],
+            {"prefix_queries": 100, "prefix_hits": 80, "offload_hits": 50},
+        ),
     ],
-    ids=["sglang", "dynamo", "triton", "nim", "tensorrt-llm", "malformed"],
+    ids=["sglang", "dynamo", "triton", "nim", "tensorrt-llm", "malformed", "vllm-offload", "sglang-offload"],
 )
 def test_each_servers_metrics_are_read_and_nothing_counts_twice(lines, metrics):
     assert parse_metrics("\n".join(lines), "m") == metrics
