@@ -127,7 +127,7 @@ def curve(runs: Runs) -> None:
     rows = []
     for name, (flags, option, sizes) in CURVES.items():
         flags = [runs.folder / word if word == "ten.json" else word for word in flags]
-        found = runs.many([(*flags, option, size, "--duration", "40m") for size in sizes])
+        found = [runs.one(*AGENTS, *flags, option, size, "--duration", "40m", "--slo", "none") for size in sizes]
         options = [summary["config"]["target"]["engine_options"] for summary in found]
         tokens = [each["kv_tokens"] + (each["offload_tokens"] or 0) for each in options]
         rates = [summary["engine"]["prefix_hit_rate"] for summary in found]
@@ -140,7 +140,7 @@ def curve(runs: Runs) -> None:
 
 def _error(curve: dict[str, Any], tokens: int, hit_rate: float) -> str:
     error = f"{100 * (np.interp(tokens, curve['tokens'], curve['hit_rates']) - hit_rate):+.1f}"
-    return error if (curve["holds_from"] or 0) <= tokens <= (curve["holds_to"] or math.inf) else f"({error})"
+    return f"({error})" if any(low < tokens < high for low, high in curve["unsure"]) else error
 
 
 def engine(runs: Runs) -> None:

@@ -17,13 +17,11 @@ def cache_curve(metrics: RequestMetrics, hit_rate: float | None) -> CacheCurve |
     Further out, misses slow the sessions down and so cause more misses, or hits do the opposite.
     """
     curve, pools = metrics.run.info.cache_curve, pool_logs(metrics)
-    if not (curve and pools and metrics.busy_s and hit_rate is not None and metrics["turn"].any()):
+    if not (curve and pools and metrics.busy_s and metrics["turn"].any()) or hit_rate is None or curve.replayed:
         return curve
     busy = float(added_time(pools[0].replica_steps)[0].sum()) / metrics.busy_s / pools[0].engine.replicas
     changes = (busy * abs(rate - hit_rate) / max(1 - hit_rate, 1e-9) for rate in curve.hit_rates)
     sizes = [size for size, change in zip(curve.tokens, changes, strict=True) if change <= _MAX_CHANGE]
     own = pools[0].engine.cache_tokens
     low, high = min([own, *sizes]), own if busy > _THRASHING else max([own, *sizes])
-    return replace(
-        curve, holds_from=low if low > curve.tokens[0] else None, holds_to=high if high < curve.tokens[-1] else None
-    )
+    return replace(curve, unsure=[(a, b) for a, b in ((curve.tokens[0], low), (high, curve.tokens[-1])) if a < b])

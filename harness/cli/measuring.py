@@ -35,7 +35,7 @@ def run(
     check: Annotated[bool, typer.Option("--check", help="Exit with 3 if the SLO is missed.")] = False,
     repeats: Repeats = 1,
     no_advice: Annotated[
-        bool, typer.Option("--no-advice", help="If the SLO is missed, do not search for settings that meet it.")
+        bool, typer.Option("--no-advice", help="Do not replay the run under other settings or sizes of cache.")
     ] = False,
 ) -> None:
     """Measure one target on one workload, and write a report."""

@@ -112,9 +112,8 @@ class CacheCurve(Struct):
     tokens: list[int]  # of each replica's cache, or each rank's, over both tiers
     hit_rates: list[float]
     reusable: float  # the hit rate of one unlimited cache for all replicas
-    # Below the first the hit rate would be lower than the curve's, and above the second higher, as the timing changes.
-    holds_from: int | None = None
-    holds_to: int | None = None
+    unsure: list[tuple[int, int]] = []  # ranges of size in which the misses would change the run's timing
+    replayed: list[int] = []  # the sizes that were simulated, if more than the run's own
 
     @property
     def enough_tokens(self) -> int:

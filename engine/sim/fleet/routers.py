@@ -7,12 +7,13 @@ from msgspec import Struct
 
 from cbench.engine.core.config import BLOCK_SIZE
 from cbench.engine.core.limits import Limits
-from cbench.engine.core.prefix_tree import PrefixTree
+from cbench.engine.core.prefix_tree import Match, PrefixTree
 from cbench.engine.core.request import Submit, token_ids
 
 _MAX_LOAD_FACTOR, LOAD_SLACK = 1.25, 4  # how far above the least load the prefix router lets a replica go
 LONG_PREFIX_TOKENS, LONG_PREFIX_SLACK = 8192, 32  # and how far for a prefix that would take seconds to compute again
 _MIN_MATCH = 0.25  # of the prompt; a shorter prefix, such as a system prompt, is not worth a longer queue
+_COMMON_BRANCHES = 3
 _MAX_CHUNK = 16  # blocks; matches that differ by less tie, and the load decides
 _MIN_TABLE_TOKENS = 1 << 22  # for each replica: real routers do not know a cache's size, and remember more
 _MAX_SESSIONS = 100_000  # that the session router remembers
@@ -78,7 +79,11 @@ class PrefixRouter(LeastLoadedRouter):
             if is_long:  # only what a less busy replica lacks is worth the longer queue
                 has_room = {place for place in matches if loads[place] <= max_load + LOAD_SLACK}
                 worth = max(matches[place].num_blocks for place in has_room) + LONG_PREFIX_TOKENS // BLOCK_SIZE
-                matches = {place: m for place, m in matches.items() if place in has_room or m.num_blocks >= worth}
+                matches = {
+                    place: match
+                    for place, match in matches.items()
+                    if place in has_room or (match.num_blocks >= worth and not _is_common(match))
+                }
             longest = max(match.num_blocks for match in matches.values())
             if longest >= _MIN_MATCH * num_blocks:  # all the others then look busier than any
                 best, busiest = {place for place in matches if matches[place].num_blocks == longest}, max(loads) + 1
@@ -88,6 +93,11 @@ class PrefixRouter(LeastLoadedRouter):
             sent.release(sent.extend(sent.hold(match), prompt, _NO_BLOCK * (num_blocks - match.num_blocks)))
         sent.evict(sent.num_evictable - self._kv_blocks)
         return chosen
+
+
+def _is_common(match: Match) -> bool:
+    """Several prompts go on from this prefix, as from tool definitions, so it is worth computing on every replica."""
+    return match.num_blocks == match.node.end and match.node.num_children >= _COMMON_BRANCHES
 
 
 class SessionRouter(Router):

@@ -1,11 +1,19 @@
 """How much cache is worth having: the hit rate against its size."""
 
 from cbench.harness.formatting import number, percent
-from cbench.harness.report.charts import GREEN, RED, Axis, Chart, Line, Region, Series, rounded
+from cbench.harness.report.charts import BLUE, GREEN, RED, Axis, Chart, Line, Region, Series, rounded
 from cbench.harness.report.content import Cell, sentences
 from cbench.harness.results.summary import Summary
 
 _MIN_GAIN = 0.01  # of the hit rate, to be worth a sentence
+_FROM_THE_RUN = (
+    "The curve is computed from this run's reuse distances, with its routing and its timing.",
+    "Where it is shaded, the change in misses would also change that timing, and so the hit rate still further.",
+)
+_FROM_REPLAYS = (
+    "The curve is computed from the reuse distances of this run, and of replays at other sizes.",
+    "Where it is shaded, misses slow the sessions and so cause more misses, and a small change can tip the cache.",
+)
 
 
 def hit_rate_tile(summary: Summary) -> list[tuple[str, Cell]]:
@@ -42,19 +50,23 @@ def cache_charts(summary: Summary) -> list[Chart]:
         points = [("this run's device", engine.kv_tokens, measured - host, RED)]
         points += [("with host memory", engine.cache_tokens, measured, GREEN)] * bool(engine.offload_tokens)
         series += [Series(name, [x], rounded([y]), colour, "markers", size=10) for name, x, y, colour in points]
-    shaded = (tokens[0], curve.holds_from, "expect less"), (curve.holds_to, tokens[-1], "expect more")
-    regions = [Region(low, high, label) for low, high, label in shaded if low and high and low < high]
+    own = engine.cache_tokens if engine else 0
+    regions = [
+        Region(max(low, tokens[0]), high, "" if curve.replayed else "expect more" if high > own else "expect less")
+        for low, high in curve.unsure
+        if high > tokens[0]
+    ]
+    if others := [size for size in curve.replayed if size != own and size >= tokens[0]]:
+        at_others = rounded([rates[tokens.index(size)] for size in others])
+        series.append(Series("replays", others, at_others, BLUE, "markers", size=6))
     elsewhere = curve.reusable - curve.hit_rates[-1]
     note = sentences(
         f"{size(curve.enough_tokens)} for each {owner} gets within a point of the best hit rate"
-        f"{', and less may do' if curve.holds_to else ''}.",
+        f"{', and less may do' if any(high > own for _, high in curve.unsure) and not curve.replayed else ''}.",
         f"At any size, {percent(elsewhere)} of the prompt tokens miss because their prefix is on another {owner}."
         if elsewhere > _MIN_GAIN
         else None,
-        "The curve is computed from this run's reuse distances, with its routing and its timing.",
-        "Where it is shaded, the change in misses would also change that timing, and so the hit rate still further."
-        if regions
-        else None,
+        *(_FROM_REPLAYS if curve.replayed else _FROM_THE_RUN)[: 1 + bool(regions)],
     )
     x = Axis(f"tokens of cache for each {owner}, device and host", scale="log")
     return [

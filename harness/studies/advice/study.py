@@ -1,8 +1,8 @@
-"""Advice for a run that missed its SLO. It is tested in the simulator before it is given."""
+"""What replays of a run show: tested advice where it missed its SLO, and its hit rate at other sizes of cache."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import find_machine
@@ -12,9 +12,11 @@ from cbench.harness.results import folder as files
 from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.run import Run, read_run
 from cbench.harness.results.summary import Summary
+from cbench.harness.running.measure import RunResult, RunSpec
 from cbench.harness.running.output import write_run
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Evaluation, assess
+from cbench.harness.studies.advice.cache_sizes import affordable_replays, replayed_curve
 from cbench.harness.studies.advice.replay import machine_factory, worst_part
 from cbench.harness.studies.advice.search import AdviceSearch, Changes, is_better
 from cbench.harness.targets.choice import TargetChoice
@@ -35,12 +37,23 @@ _LONGER_SEARCHES = "cbench tune searches for longer, and cbench capacity finds t
 _KV_GROWTH = 8  # how far a --kv-tokens is raised where the device's memory is not known
 
 
-def add_advice(folder: Path, workload: Workload, schedule: Schedule, choice: TargetChoice) -> Summary:
-    """Stores the advice with the run, and writes its summary and report again."""
-    metrics = request_metrics(read_run(folder))
-    metrics.run.info.advice = find_advice(metrics, workload, schedule, choice)
-    files.write_json(folder / files.INFO, metrics.run.info)
-    return write_run(folder, metrics, with_records=False)
+def add_advice(result: RunResult, spec: RunSpec, choice: TargetChoice, log: Callable[[str], None]) -> Summary:
+    """Stores what replays show with the run, and writes its summary and report again."""
+    summary, workload, has_missed = result.summary, spec.workload, result.summary.slo.met is False
+    sizes = affordable_replays(summary, choice.engine(workload)) if choice.simulate else 0
+    if not (has_missed or sizes):
+        return summary
+    metrics = request_metrics(read_run(result.folder))
+    run = metrics.run
+    if sizes:
+        log("Simulating other sizes of cache.")
+        machines, max_kv_tokens = machine_factory(choice, workload, run), _max_kv_tokens(choice, workload, run)
+        run.info.cache_curve = replayed_curve(metrics, spec, machines, max_kv_tokens, sizes)
+    if has_missed:
+        log("The SLO was missed. Testing other settings in the simulator.")
+        run.info.advice = find_advice(metrics, workload, spec.schedule, choice)
+    files.write_json(result.folder / files.INFO, run.info)
+    return write_run(result.folder, metrics, with_records=False)
 
 
 def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule, choice: TargetChoice) -> AdviceResult:

@@ -32,12 +32,12 @@ def run(
     def measure_once(spec: RunSpec) -> RunResult:
         result = measure(target, spec, progress)
         is_whole = not (result.was_interrupted or result.target_failed)
-        if advice and is_whole and result.summary.slo.met is False and result.summary.config.target.engine:
+        summary, curve = result.summary, result.summary.cache_curve
+        has_questions = summary.slo.met is False or (curve and curve.unsure)
+        if advice and is_whole and has_questions and summary.config.target.engine:
             from cbench.harness.studies.advice.study import add_advice  # it imports pandas
 
-            progress.log("The SLO was missed. Testing other settings in the simulator.")
-            summary = add_advice(result.folder, spec.workload, spec.schedule, choice)
-            result = replace(result, summary=summary)
+            result = replace(result, summary=add_advice(result, spec, choice, progress.log))
         vllm_run.report_like_vllm(typed, result_flags, spec, result.folder, progress.log)
         return result
 

@@ -63,9 +63,9 @@ def test_the_prefix_router_keeps_a_session_with_its_cache(cbench):
     assert spread["engine"]["prefix_hit_rate"] < 0.7 * alone["engine"]["prefix_hit_rate"]
 
 
-@pytest.mark.parametrize(("shared", "own", "load"), [(512, 4000, 2), (4000, 100, 8)])
+@pytest.mark.parametrize(("shared", "own", "load"), [(512, 4000, 2), (4000, 100, 8), (18_000, 1000, 6)])
 def test_a_system_prompt_does_not_keep_a_replica_idle(shared, own, load):
-    router, in_flight, chosen = ROUTERS["prefix"](6250), [], []
+    router, in_flight, chosen = ROUTERS["prefix"](62_500), [], []
     for number in range(200):
         loads = [ReplicaSnapshot(replica, in_flight.count(replica)) for replica in range(4)]
         chosen.append(router.choose(Submit(number, [0] * shared + [number + 1] * own, 1), loads))

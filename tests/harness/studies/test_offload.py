@@ -57,6 +57,17 @@ def test_the_two_tiers_hit_as_often_as_one_cache_of_their_sum_and_as_the_curve_s
         assert whole["prefix_hit_rate"] == pytest.approx(most, abs=0.02)
 
 
+def test_replays_correct_the_curve_where_misses_slow_the_sessions_down(cbench):
+    load = {"arrival": {"concurrency": 14}, "slo": "none"}
+    sizes = (50_000, 100_000, 170_000)
+    rates = [run(cbench, "--kv-tokens", n, **load).summary["engine"]["prefix_hit_rate"] for n in sizes]
+    errors = {}
+    for cbench.advises in (True, False):
+        curve = run(cbench, "--kv-tokens", 300_000, **load).summary["cache_curve"]
+        errors[bool(curve["replayed"])] = np.abs(np.interp(sizes, curve["tokens"], curve["hit_rates"]) - rates).max()
+    assert errors[True] < 0.03 < errors[False] and rates[0] < 0.3 < 0.8 < rates[-1]
+
+
 @pytest.mark.parametrize("flags", [(), ("--replicas", 3), ("--dp", 2), ("--prefill-replicas", 1)])
 def test_following_the_advice_on_a_thrashing_run_meets_its_slo(cbench, flags):
     before = run(cbench, *flags)
