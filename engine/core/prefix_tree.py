@@ -13,6 +13,7 @@ from cbench.engine.core.config import BLOCK_SIZE
 
 Ids: TypeAlias = "array[int]"  # of tokens or of blocks
 _BLOCK_BYTES = BLOCK_SIZE * array("i").itemsize
+_MAX_GROWN_BLOCKS = 1024  # of a node that grows backwards, which moves all its tokens each time
 
 
 class Node:
@@ -167,7 +168,8 @@ class PrefixTree:
         kept = len(node.blocks) - len(host_blocks)
         on_device = node.blocks[kept:]
         self.num_evictable -= len(host_blocks)
-        if latest and latest.parent is node and node.parent and node.num_children == 1:
+        is_tail = latest and latest.parent is node and node.parent and node.num_children == 1
+        if latest and is_tail and len(latest.blocks) < _MAX_GROWN_BLOCKS:
             del self._nodes[self._key(node, latest.text)]
             latest.text[:0], latest.blocks[:0] = node.text[kept * _BLOCK_BYTES :], host_blocks
             latest.start = node.end = node.start + kept

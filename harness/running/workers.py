@@ -25,6 +25,8 @@ from cbench.harness.targets.base import Target
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 Queue = list[tuple[Key, Callable[[], Value]]]  # tasks under their keys, from the first to start
+# Otherwise glibc returns each long prompt's memory to the system, and the next prompt takes page faults to get it back.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 class Workers:
@@ -78,7 +80,7 @@ class Workers:
     def _new_pool(self) -> ProcessPoolExecutor:
         warnings.filterwarnings("ignore", "A worker was restarted")  # loky's way to return a large run's memory
         # A safe path keeps the user's own numpy.py out of the worker.
-        environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+        environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"} | _KEEP_MEMORY
         self._pools.append(ProcessPoolExecutor(1, initializer=become_worker, initargs=(os.getpid(),), env=environment))
         return self._pools[-1]
 

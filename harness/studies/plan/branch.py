@@ -13,6 +13,7 @@ from cbench.harness.studies.plan.fleets import Fleet, Tested
 from cbench.harness.studies.plan.replica_type import ReplicaType, Size
 
 _BLIND_GUESS = 1.4  # times the arithmetic bound, where arithmetic expects no fleet to pass
+_FAR = 2.0  # an SLO scale
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Branch:
     tested: dict[int, Tested] = field(default_factory=dict)  # the best settings so far at each count
     tuned: set[int] = field(default_factory=set)  # the counts whose settings have been searched
     is_exhausted: bool = False  # no count passes
+    is_long_shot: bool = False  # in a margin: the search for the plan found no settings that brought this type near
 
     @property
     def kind(self) -> ReplicaType:
@@ -40,6 +42,11 @@ class Branch:
     @property
     def is_too_slow(self) -> bool:
         return self.idle is not None and not self.idle.passed and self.idle.verdict.significant
+
+    @property
+    def stayed_far(self) -> bool:
+        """Whether every fleet whose settings were searched is still far from the SLO."""
+        return bool(self.tuned) and all(count in self.tested and is_far(self.tested[count]) for count in self.tuned)
 
     @property
     def why_too_slow(self) -> str:
@@ -66,6 +73,12 @@ class Branch:
 
     def cost(self, count: int, spares: int = 0) -> float:
         return self.kind.ranked_cost(self.sizes[count].with_spares(spares))
+
+
+def is_far(tested: Tested) -> bool:
+    """An overload does not count, since a few more replicas can end it."""
+    verdict = tested.result.verdict
+    return verdict.slo_scale > _FAR and (verdict.utilization or 0) < 1
 
 
 def branch_of(estimate: Estimate, sizes: Iterable[Size], max_gpus: float) -> Branch:

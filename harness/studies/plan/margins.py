@@ -4,7 +4,7 @@ It also finds by how much the plan beats the other kind of deployment, aggregate
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec.structs import asdict
 
@@ -158,7 +158,7 @@ class Margins:
         return prediction_error(band, is_extrapolated=bool(band.extrapolated or differences))
 
     def _slowed(self, branch: Branch, error: PredictionError) -> Branch:
-        return self._no_cheaper(branch.estimate.slowed(max(error.tpot[1], 1.0), max(error.ttft[1], 1.0)))
+        return self._no_cheaper(branch, branch.estimate.slowed(max(error.tpot[1], 1.0), max(error.ttft[1], 1.0)))
 
     def replica_lost(self) -> Search[ReplicaLost]:
         """Another type needs more GPUs than the plan to serve, but its spare may cost less."""
@@ -167,7 +167,7 @@ class Margins:
         reasons = yield from together([self._without(size, name) for name, size in losses.items()])
         spared = {name: counts[name] + 1 for name, reason in zip(losses, reasons, strict=True) if reason}
         same = fleet.resized(fleet.size._replace(**spared))
-        rivals = [self._no_cheaper(rival.estimate) for rival in self._rivals]
+        rivals = [self._no_cheaper(rival, rival.estimate) for rival in self._rivals]
         cheaper = yield from self._search("One replica lost", rivals, same.ranked_cost, spares=1)
         return ReplicaLost(
             met=not spared,
@@ -196,7 +196,7 @@ class Margins:
         others = [branch for branch in self.branches if (branch.kind.prefill is None) is has_pools]
         if not others:
             return None
-        rivals = [self._no_cheaper(branch.estimate) for branch in others if not branch.is_too_slow]
+        rivals = [self._no_cheaper(branch, branch.estimate) for branch in others if not branch.is_too_slow]
         for rival in rivals:
             rival.counts = [count for count in rival.counts if rival.cost(count) <= most]
         search = PlanSearch(self.simulator, rivals, self._log_as("Aggregated" if has_pools else "Disaggregated"))
@@ -204,11 +204,11 @@ class Margins:
             return OtherKind(_margin_fleet(found.fleet), round(found.fleet.cost / self._fleet.cost - 1, 4), None)
         return OtherKind(None, None, f"none was found that meets the SLO for under {_MAX_GROWTH} times the cost")
 
-    def _no_cheaper(self, estimate: Estimate) -> Branch:
+    def _no_cheaper(self, searched: Branch, estimate: Estimate) -> Branch:
         """The search for the plan has ruled out every fleet that costs less."""
         least = self._fleet.ranked_cost
         sizes = (size for size in estimate.sizes(ANY_COUNT, ANY_COUNT) if estimate.kind.ranked_cost(size) >= least)
-        return branch_of(estimate, sizes, math.inf)
+        return replace(branch_of(estimate, sizes, math.inf), is_long_shot=searched.stayed_far)
 
     def _search(
         self, case: str, branches: list[Branch], ceiling: float = math.inf, spares: int = 0

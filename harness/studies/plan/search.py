@@ -15,7 +15,7 @@ from cbench.engine.core.config import OFFLOAD_OPTIONS
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Search, together
 from cbench.harness.search.space import DECODE_LATENCIES
-from cbench.harness.studies.plan.branch import Branch, branch_of
+from cbench.harness.studies.plan.branch import Branch, branch_of, is_far
 from cbench.harness.studies.plan.confirm import all_seeds, confirm, confirm_margin, worst_run
 from cbench.harness.studies.plan.estimate import HOPE
 from cbench.harness.studies.plan.fleets import SHORT, Conditions, Fleet, FleetSimulator, Tested
@@ -206,6 +206,8 @@ class PlanSearch:
             nearest = min(branch.tested, key=lambda known: abs(known - count))
             fleet = branch.tested[nearest].fleet.resized(fleet.size)
         branch.tuned.add(count)
+        if branch.is_long_shot and is_far(tested := (yield from self._test(fleet, SHORT))):
+            return self._record(branch, tested)
         tested = yield from tune(self._test, branch.estimate, fleet, SHORT)
         if is_near_miss := self.simulator.is_near_miss(tested.result):
             tested = yield from self._test(tested.fleet, Conditions())

@@ -6,9 +6,8 @@ fast the target responds, which is its pace. They are an even sample of the mome
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -27,7 +26,8 @@ _POOL_REQUESTS, _MIN_POOL_SESSIONS, _FIRST_DRAW = 100_000, 100, 200
 _SPARE_SPAN = 3  # times the span in which a count of requests is expected
 
 
-class Lives(NamedTuple):
+@dataclass(frozen=True)
+class Lives:
     """Many sessions of one class, at one pace. Times are from each session's start."""
 
     stream: RequestStream
@@ -44,6 +44,16 @@ class Lives(NamedTuple):
     def long_response_s(self) -> float:
         return float(np.percentile(self.ended_s - self.sent_s, 90))
 
+    @cached_property
+    def spans(self) -> tuple[Ints, Floats, Floats]:
+        """For each request, by size of context: its session, when it is sent, and the time until the session's next."""
+        sessions = np.repeat(np.arange(len(self.session_s)), np.diff(self.starts))
+        in_time = np.lexsort([self.sent_s, sessions])
+        spans_s = np.diff(self.sent_s[in_time], append=0).clip(0)
+        spans_s[self.starts[1:] - 1] = 0
+        by_size = np.argsort(self.stream.total_prompt_tokens()[in_time], kind="stable")
+        return sessions[by_size], self.sent_s[in_time][by_size], spans_s[by_size]
+
 
 def session_sources(workload: Workload) -> list[RequestSource]:
     """The classes that can be under way: they have sessions, and those keep coming."""
@@ -52,7 +62,12 @@ def session_sources(workload: Workload) -> list[RequestSource]:
 
 
 def lives(source: RequestSource, pace: Pace) -> Lives:
-    stream = _pool(_PoolKey(source))
+    return _lives(_PoolKey(source), pace)
+
+
+@lru_cache(maxsize=8)  # a run asks for each pace several times, and all runs for the usual one
+def _lives(key: "_PoolKey", pace: Pace) -> Lives:
+    stream = _pool(key)
     assert stream.tree and stream.session_starts is not None and stream.think_s is not None
     starts, response_s = stream.session_starts, pace.response_s(stream.output_tokens)
     sent_s = stream.tree.timeline(starts, stream.think_s, response_s)
@@ -164,18 +179,14 @@ def _moments(pool: Lives, count: float, random: np.random.Generator) -> tuple[In
     So a small sample has the usual number of sessions and the usual contexts. A moment after a session's last request
     is left out, since nothing of that session is to come.
     """
-    sessions = np.repeat(np.arange(len(pool.session_s)), np.diff(pool.starts))
-    in_time = np.lexsort([pool.sent_s, sessions])
-    spans_s = np.diff(pool.sent_s[in_time], append=0).clip(0)
-    spans_s[pool.starts[1:] - 1] = 0
+    sessions, sent_s, spans_s = pool.spans
     if not (total_s := spans_s.sum()):
         return np.empty(0, np.int64), np.empty(0)
-    by_size = np.argsort(pool.stream.total_prompt_tokens()[in_time], kind="stable")
     count = count if isinstance(count, int) else count * total_s / pool.session_s.sum()
-    edges_s, points_s = spans_s[by_size].cumsum(), np.arange(random.random(), count) * total_s / count
+    edges_s, points_s = spans_s.cumsum(), np.arange(random.random(), count) * total_s / count
     places = np.searchsorted(edges_s, points_s, side="right").clip(max=len(edges_s) - 1)
-    chosen = random.permutation(by_size[places])
-    return sessions[chosen], pool.sent_s[in_time][chosen] + random.random(len(chosen)) * spans_s[chosen]
+    chosen = random.permutation(places)
+    return sessions[chosen], sent_s[chosen] + random.random(len(chosen)) * spans_s[chosen]
 
 
 def _idle_s(pool: Lives, sessions: Ints, ages_s: Floats) -> float:
