@@ -168,8 +168,8 @@ class PrefixTree:
         kept = len(node.blocks) - len(host_blocks)
         on_device = node.blocks[kept:]
         self.num_evictable -= len(host_blocks)
-        is_tail = latest and latest.parent is node and node.parent and node.num_children == 1
-        if latest and is_tail and len(latest.blocks) < _MAX_GROWN_BLOCKS:
+        can_grow = latest and latest.parent is node and len(latest.blocks) < _MAX_GROWN_BLOCKS
+        if latest and can_grow and node.parent and node.num_children == 1:
             del self._nodes[self._key(node, latest.text)]
             latest.text[:0], latest.blocks[:0] = node.text[kept * _BLOCK_BYTES :], host_blocks
             latest.start = node.end = node.start + kept

@@ -42,23 +42,25 @@ def cache_charts(summary: Summary) -> list[Chart]:
 
     first = next((place for place, rate in enumerate(curve.hit_rates) if rate > curve.hit_rates[0] + _MIN_GAIN), 1) - 1
     first = min(first, curve.tokens.index(engine.kv_tokens)) if engine else first
-    tokens, rates = curve.tokens[first:], curve.hit_rates[first:]
+    tokens, rates = curve.tokens[first:], [100 * rate for rate in curve.hit_rates[first:]]
     series = [Series("at each size", rounded(tokens), rounded(rates), notes=list(map(size, tokens)))]
-    lines = [Line("y", curve.reusable, f"no limit {percent(curve.reusable)}")]
+    lines = [Line("y", 100 * curve.reusable, f"no limit {percent(curve.reusable)}")]
     if engine and measured is not None:
         host = summary.engine.offload_hit_rate or 0
         points = [("this run's device", engine.kv_tokens, measured - host, RED)]
         points += [("with host memory", engine.cache_tokens, measured, GREEN)] * bool(engine.offload_tokens)
-        series += [Series(name, [x], rounded([y]), colour, "markers", size=10) for name, x, y, colour in points]
+        series += [Series(name, [x], rounded([100 * y]), colour, "markers", size=10) for name, x, y, colour in points]
     own = engine.cache_tokens if engine else 0
     regions = [
-        Region(max(low, tokens[0]), high, "" if curve.replayed else "expect more" if high > own else "expect less")
+        Region(
+            max(low, tokens[0]), high, "can tip" if curve.replayed else "expect more" if high > own else "expect less"
+        )
         for low, high in curve.unsure
         if high > tokens[0]
     ]
     if others := [size for size in curve.replayed if size != own and size >= tokens[0]]:
         at_others = rounded([rates[tokens.index(size)] for size in others])
-        series.append(Series("replays", others, at_others, BLUE, "markers", size=6))
+        series.append(Series("replays", rounded(others), at_others, BLUE, "markers", size=6))
     elsewhere = curve.reusable - curve.hit_rates[-1]
     note = sentences(
         f"{size(curve.enough_tokens)} for each {owner} gets within a point of the best hit rate"

@@ -109,9 +109,13 @@ def _next_size(anchors: list[_Anchor], smallest: int) -> int | None:
 
 
 def _blended(anchors: list[_Anchor], kv_tokens: int) -> CacheCurve:
-    replayed, reusable = [anchor.tokens for anchor in anchors], max(anchor.curve.reusable for anchor in anchors)
+    replayed = [anchor.tokens for anchor in anchors]
+    reusable = max(anchors[-1].curve.reusable, *(round(anchor.hit_rate, 5) for anchor in anchors))
     sizes = np.unique([*anchors[-1].curve.tokens, *replayed, kv_tokens])
     weights = (np.interp(np.log(sizes), np.log(replayed), row) for row in np.eye(len(anchors)))
     rates = sum(weight * anchor.at(sizes) for weight, anchor in zip(weights, anchors, strict=True))
-    unsure = [(low.tokens, high.tokens) for low, high in pairwise(anchors) if _disagreement(low, high) > _UNSURE]
+    unsure: list[tuple[int, int]] = []
+    for low, high in pairwise(anchors):
+        if _disagreement(low, high) > _UNSURE:
+            unsure.append((unsure.pop()[0] if unsure and unsure[-1][1] == low.tokens else low.tokens, high.tokens))
     return CacheCurve(sizes.tolist(), np.clip(rates, 0, reusable).round(5).tolist(), reusable, unsure, replayed)
