@@ -12,6 +12,7 @@ from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.summary import Summary
 
 _MIN_LAG_MS, _LAG_FRACTION_OF_TTFT = 5.0, 0.05
+SESSIONS_OUTGROW = "To keep sessions within it, use --set turns.compact_at=TOKENS, or trace.max_prompt for a trace."
 _RATE_DRIFT = 0.1
 _EVICTED_SHARE = 0.02  # of the prompt tokens; less is the rounding to blocks
 _MIN_SAMPLES = {"p95": 20, "p99": 100}  # with fewer, not one request lies beyond the percentile
@@ -55,6 +56,8 @@ def _client(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
 def _failures(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
     if errors := [error for error in summary.errors if error.outcome != "unfinished"]:
         hint = " Try --no-ignore-eos." if "ignore_eos" in errors[0].message else ""
+        if "context" in errors[0].message and (metrics["turn"][~metrics.outcomes.ok] > 0).any():
+            hint = f" {SESSIONS_OUTGROW}"
         yield RunWarning(
             "failures",
             f"{summary.requests.failed:,} of {pluralize(len(metrics.table), 'request')} failed or were rejected, and "

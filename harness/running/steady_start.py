@@ -26,9 +26,7 @@ _PILOT_SEED = 1 << 30  # added to the workload's, so that a pilot leaves no prom
 _MAX_DRAIN = 4  # times a pilot's span: responses that take longer show an overload well enough
 # A second pilot follows one that changed a session's time by a factor in this range; a larger one shows an overload.
 _SETTLED, _OVERLOADED = 1.15, 2.0
-_NO_SESSIONS = (
-    "start: steady needs sessions that keep coming, from turns or from agents' traces, so this run starts empty"
-)
+_NO_SESSIONS = "start: steady needs turns, or an agents' trace with --duration or --requests, so this run starts empty"
 
 
 class PaceMeter:

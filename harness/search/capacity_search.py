@@ -32,6 +32,8 @@ _LEVEL_ERROR = 0.045  # a probe is long enough once its noise is worth this frac
 _MIN_SLOPE, _DEFAULT_SLOPE, _MAX_SLOPE = 1.0, 5.0, 20.0  # of the log odds of a miss against the log of the load
 _BOUND_STEPS = (1.1, 1.15, 1.3, 1.8)  # how far from the bracket a significant verdict is looked for
 _SIZE_GROWTH, _BOUND_SIZE_FACTOR = 1.25, 2
+_STEADY_SIZE_FACTOR = 4  # it can take hours for a busy spell to tip a cache
+_TIPPED_HITS, _TIPPING_TESTS, _TIPPING_STEP = 0.9, 5, 1.1  # the first is of the hit rate at the highest pass
 _IDLE_REQUESTS, _IDLE_SIMULATED_REQUESTS = 20, 400
 
 
@@ -104,10 +106,30 @@ class CapacitySearch:
 
     def run(self, level: float, stride: float) -> None:
         self._bracket(level, stride)
+        if self.cache_tips and self._target.simulated:
+            self._back_off()
         self._find_bounds()
         if overruling := self._reopen():
             self._bracket(self._step(overruling.level, 1.05 if overruling.verdict.passed else 1 / 1.05), 1.1)
             self._find_bounds()
+
+    @property
+    def cache_tips(self) -> bool:
+        """Whether sessions fail just above the capacity because the prefix cache tips into thrashing."""
+        if not (self._levels.starts_steady and self.low and self.high):
+            return False
+        return (self.high.probe.prefix_hit_rate or 1) < _TIPPED_HITS * (self.low.probe.prefix_hit_rate or 0)
+
+    def _back_off(self) -> None:
+        """Only a rare busy spell tips a cache, so one pass proves little. The load falls until it passes many tests."""
+        assert self.low
+        level, passes = self.low.level, 1
+        while passes < _TIPPING_TESTS and len(self.tested) < 2 * MAX_LEVELS and not self._is_at_one_user(level):
+            self._bracketing.append(tested := self.test(level))
+            passes += 1
+            if not tested.verdict.passed:
+                level, passes = self._step(level, 1 / _TIPPING_STEP), 0
+                self._bracketing = [end for end in self._bracketing if not end.verdict.passed or end.level < level]
 
     def _bracket(self, start: float, stride: float) -> None:
         """Bisects until a pass and a failure bracket the capacity, and neither was too short to trust."""
@@ -137,17 +159,23 @@ class CapacitySearch:
         self.warnings.append(RunWarning(code, message))
 
     def _reopen(self) -> Level | None:
-        """A significant verdict on the wrong side of the bracket overrules the verdicts that it contradicts."""
+        """A significant verdict on the wrong side of the bracket overrules the verdicts that it contradicts.
+
+        With long sessions, so does any failure: a cache that has tipped into thrashing does not recover.
+        """
         for tested in self.tested:
-            if tested.verdict.significant and not self._is_too_short(tested):
+            has_tipped = self._levels.starts_steady and not tested.verdict.passed
+            if has_tipped or (tested.verdict.significant and not self._is_too_short(tested)):
                 wrong = [end for end in self._bracketing if _contradict(end, tested)]
-                if wrong and not any(end.verdict.significant for end in wrong):
+                if wrong and (has_tipped or not any(end.verdict.significant for end in wrong)):
                     self._bracketing = [end for end in self._bracketing if not _contradict(end, tested)] + [tested]
                     return tested
         return None
 
     def _is_too_short(self, tested: Level) -> bool:
         """A short run can be lucky and not show it. The long tests near it tell how slowly this system converges."""
+        if self._levels.starts_steady and not tested.verdict.passed:
+            return False
         return self._levels.is_stationary and 2 * tested.size < self._size_of_neighbours(tested.level)
 
     def _find_bounds(self) -> None:
@@ -203,7 +231,7 @@ class CapacitySearch:
     def _size_of_neighbours(self, level: float) -> int:
         """A level close to one that needed a long test will not be settled by a much shorter run."""
         nearby = [tested.size // 4 for tested in self.tested if abs(math.log(tested.level / level)) < 0.1]
-        return max(nearby, default=0)
+        return max(nearby, default=0) * (_STEADY_SIZE_FACTOR if self._levels.starts_steady else 1)
 
     def _is_precise(self, level: float, verdict: LoadVerdict) -> bool:
         if not verdict.covers_ramp_up and verdict.passed:

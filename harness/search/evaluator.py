@@ -118,7 +118,8 @@ class Evaluation:
 
     @property
     def reason(self) -> str:
-        return f"{self.verdict.reason} ({self.error})" if self.error else self.verdict.reason or ""
+        reason = self.verdict.reason or ""
+        return f"{reason} ({self.error})" if reason and self.error else reason
 
     @property
     def outcome(self) -> str:

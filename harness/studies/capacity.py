@@ -131,6 +131,12 @@ def _result(search: CapacitySearch, levels: LoadLevels, status: StudyStatus, *, 
     if high and "client_behind" in high.probe.warnings:
         message = "The client fell behind in the probe that failed, so the limit found may be the client's."
         warnings.append(RunWarning("client_behind", message))
+    if search.cache_tips:
+        message = (
+            "Above this load the prefix cache tips into thrashing and does not recover. A rare busy spell can tip it "
+            "sooner, so leave a margin, or give the cache more room, as with --offload-gb."
+        )
+        warnings.append(RunWarning("cache_can_tip", message))
     interval = search.interval
     if low and high and status == "complete" and (not interval.low or not interval.high):
         more = "a longer trace" if levels.is_trace else "a longer --duration or more --requests"

@@ -182,7 +182,10 @@ def _hint(server: Server, trial: Trial, prompt_tokens: int) -> str | None:
     if 300 <= status < 400:
         return "Redirects are not followed; give the final address in --url, which may begin with https://."
     if status == 413 or _TOO_LONG.search(message):
-        return f"The shortest prompt has {prompt_tokens:,} tokens; shorten them all, as with --set prompt_tokens=256."
+        return (
+            f"The shortest prompt has {prompt_tokens:,} tokens, with any prefix. Give the server a longer context, "
+            "or shorten them all, as with --set prompt_tokens=256."
+        )
     if "priority" in message:
         flag = server.dialect.priority_flag
         enable = f"Start the server with {flag}, or leave" if flag else "Leave"

@@ -1,5 +1,7 @@
 """How much cache is worth having: the hit rate against its size."""
 
+import math
+
 from cbench.harness.formatting import number, percent
 from cbench.harness.report.charts import BLUE, GREEN, RED, Axis, Chart, Line, Region, Series, rounded
 from cbench.harness.report.content import Cell, sentences
@@ -46,8 +48,8 @@ def cache_charts(summary: Summary) -> list[Chart]:
     series = [Series("at each size", rounded(tokens), rounded(rates), notes=list(map(size, tokens)))]
     lines = [Line("y", 100 * curve.reusable, f"no limit {percent(curve.reusable)}")]
     if engine and measured is not None:
-        host = summary.engine.offload_hit_rate or 0
-        points = [("this run's device", engine.kv_tokens, measured - host, RED)]
+        on_device = measured - (summary.engine.offload_hit_rate or 0)
+        points = [("this run's device", engine.kv_tokens, on_device, RED)]
         points += [("with host memory", engine.cache_tokens, measured, GREEN)] * bool(engine.offload_tokens)
         series += [Series(name, [x], rounded([100 * y]), colour, "markers", size=10) for name, x, y, colour in points]
     own = engine.cache_tokens if engine else 0
@@ -62,9 +64,12 @@ def cache_charts(summary: Summary) -> list[Chart]:
         at_others = rounded([rates[tokens.index(size)] for size in others])
         series.append(Series("replays", rounded(others), at_others, BLUE, "markers", size=6))
     elsewhere = curve.reusable - curve.hit_rates[-1]
+    host = max(curve.enough_tokens - engine.kv_tokens, 0) * engine.dp if engine else 0
+    option = f"gb {math.ceil(host * token_bytes / 1e9)}" if token_bytes else f"tokens {host}"
     note = sentences(
         f"{size(curve.enough_tokens)} for each {owner} gets within a point of the best hit rate"
         f"{', and less may do' if any(high > own for _, high in curve.unsure) and not curve.replayed else ''}.",
+        f"Beside this run's cache on the device, that is --offload-{option}." if host else None,
         f"At any size, {percent(elsewhere)} of the prompt tokens miss because their prefix is on another {owner}."
         if elsewhere > _MIN_GAIN
         else None,

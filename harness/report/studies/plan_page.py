@@ -52,7 +52,8 @@ def _unit(study: PlanResult) -> str:
 
 def _fleet(fleet: FleetDescription) -> str:
     is_bound = isinstance(fleet, PlanCandidate) and fleet.outcome in ("pruned", "untested") and fleet.replicas
-    return f"at least {fleet.name}" if is_bound else fleet.name
+    is_guess = fleet.prefill or max(fleet.dp, fleet.ep) > 1  # the search prunes these by what arithmetic expects
+    return f"{'about' if is_guess else 'at least'} {fleet.name}" if is_bound else fleet.name
 
 
 def _settings(fleet: FleetDescription) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from cbench.harness.analysis.warnings import SESSIONS_OUTGROW
 from cbench.harness.arrays import Ints
 from cbench.harness.formatting import percent
 from cbench.harness.results.folder import RunWarning
@@ -32,7 +33,7 @@ def serving_all(
                 f"{percent(too_long)} of the requests of the class {traffic.name} are longer than the context of "
                 f"{context:,} tokens, so every fleet refuses them."
             )
-            warnings.append(RunWarning("too_long", message))
+            warnings.append(RunWarning("too_long", message + f" {SESSIONS_OUTGROW}" * schedule.has_sessions))
         limit = math.inf if too_long > _MAX_TOO_LONG and not traffic.slo else context
         longest_request = max(longest_request, int(totals.max(initial=0, where=totals <= limit)))
         longest_prompt = max(longest_prompt, int(prompts.max(initial=0, where=totals <= limit)))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cbench.harness.arrays import Ints
+from cbench.harness.formatting import pluralize
 from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream, Schedule
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource, request_source
@@ -44,6 +45,13 @@ def build_schedule(workload: Workload) -> Schedule:
     idle = [sessions.source.traffic.name for sessions in measured if not len(sessions.turns)]
     if idle:
         notes.append(f"the run is too short for any request of the class {idle[0]} to arrive")
+    for source in closed_loops:
+        if source.has_sessions and source.arrival and source.available_sessions < (source.arrival.concurrency or 0):
+            repeat = "; with --duration they are sent again and again" * source.is_agents
+            notes.append(
+                f"it has only {pluralize(int(source.available_sessions), 'session')}, "
+                f"so {source.arrival.concurrency:,} are never open at once{repeat}"
+            )
     if closed_loops:
         return Schedule(streams, None, workload.requests, workload.min_requests or 0, tuple(notes))
     return Schedule(streams, offered_s or None, notes=tuple(notes))

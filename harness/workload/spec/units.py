@@ -87,7 +87,7 @@ def parse_rate(value: object) -> float | Relative:
         raise ValueError(f"{text!r} is not a rate; write requests/s like 4, or a part of saturation like 60%")
     amount = float(match[1])
     if not MIN_RATE <= amount <= (1000 if match[2] == "%" else MAX_RATE):
-        raise ValueError(f"{text} is out of range; a rate is above 0, and at most {MAX_RATE:,.0f} a second or 1000%")
+        raise ValueError(f"{text} is out of range; a rate is from {MIN_RATE:f} to {MAX_RATE:,.0f} a second, or 1000%")
     return Relative(amount / 100, f"{amount:g}%") if match[2] == "%" else amount
 
 

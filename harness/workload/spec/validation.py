@@ -33,6 +33,12 @@ def explain(model: type[BaseModel], error: ValidationError) -> tuple[str, str]:
     return ".".join(path), _problem(model, first)
 
 
+_OR_INSTEAD: dict[tuple[int | str, ...], str] = {
+    ("trace", "path"): ". The keys under trace change only a trace; other sessions are set under turns",
+    ("turns", "count"): ". A trace's own sessions are changed under trace, as with trace.max_prompt",
+}
+
+
 def _problem(model: type[BaseModel], details: ErrorDetails) -> str:
     given, context = repr(details["input"])[:60], details.get("ctx", {})
     match details["type"]:
@@ -41,7 +47,7 @@ def _problem(model: type[BaseModel], details: ErrorDetails) -> str:
         case "value_error":
             return str(context["error"])
         case "missing":
-            return "is missing; add it"
+            return f"is missing; add it{_OR_INSTEAD.get(details['loc'][-2:], '')}"
         case "literal_error":
             choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             return f"{given} is not known; {suggestion(str(details['input']), choices)}"

@@ -17,6 +17,7 @@ from cbench.harness.workload.traces.quantiles import length_quantiles
 
 _POISSON_WITHIN = 0.05
 _MAX_REQUESTS, _JUDGED_REQUESTS = 1_000_000, 50_000
+_MIN_SESSION_RATE = 1 / 86_400  # fewer are a sample of sessions, and not a service's load
 _MIN_ARRIVALS = 10  # fewer say nothing of their burstiness
 
 
@@ -73,6 +74,8 @@ def _arrival(stream: RequestStream, sessions: RequestStream | None) -> dict[str,
     _, rate, gap_cv = arrival_stats(times)
     if not rate:
         raise BadInput("all the trace's sessions start at one time, so it has no rate; give one like --concurrency 16")
+    if sessions and rate < _MIN_SESSION_RATE:
+        return {"process": "closed", "concurrency": sessions.sessions}
     cv = round(min(gap_cv or 0, 30), 2) if len(times) >= _MIN_ARRIVALS else 1.0
     process = {"process": "poisson"} if abs(cv - 1) <= _POISSON_WITHIN else {"process": "gamma", "cv": cv}
     return (process if cv else {"process": "constant"}) | {"rate": float(f"{rate:.4g}")}
@@ -87,11 +90,12 @@ def _fit_sessions(content: dict[str, object], sessions: RequestStream, schedule:
 
     keys = fit_turns(sessions, drawn)
     traced, fitted = (session_statistics(each) for each in (replace(schedule, streams=[sessions]), drawn(keys)))
-    notes = [f"it has no times, so the fit keeps {sessions.concurrency:,} sessions open; --rate starts them at a rate"]
-    notes = notes * bool(sessions.concurrency) + list(schedule.notes)
+    workload, notes = workload_from(content | keys, "the fitted workload"), list(schedule.notes)
+    if users := workload.arrival and workload.arrival.concurrency:
+        why = "it has no times" if sessions.concurrency else "its sessions start days apart"
+        notes.insert(0, f"{why}, so the fit keeps {users:,} sessions open; --rate starts them at a rate")
     if sessions is not schedule.measured[0]:
         notes.append("it has no response times, so each pause is the whole time from one turn to the next")
-    workload = workload_from(content | keys, "the fitted workload")
     limit = (workload.turns and workload.turns.compact_at) or 0
     if longer := float((sessions.total_prompt_tokens() + sessions.output_tokens > limit).mean()):
         notes.append(f"the fit compacts a context at {limit:,} tokens, and {percent(longer)} of the trace's are longer")

@@ -140,7 +140,7 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         )
     outputs = _lengths(table, "output_length", "response" if needs_outputs else "", trace, notes)
     times, sessions, think_s = _timing(table, trace, notes)
-    cached = _cached_tokens(table, trace)
+    cached = _cached_tokens(table, trace, notes)
     if cached is not None and np.count_nonzero(cached > prompts) > _MAX_FAULTY_SHARE * np.count_nonzero(cached):
         notes.append(
             "it has more cached tokens than prompt tokens, so a prompt is their sum, as Anthropic's API counts"
@@ -181,12 +181,14 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
     return replace(rows.take(order), is_first_turn=np.diff(sessions[order], prepend=-1) != 0)
 
 
-def _cached_tokens(table: TraceTable, trace: TraceConfig) -> Floats | None:
+def _cached_tokens(table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats | None:
     """Real prompts and hash_ids say for themselves what they repeat."""
     if "cached_tokens" not in table.columns:
         return None
-    if table.columns.keys() & {"prompt", "hash_ids"}:
-        table.omitted.fields[table.layout.columns["cached_tokens"]] = None
+    if role := next((role for role in ("prompt", "hash_ids") if role in table.columns), None):
+        name, cached = (table.layout.columns[each][:40] for each in (role, "cached_tokens"))
+        fix = f"; if it only names sessions, say so with --set trace.columns.session={name}" * (role == "prompt")
+        notes.append(f"not used: {cached}, since the prompts come from the column {name}{fix}")
         return None
     return np.nan_to_num(read_lengths(table, "cached_tokens", trace)).clip(0, MAX_TOKENS)
 
@@ -306,7 +308,7 @@ def _omission_notes(omitted: Omissions, trace: TraceConfig, *, has_prompts: bool
     if fields:
         more = f" and {len(fields) - _MAX_LISTED_FIELDS:,} more" if len(fields) > _MAX_LISTED_FIELDS else ""
         fix = "; --extra-body adds fields to every request" if has_prompts else ""
-        if session := next((name for name in fields if "session" in name.lower()), None):
+        if session := next((name for name in fields if re.search("session|thread", name.lower())), None):
             fix += f"; --set trace.columns.session={session[:40]} makes its rows the turns of a session"
         notes.append(f"not used: {', '.join(name[:40] for name in fields[:_MAX_LISTED_FIELDS])}{more}{fix}")
     if counts["messages"]:

@@ -114,6 +114,23 @@ def test_a_plan_takes_host_memory_only_where_it_adds_hits(cbench):
 
 
 @pytest.mark.slow
+def test_a_capacity_holds_in_long_runs_although_a_busy_spell_can_tip_the_cache(cbench):
+    costs = COSTS | {"tokens_ms": [[1000, 300]]}
+    flags, keys = ("--kv-tokens", 150_000), {"slo": {"p75_ttft": "2s"}}
+    found = cbench.run("--simulate", cbench.profile(**costs), *flags, command="capacity", **AGENTS | keys).json(
+        "capacity"
+    )
+    assert "cache_can_tip" in [warning["code"] for warning in found["warnings"]]
+    keys |= {"arrival": {"rate": found["rate_per_s"]}, "duration": "1h"}
+    assert sum(run(cbench, *flags, costs=costs, seed=seed, **keys).summary["slo"]["met"] for seed in range(5)) >= 4
+
+
+def test_sessions_that_outgrow_the_context_are_told_of_compaction(cbench):
+    assert "turns.compact_at" in run(cbench, "--max-context", 9000).warnings["failures"]
+    assert run(cbench, "--max-context", 9000, "--set", "turns.compact_at=9000").summary["requests"]["rejected"] == 0
+
+
+@pytest.mark.slow
 def test_tune_finds_offload_and_a_router(cbench):
     flags = ("--simulate", cbench.profile(**COSTS), "--replicas", 2)
     found = cbench.run(*flags, command="tune", **AGENTS).json("tune")

@@ -172,3 +172,31 @@ def test_a_fit_keeps_subagents(cbench):
     cbench("workload", "fit", lines(cbench, WEKA, WEKA), "--out", "fitted.yaml")
     subagents = yaml.safe_load((cbench.home / "fitted.yaml").read_text())["turns"]["subagents"]
     assert (subagents["share"], subagents["count"], subagents["turns"]["values"]) == (0.333, 2, [1, 2])
+
+
+def test_more_users_than_sessions_are_not_passed_over_in_silence(cbench):
+    path = lines(cbench, WEKA, WEKA)
+    assert "only 2 sessions" in replay(cbench, path, "--concurrency", 5).out
+    assert "only 2 sessions" not in replay(cbench, path, "--concurrency", 5, "--duration", "20s").out
+
+
+def test_a_column_of_conversations_that_are_only_names_gets_a_remedy_that_works(cbench):
+    rows = (
+        {"timestamp": n + 0.5, "conversation": "c1", "input_tokens": 640 + 64 * n, "output_tokens": 1}
+        | {"cached_tokens": (576 + 64 * n) * bool(n)}
+        for n in range(4)
+    )
+    path, remedy = lines(cbench, *rows), "trace.columns.session=conversation"
+    assert remedy in replay(cbench, path).warnings["trace"]
+    assert replay(cbench, path, "--set", remedy).requests["cached_tokens"].tolist() == [0, 640, 704, 768]
+
+
+def test_sessions_that_start_months_apart_are_fitted_as_a_closed_loop(cbench):
+    rows = (
+        {"timestamp_s": 1e7 * session + 9 * n, "session_id": session, "input_tokens": 640 + 64 * n, "output_tokens": 5}
+        | {"cached_tokens": (576 + 64 * n) * bool(n)}
+        for session in range(2)
+        for n in range(8)
+    )
+    cbench("workload", "fit", lines(cbench, *rows), "--out", cbench.home / "fitted.yaml")
+    assert yaml.safe_load((cbench.home / "fitted.yaml").read_text())["arrival"]["concurrency"] == 2
