@@ -122,10 +122,12 @@ def test_a_fleet_that_might_not_start_is_named_and_is_the_plan_only_if_there_is_
 
 
 @pytest.mark.slow
-def test_sessions_are_confirmed_in_runs_of_several_ramp_ups(cbench):
+def test_sessions_are_confirmed_from_a_steady_start_or_in_runs_of_several_ramp_ups(cbench):
     keys = {"arrival": {"process": "constant", "rate": 0.18}, "turns": {"count": 5, "think": "60s"}}
-    done, _ = plan(cbench, "--gpu", profile(cbench, "slow", 1000), "--max-seqs", 1, **keys | {"slo": {"ttft": "9s"}})
-    assert done.json("fleet/run")["offered_s"] >= 4 * 240
+    flags, keys = ("--gpu", profile(cbench, "slow", 1000), "--max-seqs", 1), keys | {"slo": {"ttft": "9s"}}
+    (empty, _), (steady, _) = (plan(cbench, *flags, **keys, start=start) for start in ("empty", None))
+    assert empty.json("fleet/run")["offered_s"] >= 4 * 240 and steady.json("fleet/run")["starts_steady"]
+    assert steady.json("plan")["best"]["replicas"] == empty.json("plan")["best"]["replicas"]
 
 
 def test_a_fleet_of_cpu_servers_is_not_counted_in_gpus(cbench):
