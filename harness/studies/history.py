@@ -50,6 +50,7 @@ class _Run:
     path: Path
     info: files.RunInfo
     summary: _StoredSummary
+    started: datetime  # one with no time zone is in this machine's
 
 
 def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]:
@@ -88,12 +89,24 @@ def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]
 
 
 def _run_folders(folder: Path) -> Iterator[Path]:
-    """The runs of a study are left out: they are not a series over time."""
-    for parent, children, names in os.walk(folder):
-        if files.INFO in names or study_kind(Path(parent)):
+    """The runs of a study are left out: they are not a series over time. Links are followed to each folder once."""
+    seen = set[Path]()
+    for parent, children, names in os.walk(folder, followlinks=True):
+        path, is_new = Path(parent), Path(parent).resolve() not in seen
+        seen.add(path.resolve())
+        children.sort(key=lambda name: ((path / name).is_symlink(), name))
+        if files.INFO in names or not is_new or _is_study(path):
             children.clear()
-        if files.INFO in names:
-            yield Path(parent)
+        if files.INFO in names and is_new:
+            yield path
+
+
+def _is_study(folder: Path) -> bool:
+    """Other tools write a plan.json too."""
+    try:
+        return bool(kind := study_kind(folder)) and b'"format_version"' in (folder / f"{kind}.json").read_bytes()
+    except OSError:
+        return False
 
 
 def _read_runs(folder: Path) -> tuple[list[_Run], list[RunWarning]]:
@@ -105,11 +118,12 @@ def _read_runs(folder: Path) -> tuple[list[_Run], list[RunWarning]]:
             info = files.read_info(path)
             if info.status != "complete":
                 raise BadInput("it is a partial run")
-            runs.append(_Run(path, info, msgspec.convert(files.read_json(path / files.SUMMARY), _StoredSummary)))
-        except (BadInput, msgspec.ValidationError) as error:
+            summary = msgspec.convert(files.read_json(path / files.SUMMARY), _StoredSummary)
+            runs.append(_Run(path, info, summary, datetime.fromisoformat(info.started).astimezone()))
+        except (BadInput, ValueError, msgspec.ValidationError) as error:
             warnings.append(RunWarning("left_out", f"{path} is left out: {error}."))
     # `started` is in whole seconds, and simulations can be quicker than that.
-    runs.sort(key=lambda run: (datetime.fromisoformat(run.info.started), (run.path / files.SUMMARY).stat().st_mtime))
+    runs.sort(key=lambda run: (run.started, (run.path / files.SUMMARY).stat().st_mtime))
     return runs, warnings
 
 

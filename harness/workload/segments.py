@@ -21,6 +21,15 @@ class Segments:
     is_shared: Mask  # several sessions have it. The others are new each time that their session is replayed
     own: Ints  # for each row, its prompt's last segment
 
+    @classmethod
+    def of_prefixes(cls, groups: Ints, prefix_tokens: Ints, prompt_tokens: Ints) -> "Segments":
+        """Each row begins with so many tokens of its group's text, whose segment comes after those of the rows."""
+        own, size = 2 * np.arange(len(groups)), 2 * (len(groups) + max(int(groups.max()), 0) + 1)
+        parents, starts = np.full(size, NONE), np.zeros(size, np.int64)
+        parents[own], starts[own] = np.where(prefix_tokens > 0, 2 * (len(groups) + groups), NONE), prefix_tokens
+        parents[own + 1], starts[own + 1] = own, prompt_tokens
+        return cls(parents, starts, np.arange(size) >= 2 * len(groups), own)
+
     def path(self, row: int) -> list[tuple[int, int]]:
         """The segments of a row's prompt, with their positions, from the first on."""
         segment, path = int(self.own[row]), []

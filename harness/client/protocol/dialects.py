@@ -70,11 +70,12 @@ _ALL = (
         token_ids=True,
         ignore_eos=True,
         priority="0 to 1",
+        priority_flag="scheduler_config.waiting_queue_policy: priority",
         metrics_paths=("/prometheus/metrics",),
     ),
     Dialect("dynamo", _CONTINUOUS_USAGE, owned_by=("nvidia",), token_ids=True, ignore_eos=True, may_refuse_fields=True),
     Dialect("nim", _GREEDY, ignore_eos=True, may_refuse_fields=True, metrics_paths=("/v1/metrics", "/metrics")),
-    Dialect("triton", _GREEDY, owned_by=("Triton Inference Server",), may_refuse_fields=True),
+    Dialect("triton", _GREEDY, owned_by=("Triton Inference Server",), ignore_eos=True, may_refuse_fields=True),
     Dialect(
         "llama.cpp", _GREEDY | {"timings_per_token": True}, owned_by=("llamacpp",), token_ids=True, ignore_eos=True
     ),

@@ -30,6 +30,7 @@ class TraceTable:
     messages: list[Conversation | None] = field(default_factory=list)
     delimiter: str = ","
     is_text_file: bool = True
+    is_plain_text: bool = False  # with a prompt on each line
 
 
 def unknown_columns(names: Iterable[str], trace: TraceConfig) -> BadInput:
@@ -62,16 +63,46 @@ class ColumnBuilder:
         self._chunks: list[dict[str, pa.Array]] = []
         self._sizes: list[int] = []
         self._layouts: dict[tuple[str, ...], TraceLayout | None] = {}  # by a row's keys
+        self._used: dict[tuple[str, ...], TraceLayout | None] = {}  # those of the rows that were added
         self._numbers, self._malformed = array("q"), array("q")
         self._messages: list[Conversation | None] = []
 
     def add(self, items: Iterable[tuple[int, object]]) -> None:
         """Each item comes with its number in the file."""
-        rows = _flat_rows(items)
+        rows = self._opened(_flat_rows(items))
         for chunk in iter(lambda: list(islice(rows, CHUNK_ROWS)), []):
             self._add_chunk(chunk)
             if len(self._malformed) >= CHUNK_ROWS and not self._numbers:
                 raise self._unknown_columns()
+
+    def _opened(self, rows: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """In a row with no prompt, nested keys are columns. An object that is no row may hold a list of them."""
+        for number, row in rows:
+            if type(row) is not dict or self._has_prompt(row):
+                yield number, row
+                continue
+            flat = _dotted(row) if dict in map(type, row.values()) else row
+            lists = () if self._layout(tuple(flat)) else (cell for cell in flat.values() if type(cell) is list and cell)
+            for cells in lists:
+                inner = self._opened(_flat_rows((number, cell) for cell in cells if type(cell) is dict))
+                if (first := next(inner, None)) and type(first[1]) is dict and self._layout(tuple(first[1])):
+                    yield first
+                    yield from inner
+                    break
+            else:
+                yield number, flat
+
+    def _has_prompt(self, row: dict[str, object]) -> bool:
+        """A logged response may have settings under such a name, as the Responses API has under `text`."""
+        layout = self._layout(tuple(row))
+        if not layout or "prompt" not in layout.columns:
+            return False
+        return type(row.get("usage")) is not dict or type(row[layout.columns["prompt"]]) in (str, list)
+
+    def _layout(self, keys: tuple[str, ...]) -> TraceLayout | None:
+        if keys not in self._layouts:
+            self._layouts[keys] = recognise(keys, self._trace.columns)
+        return self._layouts[keys]
 
     def add_numbers(self, table: pa.Table, first: int) -> bool:
         """A faster way to add consecutive rows. It takes them only if they all hold the same fields, and no prompt."""
@@ -81,7 +112,7 @@ class ColumnBuilder:
             return False
         if any(cells.null_count for cells in table.columns):
             return False
-        self._layouts[keys] = layout
+        self._used[keys] = layout
         self._omitted.fields |= dict.fromkeys(layout.unused)
         self._numbers.extend(range(first, first + len(table)))
         self._append({role: table[name].combine_chunks() for role, name in layout.columns.items()}, len(table))
@@ -93,16 +124,14 @@ class ColumnBuilder:
         self._sizes.append(size)
 
     def _unknown_columns(self) -> BadInput:
-        return unknown_columns(dict.fromkeys(key for keys in self._layouts for key in keys), self._trace)
+        return unknown_columns(dict.fromkeys(key for keys in self._used for key in keys), self._trace)
 
     def _add_chunk(self, rows: list[tuple[int, Any]]) -> None:
         cells: dict[str, list[object]] = {}
         size = 0
         for keys, group in groupby(rows, lambda row: tuple(row[1]) if type(row[1]) is dict else ()):
             numbers, objects = zip(*group, strict=True)
-            if keys not in self._layouts:
-                self._layouts[keys] = recognise(keys, self._trace.columns)
-            layout = self._layouts[keys]
+            layout = self._used[keys] = self._layout(keys)
             if not layout:
                 self._malformed.extend(numbers)
                 continue
@@ -126,7 +155,7 @@ class ColumnBuilder:
 
     def finish(self, place: Callable[[int], str]) -> TraceTable:
         """`place` turns an item's number into its place in the file."""
-        layouts = [layout for layout in self._layouts.values() if layout]
+        layouts = [layout for layout in self._used.values() if layout]
         if not layouts:
             raise self._unknown_columns()
         merged = TraceLayout(
@@ -153,6 +182,16 @@ def _flat_rows(items: Iterable[tuple[int, object]]) -> Iterator[tuple[int, objec
             yield number, item
         else:
             yield from ((number, row) for row in flatten(item, number))
+
+
+def _dotted(row: dict[str, Any], path: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for key, value in row.items():
+        if type(value) is dict:
+            flat |= _dotted(value, f"{path}{key}.")
+        elif value is not None:
+            flat[path + key] = value
+    return flat
 
 
 def _as_array(values: list[object]) -> pa.Array:

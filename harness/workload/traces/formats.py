@@ -9,7 +9,7 @@ from cbench.harness.workload.spec.workload import Columns
 
 # The names that each column may have, in lower case and without punctuation. An earlier name wins.
 _COLUMN_NAMES = {
-    "timestamp": "timestamp arrivedat time arrivaltime arrival scheduled",
+    "timestamp": "timestamp arrivedat time arrivaltime arrival scheduled starttime timestampstartunix requeststart",
     "input_length": "contexttokens requesttokens numprefilltokens inputlength inputtokens prompttokens promptlength "
     "inputlen promptlen prompttokenscount",
     "output_length": "generatedtokens responsetokens numdecodetokens outputlength outputtokens completiontokens "
@@ -18,10 +18,14 @@ _COLUMN_NAMES = {
     "cached_tokens": "cachedtokens cachedinputtokens cachedprompttokens numcachedtokens cachereadinputtokens "
     "cachereadtokens promptcachehittokens",
     "session": "sessionid",
+    "prefix_group": "prefixgroup",
+    "prefix_length": "prefixlength",
     "delay": "delay",
     "prompt": "messages conversations conversation contents prompt textinput instruction question text texts query "
     "problem input inputs",
 }
+_LOG_COLUMN_NAMES = {"timestamp": "created createdat"}  # read only beside a length; in a dataset they are no arrivals
+_NESTED_ROLES = ("timestamp", "input_length", "output_length", "cached_tokens", "session")
 _TEXT_COLUMN_NAMES = {  # read only beside a prompt
     "context": "input context",
     "system": "system systemprompt instructions",
@@ -31,7 +35,7 @@ _TEXT_COLUMN_NAMES = {  # read only beside a prompt
 # Columns that do not bear on the load, so that leaving them out needs no note.
 _BOOKKEEPING = re.compile(
     r"|unnamed\d+|id|idx|index|(custom|request|record|question|prompt|conversation|chat|parentchat)id|method|url|stream"
-    r"|totaltokens|logtype|elapsedtime|turn"
+    r"|(usage)?totaltokens|logtype|elapsedtime|turn|object"
 )
 
 
@@ -72,22 +76,34 @@ class TraceLayout:
 def recognise(names: Sequence[str], chosen: Columns | None) -> TraceLayout | None:
     """None unless the columns give a prompt or its length."""
     by_bare_name = {_bare(name): name for name in names}
-    units = {}
-    for name in names:
+    units, nested = {}, dict[str, str]()  # a name like usage.prompt_tokens also goes by its last part
+    for name in sorted(names, key=lambda name: name.count(".")):
         stem, _, last = re.sub(r"[\W_]+", " ", name).strip().rpartition(" ")
-        unit = unit_named(last)
+        unit, leaf = unit_named(last), _bare(name.rpartition(".")[2])
         if stem and unit:
             units[name] = unit
             by_bare_name.setdefault(_bare(stem), name)
+            leaf = leaf.removesuffix(_bare(last))
+        if leaf != "time":  # within an object, that is as often a duration
+            nested.setdefault(leaf, name)
     mapped = {role: _bare(name) for role, name in chosen or () if name}
     if not set(mapped.values()) <= set(by_bare_name):
         return None
     columns = {role: by_bare_name[name] for role, name in mapped.items()}
-    for role, aliases in (_COLUMN_NAMES | _TEXT_COLUMN_NAMES).items():
-        found = [by_bare_name[alias] for alias in aliases.split() if alias in by_bare_name]
-        free = [name for name in found if name not in columns.values()]
-        if free and (role in _COLUMN_NAMES or "prompt" in columns):
-            columns.setdefault(role, free[0])
+
+    def assign(all_aliases: dict[str, str]) -> None:
+        for role, aliases in all_aliases.items():
+            known = nested | by_bare_name if role in _NESTED_ROLES else by_bare_name
+            free = [alias for alias in aliases.split() if alias in known and known[alias] not in columns.values()]
+            if free:  # a count goes before a limit, and then a plain column before a nested one
+                best = min(free, key=lambda alias: (alias.startswith("max"), alias not in by_bare_name))
+                columns.setdefault(role, known[best])
+
+    assign(_COLUMN_NAMES)
+    assign(_TEXT_COLUMN_NAMES if "prompt" in columns else {})
+    assign(_LOG_COLUMN_NAMES if "input_length" in columns else {})
+    if "prompt" in columns or not {"prefix_group", "prefix_length"} <= columns.keys():
+        columns = {role: name for role, name in columns.items() if not role.startswith("prefix_")}
     if "input_length" not in columns and "prompt" not in columns:
         return None
     return TraceLayout(

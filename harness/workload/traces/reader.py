@@ -19,6 +19,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.tokenizer import count_tokens, load_tokenizer
 from cbench.harness.workload.schedule.seed import Seed
+from cbench.harness.workload.segments import Segments
 from cbench.harness.workload.spec.units import MAX_TOKENS
 from cbench.harness.workload.spec.workload import TraceConfig
 from cbench.harness.workload.traces.agents import agent_format, files_of, json_items, tracelab_rows
@@ -147,6 +148,15 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         )
         prompts = prompts + cached
 
+    segments = None
+    if "prefix_group" in columns and cached is None and "hash_ids" not in columns:
+        groups = _group_numbers(columns["prefix_group"])
+        prefixes = np.nan_to_num(read_lengths(table, "prefix_length", trace)).clip(0, MAX_TOKENS) * (groups >= 0)
+        prompts = prompts + prefixes
+        segments = Segments.of_prefixes(groups, prefixes.astype(np.int64), _whole(prompts))
+        notes += ["a row's prefix_length comes before its own tokens, as in BLIS's traces"] * bool(prefixes.any())
+    notes += ["each line is read as one prompt"] * table.is_plain_text
+
     missing = ~np.isfinite(prompts)
     for values in (times, outputs if needs_outputs else None):
         missing |= False if values is None else ~np.isfinite(values)
@@ -158,7 +168,7 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         if think_s is None:
             labels = SessionLabels(sessions, turns[sessions])
             note += ", and each is sent at its own time"
-            if cached is None and "hash_ids" not in columns:
+            if cached is None and not segments and "hash_ids" not in columns:
                 note += "; it has no cached_tokens, so no prompt is assumed to repeat an earlier one"
         notes.append(note)
     notes += _omission_notes(table.omitted, trace, has_prompts="prompt" in columns)
@@ -171,6 +181,7 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         texts=None if texts is None else texts.fill_null("").to_pylist(),
         messages=table.messages or None,
         blocks=_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
+        segments=segments,
         think_s=think_s,
         session_labels=labels,
         cached_tokens=None if cached is None else _whole(cached),
@@ -255,11 +266,18 @@ def _every_row_is_timed(table: TraceTable, times: Floats, sessions: Ints | None)
     return bool(np.bincount(sessions, is_timed).max() > 1)
 
 
-def _session_numbers(cells: pa.ChunkedArray) -> Ints | None:
-    """In order of first appearance. A row with no name is a session of its own. None if no session has two rows."""
+def _group_numbers(cells: pa.ChunkedArray) -> Ints:
+    """The same for equal names, and below 0 for a row with none."""
     names = pc.utf8_trim_whitespace(cells.cast(pa.string())).combine_chunks()
     is_named = from_arrow(pc.utf8_length(names)) > 0
-    codes = np.where(is_named, from_arrow(names.dictionary_encode().indices), -1 - np.arange(len(names)))
+    return np.where(is_named, from_arrow(names.dictionary_encode().indices), -1 - np.arange(len(names))).astype(
+        np.int64
+    )
+
+
+def _session_numbers(cells: pa.ChunkedArray) -> Ints | None:
+    """In order of first appearance. A row with no name is a session of its own. None if no session has two rows."""
+    codes = _group_numbers(cells)
     _, first_rows, inverse = np.unique(codes, return_index=True, return_inverse=True)
     return first_rows.argsort().argsort()[inverse] if len(first_rows) < len(codes) else None
 
@@ -325,15 +343,23 @@ def _whole(values: Floats) -> Ints:
 
 def _hash_ids(table: TraceTable, prompts: Floats, trace: TraceConfig, notes: list[str]) -> HashIds:
     lists = table.columns["hash_ids"]
-    if not pa.types.is_nested(lists.type):
-        found = [[int(n) % 2**63 for n in re.findall(r"\d{1,30}", str(text or ""))] for text in lists.to_pylist()]
+    if not pa.types.is_nested(lists.type) or pa.types.is_string(getattr(lists.type, "value_type", lists.type)):
+        numbers: dict[str, int] = {}  # an id may be any word
+        words = (re.findall(r"[\w-]+", str(text or "")) for text in lists.to_pylist())
+        found = [
+            [
+                int(n) % 2**63 if re.fullmatch(r"[0-9]{1,30}", n) else -2 - numbers.setdefault(n, len(numbers))
+                for n in row
+            ]
+            for row in words
+        ]
         lists = pa.chunked_array([found], pa.list_(pa.int64()))
     try:
         counts = np.nan_to_num(from_arrow(pc.list_value_length(lists))).astype(np.int64)
         flat = pc.list_flatten(lists).cast(pa.int64(), safe=False)
         ids = from_arrow(flat.fill_null(-1) if flat.null_count else flat)
     except pa.ArrowException as error:
-        raise BadInput(f"{trace.path}: hash_ids must hold lists of whole numbers") from error
+        raise BadInput(f"{trace.path}: hash_ids must hold lists of whole numbers or words") from error
     usable = np.flatnonzero((counts > 0) & (prompts > 0))[:100_000]
     size = trace.block_tokens or _block_size(prompts[usable], counts[usable], table.layout.format.block_tokens, notes)
     return HashIds(ids, counts.cumsum() - counts, counts, size)

@@ -50,6 +50,11 @@ def read_table(trace: TraceConfig) -> TraceTable:
             if re.match(r"\s*\[\s*[\[{]", head) and not re.match(r"\s*\[.*\]\s*\n\s*\[", head):
                 items = msgspec.json.decode(text.read(), type=list)
                 return _read_objects(enumerate(items, 1), trace, lambda number: f"item {number}")
+            if re.match(r"\s*\{\s*\n", head) and not re.search(r"\n\}\s*\{", head):  # one object, on many lines
+                return _read_objects([(1, msgspec.json.decode(text.read()))], trace, lambda _: "in its list of rows")
+            if ".txt" in path.name.lower() and _is_prose(head, trace):
+                lines = ((number, {"prompt": line.strip()}) for number, line in enumerate(text, 1) if line.strip())
+                return replace(_read_objects(lines, trace, lambda number: f"line {number}"), is_plain_text=True)
             header = _find_header(text, trace)
             if header:
                 return _read_csv(text, header, trace)
@@ -57,6 +62,22 @@ def read_table(trace: TraceConfig) -> TraceTable:
             return _read_json_lines(text, trace)
     except (pa.ArrowException, msgspec.DecodeError, csv.Error, RecursionError) as error:
         raise BadInput(f"{path} cannot be read as a trace: {str(error)[:200]}") from error
+
+
+def _is_prose(head: str, trace: TraceConfig) -> bool:
+    """Its lines are words, and none is a header. One that names only a prompt is a header only on the first line."""
+    lines = [line for line in head.split("\n")[:_MAX_TITLE_LINES] if line.strip()]
+    layouts = [recognise(_cells(line[: 1 << 16])[1], trace.columns) for line in lines]
+    if not lines or layouts[0] or trace.columns or re.match(r'\s*[\[{]\s*["{]', head):
+        return False
+    if any(layout and layout.columns.keys() & {"input_length", "output_length", "timestamp"} for layout in layouts):
+        return False
+    return 2 * sum(bool(re.search(r"[^\W\d]{2}", line)) for line in lines) > len(lines)
+
+
+def _cells(line: str) -> tuple[str, list[str]]:
+    delimiter = max(",;\t|", key=line.count)
+    return delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
 def _from_arrow(table: pa.Table, layout: TraceLayout, locate: Callable[[int], str], trace: TraceConfig) -> TraceTable:
@@ -74,7 +95,8 @@ def _read_parquet(file: IO[bytes], trace: TraceConfig) -> TraceTable:
     check_rows(parquet.metadata.num_rows, trace)
     names = parquet.schema_arrow.names
     layout = recognise(names, trace.columns)
-    if layout and NESTING_KEYS.isdisjoint(names):
+    nested = {column.name for column in parquet.schema_arrow if pa.types.is_struct(column.type)}
+    if layout and NESTING_KEYS.isdisjoint(names) and not (nested & {"usage"} if "prompt" in layout.columns else nested):
         return _from_arrow(parquet.read(list(layout.columns.values())), layout, lambda row: f"row {row + 1}", trace)
     rows = (row for batch in parquet.iter_batches(CHUNK_ROWS) for row in batch.to_pylist())
     return _read_objects(enumerate(rows, 1), trace, lambda number: f"row {number}")
@@ -95,8 +117,7 @@ def _find_header(text: IO[str], trace: TraceConfig) -> _Header | None:
         line = text.readline(1 << 16)
         if re.match(r"\s*(\[\s*)?\{", line):
             return None
-        delimiter = max(",;\t|", key=line.count)
-        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        delimiter, names = _cells(line)
         layout = recognise(names, trace.columns)
         if layout:
             return _Header(names, layout, delimiter, number)

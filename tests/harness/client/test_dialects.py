@@ -41,7 +41,7 @@ def prepared(url, workload=None, **options):
         ({"owned_by": "tensorrt_llm"}, "tensorrt-llm", list, {"ignore_eos": True, "priority": 0.5}),
         ({"owned_by": "nvidia"}, "dynamo", list, {"ignore_eos": True}),
         ({"owned_by": "system", "routes": {"/v1/metrics": "num_requests_running 0"}}, "nim", str, {"ignore_eos": True}),
-        ({"owned_by": "Triton Inference Server"}, "triton", str, {}),
+        ({"owned_by": "Triton Inference Server"}, "triton", str, {"ignore_eos": True}),
         ({"owned_by": "llamacpp"}, "llama.cpp", list, {"ignore_eos": True, "timings_per_token": True}),
         ({"routes": {"/info": {"model_id": "m"}}}, "tgi", str, {}),
         ({"routes": {"/api/version": {"version": "1"}}}, "ollama", "chat", {}),
@@ -68,7 +68,7 @@ def test_each_server_gets_its_dialect(mock, server, dialect, prompt, fields):
     ("owned_by", "priorities", "code", "text"),
     [
         ("vllm", [0, 5], "priority_needs_flag", "--scheduling-policy priority"),
-        ("tensorrt_llm", [1, 0], None, ""),
+        ("tensorrt_llm", [1, 0], "priority_needs_flag", "waiting_queue_policy"),
         ("nvidia", [None, None], "field_not_sent", "priority"),
     ],
 )
@@ -76,9 +76,7 @@ def test_priorities_are_converted_and_the_user_is_told_what_they_need(cbench, mo
     server, classes = mock(owned_by=owned_by), [{"name": "first", "output_tokens": 3}, {"name": "later", "priority": 5}]
     warnings = cbench.run("--url", server.url, requests=2, classes=classes).warnings
     assert [sent.body.get("priority") for sent in sorted(server.load, key=lambda sent: sent.wanted)] == priorities
-    assert {"priority_needs_flag", "field_not_sent"} & set(warnings) == {code} - {None} and text in warnings.get(
-        code, ""
-    )
+    assert {"priority_needs_flag", "field_not_sent"} & set(warnings) == {code} and text in warnings[code]
 
 
 def test_a_refused_priority_is_found_before_the_load(mock):

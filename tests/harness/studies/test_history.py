@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -63,3 +64,16 @@ def test_history_marks_the_run_that_slowed_down_and_keeps_configurations_apart(c
 def test_bad_tags_and_folders_get_a_message(cbench):
     assert "KEY=VALUE" in cbench.simulate("--tag", "nightly", code=2).err
     assert "holds no complete run" in cbench("history", cbench.home, code=2).err
+
+
+def test_links_a_foreign_plan_and_a_date_with_no_zone_hide_no_run(cbench):
+    runs = cbench.home / "runs"
+    for name in ("runs/a", "runs/b", "elsewhere/c"):
+        cbench("run", "--workload", cbench.workload(name="n"), "--simulate", cbench.profile(), "--out", name)
+    (runs / "plan.json").write_text('{"terraform_version": "1"}')
+    for name, target in {"c": cbench.home / "elsewhere/c", "latest": runs / "b", "loop": runs}.items():
+        (runs / name).symlink_to(target)
+    info = json.loads((runs / "b/run.json").read_text())
+    (runs / "b/run.json").write_text(json.dumps(info | {"started": "2020-01-01T10:00:00"}))
+    [group] = cbench.into_folder("history", runs).json("history")["groups"]
+    assert len(group["runs"]) == 3 and group["runs"][0]["started"].startswith("2020")
