@@ -270,9 +270,8 @@ def _group_numbers(cells: pa.ChunkedArray) -> Ints:
     """The same for equal names, and below 0 for a row with none."""
     names = pc.utf8_trim_whitespace(cells.cast(pa.string())).combine_chunks()
     is_named = from_arrow(pc.utf8_length(names)) > 0
-    return np.where(is_named, from_arrow(names.dictionary_encode().indices), -1 - np.arange(len(names))).astype(
-        np.int64
-    )
+    codes = from_arrow(names.dictionary_encode().indices)
+    return np.where(is_named, codes, -1 - np.arange(len(names))).astype(np.int64)
 
 
 def _session_numbers(cells: pa.ChunkedArray) -> Ints | None:
@@ -344,15 +343,14 @@ def _whole(values: Floats) -> Ints:
 def _hash_ids(table: TraceTable, prompts: Floats, trace: TraceConfig, notes: list[str]) -> HashIds:
     lists = table.columns["hash_ids"]
     if not pa.types.is_nested(lists.type) or pa.types.is_string(getattr(lists.type, "value_type", lists.type)):
-        numbers: dict[str, int] = {}  # an id may be any word
-        words = (re.findall(r"[\w-]+", str(text or "")) for text in lists.to_pylist())
-        found = [
-            [
-                int(n) % 2**63 if re.fullmatch(r"[0-9]{1,30}", n) else -2 - numbers.setdefault(n, len(numbers))
-                for n in row
-            ]
-            for row in words
-        ]
+        words: dict[str, int] = {}
+
+        def number(word: str) -> int:
+            """An id may be any word. Those that are not numbers get negative ones."""
+            is_number = word.isdecimal() and len(word) <= 30
+            return int(word) % 2**63 if is_number else -2 - words.setdefault(word, len(words))
+
+        found = [list(map(number, re.findall(r"[\w-]+", str(text or "")))) for text in lists.to_pylist()]
         lists = pa.chunked_array([found], pa.list_(pa.int64()))
     try:
         counts = np.nan_to_num(from_arrow(pc.list_value_length(lists))).astype(np.int64)
