@@ -12,7 +12,7 @@ from cbench.engine.core.footprint import Footprint
 from cbench.engine.core.kv_cache import BlockPool, KVCacheManager
 from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import Plan
-from cbench.engine.core.prefix_tree import Checkpoint, Ids, Match
+from cbench.engine.core.prefix_tree import Checkpoint, Ids, Match, forget_checkpoints
 from cbench.engine.core.request import NEVER, Request
 
 
@@ -42,7 +42,7 @@ class HybridPool(BlockPool):
         return True
 
     def free(self, blocks: Ids, other_pages: int = 0) -> None:
-        self._forget(blocks)
+        forget_checkpoints(self.checkpoints, blocks)
         super().free(blocks, other_pages)
 
     def save(self, end: int, last_block: int, pages: int) -> None:
@@ -91,14 +91,9 @@ class HybridPool(BlockPool):
             return oldest.pages
         count = min(-(-wanted_pages // self.full_pages), len(oldest.blocks))
         blocks = self.host_tier.offload(count) if self.host_tier else self.tree.evict(count)
-        self._forget(blocks)
+        forget_checkpoints(self.checkpoints, blocks)
         self.ids.give_back(blocks)
         return len(blocks) * self.full_pages
-
-    def _forget(self, blocks: Ids) -> None:
-        """A checkpoint is of no use without its prefix. It takes up room until its own turn to be evicted."""
-        for block in filter(self.checkpoints.__contains__, blocks):
-            del self.checkpoints[block]
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from cbench.engine.core.block_ids import BlockIds
 from cbench.engine.core.limits import Limits
 from cbench.engine.core.outputs import BlockCopy
-from cbench.engine.core.prefix_tree import Checkpoint, Ids, Match, Node, PrefixTree
+from cbench.engine.core.prefix_tree import Checkpoint, Ids, Match, Node, PrefixTree, forget_checkpoints
 
 
 class HostTier:
@@ -34,7 +34,7 @@ class HostTier:
             wanted = min(count - len(freed), len(node.blocks))
             self._make_room(wanted * self._full_pages)
             if lost := max(wanted - self.num_empty // self._full_pages, 0):  # it is larger than the whole tier
-                freed += self._forget(tree.evict(lost))
+                freed += forget_checkpoints(self._checkpoints, tree.evict(lost))
             if wanted > lost:
                 freed += self._store(node, wanted - lost)
         return freed
@@ -88,16 +88,11 @@ class HostTier:
                     del self._checkpoints[oldest.last_block]
             else:
                 count = min(-((self.num_empty - pages) // self._full_pages), len(oldest.blocks))
-                self._free(self._forget(self._tree.drop(self.evictable, count)))
+                self._free(forget_checkpoints(self._checkpoints, self._tree.drop(self.evictable, count)))
 
     def _free(self, blocks: Ids) -> None:
         self.ids.give_back(blocks)
         self.num_empty += len(blocks) * self._full_pages
-
-    def _forget(self, blocks: Ids) -> Ids:
-        for block in filter(self._checkpoints.__contains__, blocks if self._checkpoints else ()):
-            del self._checkpoints[block]
-        return blocks
 
     def _rename(self, old: Ids, new: Ids) -> None:
         """A checkpoint follows its prefix's last block to the other tier."""

@@ -209,6 +209,13 @@ class PrefixTree:
         return head
 
 
+def forget_checkpoints(checkpoints: dict[int, Checkpoint], blocks: Ids) -> Ids:
+    """Of blocks that have left the tree, which it returns. A checkpoint keeps its room until its own eviction."""
+    for block in filter(checkpoints.__contains__, blocks if checkpoints else ()):
+        del checkpoints[block]
+    return blocks
+
+
 def blocks_through(node: Node) -> Ids:
     """The blocks from the root to the end of the node."""
     runs, blocks = [], array("i")

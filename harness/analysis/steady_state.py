@@ -41,8 +41,7 @@ class Growth(Struct, frozen=True):
 def steady_window(metrics: RequestMetrics) -> Window | None:
     if not metrics.outcomes.ok.any() or not metrics.busy_s:
         return None
-    info = metrics.run.info
-    window = _closed_loop_window(metrics) if info.offered_s is None else _open_loop_window(metrics)
+    window = _closed_loop_window(metrics) if metrics.run.info.offered_s is None else _open_loop_window(metrics)
     return window if window.end_s > window.start_s else None
 
 

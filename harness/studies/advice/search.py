@@ -47,6 +47,7 @@ class AdviceSearch:
         self._evaluator, self._max_runs = Evaluator(), 0
         self._machines, self._max_kv_tokens = machines, max_kv_tokens
         self._original = machines({})
+        self._priority_keys = {name: f"classes.{index}.priority" for index, name in enumerate(run.info.classes)}
 
     def allow(self, replays: int) -> None:
         """So many more may be run."""
@@ -192,7 +193,7 @@ class AdviceSearch:
         return as_simulated(changes | ({"max_seqs": None} if is_lowered else {}), machine)
 
     def _with_priorities(self, schedule: Schedule, changes: Mapping[str, Setting]) -> Schedule:
-        keys = {name: f"classes.{index}.priority" for index, name in enumerate(self.run.info.classes)}
+        keys = self._priority_keys
         streams = [
             replace(stream, priority=int(str(changes[keys[stream.name]]))) if keys[stream.name] in changes else stream
             for stream in schedule.streams
@@ -200,7 +201,7 @@ class AdviceSearch:
         return replace(schedule, streams=streams)
 
     def _with_class_changes(self, changes: Mapping[str, Setting], load: float) -> Workload:
-        keys = {name: f"classes.{index}.priority" for index, name in enumerate(self.run.info.classes)}
+        keys = self._priority_keys
 
         def changed(traffic: TrafficClass) -> dict[str, object]:
             arrival, own = traffic.arrival, scaled_traffic(traffic, load)

@@ -94,7 +94,7 @@ def dump_workload(workload: Workload) -> str:
 def _is_workload(path: Path) -> bool:
     if path.suffix.lower() in (".yaml", ".yml"):
         return True
-    if agent_format(path):
+    if path.is_dir():
         return False
     with open_bytes(path) as file:
         if file.read(4) == b"PAR1":
@@ -102,7 +102,8 @@ def _is_workload(path: Path) -> bool:
     with open_text(path) as text:
         head = text.read(4096)
     is_rows = head.lstrip().startswith("[") or re.search(r"\}\s*\n\s*\{", head)
-    return not is_rows and len({match[2] for match in _WORKLOAD_KEY.finditer(head)}) >= 2
+    has_keys = len({match[2] for match in _WORKLOAD_KEY.finditer(head)}) >= 2
+    return not is_rows and has_keys and not agent_format(path)
 
 
 def _read(path: Path) -> dict[str, object]:

@@ -87,7 +87,8 @@ def read_dag(
     if unknown := next((child for child in children if child not in conversations), None):
         raise BadInput(f"{places[children[unknown]]} starts {unknown[:40]}, which is no session_id of the file")
     sessions = [_Unfolding(conversations, places, name) for name in conversations if name not in children]
-    if unreached := [name for name in conversations if not any(name in session.reached for session in sessions)]:
+    reached = {name for session in sessions for name in session.reached}
+    if unreached := [name for name in conversations if name not in reached]:
         raise BadInput(f"{places[unreached[0]]}: its conversations start each other in a circle")
     sessions = [session for session in sessions if session.calls]
     turns = [turn for session in sessions for turn in session.turns]

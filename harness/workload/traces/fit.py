@@ -61,7 +61,8 @@ def fit_trace(source: Workload) -> Fit:
     }
     workload = workload_from(content, "the fitted workload")
     stats = schedule_stats(build_schedule(workload))
-    statistics = {name: (value, _statistics(stats)[name]) for name, value in _statistics(traced).items()}
+    fitted = _statistics(stats)
+    statistics = {name: (value, fitted[name]) for name, value in _statistics(traced).items()}
     notes = _left_out(schedule, traced, rows.tick_s, traced.prefix_reuse - stats.prefix_reuse)
     return Fit(workload, statistics, [*schedule.notes, *notes])
 
