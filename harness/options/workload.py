@@ -39,6 +39,9 @@ class WorkloadOverrides:
     slo: Annotated[str | None, _option(metavar="LIMITS", help="Like ttft:500ms,tpot:50ms or p99_ttft:1s, or none.")] = (
         None
     )
+    verbatim: Annotated[
+        bool, _option("--verbatim", help="Send each row of a file of requests as it is written, but for streaming.")
+    ] = False
     settings: Annotated[
         list[str] | None, _option("--set", metavar="KEY=VALUE", help="Any key of the file, like arrival.cv=3.")
     ] = None

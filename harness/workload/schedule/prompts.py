@@ -51,7 +51,7 @@ class PromptGenerator:
 
     def cache_buster(self, request: WorkloadRequest) -> str:
         """Text to put before a real prompt, which a server may have cached in an earlier run or pass. May be empty."""
-        if request.stream.verbatim:
+        if not request.stream.has_cache_buster:
             return ""
         name, is_warmup, index = request_key(request)
         key = (self._salt, name, is_warmup, index // request.stream.distinct_texts)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cbench.harness.workload.call_tree import CallTree
+from cbench.harness.workload.requests import VerbatimRequest
 from cbench.harness.workload.schedule.schedule import RequestStream
 from cbench.harness.workload.traces.rows import Conversation
 
@@ -68,6 +69,22 @@ class WorkloadRequest:
     @property
     def messages(self) -> Conversation | None:
         return self.stream.messages[self.row] if self.stream.messages else None
+
+    @property
+    def verbatim(self) -> VerbatimRequest | None:
+        return self.stream.verbatim[self.row] if self.stream.verbatim else None
+
+    @property
+    def max_tokens(self) -> int | None:
+        """What it asks for. Only a verbatim row can have no limit."""
+        return self.verbatim.max_tokens if self.verbatim and self.stream.keeps_limits else self.output_tokens
+
+    @property
+    def model(self) -> str | None:
+        """None leaves it to the target."""
+        if self.stream.extras.models:
+            return self.stream.extras.model_of((self.named_session or (self.session,))[0])
+        return self.verbatim and self.verbatim.model
 
     @property
     def cancels(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cbench.harness.arrays import Floats, Ints, Mask
 from cbench.harness.workload.call_tree import CallTree, first_rows
+from cbench.harness.workload.requests import NO_EXTRAS, Extras, VerbatimRequest
 from cbench.harness.workload.segments import Segments
 from cbench.harness.workload.traces.rows import Conversation, HashIds, SessionLabels
 
@@ -71,7 +72,10 @@ class RequestStream:
     messages: list[Conversation | None] | None = None  # for rows of `texts` that are more than one user message
     distinct_texts: int = 1  # the texts repeat after this many rows
     add_chat_template: bool = False  # prompt_tokens does not include what the server's template adds
-    verbatim: bool = False  # send the texts with no cache buster before them
+    has_cache_buster: bool = True  # before each of the texts
+    verbatim: list[VerbatimRequest] | None = None  # sent in place of the texts
+    keeps_limits: bool = False  # they are sent with their own limits on tokens, if any, and not with output_tokens
+    extras: Extras = NO_EXTRAS
     cancels: Mask | None = None
     cancel_after_s: float | None = None
     cancel_after_tokens: int | None = None
@@ -86,6 +90,22 @@ class RequestStream:
     @property
     def is_warmup(self) -> bool:
         return self.until_s <= 0
+
+    @cached_property
+    def models(self) -> list[str]:
+        """Those that its requests name."""
+        named = self.extras.models or (request.model for request in self.verbatim or ())
+        return list(filter(None, dict.fromkeys(named)))
+
+    @cached_property
+    def features(self) -> list[str]:
+        """Which of tools, a schema and images it has."""
+        return self.extras.features or sorted(set[str]().union(*(r.features for r in self.verbatim or ())))
+
+    @property
+    def ends_itself(self) -> bool:
+        """Its output lengths are only limits, and no server is asked to reach them."""
+        return bool(self.verbatim) or self.extras.constrains_output
 
     def total_prompt_tokens(self) -> Ints:
         """Each row's prompt with its prefix and earlier turns, if every response has its full length."""
@@ -124,7 +144,7 @@ class RequestStream:
             "segments",
         ):
             taken[name] = None if (values := getattr(self, name)) is None else values.take(rows)
-        for name in ("texts", "messages"):
+        for name in ("texts", "messages", "verbatim"):
             taken[name] = (values := getattr(self, name)) and [values[row] for row in rows.tolist()]
         taken["prefix_groups"] = None if self.prefix_groups is None else self.prefix_groups[sessions]
         return replace(self, **taken), rows
@@ -185,7 +205,7 @@ class Schedule:
 
     @property
     def has_conversations(self) -> bool:
-        """Whether some prompts are lists of messages, which only the chat API can carry as they are."""
+        """Whether some prompts are lists of messages, which the completions API cannot carry as they are."""
         return any(stream.messages for stream in self.streams)
 
     @property

@@ -16,3 +16,7 @@ class Seed:
     def generator(self) -> np.random.Generator:
         """Its first draws do not depend on how many are asked for."""
         return np.random.default_rng(int.from_bytes(blake2b(repr(self.path).encode(), digest_size=16).digest()))
+
+    def draw(self, number: int) -> int:
+        """64 random bits for one request or session, in any process and in any order."""
+        return int.from_bytes(blake2b(repr((self, number)).encode(), digest_size=8).digest())

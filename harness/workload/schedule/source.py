@@ -9,6 +9,8 @@ import numpy as np
 
 from cbench.harness.arrays import Ints
 from cbench.harness.errors import BadInput
+from cbench.harness.workload.requests import APIS, Api, Extras
+from cbench.harness.workload.schedule.extras import class_extras
 from cbench.harness.workload.schedule.sampling import draw_lengths
 from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream
 from cbench.harness.workload.schedule.seed import Seed
@@ -24,6 +26,7 @@ class RequestSource:
     seed: Seed
     rows: TraceRows | None
     arrival: Arrival | None  # None replays the trace's times
+    extras: Extras
     has_end: bool = False  # the workload says when the run ends
 
     @property
@@ -71,7 +74,7 @@ class RequestSource:
         cap = traffic.arrival and traffic.arrival.max_concurrency
         stream = RequestStream(
             traffic.name,
-            prompts,
+            prompts * self.extras.batch_size,
             outputs,
             concurrency_limit=ConcurrencyLimit(traffic.name, cap) if cap else None,
             blocks=rows.blocks if rows else None,
@@ -80,7 +83,10 @@ class RequestSource:
             session_labels=rows.session_labels if rows and not self.arrival and not traffic.turns else None,
             texts=rows.texts if rows else None,
             messages=rows.messages if rows else None,
-            verbatim=bool(traffic.prompts and traffic.prompts.vllm_dataset),
+            has_cache_buster=not (traffic.prompts and traffic.prompts.vllm_dataset),
+            verbatim=rows.verbatim if rows else None,
+            keeps_limits=not traffic.output_tokens,
+            extras=self.extras,
             add_chat_template=bool(traffic.add_chat_template),
             distinct_texts=len(self.rows) if self.rows else 1,
             tenant=traffic.tenant,
@@ -89,7 +95,8 @@ class RequestSource:
         )
         if rows and rows.is_first_turn is not None:
             # Outside a call tree, a later turn that is a list of messages already has the history in it.
-            has_history = rows.segments or (not rows.tree and any(compress(rows.messages or (), ~rows.is_first_turn)))
+            has_messages = not rows.tree and any(compress(rows.messages or (), ~rows.is_first_turn))
+            has_history = has_messages or rows.segments or rows.verbatim
             stream = replace(stream, think_s=rows.think_s, tree=rows.tree, adds_history=not has_history)
         prefix, cancel = traffic.prefix, traffic.cancel
         if prefix:
@@ -134,7 +141,8 @@ def request_source(workload: Workload, traffic: TrafficClass) -> RequestSource:
             raise BadInput(f"{traffic.trace.path} has no times; {remedy}")
         arrival = Arrival(rate=traffic.trace.rate)
     has_end = bool(workload.duration or workload.requests or traffic.requests)
-    return RequestSource(traffic, Seed((workload.seed, traffic.name)), rows, arrival, has_end)
+    seed = Seed((workload.seed, traffic.name))
+    return RequestSource(traffic, seed, rows, arrival, class_extras(traffic, seed), has_end)
 
 
 def load_rows(workload: Workload, traffic: TrafficClass) -> TraceRows | None:
@@ -158,8 +166,15 @@ def load_rows(workload: Workload, traffic: TrafficClass) -> TraceRows | None:
     if traffic.lengths or traffic.turns:  # these do not follow the file's sessions
         rows = replace(rows, is_first_turn=None, tree=None, segments=None)
     if traffic.lengths:
-        return replace(rows, texts=None, messages=None, blocks=None)
+        return replace(rows, texts=None, messages=None, verbatim=None, blocks=None)
     if traffic.prompt_tokens and rows.texts:
         note = f"{Path(traffic.rows.path).name}: its prompts are replaced by synthetic ones of prompt_tokens"
         return replace(rows, texts=None, messages=None, notes=(*rows.notes, note))
     return rows
+
+
+def verbatim_apis(workload: Workload) -> list[Api] | None:
+    """The APIs that all of its verbatim rows could be written for. None if it has none."""
+    files = (load_rows(workload, traffic) for traffic in workload.all_classes() if traffic.is_verbatim)
+    of_rows = {request.apis for rows in files if rows for request in rows.verbatim or ()}
+    return [api for api in APIS if all(api in apis for apis in of_rows)] if of_rows else None

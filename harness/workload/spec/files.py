@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -30,7 +30,9 @@ _FIRST_KEYS = (
     "warmup",
     "start",
 )
-_WORKLOAD_KEY = re.compile(rf"""(^|[{{,])\s*["']?({"|".join(Workload.model_fields)})["']?\s*:""", re.MULTILINE)
+_KEY = re.compile(r"""(?:^|[{,])\s*["']?(\w+)["']?\s*:""", re.MULTILINE)
+_LOAD_KEYS = {"arrival", "classes", "trace", "lengths", "prompts", "prompt_tokens", "output_tokens", "requests", "slo"}
+_REQUEST_KEYS = {"messages", "role", "custom_id", "max_tokens"}
 
 
 def shipped_workloads() -> dict[str, Path]:
@@ -75,6 +77,12 @@ def workload_from(content: dict[str, object], source: str, overrides: Overrides 
     if overrides.tokenizer:
         for file in _file_sections(content):
             file["tokenizer"] = overrides.tokenizer
+    if overrides.verbatim:
+        files = list(_file_sections(content, ("trace", "prompts")))
+        if not files:
+            raise BadInput("--verbatim sends the rows of a file of requests; name one with --workload")
+        for file in files:
+            file["verbatim"] = True
     _anchor_paths(content, Path())
     source += ", with the command line's changes" if overrides.changes_keys else ""
     return overrides.apply_load(validate(Workload, content, source))
@@ -102,8 +110,10 @@ def _is_workload(path: Path) -> bool:
     with open_text(path) as text:
         head = text.read(4096)
     is_rows = head.lstrip().startswith("[") or re.search(r"\}\s*\n\s*\{", head)
-    has_keys = len({match[2] for match in _WORKLOAD_KEY.finditer(head)}) >= 2
-    return not is_rows and has_keys and not agent_format(path)
+    keys = set(_KEY.findall(head))
+    has_keys = len(keys & Workload.model_fields.keys()) >= 2 and keys & {*_LOAD_KEYS, "duration"}
+    is_request = keys & _REQUEST_KEYS and not keys & _LOAD_KEYS  # it may have a model, tools and a seed too
+    return bool(has_keys) and not (is_rows or is_request or agent_format(path))
 
 
 def _read(path: Path) -> dict[str, object]:
@@ -126,10 +136,10 @@ def _default_exact_rate(content: dict[str, object]) -> None:
     content.setdefault("exact_rate", None if is_stored else True)
 
 
-def _file_sections(content: dict[str, object]) -> Iterator[dict[str, object]]:
+def _file_sections(content: dict[str, object], keys: Sequence[str] = _FILE_KEYS) -> Iterator[dict[str, object]]:
     """Each `trace`, `lengths` and `prompts` in its long form, copied so that it can be changed."""
     for section in (content, *class_sections(content)):
-        for key in _FILE_KEYS:
+        for key in keys:
             given = section.get(key)
             if isinstance(given, str | dict):
                 file: dict[str, object] = {"path": given} if isinstance(given, str) else dict(given)
@@ -139,11 +149,13 @@ def _file_sections(content: dict[str, object]) -> Iterator[dict[str, object]]:
 
 def _anchor_paths(content: dict[str, object], folder: Path) -> None:
     """Absolute paths let the resolved workload be run from anywhere."""
-    for file in _file_sections(content):
-        path, tokenizer = file.get("path"), file.get("tokenizer")
-        if isinstance(path, str) and "\0" not in path:
-            file["path"] = str((folder / Path(path).expanduser()).absolute())
-        if isinstance(tokenizer, str):
+    files = list(_file_sections(content))
+    places = [(section, key) for section in (content, *class_sections(content)) for key in ("tools", "json_schema")]
+    for section, key in [*places, *((file, "path") for file in files)]:
+        if isinstance(path := section.get(key), str) and "\0" not in path:
+            section[key] = str((folder / Path(path).expanduser()).absolute())
+    for file in files:
+        if isinstance(tokenizer := file.get("tokenizer"), str):
             file["tokenizer"] = _absolute_if_local(tokenizer, folder)
 
 

@@ -38,6 +38,7 @@ class Overrides:
     input_len: str | int | None = None
     output_len: str | int | None = None
     concurrency: str | int | None = None  # a closed loop; with a rate, a cap on the open loop
+    verbatim: bool = False
     tokenizer: str | None = None  # counts the tokens of real prompts
 
     @property

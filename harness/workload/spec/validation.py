@@ -53,7 +53,8 @@ def _problem(model: type[BaseModel], details: ErrorDetails) -> str:
             return f"{given} is not known; {suggestion(str(details['input']), choices)}"
         case "model_type" | "dict_type":
             section = _section_at(model, details["loc"])
-            example = REQUEST_LIMITS[0] if section is Slo else next(iter(section.model_fields))
+            example = "temperature" if details["loc"][-1:] == ("extra_body",) else None
+            example = example or (REQUEST_LIMITS[0] if section is Slo else next(iter(section.model_fields)))
             return f"must be keys with values, like {{{example}: ...}}, not {given}"
         case "less_than_equal":
             return f"must be at most {context['le']:,.10g}, not {given}"

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer, PlainValidator, model_validator
 
+from cbench.harness.credentials import credentials_in
 from cbench.harness.errors import BadInput
+from cbench.harness.workload.requests import PROMPT_FIELDS, extra_body_problem
 from cbench.harness.workload.spec.distributions import Arrival, Distribution, Length
+from cbench.harness.workload.spec.images import Images
 from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import (
     Count,
@@ -140,6 +143,7 @@ class TraceConfig(SpecModel):
     vllm_dataset: Literal["sharegpt", "custom"] | None = Field(
         None, description="For prompts: choose rows as vllm bench serve does, and send them with no cache buster."
     )
+    verbatim: bool = Field(False, description="Send each row as it is written, but for streaming.")
     tokenizer: str | None = Field(
         None, description="Counts the tokens of real prompts: a hub name or a tokenizer.json."
     )
@@ -150,6 +154,8 @@ class TraceConfig(SpecModel):
             raise ValueError("takes speed or rate, not both")
         if self.end and self.end <= (self.start or 0):
             raise ValueError("end must come after start")
+        if self.verbatim and self.vllm_dataset:
+            raise ValueError("takes verbatim or vllm_dataset, not both")
         return self
 
 
@@ -166,6 +172,38 @@ TraceFile = Annotated[TraceConfig, _shorthand("path", str, TraceConfig)]
 def _none_for_its_name(value: object) -> object:
     """YAML reads `none` as text, and `--slo none` teaches that spelling."""
     return None if isinstance(value, str) and value.strip().lower() == "none" else value
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _without_credentials(value: Any) -> Any:
+    for name, _ in credentials_in(value):
+        raise ValueError(f"{name[:40]} is a secret, and a workload is stored with its results; give it in --extra-body")
+    return value
+
+
+def _check_extra_body(fields: dict[str, Any]) -> dict[str, Any]:
+    if problem := extra_body_problem(fields, (*PROMPT_FIELDS.values(), "max_output_tokens")):
+        raise ValueError(problem)
+    return _without_credentials(fields)
+
+
+def _file_or(kind: type, example: str) -> PlainValidator:
+    def check(value: Any) -> Any:
+        if not (isinstance(value, str | kind) and value):
+            raise ValueError(f"must be the path of a JSON file, or like {example}")
+        return _without_credentials(value)
+
+    return PlainValidator(check, json_schema_input_type=str | kind)
+
+
+_Models = Annotated[list[Name], Field(min_length=1, max_length=10_000), BeforeValidator(_as_list, str | list[str])]
+_ExtraBody = Annotated[dict[str, JsonValue], AfterValidator(_check_extra_body)]
+_Tools = Annotated[Any, _file_or(list, "[{name: search, parameters: {type: object}}]")]
+_JsonSchema = Annotated[Any, _file_or(dict, "{type: object, properties: {city: {type: string}}}")]
+_NOT_WITH_VERBATIM = ("prompt_tokens", "prefix", "turns", "tools", "json_schema", "images")
 
 
 class Traffic(SpecModel):
@@ -185,10 +223,27 @@ class Traffic(SpecModel):
     cancel: Cancel | None = None
     prefix: Annotated[Prefix, _shorthand("tokens", int, Prefix)] | None = None
     turns: Annotated[Turns, _shorthand("count", int, Turns)] | None = None
+    model: _Models | None = Field(None, description="A served model or LoRA adapter. Of several, a session takes one.")
+    model_order: Literal["random", "round-robin"] | None = Field(None, description="Default: random.")
+    extra_body: _ExtraBody | None = Field(None, description="Fields for each request; null removes one.")
+    tools: _Tools | None = Field(None, description="Tool definitions in any API's form, or a JSON file of them.")
+    tool_choice: Name | None = Field(None, description="auto, required, none, or a tool's name.")
+    json_schema: _JsonSchema | None = Field(None, description="What responses must follow, or a JSON file of it.")
+    images: Images | None = Field(None, description="Generated images, which come on top of prompt_tokens.")
+    batch_size: Annotated[Whole, Field(ge=1, le=2048)] | None = Field(
+        None, description="For embeddings: the inputs of a request, each of prompt_tokens."
+    )
+    reasoning: Fraction | None = Field(
+        None, description="For a simulation: the fraction of each response that comes before its answer."
+    )
 
     @property
     def rows(self) -> TraceConfig | None:
         return self.trace or self.lengths or self.prompts
+
+    @property
+    def is_verbatim(self) -> bool:
+        return any(file and file.verbatim for file in (self.trace, self.prompts))
 
     @property
     def has_relative_rate(self) -> bool:
@@ -220,6 +275,12 @@ class Traffic(SpecModel):
         for key in ("prompt_tokens", "output_tokens"):
             if not sources and not getattr(self, key):
                 return f"{key} is missing; add a length like `{key}: 128`"
+        if self.is_verbatim and (given := [key for key in _NOT_WITH_VERBATIM if getattr(self, key)]):
+            return f"{given[0]} would change rows that are sent verbatim; remove one or the other"
+        if self.tool_choice and not self.tools:
+            return "tool_choice needs tools"
+        if self.batch_size and (self.prompts or self.trace or self.prefix or self.turns):
+            return "batch_size is for synthetic prompts with no prefix or turns; a verbatim row can hold its own batch"
         return None
 
 

@@ -3,17 +3,20 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import groupby, islice, repeat
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
+from cbench.harness.workload.requests import VerbatimRequest
 from cbench.harness.workload.spec.workload import TraceConfig
-from cbench.harness.workload.traces.conversations import NESTING_KEYS, Omissions, flatten, read_prompt
+from cbench.harness.workload.traces.conversations import BODY, NESTING_KEYS, Omissions, flatten, read_prompt
 from cbench.harness.workload.traces.formats import TraceLayout, missing_columns, recognise
 from cbench.harness.workload.traces.rows import Conversation
+from cbench.harness.workload.traces.verbatim import NO_REQUEST, is_request, token_ids_in, verbatim_request
 
 MAX_ROWS = 50_000_000
 CHUNK_ROWS = 10_000
@@ -28,6 +31,7 @@ class TraceTable:
     omitted: Omissions
     malformed: str | None = None  # a note on the rows that could not be parsed
     messages: list[Conversation | None] = field(default_factory=list)
+    verbatim: list[VerbatimRequest | str] = field(default_factory=list)  # a text says why the row is no request
     delimiter: str = ","
     is_text_file: bool = True
     is_plain_text: bool = False  # with a prompt on each line
@@ -66,6 +70,7 @@ class ColumnBuilder:
         self._used: dict[tuple[str, ...], TraceLayout | None] = {}  # those of the rows that were added
         self._numbers, self._malformed = array("q"), array("q")
         self._messages: list[Conversation | None] = []
+        self._verbatim: list[VerbatimRequest | str] = []
 
     def add(self, items: Iterable[tuple[int, object]]) -> None:
         """Each item comes with its number in the file."""
@@ -85,7 +90,7 @@ class ColumnBuilder:
             lists = () if self._layout(tuple(flat)) else (cell for cell in flat.values() if type(cell) is list and cell)
             for cells in lists:
                 inner = self._opened(_flat_rows((number, cell) for cell in cells if type(cell) is dict))
-                if (first := next(inner, None)) and type(first[1]) is dict and self._layout(tuple(first[1])):
+                if (first := next(inner, None)) and type(first[1]) is dict and self._layout(_keys(first[1])):
                     yield first
                     yield from inner
                     break
@@ -94,7 +99,7 @@ class ColumnBuilder:
 
     def _has_prompt(self, row: dict[str, object]) -> bool:
         """A logged response may have settings under such a name, as the Responses API has under `text`."""
-        layout = self._layout(tuple(row))
+        layout = self._layout(_keys(row))
         if not layout or "prompt" not in layout.columns:
             return False
         return type(row.get("usage")) is not dict or type(row[layout.columns["prompt"]]) in (str, list)
@@ -110,7 +115,7 @@ class ColumnBuilder:
         layout = recognise(keys, self._trace.columns)
         if not layout or "prompt" in layout.columns or not NESTING_KEYS.isdisjoint(keys):
             return False
-        if any(cells.null_count for cells in table.columns):
+        if self._trace.verbatim or any(cells.null_count for cells in table.columns):
             return False
         self._used[keys] = layout
         self._omitted.fields |= dict.fromkeys(layout.unused)
@@ -129,7 +134,7 @@ class ColumnBuilder:
     def _add_chunk(self, rows: list[tuple[int, Any]]) -> None:
         cells: dict[str, list[object]] = {}
         size = 0
-        for keys, group in groupby(rows, lambda row: tuple(row[1]) if type(row[1]) is dict else ()):
+        for keys, group in groupby(rows, lambda row: _keys(row[1]) if type(row[1]) is dict else ()):
             numbers, objects = zip(*group, strict=True)
             layout = self._used[keys] = self._layout(keys)
             if not layout:
@@ -145,13 +150,33 @@ class ColumnBuilder:
     def _cells(self, objects: tuple[Any, ...], layout: TraceLayout) -> dict[str, list[object]]:
         plain = {role: name for role, name in layout.columns.items() if role not in _TEXT_ROLES}
         cells: dict[str, list[object]] = {role: [row[name] for row in objects] for role, name in plain.items()}
+        if self._trace.verbatim:
+            return cells | self._verbatim_cells(objects, layout, cells.get("input_length"))
         self._omitted.fields |= dict.fromkeys(layout.unused)
+        self._omitted.has_requests |= is_request(layout)
         if "prompt" in layout.columns:
             whole = self._trace.conversation == "whole" if self._trace.conversation else not layout.is_sharegpt
             prompts = [read_prompt(row, layout, whole, self._omitted) for row in objects]
             self._messages += [None] * (len(self._numbers) - len(self._messages)) + [p.messages for p in prompts]
             cells |= {"prompt": [p.text for p in prompts], "response": [p.response for p in prompts]}
         return cells
+
+    def _verbatim_cells(
+        self, objects: tuple[Any, ...], layout: TraceLayout, lengths: list[object] | None
+    ) -> dict[str, list[object]]:
+        """The texts only give the lengths, so a prompt that has none, such as an image, gets a space."""
+        if not is_request(layout):
+            self._verbatim += [NO_REQUEST] * len(objects)
+            return {"prompt": [None] * len(objects)}
+        self._verbatim += [verbatim_request(row, layout) for row in objects]
+        prompts = [read_prompt(row, layout, True, Omissions()) for row in objects]
+        tools = [msgspec.json.encode(row["tools"]).decode() if row.get("tools") else "" for row in objects]
+        ids = [token_ids_in(row[layout.columns["prompt"]]) for row in objects]
+        return {
+            "prompt": [text + (prompt.text or " ") for text, prompt in zip(tools, prompts, strict=True)],
+            "response": [prompt.response for prompt in prompts],
+            "input_length": [count or given for count, given in zip(ids, lengths or repeat(None), strict=False)],
+        }
 
     def finish(self, place: Callable[[int], str]) -> TraceTable:
         """`place` turns an item's number into its place in the file."""
@@ -173,6 +198,7 @@ class ColumnBuilder:
             self._omitted,
             malformed_note(len(self._malformed), place(self._malformed[0])) if self._malformed else None,
             self._messages + [None] * (len(numbers) - len(self._messages)) if any(self._messages) else [],
+            self._verbatim,
         )
 
 
@@ -184,11 +210,18 @@ def _flat_rows(items: Iterable[tuple[int, object]]) -> Iterator[tuple[int, objec
             yield from ((number, row) for row in flatten(item, number))
 
 
+def _keys(row: dict[str, object]) -> tuple[str, ...]:
+    """Beside `input`, the Responses API has settings under two names that elsewhere hold the prompt."""
+    if "input" not in row:
+        return tuple(row)
+    return tuple(f"{key} settings" if key in ("text", "prompt") and type(row[key]) is dict else key for key in row)
+
+
 def _dotted(row: dict[str, Any], path: str = "") -> dict[str, object]:
     flat: dict[str, object] = {}
     for key, value in row.items():
         if type(value) is dict:
-            flat |= _dotted(value, f"{path}{key}.")
+            flat |= _dotted(value, f"{path}{key}.") if key != BODY else {}
         elif value is not None:
             flat[path + key] = value
     return flat

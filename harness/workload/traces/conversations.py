@@ -15,6 +15,7 @@ Row = dict[str, object]
 
 _REQUEST_KEYS = ("body", "params", "modelInput", "request", "payload")  # OpenAI, Anthropic, Bedrock, Gemini, aiperf
 NESTING_KEYS = frozenset((*_REQUEST_KEYS, "turns"))
+BODY = "_"  # the key under which a flat row keeps the request that it wrapped
 _ROLES = {
     "human": "user",
     "observation": "tool",
@@ -36,6 +37,7 @@ class Omissions:
 
     fields: dict[str, None] = field(default_factory=dict)  # an ordered set
     counts: Counter[str] = field(default_factory=Counter)
+    has_requests: bool = False  # some rows are whole requests, which could be sent verbatim
 
 
 def flatten(item: object, line: int) -> Iterator[object]:
@@ -48,7 +50,7 @@ def flatten(item: object, line: int) -> Iterator[object]:
         yield from _session_rows(item, line)
     else:
         key = next((key for key in _REQUEST_KEYS if isinstance(item.get(key), dict)), None)
-        yield {name: value for name, value in item.items() if name != key} | item[key] if key else item
+        yield item | {key: None, BODY: item[key]} | item[key] if key else item
 
 
 def _session_rows(item: Row, line: int) -> Iterator[Row]:
@@ -85,7 +87,8 @@ def read_prompt(row: Row, layout: TraceLayout, whole: bool, omitted: Omissions) 
         elif isinstance(exchange, dict):
             messages.append(_message(exchange, omitted))
     if isinstance(prompt, list) and any(isinstance(part, dict) and _first(part, _ROLE_KEYS) for part in prompt):
-        messages += [_message(message, omitted) for message in prompt if isinstance(message, dict)]
+        items = [item for item in prompt if isinstance(item, dict)]
+        messages += [_message(item, omitted) for item in items if item.get("type") != "reasoning"]
     else:
         text = "\n\n".join(filter(None, (_text(prompt, omitted), _text(context, omitted))))
         messages += [{"role": "user", "content": text}] if text else []
@@ -115,12 +118,18 @@ def as_prompt(given: list[Row], omitted: Omissions) -> Prompt:
 
 
 def _message(given: Row, omitted: Omissions) -> Row:
+    if given.get("type") == "function_call":  # the Responses API has items of their own for a call and its result
+        call = {"id": given.get("call_id"), "type": "function"}
+        function = {"name": given.get("name"), "arguments": given.get("arguments")}
+        given = {"role": "assistant", "tool_calls": [call | {"function": function}]}
+    elif given.get("type") == "function_call_output":
+        given = {"role": "tool", "content": given.get("output"), "tool_call_id": given.get("call_id")}
     role = str(_first(given, _ROLE_KEYS) or "user").strip().lower()
     message: Row = {"role": _ROLES.get(role, role), "content": _text(_first(given, _CONTENT_KEYS), omitted)}
     for key, value in given.items():
         if value and key in _FORWARDED_KEYS:
             message[key] = value
-        elif value and key not in _ROLE_KEYS + _CONTENT_KEYS:
+        elif value and key not in (*_ROLE_KEYS, *_CONTENT_KEYS, "type"):
             omitted.fields[f"a message's {key}"] = None
     return message
 

@@ -35,7 +35,7 @@ _TEXT_COLUMN_NAMES = {  # read only beside a prompt
 # Columns that do not bear on the load, so that leaving them out needs no note.
 _BOOKKEEPING = re.compile(
     r"|unnamed\d+|id|idx|index|(custom|request|record|question|prompt|conversation|chat|parentchat)id|method|url|stream"
-    r"|(usage)?totaltokens|logtype|elapsedtime|turn|object"
+    r"|(usage)?totaltokens|logtype|elapsedtime|turn|object|body|params|modelinput|request|payload"
 )
 
 

@@ -8,6 +8,7 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -31,10 +32,12 @@ from cbench.harness.workload.traces.dag import read_dag
 from cbench.harness.workload.traces.encoding import first_undecodable_line
 from cbench.harness.workload.traces.rows import HashIds, SessionLabels, TraceRows
 from cbench.harness.workload.traces.tables import read_rows, read_table
+from cbench.harness.workload.traces.verbatim import NO_REQUEST, check_one_api
 from cbench.harness.workload.traces.weka import read_weka
 
 CHARACTERS_PER_TOKEN = 4
 ESTIMATE_NOTE = f"lengths are estimated at {CHARACTERS_PER_TOKEN} characters a token; --tokenizer counts them exactly"
+_UNLIMITED_OUTPUT_TOKENS = 256  # stands for a verbatim row's unknown length, where nothing is sent to find it
 _MAX_LISTED_FIELDS = 12
 _LONG_PAUSE_S = 600.0
 _MAX_FAULTY_SHARE = 0.1  # of the rows, for a count that is out of range to be a slip and not the log's way of counting
@@ -69,6 +72,8 @@ def _read(trace: TraceConfig, needs_outputs: bool, _version: object) -> TraceRow
     if rows.segments and trace.scale_prompt:
         rows = replace(rows, segments=rows.segments.scaled(trace.scale_prompt))
     rows = _with_pauses_capped(rows, trace.max_think, notes)
+    if rows.verbatim and (trace.scale_output or trace.max_output):
+        notes.append("verbatim rows keep their own limits; scale_output and max_output change only a simulation")
     if rows.texts and (trace.scale_prompt or trace.max_prompt):
         notes.append("real prompts are sent whole; scale_prompt and max_prompt change only a simulation")
     rows = replace(
@@ -91,8 +96,11 @@ def _any_format(trace: TraceConfig, needs_outputs: bool, notes: list[str]) -> Tr
         notes.append(ESTIMATE_NOTE)
         return [-(-len(text) // CHARACTERS_PER_TOKEN) for text in texts]
 
+    name = agent_format(path)
+    if name and trace.verbatim:
+        raise BadInput(f"{path} is in {name}'s format, whose rows are not whole requests; leave out --verbatim")
     try:
-        match agent_format(path):
+        match name:
             case "Weka":
                 rows = read_weka(json_items(path, skipped), trace.block_tokens, notes)
             case "aiperf":
@@ -128,6 +136,10 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
     columns = table.columns
     if not len(next(iter(columns.values()))):
         raise BadInput(f"{trace.path} has no rows that can be read")
+    if table.verbatim and all(request is NO_REQUEST for request in table.verbatim):
+        raise BadInput(
+            f"{trace.path} has only rows {NO_REQUEST}, so they are not requests to an API; leave out --verbatim"
+        )
     texts = columns["prompt"] if "prompt" in columns and is_text(columns["prompt"]) else None
     prompts = _lengths(table, "input_length", "prompt", trace, notes)
     if prompts is None:
@@ -140,6 +152,8 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
             f"say so with --set trace.columns.input_length={name}"
         )
     outputs = _lengths(table, "output_length", "response" if needs_outputs else "", trace, notes)
+    if table.verbatim:
+        outputs = _verbatim_outputs(table, outputs)
     times, sessions, think_s = _timing(table, trace, notes)
     cached = _cached_tokens(table, trace, notes)
     if cached is not None and np.count_nonzero(cached > prompts) > _MAX_FAULTY_SHARE * np.count_nonzero(cached):
@@ -161,6 +175,7 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
     for values in (times, outputs if needs_outputs else None):
         missing |= False if values is None else ~np.isfinite(values)
     keep = _without_faults(table, missing, [prompts] if outputs is None else [prompts, outputs], trace, notes)
+    check_one_api(table.verbatim, keep & bool(table.verbatim), trace.path, table.locate)
     labels = None
     if sessions is not None:
         turns = np.bincount(sessions, keep).astype(np.int64)
@@ -180,6 +195,7 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         times=times,
         texts=None if texts is None else texts.fill_null("").to_pylist(),
         messages=table.messages or None,
+        verbatim=cast(Any, table.verbatim) or None,  # the rows that are none are not kept
         blocks=_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
         segments=segments,
         think_s=think_s,
@@ -190,6 +206,13 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         return rows if keep.all() else rows.take(np.flatnonzero(keep))
     order = np.flatnonzero(keep)[np.argsort(sessions[keep], kind="stable")]
     return replace(rows.take(order), is_first_turn=np.diff(sessions[order], prepend=-1) != 0)
+
+
+def _verbatim_outputs(table: TraceTable, recorded: Floats | None) -> Floats:
+    """A row needs no length to be sent."""
+    limits = np.array([getattr(request, "max_tokens", None) for request in table.verbatim], float)
+    outputs = limits if recorded is None else np.where(recorded > 0, recorded, limits)
+    return np.nan_to_num(outputs, nan=_UNLIMITED_OUTPUT_TOKENS)
 
 
 def _cached_tokens(table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats | None:
@@ -284,8 +307,10 @@ def _session_numbers(cells: pa.ChunkedArray) -> Ints | None:
 def _without_faults(
     table: TraceTable, missing: Mask, lengths: list[Floats], trace: TraceConfig, notes: list[str]
 ) -> Mask:
+    reasons = np.array([request if isinstance(request, str) else "" for request in table.verbatim] or "", object)
+    is_no_request = reasons != ""
     for values in lengths:
-        absurd = (values < 0) | (values > MAX_TOKENS)
+        absurd = ((values < 0) | (values > MAX_TOKENS)) & ~is_no_request
         if absurd.any():
             row = int(absurd.argmax())
             raise BadInput(
@@ -294,6 +319,7 @@ def _without_faults(
             )
     keep = ~_blank_rows(table) if missing.any() else ~missing
     faults = {
+        **{reason: reasons == reason for reason in dict.fromkeys(reasons[is_no_request].tolist())},
         "with a missing or unreadable value": missing,
         "with a length of 0, as failed requests have": np.logical_or.reduce([values < 0.5 for values in lengths]),
     }
@@ -322,9 +348,10 @@ def _blank_rows(table: TraceTable) -> Mask:
 
 def _omission_notes(omitted: Omissions, trace: TraceConfig, *, has_prompts: bool) -> list[str]:
     fields, counts, notes = list(omitted.fields), omitted.counts, []
+    verbatim = "; --verbatim sends each row as it is written" * omitted.has_requests
     if fields:
         more = f" and {len(fields) - _MAX_LISTED_FIELDS:,} more" if len(fields) > _MAX_LISTED_FIELDS else ""
-        fix = "; --extra-body adds fields to every request" if has_prompts else ""
+        fix = verbatim or "; --extra-body adds fields to every request" * has_prompts
         if session := next((name for name in fields if re.search("session|thread", name.lower())), None):
             fix += f"; --set trace.columns.session={session[:40]} makes its rows the turns of a session"
         notes.append(f"not used: {', '.join(name[:40] for name in fields[:_MAX_LISTED_FIELDS])}{more}{fix}")
@@ -332,7 +359,7 @@ def _omission_notes(omitted: Omissions, trace: TraceConfig, *, has_prompts: bool
         fix = "" if trace.conversation == "whole" else "; `conversation: whole` beside its path sends them"
         notes.append(f"left out {pluralize(counts['messages'], 'message')} beyond each row's prompt and response{fix}")
     if counts["parts"]:
-        notes.append(f"left out {pluralize(counts['parts'], 'content part')} with no text, such as images")
+        notes.append(f"left out {pluralize(counts['parts'], 'content part')} with no text, such as images{verbatim}")
     return notes
 
 

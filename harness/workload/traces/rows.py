@@ -7,6 +7,7 @@ import numpy as np
 
 from cbench.harness.arrays import Floats, Ints, Mask
 from cbench.harness.workload.call_tree import CallTree, first_rows
+from cbench.harness.workload.requests import VerbatimRequest
 from cbench.harness.workload.segments import Segments
 
 Conversation = list[dict[str, object]]  # OpenAI chat messages. Each has a role, and content that is text
@@ -48,6 +49,7 @@ class TraceRows:
     times: Floats | None = None
     texts: list[str] | None = None
     messages: list[Conversation | None] | None = None
+    verbatim: list[VerbatimRequest] | None = None  # sent in place of the texts, which then only give the lengths
     blocks: HashIds | None = None
     is_first_turn: Mask | None = None  # None if every row is a session
     think_s: Floats | None = None
@@ -94,6 +96,7 @@ class TraceRows:
             times=None if self.times is None else self.times[rows],
             texts=self.texts and [self.texts[row] for row in rows.tolist()],
             messages=self.messages and [self.messages[row] for row in rows.tolist()],
+            verbatim=self.verbatim and [self.verbatim[row] for row in rows.tolist()],
             blocks=self.blocks and self.blocks.take(rows),
             session_labels=self.session_labels and self.session_labels.take(rows),
             is_first_turn=None if self.is_first_turn is None else self.is_first_turn[rows],

@@ -56,8 +56,12 @@ def read_table(trace: TraceConfig) -> TraceTable:
                 lines = ((number, {"prompt": line.strip()}) for number, line in enumerate(text, 1) if line.strip())
                 return replace(_read_objects(lines, trace, lambda number: f"line {number}"), is_plain_text=True)
             header = _find_header(text, trace)
+            if header and trace.verbatim:
+                raise BadInput(f"{path} is a table, whose cells are all text; --verbatim needs JSON or Parquet")
             if header:
-                return _read_csv(text, header, trace)
+                table = _read_csv(text, header, trace)
+                table.omitted.has_requests = False
+                return table
             text.seek(0)
             return _read_json_lines(text, trace)
     except (pa.ArrowException, msgspec.DecodeError, csv.Error, RecursionError) as error:
@@ -96,10 +100,18 @@ def _read_parquet(file: IO[bytes], trace: TraceConfig) -> TraceTable:
     names = parquet.schema_arrow.names
     layout = recognise(names, trace.columns)
     nested = {column.name for column in parquet.schema_arrow if pa.types.is_struct(column.type)}
-    if layout and NESTING_KEYS.isdisjoint(names) and not (nested & {"usage"} if "prompt" in layout.columns else nested):
+    is_flat = layout and not (nested & {"usage", "text"} if "prompt" in layout.columns else nested)
+    if layout and is_flat and NESTING_KEYS.isdisjoint(names) and not trace.verbatim:
         return _from_arrow(parquet.read(list(layout.columns.values())), layout, lambda row: f"row {row + 1}", trace)
     rows = (row for batch in parquet.iter_batches(CHUNK_ROWS) for row in batch.to_pylist())
-    return _read_objects(enumerate(rows, 1), trace, lambda number: f"row {number}")
+    return _read_objects(enumerate(map(_without_nulls, rows), 1), trace, lambda number: f"row {number}")
+
+
+def _without_nulls(value: object) -> object:
+    """In Parquet every row has the keys of all."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -246,7 +258,7 @@ def _parse_with_arrow(block: str) -> pa.Table | None:
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error"),
         )
-    except (pa.ArrowException, msgspec.DecodeError, KeyError):
+    except (pa.ArrowException, msgspec.DecodeError, KeyError, RecursionError):
         return None
 
 
@@ -255,6 +267,6 @@ def _parse_lines(block: str, first: int) -> Iterator[tuple[int, object]]:
     for number, line in enumerate(block.split("\n"), first):
         try:
             yield number, decode(line)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, RecursionError):
             if line.strip():
                 yield number, None

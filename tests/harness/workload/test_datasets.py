@@ -212,7 +212,7 @@ def test_vllm_s_sharegpt_sample_is_shuffled_by_the_seed_and_filtered_by_length(t
     shuffled = sizes.copy()
     random.Random(5).shuffle(shuffled)
     assert list(zip(*made.lengths(), strict=True)) == [size for size in shuffled if size in sizes[4:]][:25]
-    assert made.streams[0].verbatim
+    assert not made.streams[0].has_cache_buster
 
 
 def test_a_long_file_keeps_its_rows_and_line_numbers_across_regular_and_irregular_blocks(read):
