@@ -22,19 +22,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.common import CBENCH, print_machine, print_table, timed
 from benchmarks.load_clients import PEERS, TOKENS, Client, Load, cbench_checkout, cbench_command, run_client, vllm_flags
 from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.config import DEFAULT_MODEL, EngineOptions
 from cbench.harness.client.http.sse import EventTooLarge, SseParser
-from cbench.harness.client.protocol.response import Response
+from cbench.harness.client.protocol.apis.completions import Completion
 from cbench.harness.client.server.server_metrics import parse_metrics
 
 RATES = (20, 40, 60, 80, 100, 150, 200, 250, 300, 400, 500, 600, 800, 1000, 1200)  # requests/s
 COMMON_RATE, STEP_S, TRIES = 100, 8, 2
 MAX_ERROR_MS, MIN_RATE_SHARE = 5.0, 0.95
 EXTRA_TOKENS = 3_200_000
+STREAMED_APIS = ("completions", "chat", "responses", "messages")
 
 
 class Step(NamedTuple):
@@ -58,11 +60,11 @@ class Bench:
         return Load(url, "metronome", self.tokenizer, rate, seconds, Path(tempfile.mkdtemp(dir=self.folder)), tokens)
 
     @contextmanager
-    def metronome(self, ttft_ms: float = 100, itl_ms: float = 10, *stall: float) -> Iterator[str]:
+    def metronome(self, ttft_ms: float = 100, itl_ms: float = 10, *stall: float, reasoning: int = 0) -> Iterator[str]:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         command = [self.folder / "metronome", port, ttft_ms, itl_ms, self.folder / "log.csv", *stall]
-        with subprocess.Popen(list(map(str, command))) as server:
+        with subprocess.Popen(list(map(str, command)), env={"REASONING_TOKENS": str(reasoning)}) as server:
             try:
                 time.sleep(0.2)
                 yield f"http://127.0.0.1:{port}"
@@ -78,7 +80,7 @@ class Bench:
         with self.metronome() as url:
             load, launched = self.load(url, rate), time.monotonic()
             reported = client(load)
-        arrived, first, last, tokens = self.server_log().T
+        arrived, first, last, tokens, _ = self.server_log().T
         return Step(
             error_ms=float(reported.ttft_p99_ms - 1e3 * np.percentile(first - arrived, 99)),
             rate_share=float(min(len(arrived) / load.requests, (len(arrived) - 1) / np.ptp(arrived) / rate)),
@@ -147,6 +149,64 @@ def worker_capacity(bench: Bench) -> None:
     print_table(["one worker keeps up with", "at most"], rows)
 
 
+def api_timing(bench: Bench) -> None:
+    """Each request's latencies beside the server's own log, for responses whose first 16 tokens are reasoning."""
+    rows = []
+    for api in STREAMED_APIS:
+        with bench.metronome(reasoning=16) as url:
+            load = bench.load(url, COMMON_RATE / 2)
+            timed([*cbench_command(load), "--api", api])
+        errors = _errors_ms(pd.read_parquet(load.folder / "run" / "requests.parquet"), bench.server_log())
+        rows.append([api, *(f"{np.median(ms):.3f}, {np.percentile(ms, 99):.3f}" for ms in errors)])
+    print_table(["API", *(f"{name} error, ms: p50, p99" for name in ("TTFT", "TPOT", "first answer"))], rows)
+
+
+def large_requests(bench: Bench) -> None:
+    """The same text requests, alone and beside others that have 2 MB of images each."""
+    text = {"name": "text", "arrival": {"process": "constant", "rate": COMMON_RATE}, "output_tokens": TOKENS}
+    images = {"name": "images", "arrival": {"rate": 20}, "output_tokens": 8, "images": {"width": 1600, "height": 1600}}
+    rows = []
+    for name, classes in (("alone", [text]), ("beside 20 requests/s with images", [text, images])):
+        with bench.metronome() as url:
+            folder = bench.load(url, COMMON_RATE).folder
+            workload = {"duration": f"{2 * STEP_S}s", "prompt_tokens": TOKENS, "classes": classes}
+            (folder / "w.yaml").write_text(json.dumps(workload))
+            timed(
+                [
+                    *CBENCH,
+                    "run",
+                    "--url",
+                    url,
+                    "--api",
+                    "chat",
+                    "--workload",
+                    folder / "w.yaml",
+                    "--out",
+                    folder / "run",
+                ]
+            )
+        requests, log = pd.read_parquet(folder / "run" / "requests.parquet"), bench.server_log()
+        own = requests[requests["class"] == "text"]
+        lag_ms, (ttft_ms, tpot_ms, _) = 1e3 * (own.sent_s - own.scheduled_s), _errors_ms(own, log[log[:, 3] == TOKENS])
+        megabytes = requests["prompt_tokens"].max() * 5 / 1e6  # the server counts 5 bytes as a token
+        rows.append([name, f"{megabytes:.1f}", *(f"{np.percentile(ms, 99):.3f}" for ms in (lag_ms, ttft_ms, tpot_ms))])
+    print_table(
+        ["text requests", "largest body, MB", "p99 send lag, ms", "p99 TTFT error, ms", "p99 TPOT error, ms"], rows
+    )
+
+
+def _errors_ms(requests: pd.DataFrame, log: Any) -> list[Any]:
+    """Of TTFT, TPOT and the first answer, from the send. Both sides have the requests in the order of their arrival."""
+    assert (requests["outcome"] == "ok").all() and len(requests) == len(log)
+    ours, (arrived, first, last, tokens, answered) = requests.sort_values("sent_s"), log[log[:, 0].argsort()].T
+    pairs = (
+        (ours.first_token_s - ours.sent_s, first - arrived),
+        ((ours.last_token_s - ours.first_token_s) / (ours.output_tokens - 1), (last - first) / (tokens - 1)),
+        (ours.first_answer_s - ours.sent_s, answered - arrived),
+    )
+    return [1e3 * np.abs(reported.to_numpy() - true) for reported, true in pairs]
+
+
 def limits(bench: Bench) -> None:
     def warned(summary: Any) -> str:
         return "warned" if any(warning["code"] == "client_behind" for warning in summary["warnings"]) else "no warning"
@@ -182,7 +242,7 @@ def memory(bench: Bench) -> None:
 
 def large_responses() -> None:
     def read_event(data: bytes) -> None:
-        parser, response = SseParser(), Response()
+        parser, response = SseParser(), Completion()
         with suppress(EventTooLarge):
             for start in range(0, len(data), 1460):  # a TCP segment at a time
                 for kind, event in parser.feed(data[start : start + 1460]):
@@ -252,14 +312,16 @@ def same_line(bench: Bench, vllm_rs: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default="load,workers,limits,memory,large,agreement,same-line")
+    parser.add_argument("--parts", default="load,apis,images,workers,limits,memory,large,agreement,same-line")
     parser.add_argument("--rates", default=",".join(map(str, RATES)), help="the steps of `load`, in requests/s")
     parser.add_argument("--checkout", type=Path, action="append", default=[], help="another checkout of cbench")
+    parser.add_argument("--api", choices=STREAMED_APIS, action="append", default=[], help="another API, for `load`")
     for name in PEERS:
         parser.add_argument(f"--{name}", dest=name, type=Path, help="the path of its command")
     args = vars(parser.parse_args())
     clients: dict[str, Client] = {
         "cbench": partial(cbench_checkout, CHECKOUT),
+        **{f"cbench --api {api}": partial(cbench_checkout, CHECKOUT, api=api) for api in args["api"]},
         **{f"cbench at {path.name}": partial(cbench_checkout, path) for path in args["checkout"]},
         **{name: partial(peer, args[name].resolve()) for name, peer in PEERS.items() if args[name]},
     }
@@ -270,6 +332,8 @@ def main() -> None:
         bench = Bench(Path(folder), str(find_checkpoint(EngineOptions()).folder))
         parts: dict[str, Callable[[], None]] = {
             "load": lambda: faithful_load(bench, clients, [int(rate) for rate in args["rates"].split(",")]),
+            "apis": lambda: api_timing(bench),
+            "images": lambda: large_requests(bench),
             "workers": lambda: worker_capacity(bench),
             "limits": lambda: limits(bench),
             "memory": lambda: memory(bench),

@@ -59,8 +59,8 @@ def cbench_command(load: Load) -> list[object]:
     return [*CBENCH, "run", "--url", load.url, *flags, "--slo", "none", "--out", load.folder / "run"]
 
 
-def cbench_checkout(checkout: Path, load: Load) -> Reported:
-    command = ("env", f"PYTHONPATH={checkout.resolve()}", *cbench_command(load))
+def cbench_checkout(checkout: Path, load: Load, api: str = "completions") -> Reported:
+    command = ("env", f"PYTHONPATH={checkout.resolve()}", *cbench_command(load), "--api", api)
     latency = run_client(load, "run/summary.json", *command)["latency_ms"]
     ttft = latency["ttft_from_send"]
     return Reported(ttft["p50"], ttft["p99"], latency["tpot"]["p50"], latency["itl"]["p50"])

@@ -217,13 +217,13 @@ def _load_run(folder: Path) -> Result:
     from cbench.harness.analysis.request_metrics import request_metrics
     from cbench.harness.analysis.summary import summarize
     from cbench.harness.metrics import REQUEST_LATENCIES
-    from cbench.harness.results.run import read_run
+    from cbench.harness.results.run import as_shown, read_run
 
     stored = read_run(folder)
     metrics = request_metrics(stored)
     # first_answer_s stays the time that the record holds.
     latencies = {f"{name}_s": metrics[f"{name}_s"] for name in REQUEST_LATENCIES if f"{name}_s" not in stored.requests}
-    requests = stored.requests.assign(good=metrics.verdicts.good, **latencies).to_pandas()
+    requests = as_shown(stored.requests, stored.info).assign(good=metrics.verdicts.good, **latencies).to_pandas()
     if not metrics.verdicts.has_slo.all():
         requests["good"] = requests["good"].astype("boolean").where(metrics.verdicts.has_slo)
     ids = np.repeat(stored.requests["id"], stored.events.counts)

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from cbench.engine.core.wording import flag as flag
 from cbench.engine.core.wording import pluralize as pluralize
@@ -62,6 +62,11 @@ def value_range(low: float | None, high: float | None, format_: Callable[[float]
     if low is not None:
         return f"{format_(low)} or more"
     return "unbounded" if high is None else f"at most {format_(high)}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Like: a, b and c."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def capitalize(text: str) -> str:

@@ -32,6 +32,7 @@ class Timings(Struct, frozen=True, dict=True):
     event_times: Floats
     event_tokens: Ints
     event_starts: Ints
+    generates: bool = True  # an embedding is one event with no tokens
 
     @cached_property
     def num_events(self) -> Ints:
@@ -40,6 +41,10 @@ class Timings(Struct, frozen=True, dict=True):
     @cached_property
     def first_token_s(self) -> Floats:
         return self._per_request(self.event_times[self._first_events])
+
+    @cached_property
+    def first_output_s(self) -> Floats:
+        return self.first_token_s if self.generates else np.full(len(self.scheduled_s), np.nan)
 
     @cached_property
     def last_token_s(self) -> Floats:
@@ -93,6 +98,7 @@ class Latency(Struct, frozen=True):
     ok_only: bool = True  # percentiles cover only the requests that succeeded
     includes_queue: bool = False  # it grows without bound under overload
     needs_streaming: bool = False  # a buffered response has no value, and misses any limit on it
+    is_owed: bool = False  # a whole response that has no value misses any limit on it
     min_limit_s: float | None = None  # an SLO can limit it; a relative limit below this would measure jitter
     lower_bound: Formula | None = None  # for a request that was cut short; by default the formula
 
@@ -102,13 +108,22 @@ _LATENCIES = (
     Latency(
         "ttft",
         "TTFT",
-        lambda t: t.first_token_s - t.scheduled_s,
+        lambda t: t.first_output_s - t.scheduled_s,
         includes_queue=True,
         min_limit_s=0.02,
         lower_bound=lambda t: np.fmin(t.first_token_s, t.ended_s) - t.scheduled_s,
     ),
-    Latency("ttft_from_send", "TTFT from send", lambda t: t.first_token_s - t.sent_s, headline=False),
-    Latency("first_answer", "Time to first answer token", lambda t: t.first_answer_s - t.scheduled_s, headline=False),
+    Latency("ttft_from_send", "TTFT from send", lambda t: t.first_output_s - t.sent_s, headline=False),
+    Latency(
+        "first_answer",
+        "First answer",
+        lambda t: t.first_answer_s - t.scheduled_s,
+        headline=False,
+        includes_queue=True,
+        is_owed=True,
+        min_limit_s=0.02,
+        lower_bound=lambda t: np.fmin(t.first_answer_s, t.ended_s) - t.scheduled_s,
+    ),
     Latency("itl", "ITL", lambda t: t.gaps_s, per_event=True, needs_streaming=True, min_limit_s=0.002),
     Latency(
         "tpot",
@@ -144,6 +159,7 @@ _LATENCIES = (
 LATENCIES = {latency.name: latency for latency in _LATENCIES}
 HEADLINE_LATENCIES = tuple(name for name, latency in LATENCIES.items() if latency.headline)
 REQUEST_LATENCIES = tuple(name for name, latency in LATENCIES.items() if not latency.per_event)
+OUTPUT_LATENCIES = ("ttft", "ttft_from_send", "first_answer", "itl", "tpot", "max_itl")  # embeddings have none
 # What an SLO can limit: at a percentile, and for each request.
 PERCENTILE_LIMITS = tuple(name for name, latency in LATENCIES.items() if latency.min_limit_s)
 REQUEST_LIMITS = tuple(name for name in PERCENTILE_LIMITS if name in REQUEST_LATENCIES)
@@ -170,6 +186,7 @@ _METRICS = (
     ),
     Metric("requests_per_s", "requests/s", "per_s", True),
     Metric("output_tokens_per_s", "output tokens/s", "per_s", True),
+    Metric("prompt_tokens_per_s", "prompt tokens/s", "per_s", True),  # in place of that, for embeddings
     Metric("goodput_per_s", "goodput", "per_s", True),
     Metric("attainment", "attainment", "fraction", True),
 )

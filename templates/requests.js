@@ -1,4 +1,4 @@
-// The views of single requests: the sortable table, TTFT by arrival, and the timeline. request_data.py packs the data.
+// The views of single requests: the sortable table, latency by arrival, and the timeline. request_data.py packs the data.
 
 const PAGE_ROWS = 12;
 const MAX_DOTS = 1500;
@@ -84,9 +84,10 @@ function tableColumns(requests) {
   return [
     numeric("id", columns.id, String),
     dictionaries.class.length > 1 && textual("class", "class"),
+    dictionaries.model?.length > 1 && textual("model", "model"),
     numeric("arrival", columns.arrival_s, FORMATS.time),
     numeric("prompt tokens", columns.prompt_tokens, FORMATS.number),
-    numeric("output tokens", columns.output_tokens, FORMATS.number),
+    columns.output_tokens && numeric("output tokens", columns.output_tokens, FORMATS.number),
     ...Object.entries(latencies).map(([label, values]) => numeric(label, values, FORMATS.ms)),
     columns.preemptions.some(Boolean) && numeric("preemptions", columns.preemptions, FORMATS.number),
     textual("outcome", "outcome"),
@@ -166,20 +167,20 @@ function setUpTable(root, requests) {
   };
 }
 
-function ttftFigure(requests, [from, to], caption) {
-  const [arrivals, ttft] = [requests.columns.arrival_s, requests.latencies.TTFT];
-  const inRange = requests.rows.filter((row) => arrivals[row] >= from && arrivals[row] <= to && ttft[row] >= 0);
-  const slowest = Float32Array.from(inRange, (row) => ttft[row]).sort().at(-100) ?? 0;
-  const shown = [...new Set([...evenSample(inRange, MAX_DOTS), ...inRange.filter((row) => ttft[row] > slowest)])];
+function latencyFigure(requests, [from, to], caption) {
+  const [arrivals, latency] = [requests.columns.arrival_s, requests.latencies[requests.charted]];
+  const inRange = requests.rows.filter((row) => arrivals[row] >= from && arrivals[row] <= to && latency[row] >= 0);
+  const slowest = Float32Array.from(inRange, (row) => latency[row]).sort().at(-100) ?? 0;
+  const shown = [...new Set([...evenSample(inRange, MAX_DOTS), ...inRange.filter((row) => latency[row] > slowest)])];
   const series = (name, style, symbol, rows) => {
-    const points = { x: rows.map((row) => arrivals[row]), y: rows.map((row) => ttft[row]), notes: rows.map((row) => requests.title(row)) };
+    const points = { x: rows.map((row) => arrivals[row]), y: rows.map((row) => latency[row]), notes: rows.map((row) => requests.title(row)) };
     return { name, style, symbol, size: 5, mode: "markers", labels: [], ids: rows, ...points };
   };
   const withSlo = (prefix) => shown.filter((row) => requests.text("slo", row).slice(0, 4) === prefix);
   const all = [series("no SLO", 6, "circle-open", withSlo("")), series("PASS", 0, "circle", withSlo("PASS")), series("FAIL", 3, "x", withSlo("FAIL"))];
   caption.textContent = shown.length < inRange.length ? `${FORMATS.number(shown.length)} of ${FORMATS.number(inRange.length)} requests, the slowest among them. Zoom in for more.` : "";
-  const axes = { x: { title: "arrival", unit: "time" }, y: { title: "TTFT", unit: "ms", scale: "log" } };
-  return toFigure({ ...axes, series: all.filter(({ x }) => x.length), lines: requests.ttft_limits, regions: [] });
+  const axes = { x: { title: "arrival", unit: "time" }, y: { title: requests.charted, unit: "ms", scale: "log" } };
+  return toFigure({ ...axes, series: all.filter(({ x }) => x.length), lines: requests.limits, regions: [] });
 }
 
 function timelineFigure(requests, [from, to], caption) {
@@ -227,7 +228,7 @@ function timelineFigure(requests, [from, to], caption) {
   const requests = await Requests.load(embeddedJson(root));
   const openRequest = setUpTable(root, requests);
   if (!(await plotlyReady)) return;
-  for (const [id, figureFor] of [["ttft-by-arrival", ttftFigure], ["timeline", timelineFigure]]) {
+  for (const [id, figureFor] of [["ttft-by-arrival", latencyFigure], ["timeline", timelineFigure]]) {
     await nextTask();
     const [plot, caption] = document.querySelectorAll(`#${id} .chart, #${id} figcaption`);
     await timeCharts.add(plot, (range) => figureFor(requests, range, caption));

@@ -9,7 +9,8 @@ from tests.support.commands import Cbench, serving
 from tests.support.mock_server import MockServer
 
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
-os.environ.pop("OPENAI_API_KEY", None)
+for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
+    os.environ.pop(name, None)
 os.environ.update(child_environment())  # processes that the tests start run this checkout
 
 # `make test` runs two lanes side by side. Tests that watch a clock go first, all in one lane. The others only compute,

@@ -64,7 +64,7 @@ def split_misses(metrics: RequestMetrics) -> Floats:
 
 def _split_misses(metrics: RequestMetrics) -> Floats:
     missed, pools = metrics.verdicts.missed, pool_logs(metrics)
-    misses = metrics.table.take(missed)
+    misses = metrics.table.assign(answered_s=metrics.timings.first_answer_s).take(missed)
     by_pool = [step_integrals(pool, misses) for pool in pools]
     limits_s = {name: limits[missed] for name, limits in metrics.verdicts.limits_s.items()}
     exceeded = {name: rows[missed] for name, rows in metrics.verdicts.exceeded.items()}
@@ -78,6 +78,8 @@ def _split_misses(metrics: RequestMetrics) -> Floats:
     if len(pools) > 1:
         prefill = _with_handover(prefill, misses, metrics.table)
     decode = _while_decoding(by_pool[-1], first, last, preempted_in_decode)
+    answered = fill_unknown(misses["answered_s"], last)
+    reasoning = _while_decoding(by_pool[-1], first, answered, np.fmin(preempted_in_decode, answered - first))
     stall_end = _max_itl_ends(metrics)[missed]
     preempted_in_stall = np.fmin(np.minimum(preempted_in_decode, misses["longest_wait_s"]), max_itl)
     stall = _while_decoding(by_pool[-1], stall_end - max_itl, stall_end, preempted_in_stall)
@@ -85,19 +87,21 @@ def _split_misses(metrics: RequestMetrics) -> Floats:
         computed = np.nan_to_num(metrics["prompt_tokens"] - metrics["cached_tokens"]).clip(1)
         share = float(lost.sum() / computed.sum())  # of all prefill work
         _blame_evictions(prefill, misses, by_pool[0], (lost / computed)[missed], share)
-        for phase in (decode, stall):
+        for phase in (decode, reasoning, stall):
             phase["evicted_prefix"] = share * phase["others_prefill"]
             phase["others_prefill"] = phase["others_prefill"] - phase["evicted_prefix"]
     # No setting shortens the lightest step, so it is a cause only where it alone would exceed a limit.
     decode_limit_s = np.fmin(limits_s["e2e"], limits_s["tpot"] * metrics.timings.decode_tokens[missed])
     decode["own_decoding"][decode["own_decoding"] <= decode_limit_s] = 0
+    reasoning["own_decoding"][reasoning["own_decoding"] <= limits_s["first_answer"]] = 0
     stall["own_decoding"][stall["own_decoding"] <= limits_s["max_itl"]] = 0
 
     code, buffered = misses["code"], metrics.timings.buffered[missed]
     whole_decode = (exceeded["tpot"] & ~buffered) | exceeded["e2e"]
     phases = [
-        (prefill, exceeded["ttft"] | exceeded["e2e"] | (code == "deadline")),
+        (prefill, exceeded["ttft"] | exceeded["first_answer"] | exceeded["e2e"] | (code == "deadline")),
         (decode, whole_decode),
+        (reasoning, exceeded["first_answer"] & ~whole_decode),
         (stall, exceeded["max_itl"] & ~whole_decode & ~buffered),
     ]
     seconds = {cause: np.zeros(len(misses)) for cause in CAUSES}

@@ -130,7 +130,11 @@ class RunEstimates:
         if not metrics.busy_s:
             return {}
         ok, good = self._rows & metrics.outcomes.ok, self._rows & metrics.verdicts.good
-        amounts = {"requests_per_s": ok.astype(float), "output_tokens_per_s": ok * metrics.timings.output_tokens}
+        amounts = {"requests_per_s": ok.astype(float)}
+        if metrics.timings.generates:
+            amounts["output_tokens_per_s"] = ok * metrics.timings.output_tokens
+        elif not np.isnan(metrics["prompt_tokens"][ok]).any():
+            amounts["prompt_tokens_per_s"] = np.where(ok, metrics["prompt_tokens"], 0)
         rates = {name: self._throughput_batches(amount, metrics.busy_s) for name, amount in amounts.items()}
         if (self._rows & metrics.verdicts.has_slo).any() and (span_s := metrics.goodput_span_s):
             if metrics.run.info.offered_s is None:

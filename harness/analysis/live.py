@@ -16,7 +16,10 @@ _MAX_PENDING, _MAX_PENDING_S = 2000, 0.5  # records are checked in groups, which
 
 
 class LiveMetrics:
-    def __init__(self, classes: dict[str, ClassInfo], planned: int | None, span_s: float | None) -> None:
+    def __init__(
+        self, classes: dict[str, ClassInfo], planned: int | None, span_s: float | None, latency: str = "ttft"
+    ) -> None:
+        self.latency = LATENCIES[latency]  # the one that is shown
         self.classes, self.planned, self.span_s = classes, planned, span_s
         self.outcomes: Counter[str] = Counter()
         self.misses: Counter[str] = Counter()  # by class
@@ -25,7 +28,7 @@ class LiveMetrics:
         self.now_s = self.heard_s = 0.0
         self.on_change: Callable[[], None] = lambda: None
         self._class_ids = {name: index for index, name in enumerate(classes)}
-        self._ttft = new_histogram()
+        self._histogram = new_histogram()
         self._pending: list[Record] = []
         self._checked_s = 0.0
 
@@ -42,8 +45,9 @@ class LiveMetrics:
             self._check_pending()
         self.on_change()
 
-    def ttft_ms(self, percentile: float) -> float | None:
-        return self._ttft.get_value_at_percentile(percentile) / 1e3 if self._ttft.get_total_count() else None
+    def latency_ms(self, percentile: float) -> float | None:
+        histogram = self._histogram
+        return histogram.get_value_at_percentile(percentile) / 1e3 if histogram.get_total_count() else None
 
     def _check_pending(self) -> None:
         records, self._pending, self._checked_s = self._pending, [], self.now_s
@@ -53,8 +57,8 @@ class LiveMetrics:
         class_ids = np.array([self._class_ids[record.traffic_class] for record in records])
         verdicts = check_requests(timings, outcomes, list(self.classes.values()), class_ids)
         self.misses.update(records[row].traffic_class for row in np.flatnonzero(verdicts.missed))
-        ttft = LATENCIES["ttft"].formula(timings)
-        add_seconds(self._ttft, ttft[outcomes.ok & ~np.isnan(ttft)])
+        values = self.latency.formula(timings)
+        add_seconds(self._histogram, values[outcomes.ok & ~np.isnan(values)])
 
 
 def record_timings(records: Sequence[Record]) -> Timings:

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from cbench.harness.analysis.slo import Outcomes, Verdicts, check_requests
 from cbench.harness.analysis.statistics import Series
-from cbench.harness.arrays import Floats, Ints, Mask, encode_texts, known
-from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES, Timings
+from cbench.harness.arrays import Floats, Ints, Mask, encode_texts, is_given, known
+from cbench.harness.metrics import LATENCIES, OUTPUT_LATENCIES, REQUEST_LATENCIES, Timings
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.records import CLIENT_FAULT
 from cbench.harness.results.run import Run
@@ -36,6 +36,17 @@ class RequestMetrics(Struct, frozen=True, dict=True):
     @cached_property
     def has_slo(self) -> bool:
         return any(info.has_slo for info in self.run.info.classes.values())
+
+    @cached_property
+    def has_models(self) -> bool:
+        return bool(is_given(self["model"]).any())
+
+    def has_own(self, latency: str) -> bool:
+        """False for one that does not exist, and for a first answer that has no limit and is always the first token."""
+        if latency == "first_answer" and not np.isfinite(self.verdicts.limits_s[latency]).any():
+            ok = self.outcomes.ok
+            return self.timings.generates and not np.array_equal(self["first_answer_s"][ok], self["ttft_s"][ok])
+        return self.timings.generates or latency not in OUTPUT_LATENCIES
 
     def where(self, column: str, value: object) -> Mask:
         if column == "class":  # numbers compare many times faster than texts
@@ -113,6 +124,7 @@ def request_metrics(run: Run) -> RequestMetrics:
         event_times=events.times,
         event_tokens=events.tokens,
         event_starts=events.starts,
+        generates=run.info.config.target.generates,
     )
     outcomes = Outcomes(
         ok=requests["outcome"] == "ok",

@@ -13,6 +13,7 @@ from cbench.harness.formatting import number, percent, pluralize
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.config import ClientConfig
 from cbench.harness.results.folder import RunWarning
+from cbench.harness.results.records import TOOL_CALLS
 from cbench.harness.results.summary import Summary
 
 _LENGTH_DRIFT, _UNASKED_HITS = 0.02, 0.05
@@ -28,6 +29,7 @@ def response_warnings(metrics: RequestMetrics, summary: Summary) -> Iterator[Run
         yield from _token_counts(metrics, client)
     yield from _prompt_lengths(metrics, client)
     yield from _output_lengths(metrics, client)
+    yield from _unanswered(metrics)
     yield from _cache_hits(metrics, summary)
 
 
@@ -97,7 +99,7 @@ def _prompt_cause(asked: Floats, got: Floats, turn: Ints, client: ClientConfig |
         return f"the server truncated long prompts to {limit:,.0f} tokens or fewer; raise {setting}, or shorten them"
     if not _has_drifted(asked[is_first_turn], got[is_first_turn]):
         per_turn = number(excess[~is_first_turn].sum() / turn.sum())
-        source = "the chat template" if client.api == "chat" else "tokenizing the earlier responses again"
+        source = "the chat template" if client.api != "completions" else "tokenizing the earlier responses again"
         return f"{source} adds {per_turn} tokens for each earlier turn"
     first_excess = excess[is_first_turn]
     if client.prompts == "token ids":
@@ -113,7 +115,8 @@ def _prompt_cause(asked: Floats, got: Floats, turn: Ints, client: ClientConfig |
 
 
 def _output_lengths(metrics: RequestMetrics, client: ClientConfig | None) -> Iterator[RunWarning]:
-    ok = metrics.table.take(metrics.outcomes.ok)
+    is_asked = ~np.array([info.ends_itself for info in metrics.run.info.classes.values()])[metrics.class_ids]
+    ok = metrics.table.take(metrics.outcomes.ok & is_asked)
     asked, got = ok["asked_output_tokens"], ok["output_tokens"]
     if _has_drifted(asked, got):
         causes, places = np.unique(_output_causes(ok, client), return_inverse=True)
@@ -144,7 +147,7 @@ def _output_causes(ok: Columns, client: ClientConfig | None) -> np.ndarray:
         "the server does not honour max_tokens": got > asked,
         "the server gave no counts, and an event can hold several tokens": hit_limit & (ok["counted_by"] == "events"),
         limit: hit_limit,
-        "the model ended them with a tool call": is_among(finish_reason, "tool_calls", "function_call"),
+        "the model ended them with a tool call": is_among(finish_reason, *TOOL_CALLS),
     }
     return np.select(list(rules.values()), list(rules), _stop_cause(client))
 
@@ -156,9 +159,19 @@ def _stop_cause(client: ClientConfig | None) -> str:
         return "they reached a stop sequence from --extra-body"
     if client.ignore_eos:
         return "the model stopped early, so the server does not honour ignore_eos"
-    if client.dialect in ("ollama", "tgi", "triton", "openai", "plain"):
+    if client.dialect in ("ollama", "tgi", "triton", "openai", "anthropic", "plain"):
         return f"the model stopped early, and the {client.dialect} dialect has no ignore_eos to prevent that"
     return "the model stopped early, and ignore_eos was not sent"
+
+
+def _unanswered(metrics: RequestMetrics) -> Iterator[RunWarning]:
+    ok = metrics.outcomes.ok
+    if metrics.timings.generates and (count := int(np.isnan(metrics.timings.first_answer_s[ok]).sum())):
+        yield RunWarning(
+            "no_answer",
+            f"{count:,} of {pluralize(int(ok.sum()), 'response')} ended while still reasoning. They have no first "
+            "answer, and miss any limit on it; allow more output tokens.",
+        )
 
 
 def _cache_hits(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:

@@ -51,6 +51,8 @@ def latency_so_far(name: str, timings: Timings, outcomes: Outcomes) -> Floats:
     values = latency.formula(timings)
     if latency.needs_streaming:
         values = np.where(timings.buffered, np.inf, values)
+    if latency.is_owed:
+        values = np.where(outcomes.ok & np.isnan(values), np.inf, values)
     if latency.lower_bound and outcomes.cut_short.any():
         return np.where(outcomes.cut_short, latency.lower_bound(timings), values)
     return values

@@ -84,19 +84,21 @@ def steady_state(metrics: RequestMetrics, window: Window) -> SteadyState:
     """A request counts by the fraction of its tokens that came within the window."""
     timings, span_s = metrics.timings, window.end_s - window.start_s
     inside = (timings.event_times > window.start_s) & (timings.event_times <= window.end_s)
-    fractions = timings.sum_by_request(timings.event_tokens * inside)
-    fractions /= np.maximum(timings.sum_by_request(timings.event_tokens), 1)
+    weights = timings.event_tokens if timings.generates else np.ones_like(timings.event_tokens)
+    fractions = timings.sum_by_request(weights * inside) / np.maximum(timings.sum_by_request(weights), 1)
     fractions[~metrics.outcomes.ok] = 0
-    tokens_per_s = float((fractions * timings.output_tokens).sum() / span_s)
+    tokens_per_s = float((fractions * timings.output_tokens).sum() / span_s) if timings.generates else None
+    prompt_tokens = float((fractions * metrics["prompt_tokens"])[fractions > 0].sum())
     gpus = metrics.run.info.config.target.gpus
     return SteadyState(
         start_s=window.start_s,
         end_s=window.end_s,
         requests_per_s=float(fractions.sum() / span_s),
         output_tokens_per_s=tokens_per_s,
-        output_tokens_per_s_per_gpu=tokens_per_s / gpus if gpus else None,
+        output_tokens_per_s_per_gpu=tokens_per_s / gpus if gpus and tokens_per_s is not None else None,
         output_tokens_per_s_per_user=tokens_per_s_per_user(metrics, fractions > 0.5),
         goodput_per_s=float((fractions * metrics.verdicts.good).sum() / span_s) if metrics.has_slo else None,
+        prompt_tokens_per_s=None if timings.generates or np.isnan(prompt_tokens) else prompt_tokens / span_s,
     )
 
 
@@ -138,7 +140,7 @@ def latency_growth(metrics: RequestMetrics, window: Window) -> list[Growth]:
             continue
         times, *latencies = (
             np.bincount(batch_ids[rows], metrics[column][rows], batches)[filled] / counts[filled]
-            for column in ("scheduled_s", "ttft_s", "e2e_s")
+            for column in ("scheduled_s", *["ttft_s"] * metrics.timings.generates, "e2e_s")
         )
         if len(info.classes) > 1:  # by Little's law, the queue length over the arrival rate is a waiting time
             edges_s = window.start_s + batch_s * np.arange(batches + 1)

@@ -28,7 +28,7 @@ from cbench.harness.analysis.steady_state import (
 )
 from cbench.harness.analysis.utilization import TRANSFER, utilization
 from cbench.harness.analysis.warnings import run_warnings
-from cbench.harness.arrays import Floats, Ints, Mask, fill_unknown, is_given, known
+from cbench.harness.arrays import Floats, Ints, Mask, encode_texts, fill_unknown, is_given, known
 from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import ClassInfo
@@ -41,6 +41,7 @@ from cbench.harness.results.summary import (
     ErrorGroup,
     GroupSummary,
     LatencyStats,
+    ModelSummary,
     PercentileResult,
     PoolSummary,
     PromptLengthBucket,
@@ -56,6 +57,7 @@ from cbench.harness.results.summary import (
 _MAX_ERROR_GROUPS = 20
 _NUMBER = re.compile(r"(?<![0-9a-f-])[a-f-]*[0-9][0-9a-f-]*")  # or a hexadecimal id
 _MAX_CLASSES_WITH_INTERVALS = 50
+_MAX_MODELS = 100
 
 
 def summarize(metrics: RequestMetrics) -> Summary:
@@ -91,6 +93,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         engine=engine_stats(metrics),
         client=_client_stats(metrics),
         classes=classes,
+        models=_models(metrics),
         replicas=replicas,
         imbalance=_imbalance(metrics, len(replicas)),
         disaggregation=_disaggregation(metrics, window),
@@ -134,7 +137,7 @@ def group_summary(metrics: RequestMetrics, rows: Mask) -> GroupSummary:
         requests=RequestCounts(int(rows.sum()), **{name: outcomes[name] for name in OUTCOMES}),
         throughput=Throughput(
             requests_per_s=rate(ok.sum()),
-            output_tokens_per_s=rate(metrics["output_tokens"][ok].sum()),
+            output_tokens_per_s=rate(metrics["output_tokens"][ok].sum()) if metrics.timings.generates else None,
             prompt_tokens_per_s=rate(metrics["prompt_tokens"][ok].sum()),
             output_tokens_per_s_per_user=tokens_per_s_per_user(metrics, rows),
         ),
@@ -205,6 +208,19 @@ def _without_overlaps(turns: Columns, firsts: Ints) -> Floats:
     start_s = start_s + sessions * (np.ptp(start_s) + e2e_s.max())  # so that no two sessions overlap
     busy_until_s = np.maximum.accumulate(start_s + e2e_s)
     return busy_until_s - np.maximum(start_s, np.append(-np.inf, busy_until_s[:-1]))
+
+
+def _models(metrics: RequestMetrics) -> dict[str, ModelSummary]:
+    if not metrics.has_models:
+        return {}
+    default = metrics.run.info.config.target.model or "the server's model"
+    names, places = encode_texts(np.where(is_given(metrics["model"]), metrics["model"], default))
+    models = {}
+    for place in np.argsort(-np.bincount(places), kind="stable")[:_MAX_MODELS].tolist():
+        rows = places == place
+        slo = _group_slo(metrics, rows) if metrics.has_slo else SloResult()
+        models[names[place]] = ModelSummary(**asdict(group_summary(metrics, rows)), slo=slo)
+    return models
 
 
 def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:

@@ -38,7 +38,7 @@ def _ending(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
 def _client(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
     client = summary.client
     lag = max(client.send_lag_ms.p99 or 0, (client.loop_lag_ms or {}).get("p99", 0))
-    ttft = summary.latency_ms["ttft_from_send"].p50 or 0
+    ttft = summary.latency_ms["ttft_from_send" if metrics.timings.generates else "e2e"].p50 or 0
     if lag > max(_MIN_LAG_MS, _LAG_FRACTION_OF_TTFT * min(ttft, 1000)):
         yield RunWarning(
             "client_behind",

@@ -44,6 +44,8 @@ def calibrate(choice: TargetChoice, out: Path, duration_s: float, log: Log) -> P
     if out.exists():
         raise BadInput(f"--out {out} exists, and nothing is overwritten; name a new file")
     out.parent.mkdir(parents=True, exist_ok=True)
+    if choice.client.stated_api(choice.urls) == "embeddings":
+        raise BadInput("calibrate measures prefill and decode, and the simulator has no model of embeddings")
     if choice.urls:
         if unused := sorted(options.model_fields_set.difference(STORED_OPTIONS, _LIMIT_OPTIONS)):
             raise BadInput(

@@ -66,7 +66,7 @@ def _counts(live: LiveMetrics) -> str:
         f"{ended:,}{f' of {live.planned:,}' if live.planned else ''} finished",
         f"{live.in_flight:,} in flight",
         f"{live.misses.total():,} missed",
-        f"TTFT p95 {milliseconds(live.ttft_ms(95))}",
+        f"{live.latency.label} p95 {milliseconds(live.latency_ms(95))}",
     ]
     is_silent = live.in_flight and live.now_s - live.heard_s > _SILENCE_S
     return " · ".join(parts + ([f"no response for {seconds(round(live.now_s - live.heard_s))}"] if is_silent else []))

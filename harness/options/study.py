@@ -1,6 +1,6 @@
 """What every study that puts load on a target is given."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from cbench.harness.options.target import TargetFlags
@@ -8,6 +8,8 @@ from cbench.harness.options.vllm_flags import VllmFlags
 from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides
 from cbench.harness.results.config import Setting
 from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.workload.spec.files import DEFAULT_WORKLOAD
+from cbench.harness.workload.spec.overrides import Overrides
 from cbench.harness.workload.spec.workload import Workload
 
 
@@ -29,7 +31,12 @@ class StudyOptions:
 
     def workload(self) -> Workload:
         source = self.source.source() if self.inline_workload is None else self.inline_workload
-        return self.overrides.load(source, self.target.tokenizer)
+        overrides = self.overrides
+        if self.target.is_for_embeddings:  # they have no output, so none need be given; the default SLO is for tokens
+            is_default = source is None and not Overrides(**asdict(overrides)).needs_no_file
+            source = DEFAULT_WORKLOAD if is_default else source
+            overrides = replace(overrides, output_len="1", slo=overrides.slo or ("none" if is_default else None))
+        return overrides.load(source, self.target.tokenizer)
 
     def choice(self) -> TargetChoice:
         return self.target.choice(self.settings, self.serve_cmd)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from cbench.harness.client.http.address import Api
+from cbench.harness.client.http.address import api_of_url
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.client.protocol.dialects import DIALECTS
 from cbench.harness.errors import BadInput
@@ -18,11 +18,14 @@ from cbench.harness.formatting import flag
 from cbench.harness.options.workload import parsed
 from cbench.harness.results.config import Setting
 from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.targets.support import NO_SIMULATED_EMBEDDINGS
+from cbench.harness.workload.requests import APIS, Api
 from cbench.harness.workload.spec.units import parse_duration
 
 _target: Any = partial(
     typer.Option, rich_help_panel="Target (the bundled engine, unless one is given)", show_default=False
 )
+_ANTHROPIC_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 _client: Any = partial(typer.Option, rich_help_panel="Client", show_default=False)
 
 
@@ -39,9 +42,9 @@ class TargetFlags:
     gpus: Annotated[
         int | None, _target(min=1, metavar="N", help="How many GPUs stand behind --url, for throughput per GPU.")
     ] = None
-    api: Annotated[str | None, _client(metavar="NAME", help="completions or chat. Default: the first that works.")] = (
-        None
-    )
+    api: Annotated[
+        str | None, _client(metavar="NAME", help=f"One of {', '.join(APIS)}. Default: completions or chat.")
+    ] = None
     tokenizer: Annotated[
         str | None, _client(metavar="NAME", help="A hub name or a tokenizer.json, for exact text.")
     ] = None
@@ -50,7 +53,8 @@ class TargetFlags:
     ] = None
     timeout: Annotated[str | None, _client(metavar="TIME", help="For a whole request. Default: 10m.")] = None
     header: Annotated[
-        list[str] | None, _client(metavar="NAME=VALUE", help="Repeat it for each. OPENAI_API_KEY is sent too.")
+        list[str] | None,
+        _client(metavar="NAME=VALUE", help="Repeat it for each. OPENAI_API_KEY or ANTHROPIC_API_KEY is sent too."),
     ] = None
     extra_body: Annotated[str | None, _client(metavar="JSON", help="Fields for every request; null removes one.")] = (
         None
@@ -72,6 +76,10 @@ class TargetFlags:
     ] = None
     ray: Annotated[str | None, _client(metavar="ADDRESS", help="Run those processes on a Ray cluster.")] = None
 
+    @property
+    def is_for_embeddings(self) -> bool:
+        return "embeddings" in (self.api, *(api_of_url(url, None) for url in self.url or ()))
+
     def body_fields(self) -> dict[str, object]:
         body: object = self.extra_body or {}
         with suppress(ValueError, RecursionError):
@@ -84,6 +92,8 @@ class TargetFlags:
         is_external = bool(self.url or serve_cmd)
         given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], ())]
         for_a_server = [name for name in given if name not in ("url", "simulate", "workers", "ray", "tokenizer")]
+        if self.simulate and self.api == "embeddings":
+            raise BadInput(NO_SIMULATED_EMBEDDINGS)
         if self.simulate and for_a_server:
             raise BadInput(f"{flag(for_a_server[0])} is for a server, and --simulate has none; leave it out")
         if self.ray and not (self.url or self.simulate):
@@ -98,6 +108,7 @@ class TargetFlags:
             timeout_s=parsed("--timeout", self.timeout or "10m", parse_duration),
             headers=self.header or (),
             api_key=os.environ.get("OPENAI_API_KEY") if is_external else None,
+            anthropic_key=next(filter(None, map(os.environ.get, _ANTHROPIC_KEYS)), None) if is_external else None,
             proxy=self.proxy,
             extra_body=self.body_fields(),
             ignore_eos=self.ignore_eos,

@@ -6,24 +6,36 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, cast
 
+from cbench.harness.client.http.address import api_of_url
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.options.study import StudyOptions
+from cbench.harness.options.target import TargetFlags
 from cbench.harness.options.vllm_flags import OTHER_DATASETS, VllmFlags
+from cbench.harness.options.vllm_images import random_images
 from cbench.harness.options.workload import parsed
 from cbench.harness.tokenizer import load_tokenizer
+from cbench.harness.workload.requests import ROUTES, Api, route_api
 from cbench.harness.workload.spec.overrides import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, is_offline, parse_slo
 
 _DEFAULT_PROMPTS, _DEFAULT_CUSTOM_OUTPUT_LEN = 1000, 256
-_BACKEND_APIS = {"openai": "completions", "vllm": "completions", "openai-chat": "chat"}
+_BACKEND_APIS = {
+    "openai": "completions",
+    "vllm": "completions",
+    "openai-chat": "chat",
+    "openai-responses": "responses",
+    "openai-embeddings": "embeddings",
+}
 _GOODPUT_LIMITS = {"ttft": "ttft", "tpot": "tpot", "e2el": "e2e"}
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "logprobs"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
 )
 _SERVER_FLAGS = ("backend", "host", "port", "endpoint", "served_model_name", *_SAMPLING)
+_RANDOM_FLAGS = ("random_input_len", "random_output_len", "random_range_ratio", "random_prefix_len")
 _DATASET_FLAGS = {
-    "random": ("random_input_len", "random_output_len", "random_range_ratio", "random_prefix_len"),
+    "random": (*_RANDOM_FLAGS, "random_batch_size"),
+    "random-mm": (*_RANDOM_FLAGS, *(option.name for option in fields(VllmFlags) if "_mm_" in option.name)),
     "sharegpt": ("dataset_path", "sharegpt_output_len", "disable_shuffle"),
     "custom": ("dataset_path", "custom_output_len", "disable_shuffle", "skip_chat_template"),
 }
@@ -41,6 +53,7 @@ def translate(options: StudyOptions, log: Callable[[str], None]) -> StudyOptions
         raise BadInput("--burstiness must be above 0")
     if vllm.metadata:
         options = replace(options, source=replace(options.source, tag=[*vllm.metadata, *(options.source.tag or ())]))
+    options = _with_adapters(options)
     dataset_flags = [name for name in given if any(name in names for names in _DATASET_FLAGS.values())]
     source, overrides = options.source, options.overrides
     if source.workload or source.like or options.inline_workload is not None:
@@ -50,16 +63,22 @@ def translate(options: StudyOptions, log: Callable[[str], None]) -> StudyOptions
 
     dataset = vllm.dataset_name or "random"
     if dataset not in _DATASET_FLAGS:
-        instead = OTHER_DATASETS.get(dataset.replace("-", "_"), "use random, sharegpt or custom")
+        instead = OTHER_DATASETS.get(dataset.replace("-", "_"), "use random, random-mm, sharegpt or custom")
         raise BadInput(f"--dataset-name {dataset} is not supported; {instead}")
-    if (dataset == "random") == bool(vllm.dataset_path):
+    is_random = dataset.startswith("random")
+    if is_random == bool(vllm.dataset_path):
         raise BadInput("--dataset-path goes with --dataset-name sharegpt or custom, and each of those needs it")
     unused = [name for name in dataset_flags if name not in _DATASET_FLAGS[dataset]]
-    unused += ["input_len"] if overrides.input_len and dataset != "random" else []
+    unused += ["input_len"] if overrides.input_len and not is_random else []
     if unused:
         log(f"As in vllm bench serve, the {dataset} dataset ignores {', '.join(map(flag, unused))}.")
     content: dict[str, object] = {"name": dataset, "requests": _DEFAULT_PROMPTS, **_load(options)}
-    content |= _random_lengths(options) if dataset == "random" else _real_prompts(options, dataset)
+    content |= _random_lengths(options, dataset) if is_random else _real_prompts(options, dataset)
+    if dataset == "random-mm":
+        content["images"] = random_images(vllm)
+    if (batch_size := vllm.random_batch_size or 1) > 1 and dataset == "random":  # --num-prompts counts the inputs
+        prompts = parsed("--num-prompts", str(overrides.requests or _DEFAULT_PROMPTS), _length)
+        content["batch_size"], overrides = batch_size, replace(overrides, requests=str(math.ceil(prompts / batch_size)))
     overrides = replace(overrides, input_len=None, output_len=None)
     if is_offline(overrides.rate):
         overrides = replace(overrides, rate=None)
@@ -69,6 +88,16 @@ def translate(options: StudyOptions, log: Callable[[str], None]) -> StudyOptions
 
 def _is_given(value: object) -> bool:
     return value is not None and value is not False and value not in ([], ())
+
+
+def _with_adapters(options: StudyOptions) -> StudyOptions:
+    vllm, overrides = options.vllm, options.overrides
+    if vllm.lora_assignment not in (None, "random", "round-robin"):
+        raise BadInput(f"--lora-assignment {vllm.lora_assignment} is not known; use random or round-robin")
+    if not vllm.lora_modules:
+        return options
+    settings = [f"model={json.dumps(vllm.lora_modules)}", f"model_order={vllm.lora_assignment or 'random'}"]
+    return replace(options, overrides=replace(overrides, settings=[*settings, *(overrides.settings or ())]))
 
 
 def _load(options: StudyOptions) -> dict[str, object]:
@@ -93,7 +122,7 @@ def _change_workload(options: StudyOptions) -> StudyOptions:
     return replace(options, overrides=replace(overrides, settings=[*settings, *(overrides.settings or ())]))
 
 
-def _random_lengths(options: StudyOptions) -> dict[str, object]:
+def _random_lengths(options: StudyOptions, dataset: str) -> dict[str, object]:
     vllm, overrides = options.vllm, options.overrides
     input_ratio, output_ratio = parsed("--random-range-ratio", vllm.random_range_ratio or "0", _range_ratios)
     input_len = parsed("--input-len", str(overrides.input_len or vllm.random_input_len or DEFAULT_INPUT_LEN), _length)
@@ -104,7 +133,7 @@ def _random_lengths(options: StudyOptions) -> dict[str, object]:
         "prompt_tokens": _uniform(input_len, input_ratio),
         "output_tokens": _uniform(output_len, output_ratio),
         "prefix": vllm.random_prefix_len or None,
-        "add_chat_template": _api(vllm, options.target.api, "random") == "chat" or None,
+        "add_chat_template": _api(vllm, options.target, dataset) in ("chat", "responses", "messages") or None,
     }
 
 
@@ -182,30 +211,31 @@ def _with_server(options: StudyOptions, dataset: str | None, given: list[str]) -
         host = vllm.host or "127.0.0.1"
         urls = [f"http://{f'[{host}]' if ':' in host else host}:{vllm.port or 8000}"]
 
-    api = _api(vllm, target.api, dataset)
-    if vllm.endpoint:  # its route is left to `api`
-        prefix = "/" + vllm.endpoint.strip("/").removesuffix("completions").removesuffix("chat/").rstrip("/")
-        route = "/chat/completions" if api == "chat" else "/completions"
-        urls = [url.rstrip("/").removesuffix(prefix) + prefix.rstrip("/") + route for url in urls]
+    api = _api(vllm, target, dataset)
+    if vllm.endpoint and (named := route_api(path := "/" + vllm.endpoint.strip("/"))):  # its route is left to `api`
+        prefix = path.removesuffix(ROUTES[named])
+        urls = [url.rstrip("/").removesuffix(prefix) + prefix + ROUTES[cast(Api, api)] for url in urls]
     sampling = {name: getattr(vllm, name) for name in _SAMPLING if name in given}
     if sampling:
         target = replace(target, extra_body=cast(Any, sampling | target.body_fields()))
     if dataset and target.ignore_eos is None:
-        target = replace(target, ignore_eos=dataset == "random")
+        target = replace(target, ignore_eos=dataset.startswith("random"))
     settings = options.settings | ({"model": vllm.served_model_name} if vllm.served_model_name else {})
     return replace(options, target=replace(target, url=urls, api=api), settings=settings)
 
 
-def _api(vllm: VllmFlags, given_api: str | None, dataset: str | None) -> str | None:
+def _api(vllm: VllmFlags, target: TargetFlags, dataset: str | None) -> str | None:
     if vllm.backend and vllm.backend not in _BACKEND_APIS:
-        raise BadInput(f"--backend {vllm.backend} is not supported; use openai or openai-chat")
-    apis = {given_api, _BACKEND_APIS.get(vllm.backend or "")} - {None}
+        raise BadInput(f"--backend {vllm.backend} is not supported; use one of {', '.join(_BACKEND_APIS)}")
+    routes = {api_of_url(url, None) for url in target.url or ()} - {"completions", "chat"}
+    apis = {target.api, *routes, _BACKEND_APIS.get(vllm.backend or "")} - {None}
     if vllm.endpoint:
-        if not vllm.endpoint.rstrip("/").endswith("/completions"):
-            raise BadInput(f"--endpoint {vllm.endpoint} is not supported; use /v1/completions or /v1/chat/completions")
-        apis.add("chat" if vllm.endpoint.rstrip("/").endswith("/chat/completions") else "completions")
+        if not (named := route_api("/" + vllm.endpoint.strip("/"))):
+            known = ", ".join(f"/v1{route}" for route in ROUTES.values())
+            raise BadInput(f"--endpoint {vllm.endpoint} is not supported; use one of {known}")
+        apis.add(named)
     if len(apis) > 1:
         raise BadInput("--backend and --endpoint disagree; openai-chat goes with /v1/chat/completions")
-    if dataset == "custom" and not vllm.skip_chat_template:
+    if dataset == "custom" and not vllm.skip_chat_template and apis <= {"completions"}:
         return "chat"  # the server then applies the chat template that vLLM's client would
-    return next(iter(apis), "completions" if dataset else None)
+    return next(iter(apis), "chat" if dataset == "random-mm" else dataset and "completions")

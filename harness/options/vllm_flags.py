@@ -16,12 +16,14 @@ _unlisted: Any = partial(typer.Option, hidden=True)  # docs/migrating.md lists t
 
 @dataclass(frozen=True)
 class VllmFlags:
-    backend: Annotated[str | None, _flag(metavar="NAME", help="openai, vllm or openai-chat.")] = None
+    backend: Annotated[
+        str | None, _flag(metavar="NAME", help="openai, vllm, openai-chat, openai-responses or openai-embeddings.")
+    ] = None
     host: Annotated[str | None, _flag(metavar="NAME", help="Default: 127.0.0.1.")] = None
     port: Annotated[int | None, _flag(metavar="N", min=1, max=65535, help="Default: 8000.")] = None
     endpoint: Annotated[str | None, _flag(metavar="PATH", help="Like /v1/chat/completions.")] = None
     served_model_name: Annotated[str | None, _flag(metavar="NAME", help="The API's name for --model.")] = None
-    dataset_name: Annotated[str | None, _flag(metavar="NAME", help="random, sharegpt or custom.")] = None
+    dataset_name: Annotated[str | None, _flag(metavar="NAME", help="random, random-mm, sharegpt or custom.")] = None
     dataset_path: Annotated[str | None, _flag(metavar="FILE", help="For sharegpt and custom.")] = None
     random_input_len: Annotated[int | None, _flag(metavar="N", min=1, help="Default: 1024.")] = None
     random_output_len: Annotated[int | None, _flag(metavar="N", min=1, help="Default: 128.")] = None
@@ -30,8 +32,17 @@ class VllmFlags:
     max_concurrency: Annotated[int | None, _flag(metavar="N", min=1, help="A cap on requests in flight.")] = None
     burstiness: Annotated[float | None, _flag(metavar="X", help="1 is Poisson, less is burstier, inf is even.")] = None
     goodput: Annotated[list[str] | None, _flag(metavar="KEY:MS ...", help="Like ttft:500 tpot:50 e2el:9000.")] = None
+    lora_modules: Annotated[list[str] | None, _flag(metavar="NAME ...", help="Each request goes to one of these.")] = (
+        None
+    )
     save_result: Annotated[bool, _flag("--save-result", help="Also write vLLM's result file.")] = False
 
+    lora_assignment: Annotated[str | None, _unlisted()] = None
+    random_batch_size: Annotated[int | None, _unlisted(min=1)] = None
+    random_mm_base_items_per_request: Annotated[int | None, _unlisted(min=0)] = None
+    random_mm_num_mm_items_range_ratio: Annotated[float | None, _unlisted(min=0, max=1)] = None
+    random_mm_limit_mm_per_prompt: Annotated[str | None, _unlisted()] = None
+    random_mm_bucket_config: Annotated[str | None, _unlisted()] = None
     sharegpt_output_len: Annotated[int | None, _unlisted(min=1)] = None
     custom_output_len: Annotated[int | None, _unlisted(min=-1)] = None
     skip_chat_template: Annotated[bool, _unlisted("--skip-chat-template")] = False
@@ -61,12 +72,12 @@ class VllmFlags:
 
     # cbench always behaves as these ask, or has nothing for them to change.
     disable_tqdm: Annotated[bool, _unlisted("--disable-tqdm")] = False
+    enable_multimodal_chat: Annotated[bool, _unlisted("--enable-multimodal-chat")] = False
     trust_remote_code: Annotated[bool, _unlisted("--trust-remote-code")] = False
     prompt_token_ids: Annotated[bool, _unlisted("--prompt-token-ids")] = False
     no_stream: Annotated[bool, _unlisted("--no-stream")] = False  # about loading a dataset, not about responses
 
 
-_TEXT_ONLY = "cbench measures text generation only"
 OTHER_DATASETS = {
     "burstgpt": "replay the file with --workload FILE",
     "timed_trace": "replay the file with --workload FILE",
@@ -84,7 +95,7 @@ _REFUSED = {
     "prefix-repetition-.*|random-cache-.*": OTHER_DATASETS["prefix_repetition"],
     "(spec|speed)-bench-.*": OTHER_DATASETS["spec_bench"],
     "timed-trace-.*|(no-)?self-timed": OTHER_DATASETS["timed_trace"],
-    "random-mm-.*|asr-.*|enable-multimodal-chat|random-batch-size|no-reranker": f"{_TEXT_ONLY}; leave it out",
+    "random-mm-video-.*|asr-.*|no-reranker": "cbench measures no video, audio or reranking; leave it out",
     "multi-turn.*|per-turn-input-len": "use --set turns.count=4 --set turns.think=2s",
     "sweep-.*": "use cbench sweep --concurrency 4,16,64 or --rate 1,2,4",
     "num-runs": "use --repeats",
@@ -93,7 +104,6 @@ _REFUSED = {
     "reset-prefix-cache": "use --reset-cache",
     "(no-)?steady-state.*": "leave it out; summary.json always has steady_state",
     "plot-.*|timeline-.*": "leave it out; report.html has the timeline and the lengths",
-    "lora-.*": "name one adapter with --model",
     "use-beam-search": "leave it out; beam search does not stream tokens",
     "profile(-.*)?": "POST to the server's /start_profile before the run and /stop_profile after it",
     "probe-request-rate": "add a class of one-token requests to a workload file",
@@ -103,7 +113,7 @@ _REFUSED = {
     "no-oversample": "give the file to --workload, which sends each row once",
     "endpoint-type": "use --backend",
 }
-_SEVERAL_VALUES = ("--goodput", "--metadata", "--header")
+_SEVERAL_VALUES = ("--goodput", "--metadata", "--header", "--lora-modules")
 
 
 def refuse_unsupported(flag: str) -> None:

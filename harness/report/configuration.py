@@ -10,7 +10,7 @@ from cbench.harness.results.config import Contract, Hardware, TargetConfig
 Key = tuple[str, ...]
 
 _GROUPS = {
-    "Workload": "arrival_process burstiness concurrency length_distributions slo cache_state seed warmup",
+    "Workload": "arrival_process burstiness concurrency length_distributions requests slo cache_state seed warmup",
     "Engine options": "engine_options",
     "Client": "client timed_from",
 }
@@ -29,6 +29,7 @@ _LABELS = {
     "gpus": "GPUs",
     "ignore_eos": "ignore EOS",
     "itl": "ITL",
+    "json_schema": "JSON schema",
     "kv_bytes": "KV cache bytes",
     "kv_tokens": "KV cache tokens",
     "length_distributions": "lengths",

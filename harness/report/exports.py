@@ -17,6 +17,7 @@ from cbench.harness.report.content import Cell, Overview, Table
 from cbench.harness.report.run.phases import PHASES, request_phases
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import replacing, write_text
+from cbench.harness.results.run import as_shown
 
 # Columns keep their places; a latency that is not listed here follows them.
 _CSV_COLUMNS = ["id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "prompt_tokens", "output_tokens"]
@@ -27,9 +28,16 @@ _ENGINE, _REQUESTS = 1, 2  # Perfetto's process ids
 
 def write_csv(metrics: RequestMetrics, path: Path) -> None:
     columns = list(dict.fromkeys([*_CSV_COLUMNS, *(f"{name}_s" for name in REQUEST_LATENCIES)]))
-    table = metrics.table.to_pandas(columns).astype({"prompt_tokens": "Int64", "preemptions": "Int64"})
+    columns += ["model"] * metrics.has_models
+    table = (
+        as_shown(metrics.table, metrics.run.info)
+        .to_pandas(columns)
+        .astype({"prompt_tokens": "Int64", "preemptions": "Int64"})
+    )
     table["good"] = table["good"].astype("boolean").where(metrics.verdicts.has_slo)
-    for column in ("class", "error"):  # a spreadsheet would read these as formulas, numbers or dates
+    for column in {"class", "error", "model"}.intersection(
+        columns
+    ):  # a spreadsheet would read these as formulas, numbers or dates
         table[column] = table[column].str.replace(r"^(?=[\s=+\-@.\d])", "'", regex=True)
     with replacing(path) as partial:
         table.to_csv(partial, index=False, encoding="utf-8-sig", float_format="%.6f")

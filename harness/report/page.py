@@ -19,7 +19,8 @@ _SCRIPTS = ("page.js", "charts.js", "limits.js", "requests.js")
 _GLOSSARY = (
     "TTFT is the time from a request's scheduled arrival to its first token, and E2E to its last. ITL is the gap "
     "between streamed tokens, and TPOT is a request's mean time per output token after the first. Attainment is the "
-    "fraction of requests within their limits, and goodput is their rate."
+    "fraction of requests within their limits, and goodput is their rate. The first answer is the first token that is "
+    "not reasoning."
 )
 
 
@@ -31,6 +32,7 @@ class Section(Struct, frozen=True):
     folded_tables: dict[str, Table] = {}  # by anchor
     bullets: list[str] = []
     note: str = ""
+    by_arrival: str = ""  # the latency that is drawn for each request
     what_if: Struct | None = None  # for limits.js
     requests: Struct | None = None  # for requests.js
     end_s: float | None = None  # makes it the section of charts over time, which zoom together

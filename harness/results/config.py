@@ -98,6 +98,11 @@ class TargetConfig(Struct, kw_only=True, dict=True):
     def simulated(self) -> bool:
         return self.kind == "simulator"
 
+    @property
+    def generates(self) -> bool:
+        """Embeddings have no output tokens, so they have no TTFT, ITL or TPOT either."""
+        return self.client is None or self.client.api != "embeddings"
+
     @cached_property
     def engine(self) -> EngineSettings | None:
         return msgspec.convert(self.engine_options, EngineSettings) if self.engine_options else None
@@ -111,6 +116,11 @@ class RunConfig(Struct, kw_only=True):
     same_prompts: bool = False
     shared_prefixes: bool = False
     cbench_version: str | None = None
+
+
+def token_rate(config: RunConfig | None) -> str:
+    """The metric that stands for a run's tokens a second."""
+    return "output_tokens_per_s" if config is None or config.target.generates else "prompt_tokens_per_s"
 
 
 # The stored description of a run, with a label for each key and often a sentence for a value.

@@ -49,6 +49,7 @@ class ClassInfo(Struct):
     period_s: float | None = None  # of an on/off process
     session_think_s: float = 0.0  # the think time within a long session
     session_times_s: list[float] = []  # after a steady start: a whole session's mean, p50, p95, p99 and maximum
+    ends_itself: bool = False  # its output lengths are only limits
 
     @property
     def has_slo(self) -> bool:

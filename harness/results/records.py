@@ -15,6 +15,7 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 # Values of `code` that the client sets. Any other comes from the server.
 UNREACHABLE, BROKEN, CLIENT_FAULT = "unreachable", "connection_broken", "client_fault"
+TOOL_CALLS = ("tool_calls", "function_call", "tool_use")  # the finish reasons of a response that calls a tool
 
 
 class ServerStats(Struct, gc=False, omit_defaults=True):
@@ -49,7 +50,7 @@ class Record(Struct, array_like=True, gc=False):
     scheduled_s: float
     due_s: float  # later than scheduled_s if max_concurrency held it back
     asked_prompt_tokens: int | None  # None for a real prompt
-    asked_output_tokens: int
+    asked_output_tokens: int  # 0 for a request with no limit
     outcome: Outcome = "unfinished"
     error: str | None = None
     code: str | None = None
@@ -75,6 +76,7 @@ class Record(Struct, array_like=True, gc=False):
     session_turns: int | None = None  # of the whole session, of which the run may have sent only some
     agent: int = 0  # a sub-agent's number within its session
     pieces: bytes = b""  # what its prompt shares with others, where requests share prefixes
+    model: str | None = None  # if the workload names it
 
 
 def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
@@ -83,7 +85,7 @@ def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
     key = (stream.name, request.index, request.turn)
     record = Record(*key, request.scheduled_s, request.due_s, None if stream.texts else asked, request.output_tokens)
     record.session, record.session_turns = request.named_session or (None, None)
-    record.agent = request.agent
+    record.agent, record.model = request.agent, request.model
     return record
 
 

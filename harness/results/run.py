@@ -54,6 +54,7 @@ _RECORD_COLUMNS: dict[str, Any] = {
     "session": _COUNT,
     "session_turns": _COUNT,
     "agent": int,
+    "model": str,
 }
 _SERVER_COLUMNS: dict[str, Any] = {
     name: list if name.endswith("_at_s") else float if name.endswith("_s") else _COUNT
@@ -62,10 +63,13 @@ _SERVER_COLUMNS: dict[str, Any] = {
 _KINDS = {"class": str} | _RECORD_COLUMNS | _SERVER_COLUMNS
 _DTYPES = {str: object, list: object, _COUNT: float}
 _ADDED_AFTER_0_1: dict[str, Any] = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0, "agent": 0}
-_ADDED_AFTER_0_1 |= dict.fromkeys(("preempted_at_s", "resumed_at_s", "session", "session_turns", "reusable_tokens"))
+_ADDED_AFTER_0_1 |= dict.fromkeys(
+    ("preempted_at_s", "resumed_at_s", "session", "session_turns", "reusable_tokens", "model")
+)
 _ADDED_AFTER_0_1 |= dict.fromkeys(
     ServerStats.__struct_fields__[ServerStats.__struct_fields__.index("offloaded_tokens") :]
 )
+_OUTPUT_COLUMNS = ("first_token_s", "output_tokens", "asked_output_tokens")
 _EVENT_COLUMNS = ("event_times_s", "event_tokens")
 _FIRST_COLUMNS = ("id", "class", "outcome", "good", "error", "scheduled_s", "sent_s", "first_token_s", "last_token_s")
 _RECORDS_PER_TABLE = 2000  # bounds the memory that reading takes
@@ -169,6 +173,8 @@ def _read_parquet(folder: Path, info: RunInfo) -> Run:
         events = Events(from_arrow(times.values), from_arrow(tokens.values), from_arrow(times.offsets).astype(int))
         columns = {name: from_arrow(table[name]) for name in table.column_names if name not in _EVENT_COLUMNS}
         columns |= {name: np.full(len(table), value) for name, value in _ADDED_AFTER_0_1.items() if name not in columns}
+        if not info.config.target.generates:
+            columns |= dict.fromkeys(_OUTPUT_COLUMNS, np.zeros(len(table))) | {"first_token_s": columns["last_token_s"]}
         columns |= {name: columns[name].astype(_DTYPES.get(kind, kind), copy=False) for name, kind in _KINDS.items()}
         columns["reusable_tokens"] = columns["reusable_tokens"].astype(float, copy=False)
     except (OSError, KeyError, pa.ArrowException) as error:
@@ -293,13 +299,19 @@ def _sample_log(samples: Sequence[Mapping[str, float]]) -> Columns:
     return Columns.of({name: np.array([sample.get(name, np.nan) for sample in samples], float) for name in names})
 
 
+def as_shown(requests: Columns, info: RunInfo) -> Columns:
+    """The analysis takes an embedding for one event with no tokens. A user is shown no figure that does not exist."""
+    absent = () if info.config.target.generates else _OUTPUT_COLUMNS
+    return requests.assign(**dict.fromkeys(absent, np.full(len(requests), np.nan)))
+
+
 def write_records(folder: Path, run: Run, good: Mask, has_slo: Mask) -> None:
     """Replaces the journal with Parquet files. `good` is null for a request with no SLO."""
     for name, log in ((files.STEPS, run.steps), (files.SAMPLES, run.samples)):
         if log is not None:
             parquet.write_log(folder / name, log)
     files.write_json(folder / files.INFO, run.info)
-    requests = run.requests.assign(good=np.where(has_slo, good, np.nan))
+    requests = as_shown(run.requests, run.info).assign(good=np.where(has_slo, good, np.nan))
     kinds = {name: int if kind == _COUNT else kind for name, kind in _KINDS.items()} | {
         "good": bool,
         "reusable_tokens": int,

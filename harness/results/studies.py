@@ -60,6 +60,11 @@ class PointMetrics(Struct, kw_only=True):
     noise: float = 0.0  # half the 95% interval of the metric that ranks it
     top_cause: str | None = None
     warnings: list[str] = []  # their codes
+    prompt_tokens_per_s: float | None = None  # of embeddings, which have no output
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self.prompt_tokens_per_s if self.output_tokens_per_s is None else self.output_tokens_per_s
 
 
 class Bounds(Struct):

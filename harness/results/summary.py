@@ -56,10 +56,11 @@ class SteadyState(Struct):
     start_s: float
     end_s: float
     requests_per_s: float
-    output_tokens_per_s: float
+    output_tokens_per_s: float | None
     output_tokens_per_s_per_gpu: float | None
     output_tokens_per_s_per_user: float | None
     goodput_per_s: float | None
+    prompt_tokens_per_s: float | None = None  # of embeddings
 
 
 class PercentileResult(Struct):
@@ -125,6 +126,10 @@ class ReplicaSummary(GroupSummary, kw_only=True):
     url: str  # a simulated replica has only a name
     slo: SloResult
     prefix_hit_rate: float | None = None
+
+
+class ModelSummary(GroupSummary, kw_only=True):
+    slo: SloResult
 
 
 class EngineStats(Struct, kw_only=True):
@@ -231,6 +236,7 @@ class Summary(GroupSummary, kw_only=True):
     cache_curve: CacheCurve | None = None
     client: ClientStats
     classes: dict[str, ClassSummary]
+    models: dict[str, ModelSummary] = {}  # where the workload names any: the busiest first
     replicas: list[ReplicaSummary]
     imbalance: float | None = None  # the busiest replica's prompt and output tokens, over the mean
     disaggregation: Disaggregation | None = None

@@ -117,6 +117,7 @@ def _record(result: _Result, index: int, start: float) -> Record:
         return record
     times = start + np.cumsum([result.ttfts[index], *result.itls[index]])
     record.outcome, record.output_tokens, record.ended_s = "ok", result.output_lens[index], float(times[-1])
+    record.first_answer_s = float(times[0])
     record.event_times, record.event_tokens = times.tobytes(), np.ones(len(times), np.int32).tobytes()
     if result.generated_texts:
         text = (result.generated_texts[index] or "").encode(errors="replace")
@@ -165,6 +166,9 @@ def vllm_metrics(run: Run, names: Sequence[str], percentiles: Sequence[float], *
         "max_output_tokens_per_s": float(np.bincount(events.times.astype(int).clip(0), events.tokens, 1).max()),
         "max_concurrent_requests": _peak_in_one_second(sent[ok], (sent + e2el)[ok]),
     }
+    if not run.info.config.target.generates:  # as in vLLM, where embeddings have only an E2E
+        result = {key: value for key, value in result.items() if "output" not in key}
+        names = [name for name in names if name not in ("ttft", "tpot", "itl")] or ["e2el"]
     if detailed:
         result |= {
             "input_lens": inputs.tolist(),

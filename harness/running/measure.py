@@ -63,7 +63,11 @@ class _Recorder:
         self._meter, self._last_arrival_s = PaceMeter(), 0.0
         self.info = run_info(workload, schedule, target, spec.options)
         self.info.study = spec.study
-        self.live = LiveMetrics(self.info.classes, schedule.num_requests, schedule.offered_s or workload.duration)
+        span_s, latency = (
+            schedule.offered_s or workload.duration,
+            "ttft" if self.info.config.target.generates else "e2e",
+        )
+        self.live = LiveMetrics(self.info.classes, schedule.num_requests, span_s, latency)
         self.live.planned_by_class = schedule.planned()
         self.stop = threading.Event()
         self.failed = False

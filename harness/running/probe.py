@@ -98,7 +98,7 @@ def resolve(workload: Workload, probe: ProbeResult, *, simulated: bool) -> tuple
 
 def _idle_latencies(target: Target, stream: RequestStream) -> dict[str, float]:
     prompt, output = int(np.median(stream.total_prompt_tokens())), int(np.median(stream.output_tokens))
-    schedule = burst([prompt] * _IDLE_REQUESTS, [_IDLE_OUTPUT_TOKENS] * _IDLE_REQUESTS, users=1)
+    schedule = burst([prompt] * _IDLE_REQUESTS, [_IDLE_OUTPUT_TOKENS] * _IDLE_REQUESTS, users=1, like=stream)
     records = run_burst(target, schedule, math.inf if target.simulated else _MAX_BURST_S).succeeded("the idle probe")
     timings, medians = record_timings(records), {}
     for name in PERCENTILE_LIMITS:
@@ -107,7 +107,9 @@ def _idle_latencies(target: Target, stream: RequestStream) -> dict[str, float]:
             medians[name] = float(np.median(values[values > 0]))
     idle_s = dict.fromkeys(PERCENTILE_LIMITS, medians["ttft"]) | medians  # a response in one event has only a TTFT
     # The probe's responses are short, and the longest of their few gaps is mostly jitter.
-    return idle_s | {"max_itl": idle_s["itl"], "e2e": idle_s["ttft"] + idle_s["tpot"] * (output - 1)}
+    decode_s = idle_s["tpot"] * (output - 1) * any(record.output_tokens for record in records)
+    first_answer_s = idle_s["ttft"] + stream.extras.reasoning * decode_s
+    return idle_s | {"max_itl": idle_s["itl"], "e2e": idle_s["ttft"] + decode_s, "first_answer": first_answer_s}
 
 
 def _saturated_rate(target: Target, sample: Schedule, probe: ProbeResult) -> float:
@@ -116,7 +118,7 @@ def _saturated_rate(target: Target, sample: Schedule, probe: ProbeResult) -> flo
     prompt = max(round(stats.prompt_tokens.mean * (1 - stats.prefix_reuse)), 1)
     output = round(stats.output_tokens.mean)
     turns = sum(len(s.prompt_tokens) for s in sample.measured) / sum(s.sessions for s in sample.measured)
-    best, spent_s = 0.0, 0.0
+    best, spent_s, busiest = 0.0, 0.0, max(sample.measured, key=lambda stream: len(stream.prompt_tokens))
     for size in _BURST_SIZES:
         if best and not target.simulated and spent_s + 0.8 * size / best > _MAX_PROBE_S:
             if size == _BURST_SIZES[1]:
@@ -125,7 +127,7 @@ def _saturated_rate(target: Target, sample: Schedule, probe: ProbeResult) -> flo
             break
         if best and size * (prompt + output) > _MAX_BURST_TOKENS:
             break
-        schedule = burst([prompt] * size, [output] * size)
+        schedule = burst([prompt] * size, [output] * size, like=busiest)
         result = run_burst(target, schedule, math.inf if target.simulated else _MAX_BURST_S)
         try:
             ok = result.succeeded("the probe for the saturated rate")

@@ -30,9 +30,12 @@ from cbench.harness.results.summary import Summary
 from cbench.harness.running.probe import probe_warnings
 from cbench.harness.targets.base import Target
 from cbench.harness.targets.engine_options import ignored_options
+from cbench.harness.targets.support import unrepresented
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.spec.units import format_duration, parse_duration
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
+
+_MAX_MODELS = 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
     streams = {stream.name: stream for stream in schedule.measured}
     warnings = [RunWarning("trace", f"{note}.") for note in schedule.notes]
     config = run_config(workload, schedule, target, options)
-    warnings += ignored_options(config.target, schedule)
+    warnings += [*ignored_options(config.target, schedule), *unrepresented(config.target, workload, schedule)]
     return RunInfo(
         name=workload.name,
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -144,7 +147,7 @@ def _class_info(traffic: TrafficClass, workload: Workload, stream: RequestStream
     if arrival and not traffic.requests and not (arrival.process == "ramp" and workload.requests):
         info.declared_rate_per_s = arrival.mean_rate
     if stream:
-        info.session_think_s = session_think_s(stream)
+        info.session_think_s, info.ends_itself = session_think_s(stream), stream.ends_itself
     return info
 
 
@@ -153,14 +156,15 @@ def describe_run(config: RunConfig, workload: Workload, schedule: Schedule, prob
         descriptions = {traffic.name: describe(traffic) for traffic in workload.all_classes()}
         return descriptions if workload.classes else next(iter(descriptions.values()))
 
-    gaps = np.diff(schedule.arrivals())
+    gaps, classes = np.diff(schedule.arrivals()), workload.all_classes()
     contract = {
         "target": config.target.kind,
         "simulated": config.target.simulated,
         "arrival_process": each_class(_describe_arrival),
         "burstiness": round(float(gaps.std() / gaps.mean()), 3) if gaps.any() else None,
         "concurrency": each_class(lambda traffic: _describe_concurrency(traffic, workload)),
-        "length_distributions": each_class(_describe_lengths),
+        "length_distributions": each_class(lambda traffic: _describe_lengths(traffic, config.target)),
+        **({"requests": each_class(_describe_requests)} if any(map(_describe_requests, classes)) else {}),
         "slo": each_class(lambda traffic: traffic.slo and traffic.slo.model_dump(exclude_none=True)),
         "cache_state": _describe_cache(config),
         **_describe_target(config.target),
@@ -218,9 +222,9 @@ def _describe_concurrency(traffic: TrafficClass, workload: Workload) -> str:
     return f"open loop, at most {cap} in flight" if cap else "open loop"
 
 
-def _describe_lengths(traffic: TrafficClass) -> dict[str, str]:
+def _describe_lengths(traffic: TrafficClass, target: TargetConfig) -> dict[str, str]:
     source = f"from {Path(traffic.rows.path).name}" if traffic.rows else ""
-    lengths = {"prompt": traffic.prompt_tokens, "output": traffic.output_tokens}
+    lengths = {"prompt": traffic.prompt_tokens, **({"output": traffic.output_tokens} if target.generates else {})}
     described = {name: length.describe() if length else source for name, length in lengths.items()}
     if traffic.prefix:
         described["prefix"] = f"{traffic.prefix.tokens} tokens, in {pluralize(traffic.prefix.groups, 'group')}"
@@ -234,3 +238,23 @@ def _describe_lengths(traffic: TrafficClass) -> dict[str, str]:
         if traffic.turns.compact_at:
             described["compacted at"] = f"{traffic.turns.compact_at:,} tokens"
     return described
+
+
+def _describe_requests(traffic: TrafficClass) -> dict[str, object]:
+    """What they hold beside a prompt. The stored workload has the rest."""
+
+    def source(given: object, inline: str) -> str:
+        return f"from {Path(given).name}" if isinstance(given, str) else inline
+
+    described = {
+        "verbatim": traffic.is_verbatim,
+        "model": traffic.model and ", ".join(traffic.model[:_MAX_MODELS]) + ", …" * (len(traffic.model) > _MAX_MODELS),
+        "tools": traffic.tools and source(traffic.tools, str(len(traffic.tools))),
+        "tool_choice": traffic.tool_choice,
+        "json_schema": traffic.json_schema and source(traffic.json_schema, "yes"),
+        "images": traffic.images and traffic.images.describe(),
+        "batch_size": traffic.batch_size,
+        "reasoning": traffic.reasoning and percent(traffic.reasoning),
+        "extra_body": ", ".join(traffic.extra_body or ()),
+    }
+    return {name: value for name, value in described.items() if value}

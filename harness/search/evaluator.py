@@ -262,7 +262,7 @@ def assess(metrics: RequestMetrics, *, steady_only: bool) -> Evaluation:
         error=next(filter(None, metrics["error"]), None),
         refused=frozenset(metrics["class"][metrics["outcome"] == "rejected"]),
         requests=len(metrics.table),
-        output_tokens_per_s=steady_state(metrics, window).output_tokens_per_s if window else 0.0,
+        output_tokens_per_s=(window and steady_state(metrics, window).output_tokens_per_s) or 0.0,
         peak_decoding=_peak_decoding(metrics),
         steps=_step_use(pools[-1]) if pools else StepUse(),
         prefill_steps=_step_use(pools[0]) if len(pools) > 1 else None,

@@ -8,6 +8,7 @@ from msgspec.structs import astuple
 
 from cbench.harness.analysis.statistics import half_width
 from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILE_LIMITS, PERCENTILES
+from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import PointClass, PointMetrics
 from cbench.harness.results.summary import ClassSlo, GroupSummary, SteadyState, Summary
 
@@ -37,6 +38,7 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         imbalance=mean(lambda summary: summary.imbalance),
         requests_per_s=mean(lambda summary: summary.throughput.requests_per_s),
         output_tokens_per_s=mean(lambda summary: summary.throughput.output_tokens_per_s),
+        prompt_tokens_per_s=None if first.config.target.generates else mean(_tokens_per_s),
         offered_per_s=mean(lambda summary: summary.client.achieved_rate_per_s),
         steady_state=_mean_steady_state(summaries),
         latency_ms=_mean_latencies(summaries),
@@ -45,6 +47,10 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         top_cause=first.causes[0].label if first.causes else None,
         warnings=sorted({warning.code for summary in summaries for warning in summary.warnings}),
     )
+
+
+def _tokens_per_s(summary: Summary) -> float | None:
+    return getattr(summary.throughput, token_rate(summary.config))
 
 
 def limits_ms(summary: Summary) -> dict[str, dict[str, float]]:
@@ -97,8 +103,8 @@ def _noise(summaries: Sequence[Summary]) -> float:
     """Half the 95% interval of goodput, or of throughput. Points share their arrivals, so only attainment is noisy."""
     first = summaries[0]
     if first.slo.attainment is None:
-        scores = [summary.throughput.output_tokens_per_s or 0 for summary in summaries]
-        low, high = first.intervals.get("output_tokens_per_s", (None, None))
+        scores = [_tokens_per_s(summary) or 0 for summary in summaries]
+        low, high = first.intervals.get(token_rate(first.config), (None, None))
         within = 0.0 if low is None or high is None else (high - low) / 2
     else:
         scores = [summary.slo.goodput_per_s or 0 for summary in summaries]

@@ -19,6 +19,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.metrics import HEADLINE_LATENCIES, METRICS, percentile_name
 from cbench.harness.report.configuration import leaves, without_restatements
 from cbench.harness.results import folder as files
+from cbench.harness.results.config import token_rate
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import HistoryChange, HistoryGroup, HistoryResult, HistoryRun, study_kind
 from cbench.harness.results.summary import LatencyStats, SloResult
@@ -158,7 +159,8 @@ def _entry(run: _Run, source: Path, out: Path) -> HistoryRun:
         for percentile in ("p50", "p95")
     }
     attainments = [group.slo.attainment for group in summary.classes.values() if group.slo.met is not None]
-    metrics["output_tokens_per_s"] = summary.throughput.get("output_tokens_per_s")
+    rate = token_rate(run.info.config)
+    metrics[rate] = summary.throughput.get(rate)
     metrics["goodput_per_s"] = summary.slo.goodput_per_s
     metrics["attainment"] = min((value for value in attainments if value is not None), default=None)
     known = {name: value for name, value in metrics.items() if value is not None}

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Event
 
 import numpy as np
@@ -28,15 +28,21 @@ class BurstResult:
 
 
 def burst(
-    prompts: Sequence[int] | Ints, outputs: Sequence[int] | Ints, times: Floats | None = None, users: int = 0
+    prompts: Sequence[int] | Ints,
+    outputs: Sequence[int] | Ints,
+    times: Floats | None = None,
+    users: int = 0,
+    like: RequestStream | None = None,
 ) -> Schedule:
-    """All at once, at the given times, or in a closed loop of `users`."""
+    """All at once, at the given times, or in a closed loop of `users`. They have the tools and images of `like`."""
     arrivals = times
     if times is None and not users:
         arrivals = np.zeros(len(prompts))
     stream = RequestStream(
         "probe", np.array(prompts), np.array(outputs), arrivals, concurrency=users, max_requests=len(prompts)
     )
+    if like:
+        stream = replace(stream, extras=replace(like.extras, models=tuple(like.models)))
     return Schedule([stream], None)
 
 

@@ -15,6 +15,7 @@ from cbench.harness.formatting import flag
 from cbench.harness.results.config import Setting
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.engine_options import engine_options
+from cbench.harness.targets.support import check_bundled, check_simulated, client_for
 from cbench.harness.values import as_text
 from cbench.harness.workload.spec.workload import Workload
 
@@ -40,6 +41,7 @@ class TargetChoice:
         """Finds what can be found without starting anything."""
         if self.simulate and self.is_external:
             raise BadInput("--simulate and --url or --serve-cmd are different targets; choose one")
+        client = self._client(workload)
         if self.serve_cmd:
             self._command()
         elif self.urls and self.settings:
@@ -48,7 +50,7 @@ class TargetChoice:
                 "settings; leave it out, or sweep the server's flags with --serve-cmd"
             )
         elif self.urls:
-            self.client.addresses(self.urls)
+            client.addresses(self.urls)
         elif self.simulate:
             self.simulator(workload)
         else:
@@ -63,6 +65,7 @@ class TargetChoice:
         from cbench.harness.targets.simulated import Simulated
 
         assert self.simulate
+        check_simulated(workload)
         with engine_errors():
             return Simulated(find_machine(self.simulate, self.engine(workload)))
 
@@ -77,16 +80,26 @@ class TargetChoice:
 
                 if workload.engine:
                     log("The workload's engine settings do not apply to a server at --url.")
-                yield Endpoint(self.urls, self.client, log)
+                yield Endpoint(self.urls, self._client(workload), log)
             else:
                 from cbench.harness.targets.started import bundled_engine, commanded_server
 
                 if self.serve_cmd:
-                    started = commanded_server(self._command(), next(iter(self.urls), None), self.client, log)
+                    started = commanded_server(
+                        self._command(), next(iter(self.urls), None), self._client(workload), log
+                    )
                 else:
-                    started = bundled_engine(self.engine(workload), self.client, log)
+                    started = bundled_engine(self.engine(workload), self._client(workload), log)
                 with started as server:
                     yield server
+
+    def _client(self, workload: Workload) -> ClientOptions:
+        if self.simulate:
+            return self.client
+        client = client_for(workload, self.client, self.urls)
+        if not self.is_external:
+            check_bundled(workload, client.api)
+        return client
 
     def _command(self) -> list[str]:
         """Values go in after the command is split into words, so none can add a word."""

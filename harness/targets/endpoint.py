@@ -18,6 +18,7 @@ from cbench.harness.client.load.ray_worker import RayWorker, ray_nodes
 from cbench.harness.client.load.worker import LocalWorker
 from cbench.harness.client.load.worker_pool import WorkerPool, max_workers, spare_cores, workers_needed
 from cbench.harness.client.options import ClientOptions
+from cbench.harness.client.protocol.apis import ADAPTERS
 from cbench.harness.client.protocol.bodies import RequestFormat
 from cbench.harness.client.protocol.response import is_buffered
 from cbench.harness.client.server.detect import check_cache_reset, detect_server, refuses_connections, reset_cache
@@ -52,11 +53,13 @@ class Endpoint:
         self.max_workers = options.workers or (ray_nodes(options.ray) if options.ray else spare_cores())
         self._negotiated: Negotiated | None = None
         self._warnings: list[RunWarning] = []
+        self._asks_lengths = True  # some request is to be given its full length
         self._num_workers: int | None = None
         self._clock_offsets_ms: list[float] | None = None
 
     def prepare(self, schedule: Schedule) -> None:
-        max_context, (prompts, outputs) = self.server.max_context, schedule.lengths()
+        max_context, prompts = self.server.max_context, schedule.input_tokens()
+        outputs = schedule.lengths()[1] * (self.server.addresses[0].api != "embeddings")
         too_long = int((prompts + outputs > max_context).sum()) if max_context else 0
         if too_long:
             self._log(
@@ -64,6 +67,8 @@ class Endpoint:
             )
         if self._negotiated is None:
             self._negotiated = self._negotiate(schedule)
+        is_asked = self._format.always_ignores_eos or not all(stream.ends_itself for stream in schedule.streams)
+        self._asks_lengths = is_asked and self._format.api != "embeddings"
         workers, limit = self._options.workers, max_workers(schedule)
         if workers and limit and workers > limit:
             raise BadInput(f"--workers {workers} is more than the workload's concurrency; use {limit} or fewer")
@@ -132,7 +137,7 @@ class Endpoint:
         """A small request finishes only after the queue ahead of it has been served."""
         assert self._negotiated
         monitor, deadline = Monitor(self.server), time.monotonic() + _MAX_DRAIN_S
-        output_tokens = self._negotiated.trial.record.asked_output_tokens
+        output_tokens = self._negotiated.trial.record.asked_output_tokens or 1
         for address in self.server.addresses:
             send_trial(address, replace(self._format, timeout_s=_MAX_DRAIN_S), 8, output_tokens)
         while any(sample.get("running") or sample.get("waiting") for sample in monitor.scrape_all()):
@@ -155,7 +160,7 @@ class Endpoint:
             api=request_format.api,
             dialect=request_format.dialect.name,
             prompts="token ids" if request_format.token_ids else "text",
-            ignore_eos=bool(options.extra_body.get("ignore_eos", request_format.ignore_eos)),
+            ignore_eos=bool(options.extra_body.get("ignore_eos", request_format.ignore_eos and self._asks_lengths)),
             timeout_s=request_format.timeout_s,
             extra_body={  # a string may be a secret
                 name: value if isinstance(value, int | float | None) else "…"
@@ -260,9 +265,9 @@ class Endpoint:
 
     def _request_warnings(self, schedule: Schedule) -> Iterator[RunWarning]:
         """For the parts of the workload that may not reach the server, or have no effect there."""
-        dialect = self._format.dialect
+        dialect, adapter = self._format.dialect, ADAPTERS[self._format.api]
         has_priorities = any(stream.priority for stream in schedule.streams)
-        sends_priority = dialect.priority and "priority" not in self._format.extra_body
+        sends_priority = dialect.priority and adapter.takes_priority and "priority" not in self._format.extra_body
         unsent = {
             "priority": has_priorities and not sends_priority,
             "deadline": any(stream.deadline_s for stream in schedule.streams) and dialect.name != "cbench",
@@ -273,8 +278,14 @@ class Endpoint:
         if has_priorities and sends_priority and dialect.priority_flag:
             message = f"Priorities were sent, but have no effect unless the server runs with {dialect.priority_flag}."
             yield RunWarning("priority_needs_flag", message)
-        if schedule.has_conversations and self._format.api != "chat":
-            message = "Conversations were sent to the completions API as plain text, without their roles."
+        if self._negotiated and (ignored := self._negotiated.ignored):
+            message = (
+                f"In a trial request, the server ignored {' and '.join(ignored)}, so these results may lack that cost. "
+                "Check its chat template and its flags, or try another --api."
+            )
+            yield RunWarning("field_ignored", message)
+        if schedule.has_conversations and not adapter.has_roles:
+            message = f"Conversations were sent to the {self._format.api} API as plain text, without their roles."
             yield RunWarning("conversations_flattened", message)
 
     def _engine_warnings(self) -> Iterator[RunWarning]:

@@ -139,7 +139,8 @@ def _with_secrets_of(words: Sequence[str], client: ClientOptions) -> ClientOptio
     secrets += [value for name, value in os.environ.items() if name.endswith(("API_KEY", "HF_TOKEN", "HUB_TOKEN"))]
     options = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     api_key = next((value for name, value in pairwise(options) if name == "--api-key"), None)
-    return replace(client, secrets=secrets, api_key=client.api_key or api_key)
+    anthropic_key = client.anthropic_key and (api_key or client.anthropic_key)
+    return replace(client, secrets=secrets, api_key=client.api_key or api_key, anthropic_key=anthropic_key)
 
 
 def _answers(address: Address) -> bool:

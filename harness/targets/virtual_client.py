@@ -227,7 +227,11 @@ class VirtualClient:
             times = np.frombuffer(step_ends) + flight.delay_s if flight.delay_s else step_ends
             record.event_times = times.tobytes()
             record.event_tokens = flight.counts.tobytes() or _ONE_TOKEN * len(step_ends)
-            record.output_tokens, record.first_answer_s = flight.num_tokens, step_ends[0] + flight.delay_s
+            record.output_tokens, event = flight.num_tokens, 0
+            if share := flight.request.stream.extras.reasoning:  # the answer has at least a token
+                tokens = min(round(share * record.asked_output_tokens), record.asked_output_tokens - 1)
+                event = int(np.cumsum(flight.counts).searchsorted(tokens, "right")) if flight.counts else tokens
+            record.first_answer_s = step_ends[event] + flight.delay_s if event < len(step_ends) else None
         self._records.append(record)
 
     def _flush(self) -> None:

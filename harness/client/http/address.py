@@ -10,18 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Literal
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from cbench.harness.client.http.redaction import Redactor
 from cbench.harness.errors import BadInput
+from cbench.harness.workload.requests import ROUTES, Api, route_api
 
-Api = Literal["completions", "chat"]
-ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions"}
-
-_UNSUPPORTED_ROUTE = re.compile(r"/v\d\w*(/(responses|embeddings|messages|rerank|score))$|(/generate|/api/chat)$")
+_UNSUPPORTED_ROUTE = re.compile(r"/v\d\w*(/(rerank|score))$|(/generate|/api/chat)$")
 _VERSIONED_PATH = re.compile(r"/v\d\w*(/|$)")
 _AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
+ANTHROPIC_HOST, _ANTHROPIC_VERSION = "api.anthropic.com", "2023-06-01"
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 
 
@@ -31,7 +29,7 @@ class Address:
     port: int
     tls: bool
     api_path: str  # the prefix of the API's routes, usually /v1
-    api: Api | None = None  # set if the URL named a route
+    api: Api | None = None  # set if the user or the URL's route named it
     query: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     proxy: SplitResult | None = field(default=None, repr=False)
@@ -107,15 +105,23 @@ def parse_address(
     api_key: str | None = None,
     proxy: str | None = None,
     secrets: Sequence[str] = (),
+    api: Api | None = None,
 ) -> Address:
     parts = split_url(url, "--url")
     assert parts.hostname
-    api_path, api = _split_route(quote(parts.path.rstrip("/"), safe="/%:@"), parts.hostname)
+    path = quote(parts.path.rstrip("/"), safe="/%:@")
+    named = api_of_url(url, api)
+    api_path, api = path.removesuffix(ROUTES[named]) if named else _api_path(path, parts.hostname), named or api
     given = dict(map(_parse_header, headers))
     api_key = (api_key or "").strip()
     if not {"authorization", "api-key"} & set(map(str.lower, given)) and api_key and _AZURE_DEPLOYMENT.search(api_path):
         given.update([_parse_header(f"api-key: {api_key}")])
-    if "authorization" not in map(str.lower, given):
+    names = set(map(str.lower, given))
+    if api == "messages" and api_key and "x-api-key" in names:  # the user's own key takes the place of ours
+        secrets, api_key = [*secrets, api_key], ""
+    if api == "messages" and api_key and "authorization" not in names:  # Anthropic reads this, and vLLM the other
+        given.update([_parse_header(f"x-api-key: {api_key}")])
+    if "authorization" not in names:
         if parts.username:
             given["Authorization"] = _basic_auth(parts)
         elif api_key:
@@ -124,6 +130,8 @@ def parse_address(
     found = [*secrets, api_key, *_secrets_in_url(parts), *(_secrets_in_url(proxy_parts) if proxy_parts else ())]
     for value in given.values():
         found += [value, value.rpartition(" ")[2], *re.findall(r"=([^;,\s]+)", value)]  # "Bearer KEY", and cookies
+    if api == "messages" and "anthropic-version" not in names:
+        given["anthropic-version"] = _ANTHROPIC_VERSION
     is_tls = parts.scheme == "https"
     return Address(
         host=parts.hostname,
@@ -156,23 +164,31 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _split_route(path: str, host: str) -> tuple[str, Api | None]:
-    """The API's prefix, and the API if the path ends in one of its routes."""
-    for api, route in ROUTES.items():
-        if path.endswith(route):
-            return path.removesuffix(route), api
+def api_of_url(url: str, chosen: Api | None) -> Api | None:
+    """The API whose route the URL ends in. A bare /embeddings may be only a gateway's prefix, unless it was chosen."""
+    path = re.sub(r"^\s*(\w+://)?[^/]*|[?#].*", "", url).strip().rstrip("/")
+    api = route_api(path)
+    prefix = path.removesuffix(ROUTES[api]) if api else ""
+    is_route = (
+        api in (chosen, "chat", "completions") or _VERSIONED_PATH.search(prefix) or _AZURE_DEPLOYMENT.search(prefix)
+    )
+    return api if is_route else None
+
+
+def _api_path(path: str, host: str) -> str:
+    """The prefix of the API's routes, from a path that ends in none of them."""
     if match := _UNSUPPORTED_ROUTE.search(path):
         raise BadInput(
             f"the route {match[1] or match[3]} is not supported; give the server's base URL, "
-            "or one that ends in /completions or /chat/completions"
+            f"or one that ends in {', '.join(ROUTES.values())}"
         )
     if path.endswith("/models"):
-        return path.removesuffix("/models"), None
+        return path.removesuffix("/models")
     if _VERSIONED_PATH.search(path) or _AZURE_DEPLOYMENT.search(path):
-        return path, None
+        return path
     if not path and host.endswith(_AZURE_HOSTS):
-        return "/openai/v1", None
-    return f"{path}/v1", None
+        return "/openai/v1"
+    return f"{path}/v1"
 
 
 def _parse_header(text: str) -> tuple[str, str]:

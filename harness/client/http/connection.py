@@ -16,6 +16,9 @@ from cbench.harness.client.http.reader import TimestampingReader
 _MAX_IDLE_S = 3.0  # servers commonly close an idle connection after 5 s
 _HAPPY_EYEBALLS_DELAY_S = 0.25  # RFC 8305
 _MAX_HEAD_BYTES = 1 << 20
+_WRITE_BYTES = (
+    1 << 17
+)  # of a large body at a time. Then the event loop gets a turn, so that other requests stay on time
 
 
 class ResponseHandler(Protocol):
@@ -39,11 +42,17 @@ class Connection(asyncio.Protocol):
         self._parser: Any = httptools.HttpResponseParser(self)
         self._has_framing = self._is_complete = False
         self._head_bytes: int | None = 0  # None while reading a body
+        self._unsent: deque[memoryview] = deque()
+        self._is_paused = False
 
-    def send(self, handler: ResponseHandler, data: bytes) -> None:
+    def send(self, handler: ResponseHandler, parts: list[bytes]) -> None:
         self.handler, self._has_framing, self._is_complete, self._head_bytes = handler, False, False, 0
         self.timestamp = time.monotonic()
-        self.transport.write(data)
+        if sum(map(len, parts)) <= _WRITE_BYTES:
+            self.transport.write(b"".join(parts))
+        else:
+            self._unsent.extend(map(memoryview, parts))
+            self._write_some()
         if self._pool.reader:
             self._pool.reader.set_urgent(self, True)
 
@@ -53,6 +62,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self.handler = None
+        self._unsent.clear()
         self._pool.forget(self)
         self.transport.abort()
 
@@ -62,6 +72,27 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self._write_some()
+
+    def _write_some(self) -> None:
+        if self._is_paused or not self._unsent or self.transport.is_closing():
+            return
+        parts, room = [], _WRITE_BYTES
+        while self._unsent and room:
+            part = self._unsent.popleft()
+            if len(part) > room:
+                self._unsent.appendleft(part[room:])
+            parts.append(part[:room])
+            room -= len(parts[-1])
+        self.transport.write(parts[0] if len(parts) == 1 else b"".join(parts))
+        if self._unsent:
+            asyncio.get_running_loop().call_soon(self._write_some)
 
     def data_received(self, data: bytes) -> None:
         self.feed(data, time.monotonic())
@@ -108,7 +139,7 @@ class Connection(asyncio.Protocol):
         if self._parser.get_status_code() >= 200:
             self._is_complete = True
             self._end(None)
-            if self._parser.should_keep_alive():
+            if self._parser.should_keep_alive() and not self._unsent:  # a server may refuse a body before its end
                 self._pool.idle.append(self)
             else:
                 self.close()

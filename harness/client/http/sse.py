@@ -7,8 +7,8 @@ MAX_EVENT_BYTES = 16 << 20
 
 
 class EventTooLarge(ValueError):
-    def __init__(self) -> None:
-        super().__init__(f"an event of the response is larger than {MAX_EVENT_BYTES >> 20} MiB")
+    def __init__(self, max_bytes: int = MAX_EVENT_BYTES) -> None:
+        super().__init__(f"an event of the response is larger than {max_bytes >> 20} MiB")
 
 
 class SseParser:
@@ -23,11 +23,15 @@ class SseParser:
         self._is_between_events = False
 
     def feed(self, chunk: bytes) -> list[Event]:
-        # Nearly every chunk is exactly one event of one line.
+        # Nearly every chunk is exactly one event, with one line of data.
         if self._is_between_events:
             line, _, rest = chunk.partition(b"\n")
             if rest == b"\n" and line.startswith(b"data: ") and 13 not in line:
                 return [(b"", line[6:])]
+            if line.startswith(b"event: ") and rest.startswith(b"data: ") and 13 not in chunk:
+                data, _, end = rest.partition(b"\n")
+                if end == b"\n":
+                    return [(line[7:].strip(), data[6:])]
         if self._after_cr and chunk.startswith(b"\n"):
             chunk = chunk[1:]
         self._after_cr = chunk.endswith(b"\r")

@@ -8,11 +8,13 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from cbench.harness.client.http.address import ROUTES, Address
+from cbench.harness.client.http.address import Address
 from cbench.harness.client.http.connection import ConnectionPool
 from cbench.harness.client.load.exchange import Exchange, ExchangeContext
-from cbench.harness.client.protocol.bodies import BodyBuilder, History, RequestFormat
-from cbench.harness.results.records import RecordBatch, record_for
+from cbench.harness.client.protocol.apis import ADAPTERS
+from cbench.harness.client.protocol.bodies import BodyBuilder, History, Prompt, RequestFormat
+from cbench.harness.results.records import Record, RecordBatch, record_for
+from cbench.harness.workload.requests import ROUTES
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard
 from cbench.harness.workload.schedule.pieces import pieces
 from cbench.harness.workload.schedule.request import WorkloadRequest
@@ -53,8 +55,9 @@ class Driver:
             and (job.shard.total == 1 or not stream.session_labels)
         }
         self._loop = asyncio.get_running_loop()
-        self._context = ExchangeContext(self._loop, 0.0, job.request_format.timeout_s, self._on_end)
-        self._in_flight: dict[Exchange, bytes] = {}  # with its prompt, if a later turn needs that
+        response_type = ADAPTERS[job.request_format.api].response_type
+        self._context = ExchangeContext(self._loop, 0.0, job.request_format.timeout_s, response_type, self._on_end)
+        self._in_flight: dict[Exchange, Prompt | None] = {}  # with its prompt, if a later turn needs that
         self._unreported: set[Exchange] = set()
         self._batch = RecordBatch(0.0)
         self._timer: asyncio.Handle | None = None
@@ -105,9 +108,7 @@ class Driver:
             self._timer, self._timer_due = self._loop.call_later(max(due - self._now(), 0), self._send_due), due
 
     def _send(self, request: WorkloadRequest) -> None:
-        record = record_for(request, request.history.tokens if request.history else 0)
-        if request.stream.add_chat_template and record.asked_prompt_tokens and request.begins_context:
-            record.asked_prompt_tokens += self._job.request_format.template_tokens
+        record = self._record_for(request)
         record.begun_s = self._now()
         number = self._stream_numbers[id(request.stream)]
         session = request.session if record.session is None else record.session
@@ -115,14 +116,29 @@ class Driver:
         record.request_id = f"{self._job.salt}-{number}-{request.index}"
         prompt = self._bodies.prompt(request)
         body = self._bodies.body(request, prompt)
-        fields = f"X-Request-Id: {record.request_id}\r\nContent-Length: {len(body)}\r\n"
+        fields = f"X-Request-Id: {record.request_id}\r\nContent-Length: {sum(map(len, body))}\r\n"
         if record.session is not None:
             fields += "".join(f"{name}: {self._job.salt}-{number}-{session}\r\n" for name in _SESSION_HEADERS)
-        headers = f"{fields}\r\n".encode()
-        exchange = Exchange(self._context, self._pools[replica], request, record, self._heads[replica] + headers + body)
-        self._in_flight[exchange] = prompt if request.has_heir else b""
+        parts = [self._heads[replica], f"{fields}\r\n".encode(), *body]
+        exchange = Exchange(self._context, self._pools[replica], request, record, parts)
+        self._in_flight[exchange] = prompt if request.has_heir else None
         self._unreported.add(exchange)
         exchange.begin()
+
+    def _record_for(self, request: WorkloadRequest) -> Record:
+        stream, request_format = request.stream, self._job.request_format
+        record = record_for(request, request.history.tokens if request.history else 0)
+        if stream.extras.tools or stream.extras.image_sizes:  # only the server knows how many tokens they add
+            record.asked_prompt_tokens = None
+        if stream.add_chat_template and record.asked_prompt_tokens and request.begins_context:
+            record.asked_prompt_tokens += request_format.template_tokens * stream.extras.batch_size
+        if stream.verbatim:
+            record.asked_output_tokens = request.max_tokens or 0
+        if request_format.api == "embeddings":
+            record.asked_output_tokens = 0
+        if "model" in request_format.extra_body:
+            record.model = None
+        return record
 
     def _on_end(self, exchange: Exchange) -> None:
         request, record, request_format = exchange.request, exchange.record, self._job.request_format
@@ -142,7 +158,7 @@ class Driver:
         if request.stream.name in self._repeats_responses and record.output_tokens == request.output_tokens:
             self._bodies.keep_response(request, exchange.response)
         history = None
-        if request.has_heir:
+        if prompt is not None:
             tokens = (record.asked_prompt_tokens or 0) + record.output_tokens
             history = History(self._bodies.with_response(prompt, exchange.response), tokens)
         assert record.ended_s is not None

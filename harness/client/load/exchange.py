@@ -8,7 +8,9 @@ from time import monotonic
 
 from cbench.harness.client.http.connection import Connection, ConnectionPool
 from cbench.harness.client.http.fetch import describe_os_error
+from cbench.harness.client.http.redaction import Redactor
 from cbench.harness.client.http.sse import MAX_EVENT_BYTES, EventTooLarge, SseParser
+from cbench.harness.client.protocol.apis.adapter import Parts
 from cbench.harness.client.protocol.response import NORMAL_FINISH_REASONS, Response, is_buffered
 from cbench.harness.results.records import BROKEN, CLIENT_FAULT, UNREACHABLE, Outcome, Record
 from cbench.harness.workload.schedule.request import WorkloadRequest
@@ -34,15 +36,16 @@ class ExchangeContext:
     loop: asyncio.AbstractEventLoop
     origin: float  # the monotonic time of the run's zero
     timeout_s: float
+    response_type: type[Response]
     on_end: Callable[["Exchange"], None]
     last_received: float = 0.0  # when the server last sent a byte
 
 
 class Exchange:
     def __init__(
-        self, context: ExchangeContext, pool: ConnectionPool, request: WorkloadRequest, record: Record, data: bytes
+        self, context: ExchangeContext, pool: ConnectionPool, request: WorkloadRequest, record: Record, data: Parts
     ) -> None:
-        self.request, self.record, self.response = request, record, Response()
+        self.request, self.record, self.response = request, record, context.response_type()
         self.status: int | None = None
         self._context, self._pool, self._data = context, pool, data
         self._sse = SseParser()
@@ -66,7 +69,7 @@ class Exchange:
             self._pending.append(context.loop.call_later(stream.cancel_after_s, self.end, "cancelled"))
 
     def on_status(self, status: int) -> None:
-        self.status, self._data = status, b""
+        self.status, self._data = status, []
         self._context.last_received = monotonic()
 
     def on_body(self, data: bytes, timestamp: float) -> None:
@@ -76,8 +79,10 @@ class Exchange:
             self._body += data
             if self.status != 200:
                 return self._conclude(None) if len(self._body) > _MAX_ERROR_BYTES else None
-            if len(self._body) > MAX_EVENT_BYTES:
-                return self.end("error", str(EventTooLarge()))
+            if len(self._body) > response.max_body_bytes:
+                return self.end("error", str(EventTooLarge(response.max_body_bytes)))
+            if not response.is_streamed:
+                return None
         try:
             events = self._sse.feed(data)
         except EventTooLarge as error:
@@ -104,9 +109,12 @@ class Exchange:
             self._pending.append(self._context.loop.create_task(self._connect()))
             return
         time = connection.timestamp - self._context.origin
-        if self.status == 200 and self._body and self._body.lstrip().startswith(b"{"):
+        if self.status == 200 and not self.response.is_streamed:
+            if not error:
+                self.response.add_body(bytes(self._body or b""), time)
+        elif self.status == 200 and self._body and self._body.lstrip().startswith(b"{"):
             self.record.buffered = True  # the server ignored `stream`
-            self.response.add_event(b"", bytes(self._body), time)
+            self.response.add_body(bytes(self._body), time)
         elif self.status == 200 and not error:
             for kind, event in self._sse.end():
                 self.response.add_event(kind, event, time)
@@ -130,7 +138,7 @@ class Exchange:
         response.fill(record)
         record.outcome = outcome
         record.buffered = (
-            outcome == "ok" and record.asked_output_tokens > 1 and (record.buffered or is_buffered(record))
+            outcome == "ok" and record.asked_output_tokens != 1 and (record.buffered or is_buffered(record))
         )
         record.error = self._redact(error, _MAX_MESSAGE_CHARS)
         record.code = code or self._redact(response.code, _MAX_CODE_CHARS)
@@ -144,6 +152,8 @@ class Exchange:
         if text is None:
             return None
         redacted = self._pool.address.redact(text[:_MAX_ERROR_BYTES])
+        if secrets := self.request.secrets:
+            redacted = Redactor(secrets).redact(redacted)
         return " ".join(redacted.split())[:max_chars].encode(errors="replace").decode()
 
     def _conclude(self, connection_error: str | None) -> None:
@@ -165,7 +175,7 @@ class Exchange:
             )
         elif connection_error:
             self.end("error", f"{connection_error} during the response", BROKEN)
-        elif self._body and self._body.strip() and not self._body.startswith((b"data:", b":")):
+        elif self._body and self._body.strip() and not self._body.startswith((b"data:", b"event:", b":")):
             self.end("error", f"the response is not an event stream: {self._body.decode(errors='replace')}")
         else:
             self.end("error", f"the stream ended without {'a finish reason' if response.times else 'a token'}")

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cbench.harness.client.http.address import Api
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
+from cbench.harness.workload.requests import Api
 
 _USAGE: dict[str, object] = {"stream_options": {"include_usage": True}}
 _GREEDY = _USAGE | {"temperature": 0}
@@ -94,6 +94,7 @@ _ALL = (
         metrics_paths=(),
     ),
     Dialect("openai", _USAGE, chat_length_field="max_completion_tokens", metrics_paths=()),
+    Dialect("anthropic", apis=("messages",), metrics_paths=()),
     Dialect("generic", _GREEDY, ignore_eos=True, may_refuse_fields=True),
     Dialect("plain"),  # nothing beyond the model, the prompt, its length and `stream`
 )

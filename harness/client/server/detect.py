@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import msgspec
 
-from cbench.harness.client.http.address import Address
+from cbench.harness.client.http.address import ANTHROPIC_HOST, Address
 from cbench.harness.client.http.fetch import BodyTooLarge, describe_os_error, fetch
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.client.protocol.dialects import DIALECTS, Dialect, dialect_named
@@ -54,12 +54,17 @@ def detect_server(addresses: list[Address], options: ClientOptions) -> Server:
     card = cards.get(model or "") or next(iter(cards.values()), _ModelCard())
     dialect = dialect or _recognize(address, card, {str(other.owned_by) for other in cards.values()})
     base_models = [name for name, other in cards.items() if not other.parent]
-    if model is None and len(base_models) > 1 and dialect.name not in ("vllm", "sglang"):  # these list aliases too
+    is_ambiguous = len(base_models) > 1 and dialect.name not in ("vllm", "sglang")  # these list aliases too
+    if model is None and (is_ambiguous or not cards):
+        model = options.fallback_model
+    if model is None and is_ambiguous:
         names = address.redact(", ".join(base_models[:20]))
         raise BadInput(f"{address} has several models; choose one with --model: {names}")
     model = model or next(iter(cards), None)
 
-    is_router = dialect.name != "openai" and any(_count_router_workers(other) > 1 for other in addresses)
+    is_router = dialect.name not in ("openai", "anthropic") and any(
+        _count_router_workers(other) > 1 for other in addresses
+    )
     metrics_urls, metrics_error = [], None
     if options.metrics_urls:
         metrics_urls = _check_metrics_urls(options, addresses, dialect, model)
@@ -157,6 +162,8 @@ def _connection_hint(error: OSError, address: Address) -> str:
 def _recognize(address: Address, card: _ModelCard, owners: set[str]) -> Dialect:
     if address.is_azure or address.host == "api.openai.com":
         return DIALECTS["openai"]
+    if address.host == ANTHROPIC_HOST:
+        return DIALECTS["anthropic"]
     for dialect in DIALECTS.values():
         if card.owned_by in dialect.owned_by:
             return dialect

@@ -5,11 +5,11 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from cbench.harness.client.http.address import ROUTES, Address, Api
+from cbench.harness.client.http.address import Address
 from cbench.harness.client.http.fetch import run_async
 from cbench.harness.client.load.driver import Driver, Job
 from cbench.harness.client.options import ClientOptions
@@ -20,10 +20,12 @@ from cbench.harness.client.protocol.words import single_token_words
 from cbench.harness.client.server.detect import Server
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.records import UNREACHABLE, Record
+from cbench.harness.workload.requests import IMAGES, NO_EXTRAS, ROUTES, SCHEMA, TOOLS, Api, Extras
 from cbench.harness.workload.schedule.prompts import ordinary_ids
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 
 _MAX_WAIT_S = 30.0
+_MAX_CLASS_TRIALS = 20  # of classes, and of models that the server does not list
 _DEFAULT_VOCAB = 32_000
 _OUTPUT_TOKENS, _REASONING_OUTPUT_TOKENS = 2, 16  # OpenAI's reasoning models refuse fewer than 16
 _MAX_COMPLETIONS_TEMPLATE_TOKENS = 256  # more on that route is a gateway's doing, and is reported, not hidden
@@ -64,6 +66,11 @@ class Negotiated:
     preferred: RequestFormat  # the format that was tried first
     trial: Trial
     template_tokens: int  # what the server adds to every text prompt
+    ignored: list[str]  # the features that the server accepts and does not act on
+
+
+class _Send(Protocol):
+    def __call__(self, request_format: RequestFormat, prompt_tokens: int, extras: Extras = ...) -> Trial: ...
 
 
 def send_trial(
@@ -72,10 +79,10 @@ def send_trial(
     prompt_tokens: int,
     output_tokens: int = _OUTPUT_TOKENS,
     priority: int | None = None,
+    extras: Extras = NO_EXTRAS,
 ) -> Trial:
-    stream = RequestStream(
-        "trial", np.array([prompt_tokens]), np.array([output_tokens]), np.zeros(1), priority=priority
-    )
+    lengths = np.array([prompt_tokens * extras.batch_size]), np.array([output_tokens])
+    stream = RequestStream("trial", *lengths, np.zeros(1), priority=priority, extras=extras)
 
     async def send() -> Trial:
         driver = Driver(Job(Schedule([stream], None), [address], request_format, secrets.token_hex(4)), lambda _: None)
@@ -89,19 +96,20 @@ def send_trial(
 
 def negotiate(server: Server, options: ClientOptions, schedule: Schedule, tokenizer: Callable[[], Any]) -> Negotiated:
     """Chooses the first format that the server does not refuse. `tokenizer` is called only if text is needed."""
-    address, prompt_tokens = server.addresses[0], int(schedule.lengths()[0].min())
+    address, prompt_tokens = server.addresses[0], int(schedule.input_tokens().min())
     priority = next((stream.priority for stream in schedule.streams if stream.priority), None)
 
-    def send(request_format: RequestFormat, prompt_tokens: int) -> Trial:
+    def send(request_format: RequestFormat, prompt_tokens: int, extras: Extras = NO_EXTRAS) -> Trial:
         brief = replace(request_format, timeout_s=min(request_format.timeout_s, _MAX_WAIT_S))
-        trial = send_trial(address, brief, prompt_tokens, _OUTPUT_TOKENS, priority)
+        trial = send_trial(address, brief, prompt_tokens, _OUTPUT_TOKENS, priority, extras)
         if trial.status in _BAD_FIELD and _TOO_FEW_OUTPUT_TOKENS.search(trial.message):
-            trial = send_trial(address, brief, prompt_tokens, _REASONING_OUTPUT_TOKENS, priority)
+            trial = send_trial(address, brief, prompt_tokens, _REASONING_OUTPUT_TOKENS, priority, extras)
         if trial.record.code == UNREACHABLE:
             raise CbenchError(f"{address}: {trial.message}; check that the server is up")
         return replace(trial, request_format=request_format)
 
     trial = _first_accepted(server, _candidates(server, options, schedule, tokenizer), send, prompt_tokens)
+    ignored = _try_classes(server, schedule, trial, send, prompt_tokens)
     chosen, template_tokens = trial.request_format, 0
     if not chosen.token_ids:
         template_tokens = trial.added_tokens
@@ -109,16 +117,47 @@ def negotiate(server: Server, options: ClientOptions, schedule: Schedule, tokeni
             single_word = send(chosen, 1)
             if single_word.record.prompt_tokens:
                 template_tokens = min(template_tokens, single_word.added_tokens)
-        if chosen.api == "chat" or template_tokens <= _MAX_COMPLETIONS_TEMPLATE_TOKENS:
+        if chosen.api != "completions" or template_tokens <= _MAX_COMPLETIONS_TEMPLATE_TOKENS:
             chosen = replace(chosen, template_tokens=template_tokens)
     lacks_event_counts = trial.record.outcome == "ok" and not trial.response.has_event_counts
-    if lacks_event_counts and chosen.dialect.return_token_ids:  # a router may strip continuous_usage_stats
+    # A router may strip continuous_usage_stats.
+    if lacks_event_counts and chosen.dialect.return_token_ids and chosen.api in ("completions", "chat"):
         with_ids = replace(chosen, return_token_ids=True)
         if send(with_ids, 1).response.token_ids:
             chosen = with_ids
     if trial.record.counted_by == "events" and tokenizer():
         chosen = replace(chosen, keep_text=True)
-    return Negotiated(chosen, next(_candidates(server, options, schedule, tokenizer)), trial, template_tokens)
+    return Negotiated(chosen, next(_candidates(server, options, schedule, tokenizer)), trial, template_tokens, ignored)
+
+
+def _try_classes(server: Server, schedule: Schedule, plain: Trial, send: _Send, prompt_tokens: int) -> list[str]:
+    """Ends the command if what a class adds is refused. A listed adapter is not tried, since that would load it."""
+    ignored, plain_tokens = list[str](), plain.record.prompt_tokens
+
+    def accepted(extras: Extras, what: str) -> Trial:
+        trial = send(plain.request_format, prompt_tokens, extras)
+        # llama.cpp answers 500 to what it was not started for, so a failure counts where the plain request had none.
+        if trial.is_refused or (trial.status == 500 and plain.record.outcome == "ok"):
+            hint = _hint(server, trial, prompt_tokens, extras)
+            raise CbenchError(f"{server.addresses[0]} refused {what}. {trial.message}" + (f"\n{hint}" if hint else ""))
+        return trial
+
+    named = dict.fromkeys(model for stream in schedule.measured for model in stream.models)
+    for model in [name for name in named if name not in (*server.models, server.model)][:_MAX_CLASS_TRIALS]:
+        accepted(Extras(models=(model,)), f"the model {model[:200]}")
+    streams = [s for s in schedule.measured if s.extras.features or s.extras.extra_body or s.extras.batch_size > 1]
+    for stream in streams[:_MAX_CLASS_TRIALS]:
+        extras = replace(stream.extras, image_counts=(stream.extras.image_counts[1],) * 2)
+        trial = accepted(extras, f"a trial request{f' of the class {stream.name}' * (len(schedule.measured) > 1)}")
+        if trial.record.outcome != "ok":
+            continue
+        tokens, start = trial.record.prompt_tokens, bytes(trial.response.text).lstrip()[:1]
+        if tokens and plain_tokens and tokens <= plain_tokens and extras.tool_choice in (None, "auto"):
+            ignored += [name for name in extras.features if name in (TOOLS, IMAGES)]
+        wants_object = extras.json_schema and extras.json_schema["schema"].get("type") == "object" and not extras.tools
+        if wants_object and start not in (b"", b"{", b"<"):  # a tag may begin the reasoning
+            ignored.append(SCHEMA)
+    return list(dict.fromkeys(ignored))
 
 
 def _candidates(
@@ -129,10 +168,13 @@ def _candidates(
     apis: tuple[Api, ...] = dialect.apis
     if address.api:
         apis = (address.api,)
-    elif schedule.has_conversations or address.is_azure:
+    elif any(stream.features for stream in schedule.streams) and "chat" in apis:
+        apis = ("chat",)
+    elif (schedule.has_conversations or address.is_azure) and "chat" in apis:
         apis = ("chat", "completions")
     ignore_eos = dialect.ignore_eos if options.ignore_eos is None else options.ignore_eos
     base = RequestFormat(dialect, apis[0], server.model, ignore_eos, options.timeout_s, extra_body=options.extra_body)
+    base = replace(base, always_ignores_eos=bool(options.ignore_eos))
     # A later turn contains the earlier responses, so the server must return those as ids.
     needs_ids = schedule.repeats_responses
     needs_text = any(stream.texts for stream in schedule.streams) or (needs_ids and not dialect.return_token_ids)
@@ -172,15 +214,21 @@ def _first_accepted(
     )
 
 
-def _hint(server: Server, trial: Trial, prompt_tokens: int) -> str | None:
+def _hint(server: Server, trial: Trial, prompt_tokens: int, extras: Extras = NO_EXTRAS) -> str | None:
     """Only what the status or the server's message supports."""
     address, status, message = server.addresses[0], trial.status or 0, trial.message.lower()
     if status in (401, 403):
-        return "Set OPENAI_API_KEY to a key that it accepts, or send one with --header."
+        variable = "ANTHROPIC_API_KEY" if trial.request_format.api == "messages" else "OPENAI_API_KEY"
+        return f"Set {variable} to a key that it accepts, or send one with --header."
     if status == 407:
         return "The proxy wants a login; give it like --proxy http://user:password@proxy:3128."
     if 300 <= status < 400:
         return "Redirects are not followed; give the final address in --url, which may begin with https://."
+    if extras.models and not (extras.features or extras.extra_body):
+        models = address.redact(", ".join(server.models[:20]))
+        return f"{f'It has {models}. ' * bool(models)}To send every request to one model, add --set model=NAME."
+    if extras is not NO_EXTRAS:
+        return None
     if status == 413 or _TOO_LONG.search(message):
         return (
             f"The shortest prompt has {prompt_tokens:,} tokens, with any prefix. Give the server a longer context, "
@@ -195,9 +243,9 @@ def _hint(server: Server, trial: Trial, prompt_tokens: int) -> str | None:
         return f"Name the model with --model: it has {models}." if models else "Name the model with --model."
     if status in _NO_ROUTE and address.azure_deployment and "api-version" not in address.query:
         return "An Azure deployment's URL needs an API version, like ?api-version=2024-10-21."
-    if status in _NO_ROUTE:
+    if status in _NO_ROUTE and "embeddings" not in message.replace("/embeddings", ""):
         route = address.redact(address.api_path) + ROUTES[trial.request_format.api]
-        return f"It has no route {route}; check the path in --url, or try the other --api."
+        return f"It has no route {route}; check the path in --url, or try another --api."
     sent = ("ignore_eos", *trial.request_format.dialect.fields, *trial.request_format.extra_body)
     named = next((name for name in sent if name.lower() in message), None)
     if named == "ignore_eos":

@@ -47,7 +47,7 @@ def run_end_s(metrics: RequestMetrics) -> float:
 
 def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
     run, end_s, steady = metrics.run, run_end_s(metrics), summary.steady_state
-    if len(run.events.times):
+    if len(run.events.times) and metrics.timings.generates:
         edges = np.linspace(0, end_s, _RATE_BINS + 1)
         rates = _tokens_by_bin(run.events, edges) / edges[1]
         regions = [Region(steady.start_s, steady.end_s, "steady window")] if steady else []

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from cbench.harness.formatting import (
     UNKNOWN,
     capitalize,
@@ -13,7 +15,14 @@ from cbench.harness.formatting import (
     pluralize,
     value_range,
 )
-from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, PERCENTILES, percentile_name
+from cbench.harness.metrics import (
+    HEADLINE_LATENCIES,
+    LATENCIES,
+    METRICS,
+    OUTPUT_LATENCIES,
+    PERCENTILES,
+    percentile_name,
+)
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
 from cbench.harness.report.run.cache import hit_rate_tile
@@ -50,10 +59,11 @@ def limit_label(limit: str) -> str:
     return f"{LATENCIES[latency].label} {percentile}" if latency in LATENCIES else limit.replace("_", " ")
 
 
-def column_latencies(limits: Iterable[str]) -> list[str]:
+def column_latencies(limits: Iterable[str], *, generates: bool) -> list[str]:
     """The latencies of tables with a row for each class or point: all headline ones but the server's queue time."""
     limited = {limit if limit in LATENCIES else limit.partition("_")[2] for limit in limits}
-    return [name for name in LATENCIES if name in limited or (name in HEADLINE_LATENCIES and name != "queue")]
+    usual = set(HEADLINE_LATENCIES) - {"queue", *(() if generates else OUTPUT_LATENCIES)}
+    return [name for name in LATENCIES if name in limited | usual]
 
 
 def format_date(iso: str) -> str:
@@ -68,11 +78,12 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
     verdict, tone = _verdict(summary)
     if summary.slo.too_close_to_call:
         verdict, tone = f"{verdict} Too close to call.", "plain"
-    facts = [describe_target(summary.config.target), format_date(summary.started), format_tags(summary.tags)]
+    facts = [describe_target(_with_models(summary)), format_date(summary.started), format_tags(summary.tags)]
     tables = [
         *prediction_tables(summary),
         _latency_table(summary),
         _class_table(summary),
+        _model_table(summary),
         _percentile_table(summary),
         _session_table(summary),
         *pool_tables(summary),
@@ -92,6 +103,14 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
         warnings=[warning.message for warning in summary.warnings],
         tables=[table for table in tables if table.rows],
     )
+
+
+def _with_models(summary: Summary) -> TargetConfig:
+    """A server is named by the models that the requests went to."""
+    target, names = summary.config.target, list(summary.models)
+    if target.simulated or not names:
+        return target
+    return replace(target, model=names[0] if len(names) == 1 else pluralize(len(names), "model"))
 
 
 def describe_band(error: PredictionError | None, target: TargetConfig) -> str | None:
@@ -187,16 +206,18 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
         whose = slo.worst_class if len(summary.classes) > 1 else ""
         detail = ", ".join(filter(None, [whose, _attainment_interval(worst.intervals.get("attainment"))]))
         tiles.append(("Attainment", Cell(percent(worst.slo.attainment), detail=detail)))
-    whole_run = summary.throughput.output_tokens_per_s
-    if steady:
-        output = Cell(number(steady.output_tokens_per_s), detail=f"steady state; whole run {number(whole_run)}")
-    else:
-        output = Cell(number(whole_run))
-    tiles.append(("Output tokens/s", output))
+    generates = summary.config.target.generates
+    for name in ("output_tokens_per_s",) if generates else ("requests_per_s", "prompt_tokens_per_s"):
+        rate = Cell(number(getattr(summary.throughput, name)))
+        if steady:
+            rate = Cell(number(getattr(steady, name)), detail=f"steady state; whole run {rate.text}")
+        tiles.append((capitalize(METRICS[name].label), rate))
     has_worst = slo.worst_class and len(summary.classes) > 1
     headline: GroupSummary = summary.classes[slo.worst_class or ""] if has_worst else summary
     of_class = f"{slo.worst_class}; " if has_worst else ""
-    for name in ("ttft", "itl"):
+    for name in ("ttft", "first_answer", "itl") if generates else ("e2e",):
+        if name == "first_answer" and not _shows_first_answer(summary):
+            continue
         stats = headline.latency_ms[name]
         tail = milliseconds(stats.at(tail_percentile(name)))
         tiles.append((tail_label(name), Cell(tail, detail=f"{of_class}p50 {milliseconds(stats.p50)}")))
@@ -209,9 +230,15 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
         tiles.append(("Accepted length", Cell(f"{accepted:.2f}", detail="tokens a step")))
     others = [name for name in requests.__struct_fields__ if name not in ("ok", "scheduled")]
     detail = ", ".join(f"{getattr(requests, name):,} {name}" for name in others if getattr(requests, name))
-    rate = summary.client.achieved_rate_per_s
-    detail = f"of {requests.scheduled:,}; {detail or (f'sent at {per_second(rate)}' if rate else 'sent at once')}"
+    sent = summary.client.achieved_rate_per_s
+    detail = f"of {requests.scheduled:,}; {detail or (f'sent at {per_second(sent)}' if sent else 'sent at once')}"
     return [*tiles, ("Succeeded", Cell(f"{requests.ok:,}", detail=detail))]
+
+
+def _shows_first_answer(summary: Summary) -> bool:
+    """Without reasoning, it is the TTFT again."""
+    first_answer = summary.latency_ms["first_answer"]
+    return bool(first_answer.count) and first_answer != summary.latency_ms["ttft"]
 
 
 def _limit_at(slo: ClassSlo, latency: str, statistic: str) -> float | None:
@@ -231,7 +258,8 @@ def _latency_table(summary: Summary) -> Table:
     rows: list[Row] = []
     for name, latency in LATENCIES.items():
         limits = {slo.limits_ms.get(name) for slo in slos}
-        if not latency.headline and limits == {None}:
+        is_shown = latency.headline or limits != {None} or (name == "first_answer" and _shows_first_answer(summary))
+        if not is_shown or not (summary.config.target.generates or summary.latency_ms[name].count or name == "e2e"):
             continue
         row: Row = [latency.label]
         for statistic in (*PERCENTILES, "max"):
@@ -257,28 +285,28 @@ def _latency_table(summary: Summary) -> Table:
     return Table("Latency", ["", *PERCENTILES, "max", "limit"][: len(rows[0])], rows, note)
 
 
-def group_table(title: str, groups: list[tuple[str, GroupSummary, SloResult]], note: str = "") -> Table:
-    """A row for each class or replica."""
-    class_slos = [slo for _, _, slo in groups if isinstance(slo, ClassSlo)]
-    latencies = column_latencies(limit for slo in class_slos for limit in (*slo.limits_ms, *slo.percentiles))
+def group_table(
+    summary: Summary, title: str, groups: list[tuple[str, GroupSummary, SloResult]], note: str = ""
+) -> Table:
+    """A row for each class, model or replica."""
+    limits = [limit for group in summary.classes.values() for limit in (*group.slo.limits_ms, *group.slo.percentiles)]
+    latencies = column_latencies(limits, generates=summary.config.target.generates)
+    has_verdicts = any(slo.met is not None for _, _, slo in groups)
     has_slo = any(slo.attainment is not None for _, _, slo in groups)
     rows: list[Row] = []
     for name, group, slo in groups:
         row: Row = [name, f"{group.requests.ok:,} of {group.requests.scheduled:,}"]
         if has_slo:
             target = f"target {percent(slo.target)}" if isinstance(slo, ClassSlo) and slo.target else ""
-            row += [
-                "none" if slo.attainment is None else verdict_cell(slo.met),
-                Cell(percent(slo.attainment), detail=target),
-                number(slo.goodput_per_s),
-            ]
+            row += ["none" if slo.attainment is None else verdict_cell(slo.met)] * has_verdicts
+            row += [Cell(percent(slo.attainment), detail=target), number(slo.goodput_per_s)]
         for latency in latencies:
             statistic = tail_percentile(latency)
             limit = _limit_at(slo, latency, statistic) if isinstance(slo, ClassSlo) else None
             detail = f"limit {milliseconds(limit)}" if limit else ""
             row.append(_latency_cell(group.latency_ms[latency].at(statistic), limit, detail))
         rows.append(row)
-    slo_header = ["SLO", "attainment", "goodput/s"] if has_slo else []
+    slo_header = [*["SLO"] * has_verdicts, "attainment", "goodput/s"] if has_slo else []
     return Table(title, ["", "succeeded", *slo_header, *map(tail_label, latencies)], rows, note)
 
 
@@ -286,7 +314,15 @@ def _class_table(summary: Summary) -> Table:
     groups = [(name, group, group.slo) for name, group in summary.classes.items()]
     fairness = summary.fairness
     note = f"Jain's fairness index over tenants' output tokens: {fairness.index:.2f}; 1 is fair." if fairness else ""
-    return group_table("Classes", [*groups] if len(groups) > 1 else [], note)
+    return group_table(summary, "Classes", [*groups] if len(groups) > 1 else [], note)
+
+
+def _model_table(summary: Summary) -> Table:
+    models = summary.models
+    is_whole = sum(group.requests.scheduled for group in models.values()) == summary.requests.scheduled
+    note = "" if is_whole else f"These are the {len(models)} busiest; requests.parquet has each request's model."
+    groups = [(name, group, group.slo) for name, group in models.items()]
+    return group_table(summary, "Models", [*groups] if len(groups) > 1 else [], note)
 
 
 def _session_table(summary: Summary) -> Table:

@@ -57,7 +57,8 @@ def _request_sections(metrics: RequestMetrics, summary: Summary, *, shares_scrip
         list(over_time(metrics, summary)),
         "Click a heading to sort, and a row for its timeline and cause.",
     )
+    data, note = request_data(metrics, summary, max_requests), sentences(sampled, inferred)
     return [
-        Section("Over time", charts, note=sentences(sampled, inferred), end_s=run_end_s(metrics)),
-        Section("Requests", requests=request_data(metrics, summary, max_requests), note=sentences(usage, sampled)),
+        Section("Over time", charts, note=note, end_s=run_end_s(metrics), by_arrival=data.charted),
+        Section("Requests", requests=data, note=sentences(usage, sampled)),
     ]

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from cbench.harness.analysis.causes import cause_labels, split_misses
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Mask, encode_texts, fill_unknown, known
+from cbench.harness.arrays import Mask, encode_texts, fill_unknown, is_given, known
 from cbench.harness.metrics import LATENCIES, REQUEST_LATENCIES
 from cbench.harness.report.charts import Line, limit_lines
 from cbench.harness.report.packing import PackedArray, pack_array
@@ -22,19 +22,21 @@ class RequestData(Struct):
     latencies: dict[str, PackedArray]  # in milliseconds, by label
     phases: dict[str, PackedArray]
     sort_by: str
-    ttft_limits: list[Line]
+    charted: str  # the latency that is drawn by arrival
+    limits: list[Line]  # on it
 
 
 def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -> RequestData:
     table, slos = metrics.table, [group.slo for group in summary.classes.values()]
     names = [
         name
-        for name in REQUEST_LATENCIES
+        for name in filter(metrics.has_own, REQUEST_LATENCIES)
         if (LATENCIES[name].headline and len(known(table[f"{name}_s"]))) or LATENCIES[name].min_limit_s
     ]
     shown, phases = _sample(metrics, names, max_requests), request_phases(metrics)
     texts = {
         "class": table["class"],
+        **({"model": np.where(is_given(table["model"]), table["model"], "")} if metrics.has_models else {}),
         "outcome": table["outcome"],
         "error": _error_texts(metrics),
         "slo": _slo_texts(metrics),
@@ -50,12 +52,15 @@ def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -
         "preemptions": pack_array(metrics["preemptions"][shown], "float32"),
         "num_phases": pack_array(np.bincount(phases.row, minlength=len(table))[shown], "uint32"),
     }
+    if not metrics.timings.generates:
+        del columns["output_tokens"]
     dictionaries = {"phase": list(PHASES)}
     for name, values in texts.items():
         unique, codes = encode_texts(values[shown])
         columns[name], dictionaries[name] = pack_array(codes, "uint8" if len(unique) < 256 else "uint32"), unique
     is_shown = shown[phases.row]
     limiting = (summary.slo.limiting or "") if summary.slo.met is False else ""
+    charted = "ttft" if metrics.timings.generates else "e2e"
     return RequestData(
         columns=columns,
         dictionaries=dictionaries,
@@ -65,7 +70,8 @@ def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -
             "end_s": pack_array((phases.end_s - metrics["scheduled_s"][phases.row])[is_shown], "float32"),
         },
         sort_by=LATENCIES[limiting if limiting in names else "e2e"].label,
-        ttft_limits=limit_lines("y", [slo.limits_ms.get("ttft") for slo in slos]),
+        charted=LATENCIES[charted].label,
+        limits=limit_lines("y", [slo.limits_ms.get(charted) for slo in slos]),
     )
 
 

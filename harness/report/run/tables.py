@@ -107,7 +107,9 @@ def _replica_table(summary: Summary) -> Table:
     note = (
         f"The busiest got {summary.imbalance:.2f}× the mean of prompt and output tokens." if summary.imbalance else ""
     )
-    table = group_table("Replicas", [(replica.url, replica, replica.slo) for replica in summary.replicas], note)
+    table = group_table(
+        summary, "Replicas", [(replica.url, replica, replica.slo) for replica in summary.replicas], note
+    )
     rows: list[Row] = [
         [*row, percent(replica.prefix_hit_rate)] for row, replica in zip(table.rows, summary.replicas, strict=True)
     ]
@@ -118,13 +120,17 @@ def _other_latencies(summary: Summary) -> Table:
     rows: list[Row] = [
         [LATENCIES[name].label, f"{stats.count:,}", *(milliseconds(stats.at(p)) for p in PERCENTILES)]
         for name, stats in summary.latency_ms.items()
-        if not LATENCIES[name].headline and stats.count and stats != summary.latency_ms["ttft"]
+        if not LATENCIES[name].headline
+        and stats.count
+        and name != "first_answer"
+        and stats != summary.latency_ms["ttft"]
     ]
     return Table("Other latencies", ["", "requests", *PERCENTILES], rows)
 
 
 def _by_prompt_length(summary: Summary) -> Table:
-    columns = [(name, p) for name in column_latencies([]) if not LATENCIES[name].per_event for p in ("p50", "p95")]
+    latencies = column_latencies([], generates=summary.config.target.generates)
+    columns = [(name, p) for name in latencies if not LATENCIES[name].per_event for p in ("p50", "p95")]
     has_slo = summary.slo.attainment is not None
     rows: list[Row] = [
         [

@@ -50,12 +50,16 @@ class WhatIf(Struct):
 
 def what_if(metrics: RequestMetrics, summary: Summary) -> WhatIf:
     def verdicts_at(limit_s: float) -> Columns:
-        slo = ClassInfo(limits_s=dict.fromkeys(REQUEST_LIMITS, limit_s))
+        slo = ClassInfo(limits_s=dict.fromkeys(filter(metrics.has_own, REQUEST_LIMITS), limit_s))
         verdicts = check_requests(metrics.timings, metrics.outcomes, [slo], np.zeros(len(metrics.table), np.int64))
         return Columns.of({"counted": verdicts.counted, "attained": verdicts.attained, "good": verdicts.good})
 
     counts = verdicts_at(math.inf).assign(counted_if_over=verdicts_at(-1.0)["counted"])
-    latencies = {name: latency_so_far(name, metrics.timings, metrics.outcomes) for name in REQUEST_LIMITS}
+    latencies = {
+        name: latency_so_far(name, metrics.timings, metrics.outcomes)
+        for name in REQUEST_LIMITS
+        if metrics.has_own(name)
+    }
     classes = []
     for name, info in metrics.run.info.classes.items():
         rows = metrics.where("class", name)

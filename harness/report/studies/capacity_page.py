@@ -8,6 +8,7 @@ from cbench.harness.report.content import Cell, Overview, Row, Table, sentences,
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.run.overview import limit_label
 from cbench.harness.report.studies import study_tables as shared
+from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import Bounds, CapacityProbe, CapacityResult, TunedSettings, TuneResult
 
 _AXIS_MARGIN = 1.5  # a mark further than this from the curves would squeeze them
@@ -101,8 +102,8 @@ def _tiles(study: CapacityResult, probes: list[CapacityProbe], capacity: float) 
         nearest = min(passed, key=lambda probe: abs(_load(probe) - capacity))
         where = f"at {number(_load(nearest))} {_unit(study)}"
         tiles.append(("Attainment", Cell(percent(shared.attainment(nearest)), detail=where)))
-        output = (nearest.steady_state or nearest).output_tokens_per_s
-        tiles.append(("Output tokens/s", Cell(number(output), detail=where)))
+        tokens_per_s = getattr(nearest.steady_state or nearest, token_rate(study.config))
+        tiles.append((shared.token_label(study).capitalize(), Cell(number(tokens_per_s), detail=where)))
     return tiles
 
 

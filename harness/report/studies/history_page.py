@@ -13,6 +13,7 @@ from cbench.harness.report.run.overview import format_date, format_tags
 from cbench.harness.results.studies import HistoryChange, HistoryGroup, HistoryResult, HistoryRun
 
 _COLUMNS = ("goodput_per_s", "attainment", "output_tokens_per_s", "ttft_p95_ms", "tpot_p95_ms")
+_EMBEDDINGS_COLUMNS = ("goodput_per_s", "attainment", "prompt_tokens_per_s", "e2e_p95_ms")
 _NEWEST_RUNS, _MAX_CHARTED_GROUPS, _MIN_RUNS = 30, 6, 3
 
 
@@ -81,8 +82,12 @@ def _describe(change: HistoryChange) -> str:
     return f"{metric.label} went from {format_(change.before)} to {format_(change.after)}"
 
 
+def _columns(group: HistoryGroup) -> tuple[str, ...]:
+    return _COLUMNS if any("output_tokens_per_s" in run.metrics for run in group.runs) else _EMBEDDINGS_COLUMNS
+
+
 def _run_table(group: HistoryGroup, first: int, title: str) -> Table:
-    columns = [name for name in _COLUMNS if any(name in run.metrics for run in group.runs)]
+    columns = [name for name in _columns(group) if any(name in run.metrics for run in group.runs)]
     has_tags, has_slo = any(run.tags for run in group.runs), any(run.met is not None for run in group.runs)
     rows: list[Row] = []
     for index, run in enumerate(group.runs[first:], first):
@@ -106,7 +111,7 @@ def _charts(group: HistoryGroup) -> Iterator[Chart]:
     changed = {change.metric for change in group.changes}
     for name, metric in METRICS.items():
         values = [run.metrics.get(name) for run in group.runs]
-        if (name in _COLUMNS or name in changed) and any(value is not None for value in values):
+        if (name in _columns(group) or name in changed) and any(value is not None for value in values):
             factor = 100 if metric.unit == "fraction" else 1
             series = Series(
                 "",

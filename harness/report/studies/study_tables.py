@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from cbench.harness.analysis.prediction_error import prediction_error
 from cbench.harness.formatting import milliseconds, number, percent, pluralize
-from cbench.harness.metrics import LATENCIES, PERCENTILES
+from cbench.harness.metrics import LATENCIES, METRICS, PERCENTILES
 from cbench.harness.report.charts import Axis, Chart, Series, Value, limit_lines, rounded
 from cbench.harness.report.configuration import configuration_tables, describe_target
 from cbench.harness.report.content import Cell, Row, Table, sentences
 from cbench.harness.report.page import Section
 from cbench.harness.report.run.overview import column_latencies, describe_band, limit_label, tail_label, tail_percentile
+from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import LoadStudy, PointMetrics
 
 # Studies store only the codes of their runs' warnings.
@@ -33,9 +34,13 @@ _WARNINGS = {
     "engine_metrics_unreadable": "the server's metrics could not be read",
     "failures": "requests failed or were rejected",
     "few_samples": "there were too few samples for p99",
+    "field_ignored": "the server ignored tools, a schema or images",
     "field_not_sent": "a field of the workload could not be sent to this server",
     "limit_changed": "a limit was changed to fit the simulated server",
     "multi_token_events": "events carried several tokens each",
+    "no_answer": "responses ended while still reasoning, and so had no first answer",
+    "no_reasoning": "the simulated first answer is the first token, since the workload gives no `reasoning`",
+    "not_represented": "the requests hold something that the simulator cannot represent",
     "not_converged": "the run was too short, or too near saturation, to bound its metrics",
     "option_ignored": "an option had no effect",
     "other_traffic": "the server also served other clients",
@@ -96,6 +101,14 @@ def configuration_section(study: LoadStudy, whose: str) -> Section:
     return Section(f"Run configuration of {whose}", small_tables=configuration_tables(study.contract or {}))
 
 
+def generates(study: LoadStudy) -> bool:
+    return study.config is None or study.config.target.generates
+
+
+def token_label(study: LoadStudy) -> str:
+    return METRICS[token_rate(study.config)].label
+
+
 def has_slo(study: LoadStudy) -> bool:
     return any(study.limits_ms.values())
 
@@ -130,7 +143,7 @@ def _latency_columns(study: LoadStudy) -> list[tuple[str, str]]:
     limits = {key for limits in study.limits_ms.values() for key in limits}
     return [
         (name, percentile)
-        for name in column_latencies(limits)
+        for name in column_latencies(limits, generates=generates(study))
         for percentile in [p for p in PERCENTILES if f"{p}_{name}" in limits] or [tail_percentile(name)]
     ]
 
@@ -143,7 +156,7 @@ def metric_header(study: LoadStudy) -> list[str]:
 def metric_cells(study: LoadStudy, point: PointMetrics) -> Row:
     slo = [number(point.goodput_per_s), percent(attainment(point))] if has_slo(study) else []
     latencies = [milliseconds(tail_latency(point, *column)) for column in _latency_columns(study)]
-    return [*slo, number(point.output_tokens_per_s), *latencies]
+    return [*slo, number(point.tokens_per_s), *latencies]
 
 
 def point_anchor(index: int) -> str:
@@ -157,7 +170,7 @@ def point_details(title: str, labelled: Sequence[tuple[str, PointMetrics]]) -> S
         rows: list[Row] = [
             [LATENCIES[name].label, *(milliseconds(values.get(statistic)) for statistic in statistics)]
             for name, values in point.latency_ms.items()
-            if name in LATENCIES
+            if name in LATENCIES and any(value is not None for value in values.values())
         ]
         note = sentences(
             f"{number(point.requests_per_s)} requests/s.",
@@ -181,7 +194,8 @@ def curve_charts(study: LoadStudy, curves: Sequence[Curve], x: Axis) -> Iterator
         yield Chart("Goodput", x, Axis("good requests/s"), curve_series(curves, lambda point: point.goodput_per_s))
         in_percent = curve_series(curves, lambda point: 100 * (attainment(point) or 0))
         yield Chart("Attainment", x, Axis("attainment", "percent"), in_percent)
-    yield Chart("Output", x, Axis("output tokens/s"), curve_series(curves, lambda point: point.output_tokens_per_s))
+    tokens = Axis(token_label(study))
+    yield Chart("Throughput", x, tokens, curve_series(curves, lambda point: point.tokens_per_s))
     for name, percentile in _latency_columns(study):
         title = f"{LATENCIES[name].label} {percentile}"
         limits = [limits.get(f"{percentile}_{name}", limits.get(name)) for limits in study.limits_ms.values()]
@@ -190,8 +204,8 @@ def curve_charts(study: LoadStudy, curves: Sequence[Curve], x: Axis) -> Iterator
     frontier = curve_series(curves, lambda point: tail_latency(point, "e2e"))
     for series_, curve in zip(frontier, curves, strict=True):
         series_.notes = [f"{x.title}: {value if isinstance(value, str) else number(value)}" for value in curve.x]
-        series_.x = rounded(point.output_tokens_per_s for point in curve.points)
-    axes = Axis("output tokens/s"), Axis(tail_label("e2e"), "ms", "log")
+        series_.x = rounded(point.tokens_per_s for point in curve.points)
+    axes = tokens, Axis(tail_label("e2e"), "ms", "log")
     yield Chart("Throughput against latency", *axes, frontier, note="Lower and further right is better.")
 
 

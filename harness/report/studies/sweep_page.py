@@ -75,7 +75,9 @@ def _verdict(sweep: SweepResult) -> tuple[str, str]:
                 f"a {'simulated ' if best.capacity.simulated else ''}capacity of {per_second(best.capacity.rate_per_s)}"
             )
         else:
-            result = _goodput(best) if shared.has_slo(sweep) else f"{number(best.output_tokens_per_s)} output tokens/s"
+            result = (
+                _goodput(best) if shared.has_slo(sweep) else f"{number(best.tokens_per_s)} {shared.token_label(sweep)}"
+            )
         ties = [as_flags(point.settings) for point in sweep.points if point.tie]
         more = f"; and {len(ties) - _MAX_NAMED_TIES} more" if len(ties) > _MAX_NAMED_TIES else ""
         tied = f"Within noise of it: {'; '.join(ties[:_MAX_NAMED_TIES])}{more}." if ties else ""
@@ -105,7 +107,7 @@ def point_table(
 ) -> Table:
     """Rows link to their runs' reports, unless `link_prefix` is None."""
     extra: dict[str, list[Cell | str]] = {}
-    if is_concurrency_sweep(sweep):
+    if is_concurrency_sweep(sweep) and shared.generates(sweep):
         extra["tokens/s per user"] = [number(throughput_chart.per_user(point)) for point in points]
         if any(map(throughput_chart.per_gpu, points)):
             extra["steady tokens/s per GPU"] = [number(throughput_chart.per_gpu(point)) for point in points]
@@ -183,7 +185,7 @@ def _heat_map(sweep: SweepResult, points: list[SweepPoint]) -> Iterator[Chart]:
     has_slo = shared.has_slo(sweep)
 
     def score(point: SweepPoint) -> float:
-        return (point.goodput_per_s if has_slo else point.output_tokens_per_s) or 0
+        return (point.goodput_per_s if has_slo else point.tokens_per_s) or 0
 
     def passes(point: SweepPoint) -> bool:
         return point.met is not False and not (point.met and point.starved)

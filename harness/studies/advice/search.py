@@ -125,7 +125,7 @@ class AdviceSearch:
                 yield {"max_seqs": max(int(result.steps.peak_running * part), 1)}
         yield from routers[1:]
         yield from budgets[3:]
-        if "ttft" in result.exceeded and result.steps.peak_step_tokens >= 256 and not machine.prefill:
+        if result.exceeded & {"ttft", "first_answer"} and result.steps.peak_step_tokens >= 256 and not machine.prefill:
             # A cap on each prompt's chunk lets a short prompt start beside a long one.
             chunk = _power_of_two(result.steps.peak_step_tokens) // 4
             yield {"prefill": "chunked", "prefill_chunk": chunk}

@@ -44,6 +44,14 @@ GATED = (
     "goodput_per_s",
     "attainment",
 )
+_GATED_FOR_EMBEDDINGS = (
+    "e2e_p50_ms",
+    "e2e_p95_ms",
+    "requests_per_s",
+    "prompt_tokens_per_s",
+    "goodput_per_s",
+    "attainment",
+)
 _AS_IN_AN_SLO = re.compile(r"^(p\d+)_(\w+?)(?:_ms)?$")  # p99_ttft names ttft_p99_ms
 
 
@@ -122,9 +130,9 @@ def _compare_pair(a: _Side, b: _Side, metrics: Sequence[str], min_effect: float)
         for name in shared
         if (not metrics or {"attainment", "goodput_per_s"} & set(metrics)) and _lost_its_slo(a, b, name)
     ]
-    too_little_data = []
+    too_little_data, generates = [], a.config.target.generates and b.config.target.generates
     for traffic_class, changes in ({None: overall} | by_class).items():
-        for metric in metrics or GATED:
+        for metric in metrics or (GATED if generates else _GATED_FOR_EMBEDDINGS):
             change = changes.get(metric)
             if change and change.verdict == "worse" and abs(change.change or 1) > min_effect:
                 regressions.append(_metric_regression(traffic_class, metric, change))

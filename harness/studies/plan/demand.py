@@ -112,4 +112,6 @@ class Demand:
                 for name, fraction, seconds in limits:
                     assert isinstance(seconds, float)
                     prompt, output = np.quantile(lengths, fraction, axis=1).tolist()
+                    if name == "first_answer":  # it is the E2E of the reasoning
+                        name, output = "e2e" if traffic.reasoning else "ttft", output * (traffic.reasoning or 1)
                     yield Limit(name, fraction, seconds, prompt, output, (traffic.priority or 0) < last)

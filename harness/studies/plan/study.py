@@ -40,7 +40,15 @@ from cbench.harness.workload.spec.workload import Workload
 
 _FLEET_RUN, _REPLICA_RUN = "fleet", "one-replica"
 _VERIFY_S, _MIN_VERIFY_REQUESTS, _MAX_VERIFY_REQUESTS = 300, 100, 2000
-_RUN_WARNINGS = ("extrapolated", "assumed_acceptance", "failures", "trace", "option_ignored")
+_RUN_WARNINGS = (
+    "extrapolated",
+    "assumed_acceptance",
+    "failures",
+    "trace",
+    "option_ignored",
+    "not_represented",
+    "no_reasoning",
+)
 
 
 @dataclass(frozen=True)

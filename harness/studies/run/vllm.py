@@ -63,7 +63,8 @@ def warm_up(target: Target, spec: RunSpec, count: int, concurrency: int | None, 
     """Sends requests as long as the run's first, and waits for them. Their prompts are not the run's."""
     log(f"Warming up with {pluralize(count, 'request')}…")
     prompts, outputs = spec.schedule.lengths()
-    schedule = burst([int(prompts[0])] * count, [int(outputs[0])] * count, users=min(concurrency or count, count))
+    users, like = min(concurrency or count, count), spec.schedule.measured[0]
+    schedule = burst([int(prompts[0])] * count, [int(outputs[0])] * count, users=users, like=like)
     run_burst(target, schedule, _MAX_WARMUP_S).succeeded("the warm-up")
 
 
@@ -83,7 +84,7 @@ def report_like_vllm(
         return
     metrics = vllm_metrics(run, flags.metrics, flags.percentiles, detailed=vllm.save_detailed)
     if vllm.percentile_metrics or vllm.metric_percentiles:
-        for name in flags.metrics:
+        for name in (name for name in _METRICS if f"mean_{name}_ms" in metrics):
             values = (f"p{p:g} {metrics[f'p{p:g}_{name}_ms']:,.2f} ms" for p in flags.percentiles)
             log(f"{name}, as vLLM defines it: {', '.join(values)}")
     if not saves:

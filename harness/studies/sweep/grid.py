@@ -60,7 +60,8 @@ def split_axes(options: StudyOptions, vary: Sequence[Assignment]) -> tuple[Study
         raise BadInput("there is nothing to sweep; give a list like --token-budget 128,512 or --rate 1,2,4")
     axes = {name: split_list(name, values) for name, values in lists.items()}
     settings = {name: value for name, value in options.settings.items() if name not in axes}
-    overrides = replace(options.overrides, **dict.fromkeys(_OVERRIDES & axes.keys()))
+    swept: dict[str, Any] = dict.fromkeys(_OVERRIDES & axes.keys())
+    overrides = replace(options.overrides, **swept)
     return replace(options, settings=settings, overrides=overrides), axes
 
 

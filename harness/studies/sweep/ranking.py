@@ -11,7 +11,7 @@ CAPACITY_TIE = 0.03  # capacities closer than this are not told apart
 
 def score(point: SweepPoint) -> float:
     """Goodput, or throughput where no SLO was declared."""
-    return (point.output_tokens_per_s if point.met is None else point.goodput_per_s) or 0.0
+    return (point.tokens_per_s if point.met is None else point.goodput_per_s) or 0.0
 
 
 def is_eligible(point: SweepPoint) -> bool:

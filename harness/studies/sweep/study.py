@@ -15,9 +15,10 @@ from cbench.engine.core.config import TIME_OPTIONS
 from cbench.harness.calibration.calibrate import calibrated_choice
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, percent, pluralize, seconds
+from cbench.harness.metrics import METRICS
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results import folder as files
-from cbench.harness.results.config import Setting
+from cbench.harness.results.config import Setting, token_rate
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import (
     PointMetrics,
@@ -360,7 +361,8 @@ def _estimate(specs: list[RunSpec], choice: TargetChoice) -> str:
 
 
 def _in_brief(summary: Summary) -> str:
-    slo, speed = summary.slo, f"{number(summary.throughput.output_tokens_per_s)} output tokens/s"
+    slo, rate = summary.slo, METRICS[token_rate(summary.config)]
+    speed = f"{number(getattr(summary.throughput, rate.name))} {rate.label}"
     if slo.attainment is None:
         return speed
     return f"goodput {number(slo.goodput_per_s)}/s, attainment {percent(slo.attainment)}, {speed}"

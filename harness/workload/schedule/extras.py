@@ -21,9 +21,10 @@ def class_extras(traffic: TrafficClass, seed: Seed) -> Extras:
     choices = [*TOOL_CHOICES, *(tool["name"] for tool in tools if tool["type"] == "function")]
     if traffic.tool_choice and traffic.tool_choice not in choices:
         raise BadInput(f"tool_choice {traffic.tool_choice} is not known; {suggestion(traffic.tool_choice, choices)}")
+    model = (traffic.extra_body or {}).get("model")
     return Extras(
         seed=seed,
-        models=tuple(traffic.model or ()),
+        models=(model,) if isinstance(model, str) else tuple(traffic.model or ()),
         is_round_robin=traffic.model_order == "round-robin",
         extra_body=traffic.extra_body or {},
         tools=tools,

@@ -38,6 +38,12 @@ class PromptGenerator:
         tokens = request.prompt_tokens - (0 if request.stream.add_chat_template else template_tokens)
         return self.prefix(request) + self._after_prefix(request, max(tokens, 1))
 
+    def batch(self, request: WorkloadRequest, template_tokens: int) -> list[bytes]:
+        """The equal inputs of an embeddings request."""
+        size = request.stream.extras.batch_size
+        tokens = max(request.prompt_tokens // size - (0 if request.stream.add_chat_template else template_tokens), 1)
+        return [self.text((request_key(request), place), tokens) for place in range(size)]
+
     def prefix(self, request: WorkloadRequest) -> bytes:
         if not (request.begins_context and request.prefix_tokens):
             return b""

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from cbench.harness.credentials import credentials_in
 from cbench.harness.workload.call_tree import CallTree
 from cbench.harness.workload.requests import VerbatimRequest
 from cbench.harness.workload.schedule.schedule import RequestStream
@@ -85,6 +86,13 @@ class WorkloadRequest:
         if self.stream.extras.models:
             return self.stream.extras.model_of((self.named_session or (self.session,))[0])
         return self.verbatim and self.verbatim.model
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The keys in its body, which a server's error may echo."""
+        if self.verbatim:
+            return self.verbatim.secrets
+        return tuple(secret for _, secret in credentials_in(list(self.stream.extras.tools)))
 
     @property
     def cancels(self) -> bool:

@@ -217,5 +217,9 @@ class Schedule:
         prompts, outputs = zip(*((s.total_prompt_tokens(), s.output_tokens) for s in self.measured), strict=True)
         return np.concatenate(prompts), np.concatenate(outputs)
 
+    def input_tokens(self) -> Ints:
+        """What must fit into a context: a row's prompt, or one input of its batch."""
+        return np.concatenate([stream.total_prompt_tokens() // stream.extras.batch_size for stream in self.measured])
+
     def arrivals(self) -> Floats:
         return np.sort(np.concatenate([[], *(s.arrivals for s in self.measured if s.arrivals is not None)]))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -173,8 +174,21 @@ def load_rows(workload: Workload, traffic: TrafficClass) -> TraceRows | None:
     return rows
 
 
-def verbatim_apis(workload: Workload) -> list[Api] | None:
-    """The APIs that all of its verbatim rows could be written for. None if it has none."""
+class RowFacts(NamedTuple):
+    """Of all of a workload's verbatim rows."""
+
+    apis: list[Api]  # that every one could be written for
+    features: set[str]
+    model: str | None  # the first's, if every one names a model
+
+
+def verbatim_facts(workload: Workload) -> RowFacts | None:
     files = (load_rows(workload, traffic) for traffic in workload.all_classes() if traffic.is_verbatim)
-    of_rows = {request.apis for rows in files if rows for request in rows.verbatim or ()}
-    return [api for api in APIS if all(api in apis for apis in of_rows)] if of_rows else None
+    if not (requests := [request for rows in files if rows for request in rows.verbatim or ()]):
+        return None
+    kinds = {request.apis for request in requests}
+    return RowFacts(
+        [api for api in APIS if all(api in apis for apis in kinds)],
+        set().union(*{request.features for request in requests}),
+        requests[0].model if all(request.model for request in requests) else None,
+    )

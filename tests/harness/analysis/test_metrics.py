@@ -98,7 +98,7 @@ def test_live_totals_agree_with_the_summary():
     live.add(RecordBatch(9, records))
     summary = summary_of(records, **limits)
     assert 1 - live.misses.total() / 300 == pytest.approx(summary["slo"]["attainment"])
-    assert live.ttft_ms(50) == pytest.approx(summary["latency_ms"]["ttft"]["p50"], rel=0.02)
+    assert live.latency_ms(50) == pytest.approx(summary["latency_ms"]["ttft"]["p50"], rel=0.02)
 
 
 def test_thin_percentiles_and_a_drifting_rate_are_warned_of(cbench):

@@ -24,6 +24,7 @@ def record(times=None, tokens=None, prompt=(100, 100), output=(20, 20), **fields
         index=0,
         scheduled_s=0.0,
         due_s=0.0,
+        first_answer_s=times[0],
         outcome="ok",
         asked_prompt_tokens=prompt[0],
         prompt_tokens=prompt[1],

@@ -50,7 +50,7 @@ def test_a_url_gives_the_api_path_and_may_choose_the_api(url, api_path, api):
     [
         ({"api": "completions"}, ["host/v1/chat/completions"], "choose one"),
         ({}, ["a/v1/chat/completions", "b/v1/completions"], "choose one"),
-        ({}, ["host/v1/responses"], "/responses is not supported"),
+        ({}, ["host/v1/rerank"], "/rerank is not supported"),
         ({"extra_body": {"n": 2}}, ["host"], "n must be 1"),
         ({"extra_body": {"echo": True}}, ["host"], "echo"),
     ],

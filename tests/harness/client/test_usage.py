@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from cbench.harness.client.protocol.response import Response
+from cbench.harness.client.protocol.apis.completions import Completion
 from cbench.harness.results.records import Record, RecordBatch
 from tests.support.mock_server import DONE, token, usage
 
@@ -29,7 +29,7 @@ VALID = {
 
 
 def read(*events):
-    response, record = Response(), Record("c", 0, 0, 0, 0, 16, 3)
+    response, record = Completion(), Record("c", 0, 0, 0, 0, 16, 3)
     for time, data in enumerate(events):
         response.add_event(b"", data.removeprefix(b"data: "), time)
     response.fill(record)
