@@ -13,7 +13,8 @@ from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import FORMAT_VERSION, Workload
 from cbench.harness.workload.spec.yaml_text import MAX_VALUES, dump_yaml, parse_yaml
 from cbench.harness.workload.traces.agents import agent_format
-from cbench.harness.workload.traces.encoding import open_bytes, open_text
+from cbench.harness.workload.traces.encoding import binary_format, open_text
+from cbench.harness.workload.traces.folders import NOT_A_TRACE, open_folder
 
 DEFAULT_WORKLOAD = "chat"
 MAX_CHARACTERS = 100_000
@@ -48,13 +49,10 @@ def find_workload(name: str) -> Path:
                 return candidate
         except OSError as error:
             raise BadInput(f"{name} cannot be read: {error.strerror}") from error
-    if path.is_dir() and agent_format(path):
+    if open_folder(path):
         return path.absolute() if path.name in ("", "..") else path
     if path.is_dir():
-        raise BadInput(
-            f"{name} is a folder, and not one of Weka's traces; "
-            f"give a workload or trace file, or repeat a run with --like {name}"
-        )
+        raise BadInput(f"{name} {NOT_A_TRACE}; give a workload or trace file, or repeat a run with --like {name}")
     raise BadInput(f"{name} is neither a file nor a shipped workload; {suggestion(stem, shipped)}")
 
 
@@ -102,18 +100,16 @@ def dump_workload(workload: Workload) -> str:
 def _is_workload(path: Path) -> bool:
     if path.suffix.lower() in (".yaml", ".yml"):
         return True
-    if path.is_dir():
+    if path.is_dir() or binary_format(path):
         return False
-    with open_bytes(path) as file:
-        if file.read(4) == b"PAR1":
-            return False
     with open_text(path) as text:
         head = text.read(4096)
     is_rows = head.lstrip().startswith("[") or re.search(r"\}\s*\n\s*\{", head)
     keys = set(_KEY.findall(head))
     has_keys = len(keys & Workload.model_fields.keys()) >= 2 and keys & {*_LOAD_KEYS, "duration"}
     is_request = keys & _REQUEST_KEYS and not keys & _LOAD_KEYS  # it may have a model, tools and a seed too
-    return bool(has_keys) and not (is_rows or is_request or agent_format(path))
+    is_record = keys & {"spans", "span_id", "trace_id", "payloads", "usage"}
+    return bool(has_keys) and not (is_rows or is_request or is_record or agent_format(path))
 
 
 def _read(path: Path) -> dict[str, object]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.traces.encoding import open_bytes, open_text
+from cbench.harness.workload.traces.encoding import binary_format, open_text
 
 AgentFormat = Literal["Weka", "aiperf", "TraceLab"]
 
@@ -31,9 +31,8 @@ def files_of(path: Path) -> list[Path]:
 
 def agent_format(path: Path) -> AgentFormat | None:
     for file in files_of(path)[:1]:
-        with open_bytes(file) as raw:
-            if raw.read(2) in (b"PA", b"PK"):  # Parquet or a spreadsheet
-                return None
+        if binary_format(file):
+            return None
         with open_text(file) as text:
             head = text.read(_HEAD_CHARACTERS)
         if re.match(r"\s*[\[{]", head) or '\n{"' in head:
@@ -53,7 +52,7 @@ def json_items(path: Path, skipped: list[str]) -> Iterator[tuple[str, Any]]:
             for number, line in enumerate(text, 1):
                 try:
                     yield f"{file}: line {number}", msgspec.json.decode(line, type=dict)
-                except msgspec.DecodeError:
+                except (msgspec.DecodeError, RecursionError):
                     whose = f" of {file.name}" if file != path else ""
                     skipped += [f"line {number}{whose}"] if line.strip() else []
 
@@ -61,7 +60,7 @@ def json_items(path: Path, skipped: list[str]) -> Iterator[tuple[str, Any]]:
 def _whole_file(file: Path, text: str) -> Iterator[tuple[str, Any]]:
     try:
         content = msgspec.json.decode(text)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"{file} cannot be read as a trace: {error}") from error
     if isinstance(content, list):
         return ((f"{file}: item {number}", item) for number, item in enumerate(content, 1))

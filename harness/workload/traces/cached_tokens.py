@@ -6,13 +6,52 @@ from dataclasses import replace
 
 import numpy as np
 
-from cbench.harness.arrays import Ints
+from cbench.harness.arrays import Floats, Ints
 from cbench.harness.formatting import percent
 from cbench.harness.workload.segments import SegmentBuilder
+from cbench.harness.workload.spec.units import MAX_TOKENS
+from cbench.harness.workload.spec.workload import TraceConfig
+from cbench.harness.workload.traces.cells import read_lengths
+from cbench.harness.workload.traces.columns import TraceTable
 from cbench.harness.workload.traces.rows import TraceRows
 
 _RECENT_ROWS = 5000  # among which a row with no earlier turn finds the prompt that it repeats
 _NOTABLE_LOSS = 0.01  # of all prompt tokens
+_MAX_FAULTY_SHARE = 0.1  # of the rows, for a count that is out of range to be a slip and not the log's way of counting
+
+
+def read_cached_tokens(table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats | None:
+    """Real prompts and hash_ids say for themselves what they repeat."""
+    if "cached_tokens" not in table.columns:
+        return None
+    if role := next((role for role in ("prompt", "hash_ids") if role in table.columns), None):
+        name, cached = (table.layout.columns[each][:40] for each in (role, "cached_tokens"))
+        fix = f"; if it only names sessions, say so with --set trace.columns.session={name}" * (role == "prompt")
+        what = "not used for reuse" if table.layout.counts_cache_apart else "not used"
+        notes.append(f"{what}: {cached}, since the prompts come from the column {name}{fix}")
+        return None
+    return _counts(table, "cached_tokens", trace)
+
+
+def whole_prompts(
+    table: TraceTable, prompts: Floats, cached: Floats | None, trace: TraceConfig, notes: list[str]
+) -> Floats:
+    """Some logs count the tokens that were read from the cache, or written to it, apart from the prompt's others."""
+    if table.layout.counts_cache_apart:
+        roles = [role for role in ("cached_tokens", "cache_written") if role in table.columns]
+        names = " + ".join(table.layout.columns[role].rpartition(".")[2] for role in ("input_length", *roles))
+        notes.append(f"a prompt is {names}, as Anthropic's API counts")
+        return prompts + sum(_counts(table, role, trace) for role in roles)
+    if cached is not None and np.count_nonzero(cached > prompts) > _MAX_FAULTY_SHARE * np.count_nonzero(cached):
+        notes.append(
+            "it has more cached tokens than prompt tokens, so a prompt is their sum, as Anthropic's API counts"
+        )
+        return prompts + cached
+    return prompts
+
+
+def _counts(table: TraceTable, role: str, trace: TraceConfig) -> Floats:
+    return np.nan_to_num(read_lengths(table, role, trace)).clip(0, MAX_TOKENS)
 
 
 def with_repeats(rows: TraceRows, cached: Ints, notes: list[str]) -> TraceRows:

@@ -92,10 +92,14 @@ def _decimal_mark(table: TraceTable, trace: TraceConfig) -> str | None:
     if trace.decimal:
         return trace.decimal
     numeric = [table.columns.get(role) for role in ("timestamp", "input_length", "output_length", "delay")]
-    for text in (text for cells in numeric if cells is not None and is_text(cells) for text in _sample(cells)):
-        match = re.fullmatch(r"[-+]?[\d.,\s]*([.,])\d+([eE][-+]?\d+)?", text.strip())
-        if match and not re.fullmatch(_THOUSANDS % re.escape(match[1]), text.strip()):
+    texts = [text.strip() for cells in numeric if cells is not None and is_text(cells) for text in _sample(cells)]
+    for text in texts:
+        match = re.fullmatch(r"[-+]?[\d.,\s]*([.,])\d+([eE][-+]?\d+)?", text)
+        if match and not re.fullmatch(_THOUSANDS % re.escape(match[1]), text):
             return match[1]
+    for mark, other in (".,", ",."):  # a number has only one decimal mark, so that of 1.234.567 is the comma
+        if any(text.count(mark) > 1 and re.fullmatch(_THOUSANDS % re.escape(mark), text) for text in texts):
+            return other
     return "." if table.delimiter == "," else None
 
 
@@ -160,7 +164,8 @@ def _assumed_unit(amounts: Floats, table: TraceTable, trace: TraceConfig, notes:
     form, is_whole = table.layout.format, (amounts == amounts.round()).all()
     if form.time_unit and form.is_unit_certain:
         return form.time_unit
-    if form.time_unit and (is_whole or np.ptp(amounts) / (len(amounts) - 1) >= _MIN_MEAN_GAP_MS):
+    is_sparse = not form.is_only_for_whole and np.ptp(amounts) / (len(amounts) - 1) >= _MIN_MEAN_GAP_MS
+    if form.time_unit and (is_whole or is_sparse):
         notes.append(
             f"its times are read as milliseconds, as in {form.name}'s traces; trace.time_unit sets another unit"
         )

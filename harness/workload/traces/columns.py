@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby, islice, repeat
+from itertools import count, groupby, islice, repeat, tee
 from typing import Any
 
 import msgspec
@@ -13,9 +13,11 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
 from cbench.harness.workload.requests import VerbatimRequest
 from cbench.harness.workload.spec.workload import TraceConfig
-from cbench.harness.workload.traces.conversations import BODY, NESTING_KEYS, Omissions, flatten, read_prompt
-from cbench.harness.workload.traces.formats import TraceLayout, missing_columns, recognise
+from cbench.harness.workload.traces.conversations import NESTING_KEYS, Omissions, Skipped, dotted, flatten, read_prompt
+from cbench.harness.workload.traces.formats import TraceLayout, loose_prompt, missing_columns, recognise
+from cbench.harness.workload.traces.records import rows_within, speed_bench_rows
 from cbench.harness.workload.traces.rows import Conversation
+from cbench.harness.workload.traces.spans import NO_CALL, is_other_span
 from cbench.harness.workload.traces.verbatim import NO_REQUEST, is_request, token_ids_in, verbatim_request
 
 MAX_ROWS = 50_000_000
@@ -29,7 +31,7 @@ class TraceTable:
     columns: dict[str, pa.ChunkedArray]  # by role
     locate: Callable[[int], str]  # where a row is in the file, like "line 7"
     omitted: Omissions
-    malformed: str | None = None  # a note on the rows that could not be parsed
+    malformed: str | None = None  # a note on the rows that could not be parsed, or are no requests
     messages: list[Conversation | None] = field(default_factory=list)
     verbatim: list[VerbatimRequest | str] = field(default_factory=list)  # a text says why the row is no request
     delimiter: str = ","
@@ -37,17 +39,26 @@ class TraceTable:
     is_plain_text: bool = False  # with a prompt on each line
 
 
-def unknown_columns(names: Iterable[str], trace: TraceConfig) -> BadInput:
+class NoColumns(BadInput):
+    """The file has no prompt and no length under a usual name."""
+
+    loose_prompt: str | None = None  # a column of text that could be the prompt
+
+
+def unknown_columns(names: Iterable[str], trace: TraceConfig, texts: Iterable[str]) -> BadInput:
+    """`texts` are the names that may be those of columns of text."""
     names = list(names)
     listed = ", ".join(names)[:200]
     if not listed:
         return BadInput(f"{trace.path} has no rows; a trace has the columns timestamp, input_length and output_length")
     if missing := missing_columns(names, trace.columns):
         return BadInput(f"{trace.path} has no column {missing[0]}, which trace.columns names; it has {listed}")
-    return BadInput(
+    error = NoColumns(
         f"{trace.path}: its columns ({listed}) match no trace format; name them timestamp, input_length and "
         "output_length, or prompt, or map each like --set trace.columns.input_length=NAME"
     )
+    error.loose_prompt = loose_prompt(texts)
+    return error
 
 
 def check_rows(count: int, trace: TraceConfig) -> None:
@@ -57,6 +68,29 @@ def check_rows(count: int, trace: TraceConfig) -> None:
 
 def malformed_note(count: int, first: str) -> str:
     return f"skipped {pluralize(count, 'malformed row')}; the first is {first}"
+
+
+def from_arrow_table(
+    table: pa.Table, layout: TraceLayout, locate: Callable[[int], str], trace: TraceConfig
+) -> TraceTable:
+    """`table` has the layout's columns under the file's names."""
+    omitted = Omissions(dict.fromkeys(layout.unused))
+    if "prompt" not in layout.columns:
+        return TraceTable(layout, {role: table[name] for role, name in layout.columns.items()}, locate, omitted)
+    rows = (row for batch in table.to_batches(CHUNK_ROWS) for row in batch.to_pylist())
+    filled = ((number, row) for number, row in enumerate(rows) if any(row.values()))
+    return read_objects(filled, trace, locate, omitted)
+
+
+def read_objects(
+    items: Iterable[tuple[int, object]],
+    trace: TraceConfig,
+    place: Callable[[int], str],
+    omitted: Omissions | None = None,
+) -> TraceTable:
+    builder = ColumnBuilder(trace, omitted)
+    builder.add(items)
+    return builder.finish(place)
 
 
 class ColumnBuilder:
@@ -69,33 +103,60 @@ class ColumnBuilder:
         self._layouts: dict[tuple[str, ...], TraceLayout | None] = {}  # by a row's keys
         self._used: dict[tuple[str, ...], TraceLayout | None] = {}  # those of the rows that were added
         self._numbers, self._malformed = array("q"), array("q")
+        self._skipped: dict[Skipped, list[int]] = {}
+        self._other_texts: dict[str, None] = {}  # the keys that hold text in rows with no layout
+        self._sessions = map("session {}".format, count())
         self._messages: list[Conversation | None] = []
         self._verbatim: list[VerbatimRequest | str] = []
 
     def add(self, items: Iterable[tuple[int, object]]) -> None:
         """Each item comes with its number in the file."""
-        rows = self._opened(_flat_rows(items))
+        rows = self._opened(self._flat_rows(items))
         for chunk in iter(lambda: list(islice(rows, CHUNK_ROWS)), []):
             self._add_chunk(chunk)
             if len(self._malformed) >= CHUNK_ROWS and not self._numbers:
                 raise self._unknown_columns()
 
+    def _flat_rows(self, items: Iterable[tuple[int, object]]) -> Iterator[tuple[int, object]]:
+        for number, item in items:
+            if type(item) is Skipped or (type(item) is dict and NESTING_KEYS.isdisjoint(item)):
+                yield number, item
+            else:
+                yield from ((number, row) for row in flatten(item, next(self._sessions)))
+
     def _opened(self, rows: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """In a row with no prompt, nested keys are columns. An object that is no row may hold a list of them."""
         for number, row in rows:
-            if type(row) is not dict or self._has_prompt(row):
+            if type(row) is not dict:
                 yield number, row
-                continue
-            flat = _dotted(row) if dict in map(type, row.values()) else row
-            lists = () if self._layout(tuple(flat)) else (cell for cell in flat.values() if type(cell) is list and cell)
-            for cells in lists:
-                inner = self._opened(_flat_rows((number, cell) for cell in cells if type(cell) is dict))
-                if (first := next(inner, None)) and type(first[1]) is dict and self._layout(_keys(first[1])):
-                    yield first
-                    yield from inner
-                    break
+            elif (within := self._rows_within(row)) is not None:
+                yield from self._flat_rows((number, each) for each in within)
+            elif self._has_prompt(row):
+                yield number, row
             else:
-                yield number, flat
+                flat = dotted(row) if dict in map(type, row.values()) else row
+                if self._layout(tuple(flat)):
+                    yield number, flat
+                else:
+                    yield from self._listed_rows(number, flat)
+
+    def _rows_within(self, row: dict[str, object]) -> list[object] | None:
+        if "question_id" in row and "messages" in row and not self._trace.verbatim:
+            return speed_bench_rows(row)
+        return None if self._layout(_keys(row)) else rows_within(row, next(self._sessions), self._omitted)
+
+    def _listed_rows(self, number: int, item: dict[str, object]) -> Iterator[tuple[int, Any]]:
+        """Those of its first list that begins with a row. An item with no such list stands for itself."""
+        for cells in item.values():
+            if type(cells) is list and dict in map(type, cells):
+                items = ((number, cell if type(cell) is dict else None) for cell in cells)
+                probe, inner = tee(self._opened(self._flat_rows(items)))
+                first = next((row for _, row in probe if type(row) is dict), None)
+                del probe  # it would keep every row that the other yields
+                if first and self._layout(_keys(first)):
+                    yield from inner
+                    return
+        yield number, item
 
     def _has_prompt(self, row: dict[str, object]) -> bool:
         """A logged response may have settings under such a name, as the Responses API has under `text`."""
@@ -128,8 +189,23 @@ class ColumnBuilder:
         self._chunks.append(chunk)
         self._sizes.append(size)
 
-    def _unknown_columns(self) -> BadInput:
-        return unknown_columns(dict.fromkeys(key for keys in self._used for key in keys), self._trace)
+    def _unknown_columns(self, place: Callable[[int], str] | None = None) -> BadInput:
+        names = dict.fromkeys(key for keys in self._used for key in keys)
+        if not names and (self._skipped or self._malformed) and place:
+            return BadInput(f"{self._trace.path} has no rows that can be read: {self._skipped_note(place)}")
+        return unknown_columns(names, self._trace, self._other_texts)
+
+    def _skipped_note(self, place: Callable[[int], str]) -> str | None:
+        notes = [malformed_note(len(self._malformed), place(self._malformed[0]))] if self._malformed else []
+        for (noun, reason), numbers in self._skipped.items():
+            notes.append(f"skipped {pluralize(len(numbers), noun)} {reason}; the first is {place(numbers[0])}")
+        return "; ".join(notes) or None
+
+    def _skip(self, keys: tuple[str, ...], numbers: tuple[int, ...], objects: tuple[Any, ...]) -> None:
+        self._other_texts |= dict.fromkeys(key for key in keys if type(objects[0].get(key)) is str)
+        otherwise = self._skipped.setdefault(NO_CALL, []) if is_other_span(keys) else self._malformed
+        for number, row in zip(numbers, objects, strict=True):
+            (self._skipped.setdefault(row, []) if type(row) is Skipped else otherwise).append(number)
 
     def _add_chunk(self, rows: list[tuple[int, Any]]) -> None:
         cells: dict[str, list[object]] = {}
@@ -138,7 +214,7 @@ class ColumnBuilder:
             numbers, objects = zip(*group, strict=True)
             layout = self._used[keys] = self._layout(keys)
             if not layout:
-                self._malformed.extend(numbers)
+                self._skip(keys, numbers, objects)
                 continue
             for role, values in self._cells(objects, layout).items():
                 column = cells.setdefault(role, [])
@@ -175,14 +251,14 @@ class ColumnBuilder:
         return {
             "prompt": [text + (prompt.text or " ") for text, prompt in zip(tools, prompts, strict=True)],
             "response": [prompt.response for prompt in prompts],
-            "input_length": [count or given for count, given in zip(ids, lengths or repeat(None), strict=False)],
+            "input_length": [own or given for own, given in zip(ids, lengths or repeat(None), strict=False)],
         }
 
     def finish(self, place: Callable[[int], str]) -> TraceTable:
         """`place` turns an item's number into its place in the file."""
         layouts = [layout for layout in self._used.values() if layout]
         if not layouts:
-            raise self._unknown_columns()
+            raise self._unknown_columns(place)
         merged = TraceLayout(
             next((layout.format for layout in layouts if layout.format.time_unit), layouts[0].format),
             {role: name for layout in layouts for role, name in layout.columns.items()},
@@ -196,18 +272,10 @@ class ColumnBuilder:
             {role: _concatenate([chunk.get(role, pa.nulls(size)) for chunk, size in chunks]) for role in roles},
             lambda row: place(numbers[row]),
             self._omitted,
-            malformed_note(len(self._malformed), place(self._malformed[0])) if self._malformed else None,
+            self._skipped_note(place),
             self._messages + [None] * (len(numbers) - len(self._messages)) if any(self._messages) else [],
             self._verbatim,
         )
-
-
-def _flat_rows(items: Iterable[tuple[int, object]]) -> Iterator[tuple[int, object]]:
-    for number, item in items:
-        if type(item) is dict and NESTING_KEYS.isdisjoint(item):
-            yield number, item
-        else:
-            yield from ((number, row) for row in flatten(item, number))
 
 
 def _keys(row: dict[str, object]) -> tuple[str, ...]:
@@ -215,16 +283,6 @@ def _keys(row: dict[str, object]) -> tuple[str, ...]:
     if "input" not in row:
         return tuple(row)
     return tuple(f"{key} settings" if key in ("text", "prompt") and type(row[key]) is dict else key for key in row)
-
-
-def _dotted(row: dict[str, Any], path: str = "") -> dict[str, object]:
-    flat: dict[str, object] = {}
-    for key, value in row.items():
-        if type(value) is dict:
-            flat |= _dotted(value, f"{path}{key}.") if key != BODY else {}
-        elif value is not None:
-            flat[path + key] = value
-    return flat
 
 
 def _as_array(values: list[object]) -> pa.Array:

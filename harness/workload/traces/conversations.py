@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -22,6 +22,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
 }
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from"), ("content", "value", "parts", "text")
+_LIST_COLUMNS = ("messages", "chat_messages", "conversation")
 _FORWARDED_KEYS = ("name", "tool_calls", "tool_call_id")
 
 
@@ -29,6 +30,13 @@ class Prompt(NamedTuple):
     text: str | None  # of all the messages
     messages: Conversation | None  # None for a single user message
     response: str | None
+
+
+class Skipped(NamedTuple):
+    """Stands for a row that is well formed and is no request, in the words of a note."""
+
+    noun: str
+    reason: str
 
 
 @dataclass
@@ -40,20 +48,30 @@ class Omissions:
     has_requests: bool = False  # some rows are whole requests, which could be sent verbatim
 
 
-def flatten(item: object, line: int) -> Iterator[object]:
-    """The requests in one item of a file, each as a flat row."""
+def dotted(row: dict[str, Any], path: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for key, value in row.items():
+        if type(value) is dict:
+            flat |= dotted(value, f"{path}{key}.") if key != BODY else {}
+        elif value is not None:
+            flat[path + key] = value
+    return flat
+
+
+def flatten(item: object, session: str) -> Iterator[object]:
+    """The requests in one item of a file, each as a flat row. `session` is a name that no other item has."""
     if isinstance(item, list):
         yield {"messages": item}
     elif not isinstance(item, dict):
         yield item
     elif isinstance(item.get("turns"), list):
-        yield from _session_rows(item, line)
+        yield from _session_rows(item, session)
     else:
         key = next((key for key in _REQUEST_KEYS if isinstance(item.get(key), dict)), None)
         yield item | {key: None, BODY: item[key]} | item[key] if key else item
 
 
-def _session_rows(item: Row, line: int) -> Iterator[Row]:
+def _session_rows(item: Row, session: str) -> Iterator[Row]:
     """aiperf's and MT-Bench's `turns`: the user's side of a conversation, one request each."""
     turns = item["turns"]
     assert isinstance(turns, list)
@@ -65,7 +83,7 @@ def _session_rows(item: Row, line: int) -> Iterator[Row]:
             continue
         if "content" in row:
             row["text"] = row.pop("content")
-        yield first_only | row | {"session_id": f"line {line}"}
+        yield first_only | row | {"session_id": session}
         first_only = {}
 
 
@@ -77,10 +95,11 @@ def read_prompt(row: Row, layout: TraceLayout, whole: bool, omitted: Omissions) 
     prompt, context, system, history, response = (
         row.get(layout.columns.get(role, "")) for role in ("prompt", "context", "system", "history", "response")
     )
-    if isinstance(prompt, str) and layout.columns["prompt"].lower().startswith(("messages", "conversation")):
+    if isinstance(prompt, str) and layout.columns["prompt"].lower().startswith(_LIST_COLUMNS):
         with suppress(msgspec.DecodeError):  # a CSV cell holds the list as JSON
             prompt = msgspec.json.decode(prompt, type=list)
-    messages: Conversation = [{"role": "system", "content": _text(system, omitted)}] if system else []
+    system = _text(system, omitted) if system else ""
+    messages: Conversation = [{"role": "system", "content": system}] if system else []
     for exchange in history if isinstance(history, list) else ():
         if isinstance(exchange, list):
             messages += [{"role": r, "content": text} for r, text in zip(("user", "assistant"), exchange, strict=False)]
@@ -103,9 +122,11 @@ def read_prompt(row: Row, layout: TraceLayout, whole: bool, omitted: Omissions) 
     answers = [message for message in messages[end : end + 1] if message["role"] == "assistant"]
     omitted.counts["messages"] += len(messages) - (end - start) - len(answers)
     sent = messages[start:end]
+    # A turn that is a list of messages gets no history put before it, and a whole request has all that it needs.
+    is_whole_turn = BODY in row and "session" in layout.columns and "timestamp" not in layout.columns
     return Prompt(
         "\n\n".join(filter(None, map(_message_text, sent))),
-        sent if len(sent) > 1 else None,
+        sent if len(sent) > 1 or is_whole_turn else None,
         _text(response, omitted) or (_message_text(answers[0]) if answers else None),
     )
 

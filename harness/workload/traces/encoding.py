@@ -3,14 +3,26 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from cbench.harness.errors import BadInput
 
+BinaryFormat = Literal["Parquet", "Arrow file", "Arrow stream", "SQLite", "HDF5", "zip", "tar"]
+
+_SIGNATURES: dict[BinaryFormat, bytes] = {
+    "Parquet": rb"PAR1",
+    "Arrow file": rb"ARROW1\0",
+    "Arrow stream": rb"\xff\xff\xff\xff",
+    "SQLite": rb"SQLite format 3\0",
+    "HDF5": rb"\x89HDF\r\n",
+    "zip": rb"PK\x03\x04",
+    "tar": rb"(?s).{257}ustar(\0|  \0)",
+}
 _HEAD_BYTES = 1 << 16
 # No legacy code page is a candidate. Only the head is sampled, and its first accent may come later; and a UTF-8 file
 # with a single bad byte fits no encoding. So such bytes are decoded one by one.
@@ -35,6 +47,12 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+def binary_format(path: Path) -> BinaryFormat | None:
+    with open_bytes(path) as file:
+        head = file.read(512)
+    return next((name for name, signature in _SIGNATURES.items() if re.match(signature, head)), None)
 
 
 @contextmanager

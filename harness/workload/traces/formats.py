@@ -1,7 +1,7 @@
 """Recognises a trace or a dataset by the names of its columns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cbench.harness.workload.spec.units import unit_named
@@ -22,13 +22,23 @@ _COLUMN_NAMES = {
     "prefix_length": "prefixlength",
     "delay": "delay",
     "prompt": "messages conversations conversation contents prompt textinput instruction question text texts query "
-    "problem input inputs",
+    "problem input inputs chatmessages",
 }
 _LOG_COLUMN_NAMES = {"timestamp": "created createdat"}  # read only beside a length; in a dataset they are no arrivals
+# guidellm's and Baseten's names, which are read only where no other column has the role.
+_LAST_COLUMN_NAMES = {
+    "timestamp": "relativetimestamp relativetimestamps",
+    "input_length": "inputtokenscount inputtokenscounts prompttokenscounts",
+    "output_length": "completiontokenscount completiontokenscounts outputtokenscounts",
+    "hash_ids": "totalhashes",
+    "session": "providedsessionid poormansessionid",
+}
+# guidellm takes these for a prompt. Logs use them for other things, so they count only in a file that has no other.
+_LOOSE_PROMPTS = re.compile(r"prompts|instructions|questions|content|contexts?|turns?")
 _NESTED_ROLES = ("timestamp", "input_length", "output_length", "cached_tokens", "session")
 _TEXT_COLUMN_NAMES = {  # read only beside a prompt
     "context": "input context",
-    "system": "system systemprompt instructions",
+    "system": "system systemprompt instructions systemprompts prefix prefixes",
     "history": "history",
     "response": "reply completion response answer output",
 }
@@ -48,6 +58,7 @@ class TraceFormat:
     time_unit: str | None = None
     is_unit_certain: bool = True  # False where other tools write the same columns in other units
     block_tokens: int = 512
+    is_only_for_whole: bool = False  # the columns are so common that the unit is assumed only for whole numbers
 
 
 _FORMATS = (
@@ -57,6 +68,10 @@ _FORMATS = (
     TraceFormat("aiperf", "delay", "ms", is_unit_certain=False),
     TraceFormat("BurstGPT", "requesttokens", "s"),
     TraceFormat("Vidur", "numprefilltokens", "s"),
+    *(
+        TraceFormat("aiperf", f"timestamp {prompt}", "ms", is_unit_certain=False, is_only_for_whole=True)
+        for prompt in ("payload", "messages", "text", "texts")
+    ),
     TraceFormat("generic", ""),
 )
 
@@ -71,6 +86,12 @@ class TraceLayout:
     @property
     def is_sharegpt(self) -> bool:
         return _bare(self.columns.get("prompt", "")) == "conversations"
+
+    @property
+    def counts_cache_apart(self) -> bool:
+        """In Anthropic's API, input_tokens are only those that were neither read from the cache nor written to it."""
+        names = (self.columns.get(role, "") for role in ("cached_tokens", "cache_written"))
+        return any(_is_beside(name, self.columns.get("input_length", "")) for name in names)
 
 
 def recognise(names: Sequence[str], chosen: Columns | None) -> TraceLayout | None:
@@ -102,6 +123,19 @@ def recognise(names: Sequence[str], chosen: Columns | None) -> TraceLayout | Non
     assign(_COLUMN_NAMES)
     assign(_TEXT_COLUMN_NAMES if "prompt" in columns else {})
     assign(_LOG_COLUMN_NAMES if "input_length" in columns else {})
+    assign(_LAST_COLUMN_NAMES)
+    length = columns.get("input_length", "")
+    is_guidellms = "prompt" not in columns and _bare(length).endswith("tokenscount")
+    if is_guidellms and (prompt := loose_prompt(n for n in names if _bare(n) != "turn" and n not in columns.values())):
+        columns["prompt"] = prompt
+        assign(_TEXT_COLUMN_NAMES)
+    if _bare(columns.get("hash_ids", "")) == "totalhashes":
+        assign({"block_size": "blocksize"})
+    if _bare(columns.get("timestamp", "")).startswith("relativetimestamp"):
+        units.setdefault(columns["timestamp"], "s")
+    for name in names:
+        if "creation" in name.lower() and _is_beside(name, length) and name not in columns.values():
+            columns["cache_written"] = name
     if "prompt" in columns or not {"prefix_group", "prefix_length"} <= columns.keys():
         columns = {role: name for role, name in columns.items() if not role.startswith("prefix_")}
     if "input_length" not in columns and "prompt" not in columns:
@@ -112,6 +146,17 @@ def recognise(names: Sequence[str], chosen: Columns | None) -> TraceLayout | Non
         {role: units[name] for role, name in columns.items() if name in units},
         [name for name in names if name not in columns.values() and not _BOOKKEEPING.fullmatch(_bare(name))],
     )
+
+
+def loose_prompt(names: Iterable[str]) -> str | None:
+    return next((name for name in names if _LOOSE_PROMPTS.fullmatch(_bare(name))), None)
+
+
+def _is_beside(name: str, length: str) -> bool:
+    """Whether it is one of Anthropic's counts beside input_tokens. In OpenTelemetry, input_tokens include them."""
+    parent, _, leaf = _bare(length).rpartition("inputtokens")
+    counts = (f"{parent}cachereadinputtokens", f"{parent}cachecreationinputtokens")
+    return bool(length) and not leaf and "genai" not in parent and _bare(name) in counts
 
 
 def missing_columns(names: Sequence[str], chosen: Columns | None) -> list[str]:

@@ -23,14 +23,16 @@ from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.segments import Segments
 from cbench.harness.workload.spec.units import MAX_TOKENS
 from cbench.harness.workload.spec.workload import TraceConfig
-from cbench.harness.workload.traces.agents import agent_format, files_of, json_items, tracelab_rows
-from cbench.harness.workload.traces.cached_tokens import with_repeats
+from cbench.harness.workload.traces.agents import agent_format, json_items, tracelab_rows
+from cbench.harness.workload.traces.cached_tokens import read_cached_tokens, whole_prompts, with_repeats
 from cbench.harness.workload.traces.cells import is_text, read_delays, read_lengths, read_times
 from cbench.harness.workload.traces.columns import TraceTable, malformed_note
 from cbench.harness.workload.traces.conversations import Omissions
 from cbench.harness.workload.traces.dag import read_dag
 from cbench.harness.workload.traces.encoding import first_undecodable_line
-from cbench.harness.workload.traces.rows import HashIds, SessionLabels, TraceRows
+from cbench.harness.workload.traces.folders import NOT_A_TRACE, open_folder
+from cbench.harness.workload.traces.hash_ids import read_hash_ids
+from cbench.harness.workload.traces.rows import SessionLabels, TraceRows
 from cbench.harness.workload.traces.tables import read_rows, read_table
 from cbench.harness.workload.traces.verbatim import NO_REQUEST, check_one_api
 from cbench.harness.workload.traces.weka import read_weka
@@ -40,7 +42,6 @@ ESTIMATE_NOTE = f"lengths are estimated at {CHARACTERS_PER_TOKEN} characters a t
 _UNLIMITED_OUTPUT_TOKENS = 256  # stands for a verbatim row's unknown length, where nothing is sent to find it
 _MAX_LISTED_FIELDS = 12
 _LONG_PAUSE_S = 600.0
-_MAX_FAULTY_SHARE = 0.1  # of the rows, for a count that is out of range to be a slip and not the log's way of counting
 
 
 def read_trace(trace: TraceConfig, *, needs_outputs: bool = True) -> TraceRows:
@@ -51,10 +52,11 @@ def read_trace(trace: TraceConfig, *, needs_outputs: bool = True) -> TraceRows:
 def file_version(trace: TraceConfig) -> tuple[int, int]:
     """A cache key that changes with the file."""
     path = Path(trace.path)
-    if not (path.is_file() or (path.is_dir() and agent_format(path))):
-        problem = "is a folder, and not one of Weka's traces" if path.is_dir() else "does not exist"
+    folder = open_folder(path)
+    if not (folder or path.is_file()):
+        problem = NOT_A_TRACE if path.is_dir() else "does not exist"
         raise BadInput(f"the trace {path} {problem}; its path is relative to the workload file")
-    stats = [file.stat() for file in files_of(path)]
+    stats = [file.stat() for file in (folder.files if folder else [path])]
     return max(stat.st_mtime_ns for stat in stats), sum(stat.st_size for stat in stats)
 
 
@@ -110,7 +112,7 @@ def _any_format(trace: TraceConfig, needs_outputs: bool, notes: list[str]) -> Tr
                 table = read_rows(tracelab_rows(json_items(path, skipped)), trace)
                 rows = _usable_rows(table, trace, needs_outputs, notes)
             case _:
-                return _usable_rows(read_table(trace), trace, needs_outputs, notes)
+                return _usable_rows(read_table(trace, notes), trace, needs_outputs, notes)
     except RecursionError as error:
         raise BadInput(f"{path}: its agents are nested too deeply") from error
     notes += [malformed_note(len(skipped), skipped[0])] if skipped else []
@@ -155,12 +157,8 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
     if table.verbatim:
         outputs = _verbatim_outputs(table, outputs)
     times, sessions, think_s = _timing(table, trace, notes)
-    cached = _cached_tokens(table, trace, notes)
-    if cached is not None and np.count_nonzero(cached > prompts) > _MAX_FAULTY_SHARE * np.count_nonzero(cached):
-        notes.append(
-            "it has more cached tokens than prompt tokens, so a prompt is their sum, as Anthropic's API counts"
-        )
-        prompts = prompts + cached
+    cached = read_cached_tokens(table, trace, notes)
+    prompts = whole_prompts(table, prompts, cached, trace, notes)
 
     segments = None
     if "prefix_group" in columns and cached is None and "hash_ids" not in columns:
@@ -196,7 +194,7 @@ def _usable_rows(table: TraceTable, trace: TraceConfig, needs_outputs: bool, not
         texts=None if texts is None else texts.fill_null("").to_pylist(),
         messages=table.messages or None,
         verbatim=cast(Any, table.verbatim) or None,  # the rows that are none are not kept
-        blocks=_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
+        blocks=read_hash_ids(table, prompts, trace, notes) if "hash_ids" in columns else None,
         segments=segments,
         think_s=think_s,
         session_labels=labels,
@@ -213,18 +211,6 @@ def _verbatim_outputs(table: TraceTable, recorded: Floats | None) -> Floats:
     limits = np.array([getattr(request, "max_tokens", None) for request in table.verbatim], float)
     outputs = limits if recorded is None else np.where(recorded > 0, recorded, limits)
     return np.nan_to_num(outputs, nan=_UNLIMITED_OUTPUT_TOKENS)
-
-
-def _cached_tokens(table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats | None:
-    """Real prompts and hash_ids say for themselves what they repeat."""
-    if "cached_tokens" not in table.columns:
-        return None
-    if role := next((role for role in ("prompt", "hash_ids") if role in table.columns), None):
-        name, cached = (table.layout.columns[each][:40] for each in (role, "cached_tokens"))
-        fix = f"; if it only names sessions, say so with --set trace.columns.session={name}" * (role == "prompt")
-        notes.append(f"not used: {cached}, since the prompts come from the column {name}{fix}")
-        return None
-    return np.nan_to_num(read_lengths(table, "cached_tokens", trace)).clip(0, MAX_TOKENS)
 
 
 def _lengths(table: TraceTable, count_role: str, text_role: str, trace: TraceConfig, notes: list[str]) -> Floats | None:
@@ -365,46 +351,6 @@ def _omission_notes(omitted: Omissions, trace: TraceConfig, *, has_prompts: bool
 
 def _whole(values: Floats) -> Ints:
     return np.rint(np.nan_to_num(values, posinf=0, neginf=0)).astype(np.int64)
-
-
-def _hash_ids(table: TraceTable, prompts: Floats, trace: TraceConfig, notes: list[str]) -> HashIds:
-    lists = table.columns["hash_ids"]
-    if not pa.types.is_nested(lists.type) or pa.types.is_string(getattr(lists.type, "value_type", lists.type)):
-        words: dict[str, int] = {}
-
-        def number(word: str) -> int:
-            """An id may be any word. Those that are not numbers get negative ones."""
-            is_number = word.isdecimal() and len(word) <= 30
-            return int(word) % 2**63 if is_number else -2 - words.setdefault(word, len(words))
-
-        found = [list(map(number, re.findall(r"[\w-]+", str(text or "")))) for text in lists.to_pylist()]
-        lists = pa.chunked_array([found], pa.list_(pa.int64()))
-    try:
-        counts = np.nan_to_num(from_arrow(pc.list_value_length(lists))).astype(np.int64)
-        flat = pc.list_flatten(lists).cast(pa.int64(), safe=False)
-        ids = from_arrow(flat.fill_null(-1) if flat.null_count else flat)
-    except pa.ArrowException as error:
-        raise BadInput(f"{trace.path}: hash_ids must hold lists of whole numbers or words") from error
-    usable = np.flatnonzero((counts > 0) & (prompts > 0))[:100_000]
-    size = trace.block_tokens or _block_size(prompts[usable], counts[usable], table.layout.format.block_tokens, notes)
-    return HashIds(ids, counts.cumsum() - counts, counts, size)
-
-
-def _block_size(prompts: Floats, counts: Ints, usual: int, notes: list[str]) -> int:
-    """The size at which the ids cover their prompts, with or without a last partial block."""
-    if not len(counts):
-        return usual
-    others = (
-        [*(2**power for power in range(15)), max(round(np.median(prompts / counts)), 1)] if counts.max() > 1 else []
-    )
-    fits = {size: np.mean(np.abs(counts - prompts / size) < 1) for size in (usual, *others)}
-    best = usual if fits[usual] >= 0.9 else max(fits, key=fits.__getitem__)
-    if fits[best] < 0.9:
-        notes.append(f"no block size fits its hash_ids, so {usual} tokens is assumed; trace.block_tokens sets another")
-        return usual
-    if best != usual:
-        notes.append(f"its hash_ids fit blocks of {best:,} tokens; trace.block_tokens sets another size")
-    return best
 
 
 def _in_order(rows: TraceRows, times: Floats, trace: TraceConfig, notes: list[str]) -> TraceRows:

@@ -1,11 +1,11 @@
-"""Reads a trace's columns from CSV, JSON Lines, a JSON array or Parquet, which are told apart by content."""
+"""Reads a trace's columns from a file or a folder, whose format is told by its content."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,53 +13,75 @@ import msgspec
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.json
-import pyarrow.parquet
 
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.spec.workload import TraceConfig
+from cbench.harness.workload.spec.workload import Columns, TraceConfig
+from cbench.harness.workload.traces.binary import read_arrow, read_binary
 from cbench.harness.workload.traces.columns import (
-    CHUNK_ROWS,
     ColumnBuilder,
+    NoColumns,
     TraceTable,
     check_rows,
+    from_arrow_table,
     malformed_note,
+    read_objects,
     unknown_columns,
 )
-from cbench.harness.workload.traces.conversations import NESTING_KEYS, Omissions
-from cbench.harness.workload.traces.encoding import open_bytes, open_text
-from cbench.harness.workload.traces.formats import TraceLayout, recognise
+from cbench.harness.workload.traces.encoding import binary_format, open_text
+from cbench.harness.workload.traces.folders import folder_rows, open_folder
+from cbench.harness.workload.traces.formats import TraceLayout, loose_prompt, recognise
+from cbench.harness.workload.traces.records import numbered_turns
 
 MAX_LINE_CHARACTERS = 1 << 25
 _MAX_TITLE_LINES = 50
 _BLOCK_CHARACTERS = 1 << 21
+_TAIL_CHARACTERS = 1 << 14
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.list_(pa.int64())}
 
 
-def read_table(trace: TraceConfig) -> TraceTable:
+def read_table(trace: TraceConfig, notes: list[str]) -> TraceTable:
+    try:
+        return _read_table(trace, notes)
+    except NoColumns as error:
+        if not error.loose_prompt:
+            raise
+        columns = (trace.columns or Columns()).model_copy(update={"prompt": error.loose_prompt})
+        table = _read_table(trace.model_copy(update={"columns": columns}), notes)
+        if all((text or "0").strip().isdecimal() for text in table.columns["prompt"][:100].to_pylist()):
+            raise  # a trace may count its turns, or its context, under such a name
+    notes.append(f"the column {columns.prompt} is read as the prompt; trace.columns names another")
+    return table
+
+
+def _read_table(trace: TraceConfig, notes: list[str]) -> TraceTable:
     path = Path(trace.path)
     try:
-        with open_bytes(path) as file:
-            magic = file.read(4)
-            if magic == b"PAR1":
-                return replace(_read_parquet(file, trace), is_text_file=False)
-        if magic == b"PK\x03\x04":
-            raise BadInput(f"{path} is a zip archive or a spreadsheet; unpack it, or save it as CSV")
+        if folder := open_folder(path):
+            if folder.kind == "shards":
+                return replace(read_arrow(folder.files, trace), is_text_file=False)
+            return replace(read_rows(folder_rows(folder, path, notes), trace), is_text_file=False)
+        if kind := binary_format(path):
+            return replace(read_binary(kind, path, trace), is_text_file=False)
         with open_text(path) as text:
             head = text.read(1 << 20)
             text.seek(0)
             if re.match(r"\s*\[\s*[\[{]", head) and not re.match(r"\s*\[.*\]\s*\n\s*\[", head):
                 items = msgspec.json.decode(text.read(), type=list)
-                return _read_objects(enumerate(items, 1), trace, lambda number: f"item {number}")
+                return read_objects(enumerate(items, 1), trace, lambda number: f"item {number}")
             if re.match(r"\s*\{\s*\n", head) and not re.search(r"\n\}\s*\{", head):  # one object, on many lines
-                return _read_objects([(1, msgspec.json.decode(text.read()))], trace, lambda _: "in its list of rows")
-            if ".txt" in path.name.lower() and _is_prose(head, trace):
+                return read_objects([(1, msgspec.json.decode(text.read()))], trace, lambda _: "in its list of rows")
+            if re.search(r"\.te?xt", path.name.lower()) and _is_prose(head, trace):
                 lines = ((number, {"prompt": line.strip()}) for number, line in enumerate(text, 1) if line.strip())
-                return replace(_read_objects(lines, trace, lambda number: f"line {number}"), is_plain_text=True)
+                return replace(read_objects(lines, trace, lambda number: f"line {number}"), is_plain_text=True)
             header = _find_header(text, trace)
             if header and trace.verbatim:
                 raise BadInput(f"{path} is a table, whose cells are all text; --verbatim needs JSON or Parquet")
             if header:
-                table = _read_csv(text, header, trace)
+                table = (
+                    _read_csv(text, header, header.layout, trace, notes)
+                    if header.layout
+                    else _read_turns(header, trace)
+                )
                 table.omitted.has_requests = False
                 return table
             text.seek(0)
@@ -69,10 +91,18 @@ def read_table(trace: TraceConfig) -> TraceTable:
 
 
 def _is_prose(head: str, trace: TraceConfig) -> bool:
-    """Its lines are words, and none is a header. One that names only a prompt is a header only on the first line."""
+    """Its lines are words, and none is a header.
+
+    A line like "question" may be a prompt, so below the first line only `prompt` is a header, and only near the top.
+    """
     lines = [line for line in head.split("\n")[:_MAX_TITLE_LINES] if line.strip()]
-    layouts = [recognise(_cells(line[: 1 << 16])[1], trace.columns) for line in lines]
+    names = [_cells(line[: 1 << 16])[1] for line in lines]
+    layouts = [recognise(cells, trace.columns) for cells in names]
     if not lines or layouts[0] or trace.columns or re.match(r'\s*[\[{]\s*["{]', head):
+        return False
+    if any([name.strip().lower() for name in cells if name.strip()] == ["prompt"] for cells in names[:-1][:4]):
+        return False
+    if numbered_turns(tuple(names[0])) and len(names[0]) > 1:
         return False
     if any(layout and layout.columns.keys() & {"input_length", "output_length", "timestamp"} for layout in layouts):
         return False
@@ -84,40 +114,10 @@ def _cells(line: str) -> tuple[str, list[str]]:
     return delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
-def _from_arrow(table: pa.Table, layout: TraceLayout, locate: Callable[[int], str], trace: TraceConfig) -> TraceTable:
-    """`table` has the layout's columns under the file's names."""
-    omitted = Omissions(dict.fromkeys(layout.unused))
-    if "prompt" not in layout.columns:
-        return TraceTable(layout, {role: table[name] for role, name in layout.columns.items()}, locate, omitted)
-    rows = (row for batch in table.to_batches(CHUNK_ROWS) for row in batch.to_pylist())
-    filled = ((number, row) for number, row in enumerate(rows) if any(row.values()))
-    return _read_objects(filled, trace, locate, omitted)
-
-
-def _read_parquet(file: IO[bytes], trace: TraceConfig) -> TraceTable:
-    parquet = pyarrow.parquet.ParquetFile(file)
-    check_rows(parquet.metadata.num_rows, trace)
-    names = parquet.schema_arrow.names
-    layout = recognise(names, trace.columns)
-    nested = {column.name for column in parquet.schema_arrow if pa.types.is_struct(column.type)}
-    is_flat = layout and not (nested & {"usage", "text"} if "prompt" in layout.columns else nested)
-    if layout and is_flat and NESTING_KEYS.isdisjoint(names) and not trace.verbatim:
-        return _from_arrow(parquet.read(list(layout.columns.values())), layout, lambda row: f"row {row + 1}", trace)
-    rows = (row for batch in parquet.iter_batches(CHUNK_ROWS) for row in batch.to_pylist())
-    return _read_objects(enumerate(map(_without_nulls, rows), 1), trace, lambda number: f"row {number}")
-
-
-def _without_nulls(value: object) -> object:
-    """In Parquet every row has the keys of all."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
 @dataclass(frozen=True)
 class _Header:
     names: list[str]
-    layout: TraceLayout
+    layout: TraceLayout | None  # None if its columns are numbered turns
     delimiter: str
     line: int
 
@@ -125,16 +125,19 @@ class _Header:
 def _find_header(text: IO[str], trace: TraceConfig) -> _Header | None:
     """The first line that names a trace's columns, below any titles. None if a line of JSON comes first."""
     widest: list[str] = []
+    loose: list[str] = []  # the first line that names a prompt loosely
     for number in range(1, _MAX_TITLE_LINES + 1):
         line = text.readline(1 << 16)
         if re.match(r"\s*(\[\s*)?\{", line):
             return None
         delimiter, names = _cells(line)
         layout = recognise(names, trace.columns)
-        if layout:
+        if layout and len(layout.columns) == 1 and "prompt" in layout.columns and len(names) == len(loose) > 1:
+            break  # it is a row below that header, with a cell like "text"
+        if layout or (len(names) > 1 and numbered_turns(tuple(names))):
             return _Header(names, layout, delimiter, number)
-        widest = max(widest, names, key=len)
-    raise unknown_columns(widest, trace)
+        widest, loose = max(widest, names, key=len), loose or (names if loose_prompt(names) else [])
+    raise unknown_columns(widest, trace, loose)
 
 
 def _csv_records(trace: TraceConfig, header: _Header) -> Iterator[tuple[int, list[str]]]:
@@ -148,7 +151,18 @@ def _csv_records(trace: TraceConfig, header: _Header) -> Iterator[tuple[int, lis
             lines_read = reader.line_num
 
 
-def _csv_width(header: _Header, trace: TraceConfig) -> int:
+def _read_turns(header: _Header, trace: TraceConfig) -> TraceTable:
+    """A row is a session, so it is read as an object."""
+    names = header.names
+    rows = (
+        (line, None if any(cells[len(names) :]) else dict(zip_longest(names, cells[: len(names)])))
+        for line, cells in _csv_records(trace, header)
+        if any(map(str.strip, cells))
+    )
+    return replace(read_objects(rows, trace, lambda number: f"line {number}"), delimiter=header.delimiter)
+
+
+def _csv_width(header: _Header, layout: TraceLayout, trace: TraceConfig) -> int:
     """The number of cells in a row. A delimiter may end each row, or the header alone."""
     names = header.names
     samples = [cells for _, cells in islice(_csv_records(trace, header), 100) if any(map(str.strip, cells))]
@@ -156,7 +170,7 @@ def _csv_width(header: _Header, trace: TraceConfig) -> int:
         raise BadInput(f"{trace.path} has a header and no rows")
     width = max(len(names), min(map(len, samples)))
     if not any(len(cells) == width for cells in samples):
-        width = max(*(names.index(name) + 1 for name in header.layout.columns.values()), *map(len, samples))
+        width = max(*(names.index(name) + 1 for name in layout.columns.values()), *map(len, samples))
     if width > len(names) and any(any(cells[len(names) :]) for cells in samples):
         raise BadInput(
             f"{trace.path}: its rows have more cells than its header; quote values that hold a comma, "
@@ -165,12 +179,12 @@ def _csv_width(header: _Header, trace: TraceConfig) -> int:
     return width
 
 
-def _read_csv(text: IO[str], header: _Header, trace: TraceConfig) -> TraceTable:
-    wanted = list(header.layout.columns.values())
+def _read_csv(text: IO[str], header: _Header, layout: TraceLayout, trace: TraceConfig, notes: list[str]) -> TraceTable:
+    wanted = list(layout.columns.values())
     for name in wanted:
         if [other.strip().lower() for other in header.names].count(name.strip().lower()) > 1:
             raise BadInput(f"{trace.path}: the column {name} is repeated; keep one")
-    width, num_malformed = _csv_width(header, trace), 0
+    width, num_malformed = _csv_width(header, layout, trace), 0
 
     def skip(row: Any) -> str:
         nonlocal num_malformed
@@ -183,7 +197,7 @@ def _read_csv(text: IO[str], header: _Header, trace: TraceConfig) -> TraceTable:
 
     types = {f"c{header.names.index(name)}": pa.string() for name in wanted}
     reader = pyarrow.csv.open_csv(
-        _Utf8Reader(text),
+        source := _Utf8Reader(text),
         pyarrow.csv.ReadOptions(column_names=[f"c{n}" for n in range(width)], block_size=1 << 24, use_threads=False),
         pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=skip),
         pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
@@ -194,7 +208,11 @@ def _read_csv(text: IO[str], header: _Header, trace: TraceConfig) -> TraceTable:
         check_rows(num_rows, trace)
         batches.append(batch)
     cells = pa.Table.from_batches(batches, reader.schema).rename_columns(wanted)
-    table = replace(_from_arrow(cells, header.layout, locate, trace), delimiter=header.delimiter)
+    totals = _totals_from_end(source.tail, header, layout, width)
+    if 0 < totals < len(cells):
+        cells = cells.slice(0, len(cells) - totals)
+        notes.append("left out its last row, which holds totals")
+    table = replace(from_arrow_table(cells, layout, locate, trace), delimiter=header.delimiter)
     if not num_malformed:
         return table
     records = _csv_records(trace, header)
@@ -202,32 +220,40 @@ def _read_csv(text: IO[str], header: _Header, trace: TraceConfig) -> TraceTable:
     return replace(table, malformed=malformed_note(num_malformed, f"line {first}"))
 
 
+def _totals_from_end(tail: str, header: _Header, layout: TraceLayout, width: int) -> int:
+    """How many rows from the end a spreadsheet's totals are, with only empty rows below them. 0 if it has none.
+
+    A label in a column of numbers needs no such care, since its row cannot be read.
+    """
+    numeric = [layout.columns.get(role) for role in ("timestamp", "input_length", "output_length")]
+    rows = 0
+    for line in reversed(tail.split("\n")[1:]):
+        cells = next(csv.reader([line], delimiter=header.delimiter), [])
+        rows += len(cells) == width
+        if filled := [(name, cell) for name, cell in zip(header.names, cells, strict=False) if cell.strip()]:
+            (name, label), *sums = filled
+            is_total = re.fullmatch(r"(grand )?totals?:?|sum:?", label.strip().lower())
+            return rows if is_total and sums and len(cells) == width and name not in numeric else 0
+    return 0
+
+
 class _Utf8Reader(io.RawIOBase):
     def __init__(self, text: IO[str]) -> None:
-        self._text = text
+        self._text, self.tail = text, "\n"  # the end of what has been read
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> bytes:
-        return self._text.read(size // 4).encode()  # a character takes at most 4 bytes
+        block = self._text.read(size // 4)  # a character takes at most 4 bytes
+        self.tail = (self.tail + block[-_TAIL_CHARACTERS:])[-_TAIL_CHARACTERS:]
+        return block.encode()
 
 
 def read_rows(rows: Iterable[tuple[str, object]], trace: TraceConfig) -> TraceTable:
     """Rows that have been parsed, each with its place in the file."""
     places, objects = [*zip(*rows, strict=True)] or ((), ())
-    return _read_objects(enumerate(objects), trace, lambda row: places[row].removeprefix(f"{trace.path}: "))
-
-
-def _read_objects(
-    items: Iterable[tuple[int, object]],
-    trace: TraceConfig,
-    place: Callable[[int], str],
-    omitted: Omissions | None = None,
-) -> TraceTable:
-    builder = ColumnBuilder(trace, omitted)
-    builder.add(items)
-    return builder.finish(place)
+    return read_objects(enumerate(objects), trace, lambda row: places[row].removeprefix(f"{trace.path}: "))
 
 
 def _read_json_lines(text: IO[str], trace: TraceConfig) -> TraceTable:

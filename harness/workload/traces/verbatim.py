@@ -39,7 +39,9 @@ _ROLES_BESIDE = (
     "input_length",
     "output_length",
     "cached_tokens",
+    "cache_written",
     "hash_ids",
+    "block_size",
     "response",
 )
 _KEYS_BESIDE = ("custom_id", "method", "url", "usage", "extra")
@@ -68,6 +70,7 @@ def verbatim_request(row: Row, layout: TraceLayout) -> VerbatimRequest | str:
     body: Any = row.get(BODY)
     if body is None:
         beside = {*_KEYS_BESIDE, *(layout.columns.get(role) for role in _ROLES_BESIDE)} - set(LENGTH_FIELDS)
+        beside |= {"type"} if row.get("type") == "mooncake_trace" else set()  # aiperf's name for the file's format
         extra = row["extra"] if isinstance(row.get("extra"), dict) else {}  # aiperf's
         body = {key: value for key, value in row.items() if key not in beside} | extra  # type: ignore[operator]
     name = layout.columns.get("prompt", "")
