@@ -277,6 +277,8 @@ def _every_row_is_timed(table: TraceTable, times: Floats, sessions: Ints | None)
 
 def _group_numbers(cells: pa.ChunkedArray) -> Ints:
     """The same for equal names, and below 0 for a row with none."""
+    if pa.types.is_nested(cells.type):
+        cells = pa.chunked_array([[str(cell or "") for cell in cells.to_pylist()]])
     names = pc.utf8_trim_whitespace(cells.cast(pa.string())).combine_chunks()
     is_named = from_arrow(pc.utf8_length(names)) > 0
     codes = from_arrow(names.dictionary_encode().indices)
@@ -350,7 +352,7 @@ def _omission_notes(omitted: Omissions, trace: TraceConfig, *, has_prompts: bool
 
 
 def _whole(values: Floats) -> Ints:
-    return np.rint(np.nan_to_num(values, posinf=0, neginf=0)).astype(np.int64)
+    return np.rint(np.nan_to_num(values, posinf=0, neginf=0).clip(-1e18, 1e18)).astype(np.int64)
 
 
 def _in_order(rows: TraceRows, times: Floats, trace: TraceConfig, notes: list[str]) -> TraceRows:

@@ -13,7 +13,8 @@ from cbench.harness.workload.traces.conversations import Omissions, Row, Skipped
 from cbench.harness.workload.traces.formats import loose_prompt, recognise
 from cbench.harness.workload.traces.spans import is_genai_span, span_row
 
-_NUMBERED = re.compile(r"(.+)[-_](\d{1,6})")
+_NUMBERED = re.compile(r"(.+)[-_ ](\d{1,6})")
+_PAUSE = re.compile(r"(?i)requeue[-_ ]delays?")
 _PLACEHOLDER = Skipped("row", "with SPEED-Bench's placeholder for a text that has to be fetched")
 
 
@@ -92,7 +93,8 @@ def _turn_rows(item: Row, turns: list[dict[str, str]], session: str) -> Iterator
     for turn in turns:
         row = {plain: item[name] for plain, name in turn.items() if item[name] not in (None, "")}
         if any(plain != turn[plain] for plain in row):
-            before, pause = pause, row.pop("requeue_delay", None)
+            name = next(filter(_PAUSE.fullmatch, row), "")
+            before, pause = pause, row.pop(name, None)
             yield row | {"session_id": session, "delay_s": before or 0}
 
 

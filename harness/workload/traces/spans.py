@@ -10,7 +10,7 @@ from cbench.harness.workload.traces.conversations import Omissions, Skipped, dot
 NO_CALL = Skipped("span", "with no request for a chat or a completion")
 _FAILED = Skipped("span", "that failed")
 _OTHER_OPERATIONS = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool", "embeddings", "retrieval")
-_ERROR_CODES = (2, "ERROR", "STATUS_CODE_ERROR")
+_ERROR_CODES = (2, "2", "ERROR", "STATUS_CODE_ERROR")
 _SPAN_KEYS = frozenset(("span_id", "spans", "parent_id", "context.span_id"))
 
 

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,6 +36,8 @@ MAX_LINE_CHARACTERS = 1 << 25
 _MAX_TITLE_LINES = 50
 _BLOCK_CHARACTERS = 1 << 21
 _TAIL_CHARACTERS = 1 << 14
+_NO_DELIMITER = "\x1f"
+_TOTALS_NOTE = "left out its last row, which holds totals"
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.list_(pa.int64())}
 
 
@@ -70,17 +72,20 @@ def _read_table(trace: TraceConfig, notes: list[str]) -> TraceTable:
                 return read_objects(enumerate(items, 1), trace, lambda number: f"item {number}")
             if re.match(r"\s*\{\s*\n", head) and not re.search(r"\n\}\s*\{", head):  # one object, on many lines
                 return read_objects([(1, msgspec.json.decode(text.read()))], trace, lambda _: "in its list of rows")
-            if re.search(r"\.te?xt", path.name.lower()) and _is_prose(head, trace):
+            is_txt = re.search(r"\.te?xt", path.name.lower())
+            if is_txt and _is_prose(head, trace):
                 lines = ((number, {"prompt": line.strip()}) for number, line in enumerate(text, 1) if line.strip())
                 return replace(read_objects(lines, trace, lambda number: f"line {number}"), is_plain_text=True)
             header = _find_header(text, trace)
+            if is_txt and header and len(header.names) == 1 and header.layout and "prompt" in header.layout.columns:
+                header = replace(header, delimiter=_NO_DELIMITER)  # a comma is then a part of the prompt
             if header and trace.verbatim:
                 raise BadInput(f"{path} is a table, whose cells are all text; --verbatim needs JSON or Parquet")
             if header:
                 table = (
                     _read_csv(text, header, header.layout, trace, notes)
                     if header.layout
-                    else _read_turns(header, trace)
+                    else _read_turns(header, trace, notes)
                 )
                 table.omitted.has_requests = False
                 return table
@@ -151,14 +156,18 @@ def _csv_records(trace: TraceConfig, header: _Header) -> Iterator[tuple[int, lis
             lines_read = reader.line_num
 
 
-def _read_turns(header: _Header, trace: TraceConfig) -> TraceTable:
+def _read_turns(header: _Header, trace: TraceConfig, notes: list[str]) -> TraceTable:
     """A row is a session, so it is read as an object."""
-    names = header.names
-    rows = (
-        (line, None if any(cells[len(names) :]) else dict(zip_longest(names, cells[: len(names)])))
-        for line, cells in _csv_records(trace, header)
-        if any(map(str.strip, cells))
-    )
+    records = [(line, cells) for line, cells in _csv_records(trace, header) if any(map(str.strip, cells))]
+    if len(records) > 1 and _totals_label(records[-1][1]) is not None:
+        records.pop()
+        notes.append(_TOTALS_NOTE)
+
+    def as_object(cells: list[str]) -> dict[str, str] | None:
+        names = header.names
+        return None if any(names[len(cells) :]) or any(cells[len(names) :]) else dict(zip(names, cells, strict=False))
+
+    rows = ((line, as_object(cells)) for line, cells in records)
     return replace(read_objects(rows, trace, lambda number: f"line {number}"), delimiter=header.delimiter)
 
 
@@ -211,7 +220,7 @@ def _read_csv(text: IO[str], header: _Header, layout: TraceLayout, trace: TraceC
     totals = _totals_from_end(source.tail, header, layout, width)
     if 0 < totals < len(cells):
         cells = cells.slice(0, len(cells) - totals)
-        notes.append("left out its last row, which holds totals")
+        notes.append(_TOTALS_NOTE)
     table = replace(from_arrow_table(cells, layout, locate, trace), delimiter=header.delimiter)
     if not num_malformed:
         return table
@@ -230,11 +239,17 @@ def _totals_from_end(tail: str, header: _Header, layout: TraceLayout, width: int
     for line in reversed(tail.split("\n")[1:]):
         cells = next(csv.reader([line], delimiter=header.delimiter), [])
         rows += len(cells) == width
-        if filled := [(name, cell) for name, cell in zip(header.names, cells, strict=False) if cell.strip()]:
-            (name, label), *sums = filled
-            is_total = re.fullmatch(r"(grand )?totals?:?|sum:?", label.strip().lower())
-            return rows if is_total and sums and len(cells) == width and name not in numeric else 0
+        if any(map(str.strip, cells)):
+            label = _totals_label(cells[: len(header.names)])
+            return rows if label is not None and len(cells) == width and header.names[label] not in numeric else 0
     return 0
+
+
+def _totals_label(cells: list[str]) -> int | None:
+    """Where a row of totals has its label, which comes before its sums. None for any other row."""
+    filled = [place for place, cell in enumerate(cells) if cell.strip()]
+    is_totals = len(filled) > 1 and re.fullmatch(r"(grand )?totals?:?|sum:?", cells[filled[0]].strip().lower())
+    return filled[0] if is_totals else None
 
 
 class _Utf8Reader(io.RawIOBase):

@@ -112,7 +112,7 @@ def test_hdf5_and_tar_are_refused_by_name(tmp_path):
 
 def test_a_text_file_may_have_a_title_above_its_header(read):
     assert read("Say hello\nquestion\nSay goodbye\n", "a.text").texts == ["Say hello", "question", "Say goodbye"]
-    assert read("My prompts\n\nprompt\nSay hello\nSay goodbye\n", "b.txt").texts == ["Say hello", "Say goodbye"]
+    assert read("My prompts\n\nprompt\nSay hello\nWell, bye\n", "b.txt").texts == ["Say hello", "Well, bye"]
 
 
 @pytest.mark.parametrize("name", ["prompts", "questions", "instructions", "content", "context", "turn"])
@@ -154,6 +154,12 @@ def test_numbered_columns_are_the_turns_of_a_session(tmp_path, container):
     )
     assert (rows.texts, rows.output_tokens.tolist()) == (["Be brief\n\nOne", "Two", "Alone"], [3, 4, 5])
     assert (rows.is_first_turn.tolist(), rows.think_s.tolist()) == ([True, False, True], [0, 1.5, 0])
+
+
+def test_a_spreadsheet_of_turns_may_have_its_own_spelling_a_short_row_and_totals(read):
+    rows = read("Prompt 1,Requeue Delay 1,Prompt 2\nOne,2,Two\nCut\nTotal,2,\n")
+    assert (rows.texts, rows.think_s.tolist()) == (["One", "Two"], [0, 2])
+    assert noted(rows, "skipped 1 malformed row; the first is line 3") and noted(rows, "holds totals")
 
 
 def test_a_length_with_no_number_holds_for_all_turns_and_other_numbered_columns_are_named(read):
