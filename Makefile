@@ -30,7 +30,7 @@ test-slow: setup
 test-cuda: setup
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile -ra -m cuda
 
-# Installs Ollama, Dynamo and vllm-router in ~/.cache/cbench-ci, and runs them where only loopback can be reached.
+# Installs llama.cpp, Ollama, Dynamo and vllm-router in ~/.cache/cbench-ci, and runs them where only loopback can be reached.
 test-servers: setup
 	$(BIN)/python -m tests.servers.install
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest -ra -m servers tests/servers

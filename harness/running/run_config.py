@@ -111,7 +111,7 @@ def run_config(workload: Workload, schedule: Schedule, target: Target, options: 
         target=target_config,
         seed=workload.seed,
         same_prompts=options.same_prompts,
-        shared_prefixes=schedule.shares_prefixes,
+        shared_prefixes=schedule.shares_prefixes or any(stream.extras.tools for stream in schedule.streams),
         cbench_version=cbench_version(),
     )
 

@@ -13,7 +13,7 @@ from cbench.engine.checkpoint import find_checkpoint
 from cbench.engine.core.config import EngineOptions
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cbench-ci"
-OLLAMA, DYNAMO, ROUTER = CACHE / "ollama", CACHE / "dynamo", CACHE / "vllm-router"
+OLLAMA, DYNAMO, ROUTER, LLAMA_CPP = (CACHE / name for name in ("ollama", "dynamo", "vllm-router", "llama.cpp"))
 
 
 def pip_install(folder, *arguments):
@@ -22,6 +22,9 @@ def pip_install(folder, *arguments):
 
 RECIPES = {
     OLLAMA: [["micromamba", "create", "-qy", "-p", OLLAMA, "-c", "conda-forge", "ollama[version=0.24.*,build=*cpu*]"]],
+    LLAMA_CPP: [
+        ["micromamba", "create", "-qy", "-p", LLAMA_CPP, "-c", "conda-forge", "llama.cpp[version=9222,build=*cpu*]"]
+    ],
     # ai-dynamo's own dependencies take 1.8 GB. Its front end and mocker import only these.
     DYNAMO: [
         [sys.executable, "-m", "venv", DYNAMO],

@@ -44,11 +44,13 @@ class Sent:
 
     @property
     def is_trial(self):
-        return self.wanted <= 2
+        return (self.wanted or 3) <= 2
 
     @property
     def wanted(self):
-        return self.body.get("max_tokens") or self.body["max_completion_tokens"]
+        return next(
+            filter(None, map(self.body.get, ("max_tokens", "max_completion_tokens", "max_output_tokens"))), None
+        )
 
     @property
     def prompt_tokens(self):

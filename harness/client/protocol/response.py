@@ -39,6 +39,7 @@ class Response:
         self.is_done = False
         self.has_event_counts = False  # the server counts the tokens of each event, not only their total
         self.has_reasoning = False  # that the server sets apart from the answer
+        self._begins_with_call = False
         self._text_ends = array("i")  # the length of the text after each event
         # As the server counts them.
         self._prompt_tokens = self._output_tokens = self._reasoning_tokens = 0
@@ -62,6 +63,11 @@ class Response:
         if answer:
             self.text += answer.encode("utf-8", "replace")
         self._text_ends.append(len(self.text))
+
+    def add_call(self, time: float, answer: str | None, tokens: int = 1) -> None:
+        """The model has generated a tool's name, so that event carries tokens."""
+        self._begins_with_call |= not self.times
+        self.add_tokens(time, answer, tokens)
 
     def add_reasoning(self, time: float) -> None:
         self.has_reasoning = True
@@ -91,14 +97,24 @@ class Response:
             total -= self._reasoning_tokens
         if (total or record.hidden_reasoning_tokens) and 2 * total >= len(self.times):
             record.counted_by = "server"
-            if self.tokens and total > self.num_tokens:  # the last event takes the tokens that no event accounts for
-                self.tokens[-1] += total - self.num_tokens
+            if self.tokens and total > self.num_tokens:
+                self._place_uncounted(total - self.num_tokens)
         else:  # no count, or one too small to be cumulative
             total = len(self.times)
             self.tokens = array("i", [1]) * total
         record.output_tokens, record.first_answer_s = total, self._first_answer_s()
         record.reply_digest = blake2b(self.text, digest_size=8).hexdigest() if self.times else None
         self._fill_from_server(record)
+
+    def _place_uncounted(self, count: int) -> None:
+        """The tokens that no event accounts for go to the last, but a tool-call parser holds back a call's first."""
+        times, tokens = self.times, self.tokens
+        if self.has_event_counts or not self._begins_with_call:
+            tokens[-1] += count
+            return
+        tokens[0] += count
+        if len(times) > 1 and times[1] - times[0] <= _BURST_GAP_S:  # the arguments began in the same step
+            tokens[0], tokens[1] = tokens[0] + tokens[1], 0
 
     def _fill_from_server(self, record: Record) -> None:
         record.prompt_tokens = self._prompt_tokens or None

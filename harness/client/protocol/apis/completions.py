@@ -89,10 +89,13 @@ class Completion(Response):
         super().fill(record)
 
     def _add_choice(self, choice: _Choice, running_count: int, time: float) -> None:
-        answer, reasoning = choice.text, None
+        answer, reasoning, add = choice.text, None, self.add_tokens
         delta = choice.delta or choice.message
         if delta:
-            answer = answer or delta.content or delta.refusal or _call_text(delta.tool_calls or delta.function_call)
+            answer = answer or delta.content or delta.refusal
+            if not answer:
+                answer = _call_text(delta.tool_calls or delta.function_call)
+                add = self.add_call if answer else add
             answer = answer if type(answer) is str else str(answer)
             reasoning = delta.reasoning or delta.reasoning_content
             if reasoning:
@@ -110,7 +113,7 @@ class Completion(Response):
         if choice.finish_reason:
             self.finish_reason = choice.finish_reason
         if answer or reasoning or running_count > self.num_tokens:
-            self.add_tokens(time, answer, max(running_count - self.num_tokens, 0) if running_count else 1)
+            add(time, answer, max(running_count - self.num_tokens, 0) if running_count else 1)
 
     def _read_counts(self, chunk: _Chunk) -> int:
         """Returns the number of output tokens so far, or 0 if the chunk does not give it."""

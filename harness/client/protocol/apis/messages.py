@@ -41,7 +41,7 @@ class _Block(Struct, gc=False):
 
     @property
     def answer(self) -> str:
-        if self.type in _CALLS:  # the model has generated the name
+        if self.type in _CALLS:
             return (self.name or "") + (printable(self.input) if self.input else "")
         return self.text or ""
 
@@ -72,8 +72,10 @@ class Message(Response):
         except (ValueError, RecursionError):
             event = self._decode_leniently(kind, data, _Event, "delta")
         if block := event.delta or event.content_block:
-            if answer := block.text or block.partial_json or block.answer:
+            if answer := block.text or block.partial_json:
                 self.add_tokens(time, answer)
+            elif block.name:
+                self.add_call(time, block.answer)
             elif block.thinking:
                 self.add_reasoning(time)
             elif block.stop_reason:

@@ -92,7 +92,7 @@ class ModelResponse(Response):
         elif event.error or name in ("error", "response.failed") or (event.response and event.response.error):
             self.set_error(data)
         elif name == "response.output_item.added" and event.item and event.item.type in _CALLS and event.item.name:
-            self.add_tokens(time, event.item.answer)  # the model has generated the name
+            self.add_call(time, event.item.answer)
         elif name in _ENDS and event.response:
             self._end(event.response, time)
         return None

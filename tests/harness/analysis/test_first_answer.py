@@ -1,0 +1,47 @@
+"""An SLO on the first token that is not reasoning."""
+
+import pytest
+
+from tests.support.apis import WITH_ROLES, Reply, answering
+
+ONE_BY_ONE = {"arrival": {"concurrency": 1}, "output_tokens": 100}
+
+
+@pytest.mark.parametrize("api", WITH_ROLES)
+def test_a_quick_first_token_does_not_meet_it(cbench, mock, api):
+    server = mock(answering(Reply([(0, "reasoning", "a"), (0, "reasoning", "b"), (300, "text", "c")])))
+    flags = ("--url", server.url, "--api", api, "--check")
+    done = cbench.run(*flags, "--slo", "ttft:10s,first_answer:200ms", code=3)
+    assert done.summary["slo"]["broken"]["first_answer"] == 4 and "First answer p95" in done.out
+    assert cbench.run(*flags, "--slo", "p95_first_answer:10s").summary["slo"]["met"]
+
+
+@pytest.mark.parametrize("slo", ["first_answer:60s", "p50_first_answer:60s"])
+def test_a_response_that_never_answers_misses_it(cbench, mock, slo):
+    server = mock(answering(Reply([(0, "reasoning", "a")] * 4)))
+    done = cbench.run("--url", server.url, "--api", "messages", "--slo", slo)
+    assert done.summary["requests"]["ok"] == 4 and done.summary["slo"]["met"] is False
+    assert "4 of 4 responses ended while still reasoning" in done.warnings["no_answer"]
+
+
+def test_a_simulated_answer_begins_after_the_reasoning(cbench):
+    done = cbench.simulate(**ONE_BY_ONE, reasoning="80%", slo={"first_answer": "500ms"})
+    assert done.summary["latency_ms"]["first_answer"]["p50"] == pytest.approx(810)
+    assert done.summary["causes"][0]["cause"] == "own_decoding" and "no_reasoning" not in done.warnings
+    whole = cbench.simulate(**ONE_BY_ONE, reasoning=1)
+    assert whole.summary["latency_ms"]["first_answer"] == whole.summary["latency_ms"]["e2e"]
+
+
+def test_with_drafts_it_begins_in_the_step_that_passes_the_reasoning(cbench):
+    done = cbench.simulate("--speculate", 3, "--accepted-length", 4, **ONE_BY_ONE, reasoning="50%")
+    assert done.summary["latency_ms"]["first_answer"]["p50"] == pytest.approx(140)  # 1 + 13 × 4 tokens are over 50
+
+
+def test_a_simulation_says_when_it_does_not_know_the_reasoning(cbench):
+    done = cbench.simulate(slo={"p99_first_answer": "20ms"})
+    assert done.summary["slo"]["met"] and "--set reasoning=" in done.warnings["no_reasoning"]
+
+
+def test_a_wait_in_the_queue_is_its_cause(cbench):
+    done = cbench.simulate("--max-seqs", 1, output_tokens=100, reasoning="10%", slo={"first_answer": "500ms"})
+    assert done.summary["slo"]["attainment"] == 0.25 and done.summary["causes"][0]["cause"] == "slot"
