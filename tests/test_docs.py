@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.apis import answering
 from tests.support.commands import TINY, serving
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +59,7 @@ def small(words, url):
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in SLOW_PAGES else [])
         for page in PAGES
-        if any(commands(text) for language, text in blocks(page) if language == "sh")
+        if any(commands(text) for language, text in blocks(page) if language == "sh") and page.name != "requests.md"
     ],
 )
 def test_the_examples_run(page, cbench, tiny_server, monkeypatch):
@@ -77,6 +78,16 @@ def test_the_examples_run(page, cbench, tiny_server, monkeypatch):
                     assert "ok" in server.text("/health")
             else:
                 assert cbench(*small(words, tiny_server.url)).out
+
+
+def test_the_examples_of_what_the_bundled_engine_lacks_run_on_a_scripted_server(cbench, mock):
+    url = mock(answering(), models=("base", "sql", "support"), owned_by="vllm").url
+    for language, text in blocks(ROOT / "docs/requests.md"):
+        if language != "sh":
+            (cbench.home / ("requests.jsonl" if language == "jsonl" else text.split()[1])).write_text(text)
+        for words in commands(text):
+            words = [word.replace("http://localhost:8000", url) for word in without(words, "--rate")]
+            assert cbench.into_folder(*words, "--requests", 4, "--rate", 50).summary["requests"]["ok"] >= 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

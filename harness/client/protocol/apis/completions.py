@@ -89,8 +89,10 @@ class Completion(Response):
         super().fill(record)
 
     def _add_choice(self, choice: _Choice, running_count: int, time: float) -> None:
-        answer, reasoning, add = choice.text, None, self.add_tokens
-        delta = choice.delta or choice.message
+        answer, reasoning, delta = choice.text, None, choice.delta or choice.message
+        if answer and not (delta or running_count or choice.token_ids or choice.finish_reason):  # the usual event
+            return self.add_tokens(time, answer)
+        add = self.add_tokens
         if delta:
             answer = answer or delta.content or delta.refusal
             if not answer:
@@ -114,6 +116,7 @@ class Completion(Response):
             self.finish_reason = choice.finish_reason
         if answer or reasoning or running_count > self.num_tokens:
             add(time, answer, max(running_count - self.num_tokens, 0) if running_count else 1)
+        return None
 
     def _read_counts(self, chunk: _Chunk) -> int:
         """Returns the number of output tokens so far, or 0 if the chunk does not give it."""
