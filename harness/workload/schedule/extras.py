@@ -1,9 +1,8 @@
 """Reads a class's models, tools, schema and images into the plain data that its requests are made from."""
 
+import json
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
@@ -76,6 +75,6 @@ def _read_json(path: str) -> Any:
     if len(text) > _MAX_FILE_CHARACTERS:
         raise BadInput(f"{path} is longer than {_MAX_FILE_CHARACTERS:,} characters")
     try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not JSON: {error}") from error

@@ -1,7 +1,7 @@
 """Takes a row of a file as the whole body of a request, and finds the API that it was written for."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -31,6 +31,7 @@ _SEVERAL_SEQUENCES = "with several sequences, for which TTFT and TPOT are not de
 _BAD_FIELD = "with a model or a limit on tokens that cannot be read"
 _TOO_LARGE = f"of over {MAX_REQUEST_BYTES >> 20} MiB"
 
+_Limit: Any = Annotated[int, msgspec.Meta(le=MAX_TOKENS)] | None  # servers take 200.0 and "200" too
 # Columns that describe a request, and that no API takes.
 _ROLES_BESIDE = (
     "timestamp",
@@ -80,8 +81,10 @@ def verbatim_request(row: Row, layout: TraceLayout) -> VerbatimRequest | str:
     if is_batch or body.get("n") not in (None, 1):
         return _SEVERAL_SEQUENCES
     own_limit = next((body[key] for key in LENGTH_FIELDS if body.get(key) is not None), None)
-    limit, model = row.get("output_length") if own_limit is None else own_limit, body.get("model")
-    if not (isinstance(model, str | None) and (limit is None or (type(limit) is int and limit <= MAX_TOKENS))):
+    try:
+        limit = msgspec.convert(row.get("output_length") if own_limit is None else own_limit, _Limit, strict=False)
+        model = msgspec.convert(body.get("model"), str | None)
+    except msgspec.ValidationError:
         return _BAD_FIELD
     fields = {key: value for key, value in body.items() if key != name}
     encoded = msgspec.json.encode({name: prompt})[1:-1], msgspec.json.encode(fields)
