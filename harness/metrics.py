@@ -158,6 +158,7 @@ _LATENCIES = (
 )
 LATENCIES = {latency.name: latency for latency in _LATENCIES}
 HEADLINE_LATENCIES = tuple(name for name, latency in LATENCIES.items() if latency.headline)
+COMPARED_LATENCIES = tuple(name for name in LATENCIES if name in (*HEADLINE_LATENCIES, "first_answer"))
 REQUEST_LATENCIES = tuple(name for name, latency in LATENCIES.items() if not latency.per_event)
 OUTPUT_LATENCIES = ("ttft", "ttft_from_send", "first_answer", "itl", "tpot", "max_itl")  # embeddings have none
 # What an SLO can limit: at a percentile, and for each request.
@@ -181,7 +182,7 @@ def percentile_name(latency: str, percentile: str) -> str:
 _METRICS = (
     *(
         Metric(percentile_name(name, percentile), f"{LATENCIES[name].label} {percentile}", "ms", False)
-        for name in HEADLINE_LATENCIES
+        for name in COMPARED_LATENCIES
         for percentile in PERCENTILES
     ),
     Metric("requests_per_s", "requests/s", "per_s", True),

@@ -11,7 +11,7 @@ from cbench.harness.analysis.intervals import NUM_BATCHES, Estimate, RunEstimate
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import half_width
 from cbench.harness.arrays import Floats
-from cbench.harness.metrics import HEADLINE_LATENCIES, METRICS, PERCENTILES, percentile_name
+from cbench.harness.metrics import COMPARED_LATENCIES, METRICS, PERCENTILES, percentile_name
 from cbench.harness.results.config import Contract
 from cbench.harness.results.studies import Difference, IdenticalResponses, MetricChange
 
@@ -41,7 +41,10 @@ def compare_metrics(
 ) -> dict[str, MetricChange]:
     """Over one class, or over all requests."""
     is_paired, is_comparable = are_paired(a, b), same_slo_and_load(a[0], b[0], traffic_class)
-    samples_a, samples_b = ([_samples(run, traffic_class, is_paired=is_paired) for run in side] for side in (a, b))
+    latencies = [name for name in COMPARED_LATENCIES if any(run.has_own(name) for run in (*a, *b))]
+    samples_a, samples_b = (
+        [_samples(run, traffic_class, latencies, is_paired=is_paired) for run in side] for side in (a, b)
+    )
     changes = {}
     for name in METRICS:
         if not all(name in samples for samples in (*samples_a, *samples_b)):
@@ -91,9 +94,11 @@ def _joined(a: RequestMetrics, b: RequestMetrics) -> pd.DataFrame:
     return a.table.to_pandas(columns).merge(b.table.to_pandas(columns), on=["class", "index"], suffixes=("_a", "_b"))
 
 
-def _samples(run: RequestMetrics, traffic_class: str | None, *, is_paired: bool) -> dict[str, _Sample]:
+def _samples(
+    run: RequestMetrics, traffic_class: str | None, latencies: list[str], *, is_paired: bool
+) -> dict[str, _Sample]:
     rows = run.where("class", traffic_class) if traffic_class else run.all_rows
-    estimates = RunEstimates(run, rows, is_overloaded=False, confidence=CONFIDENCE)
+    estimates = RunEstimates(run, rows, is_overloaded=False, confidence=CONFIDENCE, latencies=latencies)
     batch_values = {name: values for name, (_, values) in estimates.rate_batches.items()}
     if is_paired:
         # A request's place in its class is the same in every run of a schedule.
@@ -101,7 +106,7 @@ def _samples(run: RequestMetrics, traffic_class: str | None, *, is_paired: bool)
         batch_ids = ((by_class.rank() - 1) / by_class.transform("size") * NUM_BATCHES).to_numpy(int)
         batches = [rows & (batch_ids == index) for index in range(NUM_BATCHES)]
         batch_values["attainment"] = np.array([run.attainment(batch) for batch in batches], float)
-        for name in HEADLINE_LATENCIES:
+        for name in latencies:
             by_batch = np.array([_percentiles_ms(run.latencies(name, batch)) for batch in batches])
             batch_values |= {percentile_name(name, p): v for p, v in zip(PERCENTILES, by_batch.T, strict=True)}
     return {name: _Sample(found, batch_values.get(name, np.empty(0))) for name, found in estimates.estimates.items()}

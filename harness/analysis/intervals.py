@@ -1,6 +1,7 @@
 """Confidence intervals for the long-run value of a run's metrics, and the warning for a run that cannot bound them."""
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +13,7 @@ from cbench.harness.analysis.statistics import Series, binomial_interval, half_w
 from cbench.harness.analysis.steady_state import Window
 from cbench.harness.arrays import Floats, Mask
 from cbench.harness.formatting import number, pluralize, seconds
-from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, METRICS, PERCENTILES, percentile_name
+from cbench.harness.metrics import COMPARED_LATENCIES, LATENCIES, METRICS, PERCENTILES, percentile_name
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.summary import Interval
 
@@ -44,13 +45,22 @@ def batch_means_variance(value: float, batch_values: Floats) -> tuple[float, int
 class RunEstimates:
     """For the requests in `rows`."""
 
-    def __init__(self, metrics: RequestMetrics, rows: Mask, *, is_overloaded: bool, confidence: float = 0.95) -> None:
+    def __init__(
+        self,
+        metrics: RequestMetrics,
+        rows: Mask,
+        *,
+        is_overloaded: bool,
+        confidence: float = 0.95,
+        latencies: Iterable[str] = (),
+    ) -> None:
+        self._latencies = list(latencies or filter(metrics.has_own, COMPARED_LATENCIES))
         self.metrics, self._rows, self.is_overloaded, self._confidence = metrics, rows, is_overloaded, confidence
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
         found: dict[str, Estimate] = {}
-        for name in HEADLINE_LATENCIES:
+        for name in self._latencies:
             if len((series := self.metrics.series(name, self._rows)).values):
                 for label, percentile in PERCENTILES.items():
                     found[percentile_name(name, label)] = self._percentile(name, series, percentile / 100)

@@ -45,8 +45,8 @@ def require_slo(workload: Workload, purpose: str) -> None:
 def check_consent(workload: Workload, choice: TargetChoice, *, may_saturate: bool) -> None:
     if workload.has_relative_rate and choice.urls and not choice.serve_cmd and not may_saturate:
         raise BadInput(
-            f"the rate of {workload.name} is a share of saturation, and finding that means saturating the server; "
-            "give a rate like --rate 2, or allow it with --probe"
+            f"the rate of the workload {workload.name} is a share of saturation, and finding that means "
+            "saturating the server; give a rate like --rate 2, or allow it with --probe"
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import percent, pluralize, seconds
-from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILES
+from cbench.harness.metrics import COMPARED_LATENCIES, PERCENTILES
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.workload import parsed
 from cbench.harness.results.config import Contract, RunConfig, TargetConfig
@@ -70,7 +70,7 @@ def _read_prediction(folder: Path) -> Prediction:
         attainment=summary.slo.attainment,
         sent_per_s=summary.client.achieved_rate_per_s,
         output_tokens_per_s=summary.throughput.output_tokens_per_s,
-        latency_ms={name: {s: summary.latency_ms[name].at(s) for s in statistics} for name in HEADLINE_LATENCIES},
+        latency_ms={name: {s: summary.latency_ms[name].at(s) for s in statistics} for name in COMPARED_LATENCIES},
         error_band=msgspec.structs.asdict(band) if band else {},
     )
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from cbench.harness.analysis.change_points import change_points, levels, shifts_among
 from cbench.harness.arrays import Floats
 from cbench.harness.errors import BadInput
-from cbench.harness.metrics import HEADLINE_LATENCIES, METRICS, percentile_name
+from cbench.harness.metrics import COMPARED_LATENCIES, METRICS, percentile_name
 from cbench.harness.report.configuration import leaves, without_restatements
 from cbench.harness.results import folder as files
 from cbench.harness.results.config import token_rate
@@ -152,10 +152,11 @@ def _differences(a: dict[str, object], b: dict[str, object]) -> list[str]:
 
 def _entry(run: _Run, source: Path, out: Path) -> HistoryRun:
     summary = run.summary
+    has_reasoning = summary.latency_ms.get("first_answer") != summary.latency_ms.get("ttft")
     metrics = {
         percentile_name(name, percentile): summary.latency_ms[name].at(percentile)
-        for name in HEADLINE_LATENCIES
-        if name in summary.latency_ms
+        for name in COMPARED_LATENCIES
+        if name in summary.latency_ms and (name != "first_answer" or has_reasoning)
         for percentile in ("p50", "p95")
     }
     attainments = [group.slo.attainment for group in summary.classes.values() if group.slo.met is not None]

@@ -25,7 +25,7 @@ from cbench.harness.client.server.detect import check_cache_reset, detect_server
 from cbench.harness.client.server.monitor import Monitor
 from cbench.harness.client.server.trial import Negotiated, negotiate, send_trial
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import pluralize, seconds
+from cbench.harness.formatting import listed, pluralize, seconds
 from cbench.harness.results.config import ClientConfig, TargetConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import BROKEN, UNREACHABLE, RecordBatch
@@ -54,6 +54,7 @@ class Endpoint:
         self._negotiated: Negotiated | None = None
         self._warnings: list[RunWarning] = []
         self._asks_lengths = True  # some request is to be given its full length
+        self._models: str | None = None  # those that the workload names, if every request names one
         self._num_workers: int | None = None
         self._clock_offsets_ms: list[float] | None = None
 
@@ -69,6 +70,11 @@ class Endpoint:
             self._negotiated = self._negotiate(schedule)
         is_asked = self._format.always_ignores_eos or not all(stream.ends_itself for stream in schedule.streams)
         self._asks_lengths = is_asked and self._format.api != "embeddings"
+        names = list(dict.fromkeys(model for stream in schedule.measured for model in stream.models))
+        is_named = all(s.extras.models or (s.verbatim and all(r.model for r in s.verbatim)) for s in schedule.measured)
+        self._models = None
+        if is_named and "model" not in self._options.extra_body:
+            self._models = names[0] if len(names) == 1 else pluralize(len(names), "model")
         workers, limit = self._options.workers, max_workers(schedule)
         if workers and limit and workers > limit:
             raise BadInput(f"--workers {workers} is more than the workload's concurrency; use {limit} or fewer")
@@ -150,9 +156,8 @@ class Endpoint:
         assert self._negotiated
         server, request_format, options = self.server, self._format, self._options
         redact = server.addresses[0].redact
-        config = TargetConfig(
-            model=options.model or (server.model and redact(server.model)), runtime={"server": server.dialect.name}
-        )
+        model = self._models or options.model or (server.model and redact(server.model))
+        config = TargetConfig(model=model, runtime={"server": server.dialect.name})
         if self.engine:
             config = engine_config(self.engine)
         config.urls = list(map(str, server.addresses))
@@ -284,6 +289,16 @@ class Endpoint:
                 "Check its chat template and its flags, or try another --api."
             )
             yield RunWarning("field_ignored", message)
+        if self._negotiated and (unlisted := self._negotiated.unlisted):
+            message = (
+                f"The server does not list {listed(unlisted)}, but accepts the name. "
+                "It may be serving its default model instead."
+            )
+            yield RunWarning("model_not_listed", message)
+        rows = (row for stream in schedule.measured for row in stream.verbatim or ())
+        if other := next((row.apis[0] for row in rows if self._format.api not in row.apis), None):
+            message = f"Rows that are written for the {other} API were sent to the {self._format.api} API; check --api."
+            yield RunWarning("other_api", message)
         if schedule.has_conversations and not adapter.has_roles:
             message = f"Conversations were sent to the {self._format.api} API as plain text, without their roles."
             yield RunWarning("conversations_flattened", message)

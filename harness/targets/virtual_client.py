@@ -52,6 +52,9 @@ class _InFlight:
 
     def history(self) -> Ids:
         """What the next turn begins with. After a cancel, the engine may hold tokens that the client never got."""
+        if (extras := self.request.stream.extras).reasoning:  # the answer alone, which no cache has in that place
+            answer = max(self.num_tokens - extras.reasoning_tokens(self.record.asked_output_tokens), 0)
+            return self.tokens[: self.prompt_tokens] + array("i", [1]) * answer
         needs_copy = self.record.outcome == "cancelled" or self.request.tree  # several forks may go on from it
         return self.tokens[: self.prompt_tokens + self.num_tokens] if needs_copy else self.tokens
 
@@ -228,8 +231,8 @@ class VirtualClient:
             record.event_times = times.tobytes()
             record.event_tokens = flight.counts.tobytes() or _ONE_TOKEN * len(step_ends)
             record.output_tokens, event = flight.num_tokens, 0
-            if share := flight.request.stream.extras.reasoning:  # the answer has at least a token
-                tokens = min(round(share * record.asked_output_tokens), record.asked_output_tokens - 1)
+            if (extras := flight.request.stream.extras).reasoning:
+                tokens = extras.reasoning_tokens(record.asked_output_tokens)
                 event = int(np.cumsum(flight.counts).searchsorted(tokens, "right")) if flight.counts else tokens
             record.first_answer_s = step_ends[event] + flight.delay_s if event < len(step_ends) else None
         self._records.append(record)

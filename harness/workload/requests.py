@@ -85,6 +85,10 @@ class Extras:
         """A grammar then ends the response, and a server cannot go on past its end."""
         return bool(self.json_schema) or self.tool_choice not in (None, "auto", "none")
 
+    def reasoning_tokens(self, output_tokens: Any) -> Any:
+        """Of one length, or of an array of them."""
+        return output_tokens * round(self.reasoning * 1e6) // 1_000_000
+
     def model_of(self, session: int) -> str | None:
         if len(self.models) < 2:
             return self.models[0] if self.models else None

@@ -159,7 +159,7 @@ class Driver:
             self._bodies.keep_response(request, exchange.response)
         history = None
         if prompt is not None:
-            tokens = (record.asked_prompt_tokens or 0) + record.output_tokens
+            tokens = (record.asked_prompt_tokens or 0) + exchange.response.answer_tokens(record)
             history = History(self._bodies.with_response(prompt, exchange.response), tokens)
         assert record.ended_s is not None
         self._dispatcher.finish(request, record.ended_s, history)

@@ -49,6 +49,11 @@ class Response:
     def finished_normally(self) -> bool:
         return self.error is None and self.finish_reason in NORMAL_FINISH_REASONS and bool(self.times)
 
+    def answer_tokens(self, record: Record) -> int:
+        """Those that a later turn repeats. Reasoning that the server sets apart is not sent back."""
+        reasoning = self.tokens[: bisect_right(self._text_ends, 0)] if self.has_reasoning else ()
+        return max(record.output_tokens - sum(reasoning), 0)
+
     def add_event(self, kind: bytes, data: bytes, time: float) -> None:
         raise NotImplementedError
 

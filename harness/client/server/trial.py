@@ -67,6 +67,7 @@ class Negotiated:
     trial: Trial
     template_tokens: int  # what the server adds to every text prompt
     ignored: list[str]  # the features that the server accepts and does not act on
+    unlisted: list[str]  # the models that it accepts, though its list lacks them
 
 
 class _Send(Protocol):
@@ -109,7 +110,10 @@ def negotiate(server: Server, options: ClientOptions, schedule: Schedule, tokeni
         return replace(trial, request_format=request_format)
 
     trial = _first_accepted(server, _candidates(server, options, schedule, tokenizer), send, prompt_tokens)
-    ignored = _try_classes(server, schedule, trial, send, prompt_tokens)
+    named = dict.fromkeys(model for stream in schedule.measured for model in stream.models)
+    unlisted = [name for name in named if name not in (*server.models, server.model)][:_MAX_CLASS_TRIALS]
+    unlisted = [] if "model" in options.extra_body else unlisted
+    ignored = _try_classes(server, schedule, unlisted, trial, send, prompt_tokens)
     chosen, template_tokens = trial.request_format, 0
     if not chosen.token_ids:
         template_tokens = trial.added_tokens
@@ -127,23 +131,32 @@ def negotiate(server: Server, options: ClientOptions, schedule: Schedule, tokeni
             chosen = with_ids
     if trial.record.counted_by == "events" and tokenizer():
         chosen = replace(chosen, keep_text=True)
-    return Negotiated(chosen, next(_candidates(server, options, schedule, tokenizer)), trial, template_tokens, ignored)
+    return Negotiated(
+        chosen,
+        next(_candidates(server, options, schedule, tokenizer)),
+        trial,
+        template_tokens,
+        ignored,
+        unlisted * bool(server.models),
+    )
 
 
-def _try_classes(server: Server, schedule: Schedule, plain: Trial, send: _Send, prompt_tokens: int) -> list[str]:
+def _try_classes(
+    server: Server, schedule: Schedule, unlisted: list[str], plain: Trial, send: _Send, prompt_tokens: int
+) -> list[str]:
     """Ends the command if what a class adds is refused. A listed adapter is not tried, since that would load it."""
     ignored, plain_tokens = list[str](), plain.record.prompt_tokens
 
     def accepted(extras: Extras, what: str) -> Trial:
         trial = send(plain.request_format, prompt_tokens, extras)
-        # llama.cpp answers 500 to what it was not started for, so a failure counts where the plain request had none.
-        if trial.is_refused or (trial.status == 500 and plain.record.outcome == "ok"):
+        # llama.cpp answers 500 to what it was not started for. That differs from a failure in that it comes again.
+        may_refuse = trial.status == 500 and plain.record.outcome == "ok" and extras.features
+        if trial.is_refused or (may_refuse and send(plain.request_format, prompt_tokens, extras).status == 500):
             hint = _hint(server, trial, prompt_tokens, extras)
             raise CbenchError(f"{server.addresses[0]} refused {what}. {trial.message}" + (f"\n{hint}" if hint else ""))
         return trial
 
-    named = dict.fromkeys(model for stream in schedule.measured for model in stream.models)
-    for model in [name for name in named if name not in (*server.models, server.model)][:_MAX_CLASS_TRIALS]:
+    for model in unlisted:
         accepted(Extras(models=(model,)), f"the model {model[:200]}")
     streams = [s for s in schedule.measured if s.extras.features or s.extras.extra_body or s.extras.batch_size > 1]
     for stream in streams[:_MAX_CLASS_TRIALS]:

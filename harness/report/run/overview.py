@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime
 
-from msgspec.structs import replace
-
 from cbench.harness.formatting import (
     UNKNOWN,
     capitalize,
@@ -78,7 +76,7 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
     verdict, tone = _verdict(summary)
     if summary.slo.too_close_to_call:
         verdict, tone = f"{verdict} Too close to call.", "plain"
-    facts = [describe_target(_with_models(summary)), format_date(summary.started), format_tags(summary.tags)]
+    facts = [describe_target(summary.config.target), format_date(summary.started), format_tags(summary.tags)]
     tables = [
         *prediction_tables(summary),
         _latency_table(summary),
@@ -103,14 +101,6 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
         warnings=[warning.message for warning in summary.warnings],
         tables=[table for table in tables if table.rows],
     )
-
-
-def _with_models(summary: Summary) -> TargetConfig:
-    """A server is named by the models that the requests went to."""
-    target, names = summary.config.target, list(summary.models)
-    if target.simulated or not names:
-        return target
-    return replace(target, model=names[0] if len(names) == 1 else pluralize(len(names), "model"))
 
 
 def describe_band(error: PredictionError | None, target: TargetConfig) -> str | None:
@@ -147,7 +137,8 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
 
 
 def _percentile_value(limit: PercentileResult) -> str:
-    return "infinite, from failures" if limit.value_ms is None and not limit.met else milliseconds(limit.value_ms)
+    why = "responses that failed or never answered" if LATENCIES[limit.latency].is_owed else "failures"
+    return f"infinite, from {why}" if limit.value_ms is None and not limit.met else milliseconds(limit.value_ms)
 
 
 def _explanation(summary: Summary) -> str:

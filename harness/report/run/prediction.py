@@ -6,7 +6,13 @@ from cbench.harness.report.content import Cell, Row, Table, sentences, verdict_c
 from cbench.harness.results.folder import Prediction
 from cbench.harness.results.summary import Summary
 
-_ROWS = {"ttft": ("mean", "p50", "p95", "p99"), "tpot": ("mean", "p50", "p95", "p99"), "itl": ("p99",), "e2e": ("p95",)}
+_ROWS = {
+    "ttft": ("mean", "p50", "p95", "p99"),
+    "first_answer": ("mean", "p95"),
+    "tpot": ("mean", "p50", "p95", "p99"),
+    "itl": ("p99",),
+    "e2e": ("p95",),
+}
 _RATE_TOLERANCE = 0.1
 
 
@@ -19,7 +25,14 @@ def _times(ratio: float | None) -> str:
 
 
 def _mean_ratio(summary: Summary, prediction: Prediction, latency: str) -> float | None:
-    return _ratio(summary.latency_ms[latency].mean, prediction.latency_ms[latency]["mean"])
+    return _ratio(summary.latency_ms[latency].mean, prediction.latency_ms.get(latency, {}).get("mean"))
+
+
+def _has_reasoning(summary: Summary, prediction: Prediction) -> bool:
+    """On either side. A prediction from an earlier release has no first answer."""
+    predicted, measured = prediction.latency_ms, summary.latency_ms
+    differs = predicted.get("first_answer") != predicted["ttft"] or measured["first_answer"] != measured["ttft"]
+    return "first_answer" in predicted and differs
 
 
 def describe_prediction(summary: Summary) -> str | None:
@@ -32,6 +45,7 @@ def describe_prediction(summary: Summary) -> str | None:
     measured = " and ".join(f"mean {LATENCIES[name].label} is {_times(ratio)}" for name, ratio in ratios.items())
     bands = [(ratio, *prediction.error_band[name]) for name, ratio in ratios.items() if name in prediction.error_band]
     rate_ratio = _ratio(summary.client.achieved_rate_per_s, prediction.sent_per_s) or 1.0
+    answer_ratio = _mean_ratio(summary, prediction, "first_answer") or 1.0
     verdict = "The prediction had no error band."
     if abs(rate_ratio - 1) > _RATE_TOLERANCE:
         verdict = (
@@ -41,6 +55,11 @@ def describe_prediction(summary: Summary) -> str | None:
         verdict = "That is slower than its error band: run cbench calibrate --url, and plan again with that profile."
     elif any(ratio < low for ratio, low, _ in bands):
         verdict = "That is faster than its error band: a plan on a fresh cbench calibrate --url may need fewer GPUs."
+    elif bands and _has_reasoning(summary, prediction) and answer_ratio > max(high for _, _, high in bands):
+        verdict = (
+            f"That is within its error band, but the mean first answer is {_times(answer_ratio)} the prediction: "
+            "the model reasons for longer than the workload's `reasoning` says."
+        )
     elif bands:
         verdict = "That is within its error band."
     return sentences(f"Measured {measured} the prediction.", verdict)
@@ -51,7 +70,7 @@ def prediction_tables(summary: Summary) -> list[Table]:
         return []
     rows: list[Row] = []
     for name, statistics in _ROWS.items():
-        for statistic in statistics:
+        for statistic in statistics if name != "first_answer" or _has_reasoning(summary, prediction) else ():
             predicted, measured = prediction.latency_ms[name][statistic], summary.latency_ms[name].at(statistic)
             band = prediction.error_band.get(name) if statistic == "mean" else None
             ratio = _ratio(measured, predicted)

@@ -60,7 +60,7 @@ def request_data(metrics: RequestMetrics, summary: Summary, max_requests: int) -
         columns[name], dictionaries[name] = pack_array(codes, "uint8" if len(unique) < 256 else "uint32"), unique
     is_shown = shown[phases.row]
     limiting = (summary.slo.limiting or "") if summary.slo.met is False else ""
-    charted = "ttft" if metrics.timings.generates else "e2e"
+    charted = "e2e" if not metrics.timings.generates else "first_answer" if "first_answer" in names else "ttft"
     return RequestData(
         columns=columns,
         dictionaries=dictionaries,

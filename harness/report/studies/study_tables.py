@@ -37,12 +37,14 @@ _WARNINGS = {
     "field_ignored": "the server ignored tools, a schema or images",
     "field_not_sent": "a field of the workload could not be sent to this server",
     "limit_changed": "a limit was changed to fit the simulated server",
+    "model_not_listed": "a model of the workload is not in the server's list",
     "multi_token_events": "events carried several tokens each",
     "no_answer": "responses ended while still reasoning, and so had no first answer",
     "no_reasoning": "the simulated first answer is the first token, since the workload gives no `reasoning`",
     "not_represented": "the requests hold something that the simulator cannot represent",
     "not_converged": "the run was too short, or too near saturation, to bound its metrics",
     "option_ignored": "an option had no effect",
+    "other_api": "verbatim rows were sent to another API than they are written for",
     "other_traffic": "the server also served other clients",
     "output_length_drift": "responses were not of the requested length",
     "partial": "the run ended early",
@@ -150,13 +152,14 @@ def _latency_columns(study: LoadStudy) -> list[tuple[str, str]]:
 
 def metric_header(study: LoadStudy) -> list[str]:
     latencies = [f"{LATENCIES[name].label} {percentile}" for name, percentile in _latency_columns(study)]
-    return [*(["goodput/s", "attainment"] if has_slo(study) else []), "tokens/s", *latencies]
+    rates = ["tokens/s"] if generates(study) else ["requests/s", "tokens/s"]
+    return [*(["goodput/s", "attainment"] if has_slo(study) else []), *rates, *latencies]
 
 
 def metric_cells(study: LoadStudy, point: PointMetrics) -> Row:
     slo = [number(point.goodput_per_s), percent(attainment(point))] if has_slo(study) else []
     latencies = [milliseconds(tail_latency(point, *column)) for column in _latency_columns(study)]
-    return [*slo, number(point.tokens_per_s), *latencies]
+    return [*slo, *[number(point.requests_per_s)] * (not generates(study)), number(point.tokens_per_s), *latencies]
 
 
 def point_anchor(index: int) -> str:

@@ -113,7 +113,13 @@ def point_table(
             extra["steady tokens/s per GPU"] = [number(throughput_chart.per_gpu(point)) for point in points]
         else:
             extra["steady tokens/s"] = [number(throughput_chart.total(point)) for point in points]
-    if price:
+    if price and not shared.generates(sweep):
+        gpus = (sweep.config and sweep.config.target.gpus) or 1
+        rates = [point.prompt_tokens_per_s for point in points]
+        extra["$ per 1M prompt tokens"] = [
+            dollars(price * gpus / 3600 / rate * 1e6 if rate else None) for rate in rates
+        ]
+    elif price:
         extra["$ per 1M output tokens"] = [dollars(throughput_chart.cost_per_million_tokens(p, price)) for p in points]
     if any(point.prefix_hit_rate for point in points):
         extra["prefix hit rate"] = [percent(point.prefix_hit_rate) for point in points]

@@ -38,6 +38,8 @@ from cbench.harness.studies.compare.overlay import are_sweeps, overlay
 GATED = (
     "ttft_p50_ms",
     "ttft_p95_ms",
+    "first_answer_p50_ms",
+    "first_answer_p95_ms",
     "tpot_p50_ms",
     "tpot_p95_ms",
     "output_tokens_per_s",

@@ -45,6 +45,7 @@ def build_schedule(workload: Workload) -> Schedule:
     idle = [sessions.source.traffic.name for sessions in measured if not len(sessions.turns)]
     if idle:
         notes.append(f"the run is too short for any request of the class {idle[0]} to arrive")
+    notes += filter(None, (_runs_out(workload, source) for source in sources))
     for source in closed_loops:
         if source.has_sessions and source.arrival and source.available_sessions < (source.arrival.concurrency or 0):
             repeat = "; with --duration they are sent again and again" * source.is_agents
@@ -55,6 +56,20 @@ def build_schedule(workload: Workload) -> Schedule:
     if closed_loops:
         return Schedule(streams, None, workload.requests, workload.min_requests or 0, tuple(notes))
     return Schedule(streams, offered_s or None, notes=tuple(notes))
+
+
+def _runs_out(workload: Workload, source: RequestSource) -> str | None:
+    """For a file of prompts that ends the run before its count or its duration does."""
+    rows, rate = source.rows, source.arrival and source.arrival.mean_rate
+    if not (rows and rows.texts and rows.times is None) or source.never_ends:
+        return None
+    wanted = workload.requests or (workload.duration and (rate or math.inf) * workload.duration) or 0
+    if wanted <= len(rows):
+        return None
+    return (
+        f"the run ends once the file's {pluralize(len(rows), 'row')} have been sent; "
+        "to repeat them, name the file under `prompts` in a workload file"
+    )
 
 
 def sample_schedule(workload: Workload) -> Schedule:

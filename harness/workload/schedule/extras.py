@@ -13,6 +13,7 @@ from cbench.harness.workload.traces.encoding import open_text
 
 _MAX_FILE_CHARACTERS = 1 << 24
 _PARAMETERS = ("parameters", "input_schema", "inputSchema")  # OpenAI's name, Anthropic's and MCP's
+_OTHER_KEYS = ("type", "name", "description", "strict", "title", "annotations", "cache_control")
 
 
 def class_extras(traffic: TrafficClass, seed: Seed) -> Extras:
@@ -53,6 +54,10 @@ def _tool(given: object, where: str) -> dict[str, Any]:
     tool = tool["function"] if isinstance(tool.get("function"), dict) else tool
     if not isinstance(tool.get("name"), str):
         raise BadInput(f"{where} has no name; write it like {{name: search, description: ..., parameters: {{...}}}}")
+    if tool.keys().isdisjoint(_PARAMETERS) and (unknown := [key for key in tool if key not in _OTHER_KEYS]):
+        raise BadInput(
+            f"{where} has no parameters, and {unknown[0]} is not known; {suggestion(str(unknown[0]), _PARAMETERS)}"
+        )
     parameters = next((tool[key] for key in _PARAMETERS if tool.get(key)), {"type": "object", "properties": {}})
     kept = {key: tool[key] for key in ("name", "description", "strict") if tool.get(key) is not None}
     return {"type": "function", **kept, "parameters": parameters}

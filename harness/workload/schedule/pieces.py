@@ -24,6 +24,8 @@ def pieces(request: WorkloadRequest, prompt_tokens: int) -> bytes:
         found += [*blocks, (own, min(prefix + len(blocks) * stream.blocks.tokens, prompt_tokens))]
     else:
         found += [((*own[:2], request.index - back), start or prefix) for back, start in _contexts(request)]
+        if stream.extras.reasoning:  # no later prompt repeats the reasoning, so none repeats the response
+            found.append(((*own, "reasoning"), prompt_tokens))
     return array("q", [number for key, start in found for number in (_id(key), start)]).tobytes()
 
 

@@ -107,6 +107,11 @@ class RequestStream:
         """Its output lengths are only limits, and no server is asked to reach them."""
         return bool(self.verbatim) or self.extras.constrains_output
 
+    @property
+    def answer_tokens(self) -> Ints:
+        """What a later turn repeats of each response."""
+        return self.output_tokens - self.extras.reasoning_tokens(self.output_tokens)
+
     def total_prompt_tokens(self) -> Ints:
         """Each row's prompt with its prefix and earlier turns, if every response has its full length."""
         return self._total_prompt_tokens
@@ -116,9 +121,10 @@ class RequestStream:
         if self.session_starts is None or not self.adds_history:
             return self.prompt_tokens + self.prefix_tokens
         if self.tree:
-            lengths = self.prompt_tokens, self.output_tokens, self.row_prefix_tokens()
+            lengths = self.prompt_tokens, self.answer_tokens, self.row_prefix_tokens()
             return self.tree.contexts(self.session_starts, *lengths)
-        before = np.cumsum(self.prompt_tokens + self.output_tokens) - self.prompt_tokens - self.output_tokens
+        added = self.prompt_tokens + self.answer_tokens
+        before = np.cumsum(added) - added
         history = before - np.repeat(before[self.session_starts[:-1]], np.diff(self.session_starts))
         return np.asarray(history + self.prompt_tokens + self.prefix_tokens)
 

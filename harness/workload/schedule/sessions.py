@@ -109,13 +109,14 @@ def _with_new_contexts(stream: RequestStream, turns: Turns, seed: Seed) -> Reque
     """A compacted turn begins with a summary in place of its history, and an edited one with as many new tokens."""
     assert stream.tree and stream.session_starts is not None
     own, outputs, prefixes = stream.prompt_tokens.copy(), stream.output_tokens, stream.row_prefix_tokens()
+    answers = stream.answer_tokens
     continues, totals = stream.tree.continues.copy(), np.zeros(len(own), np.int64)
     limit = turns.compact_at or np.iinfo(np.int64).max
     summary = turns.compact_to or round(_SUMMARY_SHARE * (turns.compact_at or 0))
     is_edited = (seed / "edited").generator().random(len(own)) < turns.edited
     for rows in by_place(stream.session_starts):
         earlier, room = rows - continues[rows], np.maximum(limit - outputs[rows] - prefixes[rows], 1)
-        history = np.where(earlier < rows, totals[earlier] + outputs[earlier] - prefixes[rows], 0)
+        history = np.where(earlier < rows, totals[earlier] + answers[earlier] - prefixes[rows], 0)
         is_full = history + own[rows] > room
         length = np.where(is_full, np.minimum(np.minimum(history, summary) + own[rows], room), history + own[rows])
         is_new = is_full | is_edited[rows]

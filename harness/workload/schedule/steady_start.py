@@ -212,7 +212,7 @@ def _resumed(stream: RequestStream, due_s: Floats, idle_s: Floats, horizon_s: fl
     lasts, heirs = rows[is_last], heirs[: len(heirs) * stream.adds_history]
     primed, ends = np.append(lasts, heirs), np.append(lasts, earlier[heirs])
     prefixes = stream.row_prefix_tokens()
-    tokens = np.maximum(totals[ends] + stream.output_tokens[ends] * stream.adds_history - prefixes[primed], 1)
+    tokens = np.maximum(totals[ends] + stream.answer_tokens[ends] * stream.adds_history - prefixes[primed], 1)
     order = np.argsort(-idle_s[ends], kind="stable")
     stream = replace(stream, under_way=UnderWay(due_s, primed[order], tokens[order]))
     if not stream.adds_history:

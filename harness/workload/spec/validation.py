@@ -39,6 +39,11 @@ _OR_INSTEAD: dict[tuple[int | str, ...], str] = {
 }
 
 
+_SAMPLING = ("temperature", "top_p", "top_k", "stop", "response_format", "reasoning_effort", "chat_template_kwargs")
+_KEYS_OF_APIS = {name: f"extra_body.{name}" for name in _SAMPLING} | {"max_tokens": "output_tokens"}
+_KEYS_OF_APIS |= dict.fromkeys(("lora", "lora_modules", "adapter", "adapters"), "model")
+
+
 def _problem(model: type[BaseModel], details: ErrorDetails) -> str:
     given, context = repr(details["input"])[:60], details.get("ctx", {})
     match details["type"]:
@@ -65,6 +70,8 @@ def _problem(model: type[BaseModel], details: ErrorDetails) -> str:
 
 def _unknown_key(model: type[BaseModel], path: tuple[int | str, ...]) -> str:
     section, key = _section_at(model, path[:-1]), str(path[-1])
+    if "extra_body" in section.model_fields and key in _KEYS_OF_APIS:
+        return f"unknown key; did you mean {_KEYS_OF_APIS[key]}?"
     for name in section.model_fields:
         inner = _section_in(section.model_fields[name].annotation)
         if inner and (key in inner.model_fields or (inner is Slo and limit_metric(key) in REQUEST_LIMITS)):

@@ -81,6 +81,8 @@ def _read_sqlite(path: Path, trace: TraceConfig) -> TraceTable:
 
 
 def _read_sparse(rows: Iterator[dict[str, object]], trace: TraceConfig) -> TraceTable:
+    if trace.verbatim:  # pandas writes a column of whole numbers with gaps as floats, which a server may refuse
+        rows = ({k: int(v) if type(v) is float and v.is_integer() else v for k, v in row.items()} for row in rows)
     return read_objects(enumerate(map(_without_nulls, rows), 1), trace, lambda number: f"row {number}")
 
 

@@ -109,7 +109,8 @@ def test_every_image_has_its_size_and_pixels_of_its_own(cbench, mock):
 
 def test_a_large_body_arrives_whole_and_its_connection_is_used_again(cbench, mock):
     server = mock(answering())
-    keys = {"images": {"width": 1600, "height": 1600, "count": 4}, "arrival": {"concurrency": 1}, "requests": 2}
+    arrival = {"concurrency": 1, "think": "200ms"}  # the response's last bytes come after its last event
+    keys = {"images": {"width": 1600, "height": 1600, "count": 4}, "arrival": arrival, "requests": 2}
     assert cbench.run("--url", server.url, **keys).summary["requests"]["ok"] == 2
     assert int(server.load[1].headers["content-length"]) > 8e6 and server.load[1].is_on_reused_connection
     assert [len(image.tobytes()) for image in images_in(server.load[1])] == [3 * 1600**2] * 4
@@ -139,8 +140,11 @@ def test_vllms_adapters_and_random_images(cbench, mock):
     line += " --num-prompts 6 --random-input-len 8 --random-output-len 4 --max-concurrency 1"
     line += " --lora-modules a 7 c --lora-assignment round-robin --random-mm-base-items-per-request 2"
     buckets = "--random-mm-bucket-config", "{(32, 48, 1): 1, (8, 8, 16): 0}"
-    cbench.into_folder("run", *line.split(), *buckets, "--random-mm-limit-mm-per-prompt", '{"image": 3, "video": 0}')
+    done = cbench.into_folder(
+        "run", *line.split(), *buckets, "--random-mm-limit-mm-per-prompt", '{"image": 3, "video": 0}'
+    )
     assert [sent.body["model"] for sent in server.load] == ["a", "7", "c"] * 2
+    assert "does not list a, 7 and c" in done.warnings["model_not_listed"]
     assert {tuple(image.size for image in images_in(sent)) for sent in server.load} == {((48, 32), (48, 32))}
     assert "no video" in cbench("run", *line.split(), buckets[0], "{(8, 8, 16): 1}", code=2).err
 
@@ -172,6 +176,8 @@ def test_a_refused_model_or_feature_ends_the_command_before_the_load(cbench, moc
     [
         ("--api completions", {"tools": [TOOL], "images": IMAGE}, "completions API cannot carry tools and images"),
         ("", {"tools": [{"description": "x"}]}, "tool 1 has no name"),
+        ("", {"tools": [{"name": "x", "paramters": CITY}]}, "did you mean parameters"),
+        ("", {"temperature": 0.7}, "did you mean extra_body.temperature"),
         ("", {"tools": "absent.json"}, "absent.json cannot be read"),
         ("", {"tools": [TOOL], "tool_choice": "wether"}, "did you mean weather"),
         ("", {"schema": CITY}, "did you mean json_schema"),

@@ -109,9 +109,16 @@ def test_a_row_with_no_model_gets_the_servers_and_turns_get_no_history(send):
 
 
 def test_parquet_rows_do_not_get_each_others_keys(send, tmp_path):
-    rows = [PLAIN | {"top_k": None}, PLAIN | {"top_k": 3}]
+    rows = [PLAIN | {"top_k": None}, PLAIN | {"top_k": 3.0}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    assert bodies(send(None, name="rows.parquet")[1]) == [PLAIN | USAGE, rows[1] | USAGE]
+    sent = bodies(send(None, name="rows.parquet")[1])
+    assert sent == [PLAIN | USAGE, rows[1] | USAGE] and type(sent[1]["top_k"]) is int
+
+
+def test_another_api_and_a_count_beyond_the_file_are_named(send):
+    done, load = send([MESSAGES] * 2, "--api", "chat", "--requests", 5)
+    assert len(load) == 2 and "written for the messages API" in done.warnings["other_api"]
+    assert "once the file's 2 rows have been sent" in done.out
 
 
 def test_a_key_in_a_row_stays_out_of_the_results(send):
