@@ -92,7 +92,9 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
         config=config,
         contract=describe_run(config, workload, schedule, options.probe),
-        classes={c.name: _class_info(c, workload, streams.get(c.name)) for c in workload.all_classes()},
+        classes={
+            c.name: _class_info(c, workload, streams.get(c.name), schedule.offered_s) for c in workload.all_classes()
+        },
         planned_requests=schedule.num_requests,
         offered_s=schedule.offered_s,
         concurrency=sum(stream.concurrency for stream in schedule.measured) or None,
@@ -133,7 +135,9 @@ def period_s(traffic: TrafficClass) -> float | None:
     return arrival.on + arrival.off if arrival and arrival.on and arrival.off else None
 
 
-def _class_info(traffic: TrafficClass, workload: Workload, stream: RequestStream | None) -> ClassInfo:
+def _class_info(
+    traffic: TrafficClass, workload: Workload, stream: RequestStream | None, offered_s: float | None
+) -> ClassInfo:
     slo, arrival = traffic.slo, traffic.arrival
     info = ClassInfo(tenant=traffic.tenant, process=arrival.process if arrival else "trace", period_s=period_s(traffic))
     if slo:
@@ -145,7 +149,10 @@ def _class_info(traffic: TrafficClass, workload: Workload, stream: RequestStream
             if isinstance(limit.limit, float)
         ]
     if arrival and not traffic.requests and not (arrival.process == "ramp" and workload.requests):
-        info.declared_rate_per_s = arrival.mean_rate
+        is_curve = arrival.rates is not None  # the run may cover only a part of it
+        info.declared_rate_per_s = (
+            arrival.expected(offered_s) / offered_s if is_curve and offered_s else arrival.mean_rate
+        )
     if stream:
         info.session_think_s, info.ends_itself = session_think_s(stream), stream.ends_itself
     return info

@@ -18,7 +18,6 @@ from cbench.harness.workload.schedule.steady_start import (
     session_sources,
     steady_schedule,
 )
-from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.workload import TrafficClass, Workload
 
 _PILOT_REQUESTS, _MIN_PILOT_S, _MAX_REAL_PILOT_S = 300, 10.0, 60.0
@@ -79,16 +78,15 @@ def _pilot(target: Target, workload: Workload, sources: list[RequestSource], pac
     span_s = max(_PILOT_REQUESTS / rate, _MIN_PILOT_S)
     span_s = span_s if target.simulated else min(span_s, _MAX_REAL_PILOT_S, workload.duration or span_s)
     brief = {"duration": span_s, "requests": None, "min_requests": None, "seed": workload.seed + _PILOT_SEED}
-    schedule = steady_schedule(workload.model_copy(update=brief).with_classes(_without_ramp), paces)
+    schedule = steady_schedule(workload.model_copy(update=brief).with_classes(_at_start), paces)
     held = {source.traffic.name: paces[source.traffic.name] for source in sources}
     meter, max_s = PaceMeter(), _MAX_DRAIN * (span_s - schedule.start_s)
     meter.add(run_burst(target, replace(schedule, held_paces=held), max_s).records)
     return meter.paces()
 
 
-def _without_ramp(traffic: TrafficClass) -> dict[str, object]:
-    arrival = traffic.arrival
-    return {"arrival": Arrival(rate=arrival.start_rate) if arrival and arrival.start_rate else arrival}
+def _at_start(traffic: TrafficClass) -> dict[str, object]:
+    return {"arrival": traffic.arrival and traffic.arrival.at_start()}
 
 
 def session_times_s(workload: Workload, paces: Mapping[str, Pace]) -> dict[str, list[float]]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from cbench.harness.arrays import Floats
+from cbench.harness.workload.curve import Curve
 from cbench.harness.workload.schedule.sampling import gamma_times
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.spec.distributions import Arrival
@@ -36,12 +37,24 @@ def independent_arrivals(arrival: Arrival, seed: Seed, count: int, ramp_s: float
     return _event_times(arrival, _unit_rate_events(arrival, seed, count), ramp_s)
 
 
+def curve_arrivals(curve: Curve, cv: float, seed: Seed, limit: int) -> Floats:
+    """Arrivals with independent gaps until the curve ends, or the first `limit` of them."""
+    count = min(int(1.1 * curve.total) + 100, limit)
+    while True:
+        events = np.concatenate([[0.0], gamma_times(seed, 1.0, cv, count - 1).cumsum()])
+        if count == limit or events[-1] >= curve.total:
+            return curve.times(events[: np.searchsorted(events, curve.total)])
+        count = min(2 * count, limit)
+
+
 def _unit_rate_events(arrival: Arrival, seed: Seed, count: int) -> Floats:
     return np.concatenate([[0.0], gamma_times(seed, 1.0, arrival.gap_cv, count - 1).cumsum()])
 
 
 def _event_times(arrival: Arrival, events: Floats, ramp_s: float) -> Floats:
     """Inverts the process's cumulative rate. A ramp holds its end rate after `ramp_s`."""
+    if curve := arrival.curve:
+        return curve.times(events)
     match arrival:
         case Arrival(on=float(on), off=float(off)):
             return _with_silences(events / arrival.mean_rate * on / (on + off), on, off)

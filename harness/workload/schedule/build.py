@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from cbench.harness.arrays import Ints
-from cbench.harness.formatting import pluralize
+from cbench.harness.formatting import pluralize, seconds
 from cbench.harness.workload.schedule.schedule import ConcurrencyLimit, RequestStream, Schedule
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource, request_source
-from cbench.harness.workload.schedule.timing import measured_sessions, warmup_arrivals
+from cbench.harness.workload.schedule.timing import Sessions, measured_sessions, warmup_arrivals
 from cbench.harness.workload.spec.units import MAX_REQUESTS, check_size
 from cbench.harness.workload.spec.workload import Workload
 
@@ -22,6 +22,7 @@ _SAMPLE_REQUESTS = 2000
 
 def build_schedule(workload: Workload) -> Schedule:
     """The rates must be absolute."""
+    asked_s, workload = workload.duration, workload.ending_with_curves()
     sources = [request_source(workload, traffic) for traffic in workload.all_classes()]
     closed_loops = [source for source in sources if source.is_closed_loop]
     open_loops = [source for source in sources if not source.is_closed_loop]
@@ -42,6 +43,12 @@ def build_schedule(workload: Workload) -> Schedule:
         streams = [replace(stream, concurrency_limit=stream.concurrency_limit or shared) for stream in streams]
 
     notes = list(dict.fromkeys(note for source in sources if source.rows for note in source.rows.notes))
+    notes += dict.fromkeys(note for source in sources if source.arrival for note in source.arrival.notes)
+    if asked_s and asked_s != workload.duration:
+        notes.append(
+            f"the curve ends after {seconds(workload.duration)}, before the duration, and the run ends with it"
+        )
+    notes += filter(None, map(_repeats, measured))
     idle = [sessions.source.traffic.name for sessions in measured if not len(sessions.turns)]
     if idle:
         notes.append(f"the run is too short for any request of the class {idle[0]} to arrive")
@@ -56,6 +63,16 @@ def build_schedule(workload: Workload) -> Schedule:
     if closed_loops:
         return Schedule(streams, None, workload.requests, workload.min_requests or 0, tuple(notes))
     return Schedule(streams, offered_s or None, notes=tuple(notes))
+
+
+def _repeats(sessions: Sessions) -> str | None:
+    """For a trace that is too short for its curve."""
+    source = sessions.source
+    if not (source.traffic.trace and source.rows and source.arrival and source.arrival.rates) or source.is_agents:
+        return None
+    if len(sessions.turns) <= source.rows.num_sessions:
+        return None
+    return f"the curve needs more than the trace's {pluralize(len(source.rows), 'row')}, so they are sent again"
 
 
 def _runs_out(workload: Workload, source: RequestSource) -> str | None:

@@ -37,8 +37,8 @@ class RequestSource:
 
     @property
     def never_ends(self) -> bool:
-        """A trace is replayed once, except that agents' sessions come round again in a run that has another end."""
-        if not (self.rows and self.traffic.trace):
+        """A trace is replayed once, but comes round again on a curve, or as agents' sessions in a run with an end."""
+        if not (self.rows and self.traffic.trace) or (self.arrival and self.arrival.rates):
             return True
         return self.rows.is_agents and self.has_end and self.arrival is not None
 

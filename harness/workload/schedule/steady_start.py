@@ -5,6 +5,7 @@ fast the target responds, which is its pace. They are an even sample of the mome
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -18,7 +19,7 @@ from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.schedule.schedule import Pace, RequestStream, Schedule, UnderWay
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource, request_source
-from cbench.harness.workload.spec.units import check_size
+from cbench.harness.workload.spec.units import MAX_SECONDS, check_size
 from cbench.harness.workload.spec.workload import Workload
 
 USUAL_PACE = Pace(ttft_s=0.5, tpot_s=0.02)  # to begin with
@@ -106,23 +107,32 @@ def _pool(key: _PoolKey) -> RequestStream:
 def session_rate(source: RequestSource) -> float:
     """At the run's start; 0 for a closed loop."""
     assert source.arrival
-    first = source.arrival.start_rate
-    return first if isinstance(first, float) else source.arrival.mean_rate
+    return source.arrival.first_rate
 
 
 def steady_schedule(workload: Workload, paces: Mapping[str, Pace]) -> Schedule:
     """The workload's schedule, after a warm-up in which sessions are already under way. The rates must be absolute."""
+    workload = workload.ending_with_curves()
     sources = {source.traffic.name: source for source in session_sources(workload)}
     if not (workload.duration or workload.requests):
         raise BadInput("start: steady keeps sessions coming, so the run needs an end; add one like --duration 10m")
     all_lives = {name: lives(source, paces[name]) for name, source in sources.items()}
-    rates = {traffic.name: traffic.arrival.mean_rate for traffic in workload.all_classes() if traffic.arrival} | {
-        name: source.arrival.mean_rate * all_lives[name].turns for name, source in sources.items() if source.arrival
-    }
-    rate, span_s = sum(rates.values()), workload.duration
+    arrivals = {traffic.name: traffic.arrival for traffic in workload.all_classes() if traffic.arrival}
+    arrivals |= {name: source.arrival for name, source in sources.items() if source.arrival}
+    turns = dict.fromkeys(arrivals, 1.0) | {name: each.turns for name, each in all_lives.items()}
+    rate, span_s = sum(each.mean_rate * turns[name] for name, each in arrivals.items()), workload.duration
+
+    def requests_within(time_s: float) -> dict[str, float]:
+        return {name: each.expected(time_s) * turns[name] for name, each in arrivals.items()}
+
+    def time_for(requests: float) -> float:
+        if not workload.has_curve or requests in (0, math.inf):
+            return requests / rate
+        return bisect_left(range(MAX_SECONDS), requests, key=lambda time_s: sum(requests_within(time_s).values()))
+
     if rate:  # a count of requests is kept by the dispatcher, since sessions that are under way send them too
-        span_s = max(span_s or math.inf, (workload.min_requests or 0) / rate)
-        span_s = min(span_s, _SPARE_SPAN * (workload.requests or math.inf) / rate + _longest_s(all_lives, workload))
+        span_s = max(span_s or math.inf, time_for(workload.min_requests or 0))
+        span_s = min(span_s, time_for(_SPARE_SPAN * (workload.requests or math.inf)) + _longest_s(all_lives, workload))
     warmup_s = workload.warmup or max(each.long_response_s for each in all_lives.values())
     replays = any(not request_source(workload, c).arrival for c in workload.all_classes())  # a warm-up takes its rows
     ends = {"duration": span_s, "requests": None, "min_requests": None} if rate else {}
@@ -136,8 +146,8 @@ def steady_schedule(workload: Workload, paces: Mapping[str, Pace]) -> Schedule:
             stream = replace(stream, until_s=span_s or math.inf)
             under_way = _under_way(sources[stream.name], all_lives[stream.name], stream, warmup_s)
             streams += [stream, under_way] if under_way.sessions else [stream]
-    offered_s = base.offered_s and span_s and min(span_s, (workload.requests or math.inf) / rate)
-    expected = {name: round(each * offered_s) for name, each in rates.items()} if offered_s else {}
+    offered_s = base.offered_s and span_s and min(span_s, time_for(workload.requests or math.inf))
+    expected = {name: round(each) for name, each in requests_within(offered_s).items()} if offered_s else {}
     return replace(
         base, streams=streams, offered_s=offered_s, max_requests=workload.requests, is_steady=True, expected=expected
     )

@@ -7,7 +7,8 @@ import numpy as np
 
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.errors import BadInput
-from cbench.harness.workload.schedule.arrivals import conditioned_arrivals, independent_arrivals
+from cbench.harness.workload.curve import Curve
+from cbench.harness.workload.schedule.arrivals import conditioned_arrivals, curve_arrivals, independent_arrivals
 from cbench.harness.workload.schedule.seed import Seed
 from cbench.harness.workload.schedule.source import RequestSource
 from cbench.harness.workload.spec.distributions import Arrival
@@ -35,7 +36,9 @@ def measured_sessions(workload: Workload, sources: list[RequestSource]) -> tuple
     candidates = [_candidates(workload, source, bound) for source, bound in zip(sources, bounds, strict=True)]
     counts, offered_s = _cut(workload, candidates)
     kept = [_keep(workload, sessions, count) for sessions, count in zip(candidates, counts, strict=True)]
-    if all(_is_conditioned(workload, source.arrival) for source in sources):
+    if workload.has_curve:
+        offered_s = max(offered_s, *(float(part.arrivals.max(initial=0)) for part in kept))
+    elif all(_is_conditioned(workload, source.arrival) for source in sources):
         offered_s = _exact_span(candidates, kept)
     if offered_s > MAX_SECONDS:
         raise BadInput("the arrivals would span more than 366 days; raise the rate, or check a trace's time_unit")
@@ -48,7 +51,7 @@ def warmup_arrivals(workload: Workload, source: RequestSource, seed: Seed) -> Fl
     if not arrival:
         times = _trace_times(source, warmup_s)[0] if source.arrival is None else np.empty(0)
         return times[times < 0]
-    steady = Arrival(rate=arrival.start_rate) if arrival.process == "ramp" else arrival
+    steady = arrival.at_start()
     expected = steady.mean_rate * warmup_s
     if _is_conditioned(workload, arrival):
         times = conditioned_arrivals(steady, seed, max(round(expected), 1)) - warmup_s
@@ -72,17 +75,17 @@ def _check_expected_size(workload: Workload, sources: list[RequestSource]) -> No
         if source.arrival is None:
             in_time = float(np.searchsorted(_trace_times(source, workload.warmup or 0)[0], duration))
         else:
-            in_time = _rate(source) * duration if _rate(source) else math.inf
+            in_time = source.arrival.expected(duration) if _rate(source) else math.inf
         expected += min(in_time, source.max_sessions)
         check_size(min(expected, workload.requests or math.inf))
-    check_size(sum(map(_rate, sources)) * (workload.warmup or 0))
+    check_size(sum(source.arrival.first_rate for source in sources if source.arrival) * (workload.warmup or 0))
 
 
 def _draw_bounds(workload: Workload, sources: list[RequestSource]) -> list[float]:
     """More arrivals than each class can need to fill its part of the workload's request count."""
     total = workload.requests or workload.min_requests or 0
     bounds = [math.inf] * len(sources)
-    if total * len(sources) <= MAX_REQUESTS:
+    if total * len(sources) <= MAX_REQUESTS or workload.has_curve:  # a curve's share changes over time
         return bounds
     with_rates = {index: _rate(source) for index, source in enumerate(sources) if _rate(source)}
     offline = {index: 1.0 for index, source in enumerate(sources) if source.arrival and not _rate(source)}
@@ -105,6 +108,8 @@ def _candidates(workload: Workload, source: RequestSource, bound: float) -> Sess
         in_time = int(np.searchsorted(times, workload.duration or math.inf)) - first
         needed = min(max(in_time, workload.min_requests or 0), workload.requests or math.inf)
         arrivals = times[first : first + int(needed) + 1].copy()
+    elif curve := source.arrival.curve:
+        arrivals, end_s = _curve_times(workload, source, curve), curve.span_s
     else:
         arrivals = _process_times(workload, source, source.arrival, bound)
         if len(arrivals) > source.available_sessions:
@@ -152,6 +157,18 @@ def _process_times(workload: Workload, source: RequestSource, arrival: Arrival, 
         if count > limit or times[-1] >= duration:
             return times
         count = int(min(2 * count, limit + 1))
+
+
+def _curve_times(workload: Workload, source: RequestSource, curve: Curve) -> Floats:
+    """All of the curve's arrivals, or at least one more than the run can use."""
+    assert source.arrival
+    in_time = float(curve.expected(workload.duration or math.inf))
+    limit = min(source.max_sessions, workload.requests or math.inf, MAX_REQUESTS) + 1
+    if not _is_conditioned(workload, source.arrival):
+        limit = min(limit, max(2 * in_time + _SPARE_ARRIVALS, workload.min_requests or 0) + 1)
+        return curve_arrivals(curve, source.arrival.gap_cv, source.seed / "arrivals", int(limit)).round(9)
+    count = min(max(round(curve.total), 1), max(in_time, workload.min_requests or 0) + 2, limit)
+    return curve.times(np.arange(int(count)) + 0.5)  # as for any other process, these decide only the count
 
 
 def _cut(workload: Workload, candidates: list[Sessions]) -> tuple[list[int], float]:

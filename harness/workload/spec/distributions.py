@@ -1,9 +1,15 @@
 """Arrival processes and length distributions, as a workload file declares them."""
 
+import math
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WrapSerializer, model_validator
 
+from cbench.harness.errors import BadInput
+from cbench.harness.formatting import number, seconds
+from cbench.harness.workload.curve import Curve
+from cbench.harness.workload.spec.rates import RateFile, Rates, TimeUnit
 from cbench.harness.workload.spec.units import (
     MAX_TOKENS,
     Count,
@@ -24,22 +30,41 @@ PROCESS_KEYS = {  # needed, and allowed
     "constant": ("rate", "max_concurrency"),
     "onoff": ("rate on off", "max_concurrency"),
     "ramp": ("start_rate end_rate", "max_concurrency"),
+    "curve": ("rates", "rate scale cv burstiness start end speed series time_unit day_first max_concurrency"),
     "closed": ("concurrency", "think"),
     "offline": ("", "max_concurrency"),
 }
-IMPLIED_PROCESS = {"cv": "gamma", "burstiness": "gamma", "concurrency": "closed", "on": "onoff", "end_rate": "ramp"}
+IMPLIED_PROCESS = {  # the first that is given decides
+    "rates": "curve",
+    "cv": "gamma",
+    "burstiness": "gamma",
+    "concurrency": "closed",
+    "on": "onoff",
+    "end_rate": "ramp",
+}
 RATE_KEYS = ("rate", "start_rate", "end_rate")
+_MIN_CV = 0.01
 
 
 class Arrival(SpecModel):
-    process: Literal["poisson", "gamma", "constant", "onoff", "ramp", "closed", "offline"] = "poisson"
+    process: Literal["poisson", "gamma", "constant", "onoff", "ramp", "curve", "closed", "offline"] = "poisson"
     rate: Rate | None = Field(None, description="Mean arrivals a second, or a percentage of saturation such as 60%.")
-    cv: float | None = Field(None, ge=0.01, le=30, description="The gaps' coefficient of variation; Poisson has 1.")
+    cv: float | None = Field(None, ge=_MIN_CV, le=30, description="The gaps' coefficient of variation; Poisson has 1.")
     burstiness: float | None = Field(None, ge=0.001, le=10_000, description="As in vLLM: 1 / cv².")
     on: Duration | None = Field(None, description="How long each burst lasts.")
     off: Seconds | None = Field(None, description="How long each silence lasts.")
     start_rate: Rate | None = None
     end_rate: Rate | None = None
+    rates: Rates | None = Field(None, description="A file of times and requests/s, or like {0s: 4, 10m: 12}.")
+    scale: float | None = Field(None, ge=1e-9, le=1e6, description="Multiplies every rate of a curve.")
+    start: Seconds | None = Field(None, description="The window's start, from the curve's first time.")
+    end: Duration | None = None
+    speed: float | None = Field(None, ge=1e-6, le=1e6, description="2 plays a curve in half the time, at its rates.")
+    series: str | None = Field(
+        None, min_length=1, coerce_numbers_to_str=True, description="Which of the file's series to use, or sum."
+    )
+    time_unit: TimeUnit | None = None
+    day_first: bool | None = Field(None, description="Whether 03/04/2025 is the third of April.")
     concurrency: Count | None = Field(None, description="Users, who each send a request when their last one ends.")
     think: Seconds | None = Field(None, description="A user's pause between requests.")
     max_concurrency: Count | None = Field(None, description="A cap on requests in flight; the rest wait in the client.")
@@ -48,9 +73,8 @@ class Arrival(SpecModel):
     @classmethod
     def _imply_process(cls, given: Any) -> Any:
         if isinstance(given, dict) and "process" not in given:
-            return {
-                "process": next((IMPLIED_PROCESS[key] for key in given if key in IMPLIED_PROCESS), "poisson")
-            } | given
+            implied = (process for key, process in IMPLIED_PROCESS.items() if key in given)
+            return {"process": next(implied, "poisson")} | given
         return given
 
     @model_validator(mode="after")
@@ -59,34 +83,106 @@ class Arrival(SpecModel):
         check_keys(self, self.process, needed, f"{allowed} process")
         if isinstance(self.start_rate, Relative) != isinstance(self.end_rate, Relative):
             raise ValueError("start_rate and end_rate must both be numbers or both be percentages")
+        for one, other in (("cv", "burstiness"), ("rate", "scale")):
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(f"{self.process} takes {one} or {other}, not both")
+        if self.end and self.end <= (self.start or 0):
+            raise ValueError("end must come after start")
         return self
 
     @property
-    def rates(self) -> dict[str, float | Relative]:
+    def given_rates(self) -> dict[str, float | Relative]:
         return {key: rate for key in RATE_KEYS if (rate := getattr(self, key)) is not None}
 
     @property
+    def has_rate(self) -> bool:
+        return bool(self.given_rates or self.rates)
+
+    @property
     def is_relative(self) -> bool:
-        return any(isinstance(rate, Relative) for rate in self.rates.values())
+        return any(isinstance(rate, Relative) for rate in self.given_rates.values())
 
     @property
     def mean_rate(self) -> float:
         """A fraction, where the rates are relative; 0 where there is none."""
-        rates = [rate.factor if isinstance(rate, Relative) else rate for rate in self.rates.values()]
-        return sum(rates) / len(rates) if rates else 0.0
+        rates = [rate.factor if isinstance(rate, Relative) else rate for rate in self.given_rates.values()]
+        if rates:
+            return sum(rates) / len(rates)
+        return curve.mean if (curve := self.curve) else 0.0
+
+    @property
+    def first_rate(self) -> float:
+        """What a warm-up offers. For a curve it is the first rate above 0."""
+        if curve := self.curve:
+            return next(filter(None, curve.rates))
+        return self.start_rate if isinstance(self.start_rate, float) else self.mean_rate
+
+    @property
+    def curve(self) -> Curve | None:
+        """As it is played: within the window, at the speed, and at the mean rate. A relative one has fractions."""
+        if self.rates is None:
+            return None
+        curve = self._read()[0]
+        if self.start or self.end:
+            if (self.start or 0) >= curve.span_s:
+                raise BadInput(f"arrival.start is past the curve's end, which is at {seconds(curve.span_s)}")
+            curve = curve.window(self.start or 0, self.end or math.inf)
+        if not curve.total:
+            raise BadInput("every rate of the curve between arrival.start and arrival.end is 0; widen the window")
+        if factor := self.mean_rate / curve.mean if self.rate else self.scale:
+            curve = curve.scaled(factor)
+        return curve.faster(self.speed) if self.speed else curve
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What had to be assumed in reading a curve's file."""
+        return self._read()[1] if self.rates else ()
+
+    def _read(self) -> tuple[Curve, tuple[str, ...]]:
+        if isinstance(self.rates, Curve):
+            return self.rates, ()
+        from cbench.harness.workload.traces.rate_file import read_rates  # pyarrow is slow to import
+
+        return read_rates(RateFile(str(self.rates), self.series, self.time_unit, self.day_first))
+
+    def expected(self, span_s: float) -> float:
+        """The arrivals within so long from the start. A ramp counts at its mean rate."""
+        return float(curve.expected(span_s)) if (curve := self.curve) else self.mean_rate * span_s
+
+    def with_curve(self, curve: Curve) -> "Arrival":
+        """The same burstiness and cap, on exactly that curve."""
+        even = {"cv": _MIN_CV} if self.process == "constant" else {}
+        return Arrival.model_validate({"rates": curve} | even | self._kept())
+
+    def steady(self, rate: float) -> "Arrival":
+        """The same burstiness and cap, at a constant rate."""
+        even = {"process": "constant"} if self.process == "constant" else {}
+        return Arrival.model_validate({"rate": 1} | even | self._kept()).model_copy(update={"rate": float(rate)})
+
+    def _kept(self) -> dict[str, object]:
+        return self.model_dump(include={"cv", "burstiness", "max_concurrency"}, exclude_none=True)
+
+    def at_start(self) -> "Arrival":
+        """A process that keeps the first rate of a ramp or a curve."""
+        return self.steady(self.first_rate) if self.process in ("ramp", "curve") else self
 
     @property
     def gap_cv(self) -> float:
         return 0.0 if self.process == "constant" else self.cv or (self.burstiness or 1.0) ** -0.5
 
     def scaled(self, factor: float, *, relative: bool = False) -> "Arrival":
-        amounts = {key: factor * (r.factor if isinstance(r, Relative) else r) for key, r in self.rates.items()}
+        given = {"rate": self.mean_rate} if self.rates else self.given_rates
+        amounts = {key: factor * (r.factor if isinstance(r, Relative) else r) for key, r in given.items()}
         rates = {key: Relative(a, f"{100 * a:.6g}%") if relative else float(f"{a:.6g}") for key, a in amounts.items()}
-        return self.model_copy(update=rates)
+        return self.model_copy(update={**rates, "scale": None} if self.scale else rates)
 
     def describe(self) -> str:
-        given = self.model_dump(exclude_none=True, exclude={"process"})
+        given = self.model_dump(exclude_none=True, exclude={"process", "rates", "time_unit", "day_first"})
         parts = [f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}" for key, value in given.items()]
+        if curve := self.curve:
+            name = Path(self.rates).name if isinstance(self.rates, str) else "rates"
+            levels = f", mean {number(curve.mean)}/s, peak {number(curve.peak)}/s" * (not self.is_relative)
+            parts.insert(0, f"{name} over {seconds(curve.span_s)}{levels}")
         return f"{self.process} ({', '.join(parts)})" if parts else self.process
 
 

@@ -147,8 +147,12 @@ def _anchor_paths(content: dict[str, object], folder: Path) -> None:
     """Absolute paths let the resolved workload be run from anywhere."""
     files = list(_file_sections(content))
     places = [(section, key) for section in (content, *class_sections(content)) for key in ("tools", "json_schema")]
+    for section in (content, *class_sections(content)):
+        if isinstance(arrival := section.get("arrival"), dict):
+            section["arrival"] = arrival = dict(arrival)  # it may be a YAML alias, which other sections share
+            places.append((arrival, "rates"))
     for section, key in [*places, *((file, "path") for file in files)]:
-        if isinstance(path := section.get(key), str) and "\0" not in path:
+        if isinstance(path := section.get(key), str) and path and "\0" not in path:
             section[key] = str((folder / Path(path).expanduser()).absolute())
     for file in files:
         if isinstance(tokenizer := file.get("tokenizer"), str):

@@ -76,13 +76,27 @@ class Overrides:
             _set_for_all_classes(content, "prompt_tokens", sizes.input_len)
         if sizes.output_len:
             _set_for_all_classes(content, "output_tokens", sizes.output_len)
+        settings = []
         for entry in self.settings:
             setting = as_text(entry)
             key, value = split_assignment(entry, f"--set {setting}: write KEY=VALUE, like arrival.cv=3")
             # A lone comma is no YAML value, but it is how one writes trace.decimal.
             if isinstance(value, str) and value not in (",", "."):
                 value = parse_yaml(value, f"--set {setting}")
-            _assign(content, _split_key(key), value, setting)
+            settings.append((_split_key(key), value, setting))
+        for path, value, setting in settings:
+            if _gives_curve(path, value):
+                self._clear_for_curve(content, path[: path.index("arrival")], setting)
+        for path, value, setting in settings:
+            _assign(content, path, value, setting)
+
+    def _clear_for_curve(self, content: dict[str, object], place: list[str], setting: str) -> None:
+        """The file's rate would rescale a new curve, and its end would cut it short."""
+        if self.requests is None and self.duration is None:
+            content |= dict.fromkeys(("requests", "duration", "min_requests"))
+        if place:
+            _assign(content, [*place, "requests"], None, setting)
+        _assign(content, [*place, "arrival", "rate"], None, setting)
 
     def apply_load(self, workload: Workload) -> Workload:
         concurrency = self._sizes().concurrency
@@ -144,6 +158,11 @@ def parse_slo(given: object) -> Mapping[str, object] | None:
     return limits
 
 
+def _gives_curve(path: list[str], value: object) -> bool:
+    is_whole = path[-1:] == ["arrival"] and isinstance(value, dict) and "rates" in value
+    return is_whole or (path[-2:] == ["arrival", "rates"] and value is not None)
+
+
 def _split_key(key: str) -> list[str]:
     """Dots separate the parts, except within a percentile such as `slo.p99.9_ttft`."""
     return re.findall(r"p\d+\.\d+_\w+|[^.]+", key.strip())
@@ -176,6 +195,8 @@ def _index_of(name: str, items: list[object], setting: str) -> int:
 def _follow_process(arrival: dict[str, object], changed: str) -> None:
     """Setting `cv` makes the process gamma, and a new process drops the keys of the old one."""
     process = arrival["process"] if changed == "process" else IMPLIED_PROCESS.get(changed)
+    if process == "gamma" and changed != "process" and arrival.get("rates"):
+        process = "curve"
     if isinstance(process, str) and process in PROCESS_KEYS:
         alternatives = {"cv": "burstiness", "burstiness": "cv"}
         kept = set(re.split("[ |]", " ".join(PROCESS_KEYS[process]))) - {alternatives.get(changed)}

@@ -325,7 +325,7 @@ class Workload(Traffic):
                 continue
             if traffic.arrival and traffic.arrival.process == "offline":
                 raise ValueError(f"{where}offline arrivals need a count; add one like `requests: 500`")
-            if not self.duration:
+            if not (self.duration or self.has_curve):
                 raise ValueError("nothing ends the arrivals; add `duration: 60s` or `requests: 500`")
         return self
 
@@ -345,6 +345,22 @@ class Workload(Traffic):
         classes = [traffic.model_copy(update=keys) for traffic, keys in zip(self.classes, changes, strict=True)]
         replaced = set.intersection(*map(set, changes))
         return self.model_copy(update=dict.fromkeys(replaced) | {"classes": classes})
+
+    @property
+    def has_curve(self) -> bool:
+        return any(traffic.arrival and traffic.arrival.rates for traffic in self.all_classes())
+
+    def ending_with_curves(self) -> "Workload":
+        """With the longest curve's span as its duration, unless another class has a reason to go on."""
+        if not self.has_curve:
+            return self
+        classes = self.all_classes()
+        curves = [traffic.arrival and traffic.arrival.curve for traffic in classes]
+        others = [traffic for traffic, curve in zip(classes, curves, strict=True) if not curve]
+        if others and (self.duration or self.requests or all(c.requests or c.trace for c in others)):
+            return self
+        span_s = max(curve.span_s for curve in curves if curve)
+        return self.model_copy(update={"duration": min(self.duration or span_s, span_s)})
 
     @property
     def has_slo(self) -> bool:
@@ -369,9 +385,9 @@ class Workload(Traffic):
         if self.exact_rate is None:
             return self.model_copy(update={"exact_rate": True}).at_rate(rate)
         classes = self.all_classes()
-        if len(classes) == 1 and not (classes[0].arrival and classes[0].arrival.rates):
+        if len(classes) == 1 and not (classes[0].arrival and classes[0].arrival.has_rate):
             return self.with_classes(lambda traffic: _with_rate(traffic, rate))
-        rated = [traffic.arrival for traffic in classes if traffic.arrival and traffic.arrival.rates]
+        rated = [traffic.arrival for traffic in classes if traffic.arrival and traffic.arrival.has_rate]
         if len({arrival.is_relative for arrival in rated}) != 1 or any(not traffic.arrival for traffic in classes):
             raise BadInput(
                 "one rate can be split only among classes whose arrivals have rates, all absolute or all relative; "
