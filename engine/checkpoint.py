@@ -12,6 +12,7 @@ from cbench.engine.core.config import (
     DEPLOYMENT_OPTIONS,
     FLEET_OPTIONS,
     PREFILL_OPTIONS,
+    SCALING_OPTIONS,
     EngineOptions,
     Trait,
     options_with,
@@ -48,8 +49,10 @@ def find_shape(model: str) -> ModelShape:
 
 def find_checkpoint(options: EngineOptions) -> Checkpoint:
     """Downloads what is missing, and the weights only once the architecture is known to be supported."""
+    if scaling := options.changed(SCALING_OPTIONS):
+        raise OptionError(f"{flag(scaling[0])} is for a simulated fleet; add --simulate")
     if options.changed(FLEET_OPTIONS):
-        flags = " and ".join(map(flag, FLEET_OPTIONS))
+        flags = " and ".join(flag(name) for name in FLEET_OPTIONS if name not in SCALING_OPTIONS)
         raise OptionError(f"{flags} need --simulate; for real replicas, start each and repeat --url")
     if simulated := options.changed([*DEPLOYMENT_OPTIONS, *PREFILL_OPTIONS, *options_with(Trait.SIMULATED_ONLY)]):
         raise OptionError(

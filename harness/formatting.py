@@ -33,6 +33,12 @@ def seconds(value: float | None) -> str:
     return milliseconds(None if value is None else value * 1000)
 
 
+def clock(time_s: float) -> str:
+    """A time from the start of a curve, such as 07:30, with seconds if it has any."""
+    minutes, rest = divmod(round(time_s), 60)
+    return f"{minutes // 60:02}:{minutes % 60:02}" + (f":{rest:02}" if rest else "")
+
+
 def percent(fraction: float | None) -> str:
     """Never rounds to 100% or to 0%."""
     if fraction is None or not math.isfinite(fraction):

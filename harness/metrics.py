@@ -33,6 +33,7 @@ class Timings(Struct, frozen=True, dict=True):
     event_tokens: Ints
     event_starts: Ints
     generates: bool = True  # an embedding is one event with no tokens
+    thinned_max_itl_s: Floats | None = None  # of the requests of which only the first and last events were kept
 
     @cached_property
     def num_events(self) -> Ints:
@@ -58,17 +59,19 @@ class Timings(Struct, frozen=True, dict=True):
 
     @cached_property
     def gaps_s(self) -> Floats:
-        """The gap before each event. NaN before a request's first, and in a buffered response."""
+        """The gap before each event. NaN before a request's first, and in a buffered or thinned response."""
         gaps = np.empty(len(self.event_times))
         np.subtract(self.event_times[1:], self.event_times[:-1], out=gaps[1:])
         gaps[self._first_events] = np.nan
-        if self.buffered.any():
-            gaps[np.repeat(self.buffered, self.num_events)] = np.nan
+        unknown = self.buffered if self.thinned_max_itl_s is None else self.buffered | ~np.isnan(self.thinned_max_itl_s)
+        if unknown.any():
+            gaps[np.repeat(unknown, self.num_events)] = np.nan
         return gaps
 
     @cached_property
     def max_gap_s(self) -> Floats:
-        return self._per_request(np.fmax.reduceat(self.gaps_s, self._first_events))
+        longest = self._per_request(np.fmax.reduceat(self.gaps_s, self._first_events))
+        return longest if self.thinned_max_itl_s is None else np.fmax(longest, self.thinned_max_itl_s)
 
     def sum_by_request(self, per_event: Ints) -> Floats:
         return np.nan_to_num(self._per_request(np.add.reduceat(per_event, self._first_events, dtype=per_event.dtype)))

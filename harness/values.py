@@ -1,6 +1,7 @@
 """An option's value, which is text from the command line or an object from Python. Only text is ever parsed."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,10 @@ Assignment = str | tuple[str, Any]  # KEY=VALUE, or an item of a mapping
 
 
 def is_list(value: object) -> bool:
-    return "," in value if isinstance(value, str) else isinstance(value, list | tuple | range)
+    """Text such as min=1,max=16 is one value."""
+    if isinstance(value, str):
+        return "," in value and not re.match(r"\s*[\w.-]+\s*=", value)
+    return isinstance(value, list | tuple | range)
 
 
 def split_list(option: str, value: Any) -> list[Scalar]:

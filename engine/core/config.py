@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.wording import suggestion
@@ -16,6 +16,8 @@ POLICY_NAMES = ("fcfs", "priority", "deadline", "fair")
 BLOCK_SIZE = 16
 CACHE_ROUTERS = ("prefix", "session")  # those that send a request where its prefix is
 OFFLOAD_OPTIONS = ("offload_tokens", "offload_gb")
+SCALING_OPTIONS = ("autoscale", "timetable")
+DEFAULT_STARTUP_S = 180.0
 _MAX_OFFLOAD_BLOCKS = 1 << 28  # a block's number has 32 bits
 # In public measurements of DeepSeek-R1 on random prompts, a step's first draft token is accepted so often, and each
 # later one that share as often as the one before it.
@@ -204,6 +206,24 @@ class DeploymentConfig(_Config):
     )
 
 
+class Autoscale(_Config):
+    """Times are in seconds. The last three defaults are Kubernetes'. A plan finds the first three by itself."""
+
+    min: int = Field(1, ge=1, le=1024)
+    max: int | None = Field(None, ge=1, le=1024)
+    target: float | None = Field(None, ge=0.001, le=1e6)  # unfinished requests on each replica
+    startup: float = Field(DEFAULT_STARTUP_S, ge=0)
+    period: float = Field(15.0, ge=1)
+    tolerance: float = Field(0.1, ge=0, le=1)
+    down_delay: float = Field(300.0, ge=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.max and self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
 class FleetConfig(_Config):
     """The simulated replicas, and how requests reach them."""
 
@@ -211,6 +231,18 @@ class FleetConfig(_Config):
     router: Literal["round-robin", "least-loaded", "prefix", "session"] = Field(
         "round-robin", description="How requests are shared among the replicas."
     )
+    autoscale: Autoscale | None = Field(
+        None,
+        description="Scale as Kubernetes does, to about `target` unfinished requests on each replica: "
+        "min=1,max=16,target=24,startup=3m. Also period, tolerance and down_delay.",
+    )
+    timetable: dict[str, float] | None = Field(
+        None, description="The replicas to ask for from each time on: 0s=2,7h=6,20h=3,startup=3m."
+    )
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.autoscale or self.timetable)
 
 
 class PrefillConfig(_Config):
@@ -255,7 +287,7 @@ class EngineOptions(PrefillConfig, FleetConfig, DeploymentConfig, SchedulerConfi
         """The options of that pool, as if it stood alone."""
         own = {name.removeprefix("prefill_"): getattr(self, name) for name in PREFILL_OPTIONS if name != "prefill_gpu"}
         own = {name: value for name, value in own.items() if value}
-        not_shared = {"token_budget", "max_seqs", "kv_tokens", *PREFILL_OPTIONS}
+        not_shared = {"token_budget", "max_seqs", "kv_tokens", *PREFILL_OPTIONS, *SCALING_OPTIONS}
         not_shared |= set(LAYOUT_OPTIONS) if own.keys() & LAYOUT_OPTIONS else set()
         return EngineOptions.model_validate(self.model_dump(exclude_unset=True, exclude=not_shared) | own)
 

@@ -20,6 +20,16 @@ class EngineDescription(Struct):
     runtime: dict[str, Any]  # device, dtype and kernels, or the simulator's cost profile
 
 
+class ReplicaLife(Struct):
+    """One replica of a simulated pool that is scaled. It costs from when it is asked for until it is gone."""
+
+    number: int
+    asked_s: float
+    ready_s: float
+    removed_s: float | None = None  # from then on it gets no requests
+    gone_s: float | None = None
+
+
 def describe_engine(
     options: EngineOptions, limits: Limits, vocab: int, runtime: Mapping[str, object]
 ) -> EngineDescription:

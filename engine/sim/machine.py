@@ -90,6 +90,7 @@ def find_machine(
     name: str, options: EngineOptions, constants: Constants | None = None, version: str | None = None
 ) -> Machine:
     """The fit gives its own `constants`, and the `version` of the runtime that a measurement was made with."""
+    options = _with_first_replicas(options)
     if not options.prefill_replicas:
         return find_pool(name, options, "", constants, version)
     decode = find_pool(name, options, "decode", constants, version)
@@ -98,6 +99,20 @@ def find_machine(
     except OptionError as error:
         raise type(error)(f"the prefill pool: {as_prefill_flags(str(error))}") from error
     return disaggregated(prefill, decode)
+
+
+def _with_first_replicas(options: EngineOptions) -> EngineOptions:
+    """A scaled pool begins with `replicas`, all of them ready."""
+    replicas, autoscale = options.replicas, options.autoscale
+    if options.timetable and autoscale:
+        raise OptionError("--autoscale and --timetable both set the number of replicas; keep one")
+    if options.timetable:
+        replicas = int(options.timetable["0s"])
+    elif autoscale:
+        if not (autoscale.max and autoscale.target):
+            raise OptionError("--autoscale needs max and target, like max=16,target=24; cbench plan finds them")
+        replicas = min(max(replicas, autoscale.min), autoscale.max)
+    return options.model_copy(update={"replicas": replicas}) if options.is_scaled else options
 
 
 def find_pool(

@@ -73,6 +73,11 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
             reason = "Decode steps slow down as the batch grows. A smaller batch moves that wait into the queue."
         case "own_prefill" | "own_decoding":
             reason = "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit."
+        case "replicas_starting" if engine.autoscale:
+            reason = "The load rose faster than replicas could start. It takes a higher min or a lower target."
+            reason += " cbench plan finds them for a curve."
+        case "replicas_starting":
+            reason = "The load rose before the new replicas were ready. Ask for them earlier in the timetable."
         case "offload_load":
             options, reason = more_cache, f"The link to host memory is slower than a cache on the device.{how}"
         case "client":
@@ -94,7 +99,7 @@ def _rule_for_prefixes(metrics: RequestMetrics, pool: PoolLog) -> tuple[str | No
     engine, curve = pool.engine, metrics.run.info.cache_curve
     assert curve
     options, reasons = [], []
-    is_scattered = curve.reusable - curve.hit_rates[-1] > _NOTABLE_MISSES and engine.schedulers > 1
+    is_scattered = curve.reusable - curve.hit_rates[-1] > _NOTABLE_MISSES and engine.replica_range[1] * engine.dp > 1
     if is_scattered:
         if engine.router != "session":
             options.append("--router session" if engine.router == "prefix" else "--router prefix")
@@ -119,6 +124,8 @@ def _rule_for_pools(
     late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
     was_at_limit = decode.steps["duration_s"][decode.steps["blocked_by"] == "slot"].sum()
     was_full = decode.steps["duration_s"][decode.steps["blocked_by"] == "kv"].sum()
+    if decode.engine.is_scaled and cause in ("queued_for_decode", "large_batch"):
+        return None, "The decode pool had too few replicas."
     match cause:
         case "slot":
             return f"--prefill-max-seqs {2 * max_seqs}", f"Its steps were at their limit of {max_seqs} prompts."

@@ -19,7 +19,8 @@ def cache_curve(metrics: RequestMetrics, hit_rate: float | None) -> CacheCurve |
     curve, pools = metrics.run.info.cache_curve, pool_logs(metrics)
     if not (curve and pools and metrics.busy_s and metrics["turn"].any()) or hit_rate is None or curve.replayed:
         return curve
-    busy = float(added_time(pools[0].replica_steps)[0].sum()) / metrics.busy_s / pools[0].engine.replicas
+    steps = pools[0].replica_steps
+    busy = float(pools[0].weighted(steps, added_time(steps)[0]).sum()) / metrics.busy_s / pools[0].mean_replicas
     changes = (busy * abs(rate - hit_rate) / max(1 - hit_rate, 1e-9) for rate in curve.hit_rates)
     sizes = [size for size, change in zip(curve.tokens, changes, strict=True) if change <= _MAX_CHANGE]
     own = pools[0].engine.cache_tokens

@@ -4,6 +4,7 @@ import numpy as np
 
 from cbench.harness.analysis.advice import rule_of_thumb
 from cbench.harness.analysis.engine_stats import CACHE_REFUSALS
+from cbench.harness.analysis.fleet import shortage_shares
 from cbench.harness.analysis.pools import pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.step_time import BLOCKERS, Integral, step_integrals
@@ -23,6 +24,7 @@ CAUSES = {
     "offload_load": "loading their prefixes from host memory",
     "queued_for_decode": "queued for the decode pool",
     "kv_transfer": "the KV transfer to the decode pool",
+    "replicas_starting": "too few replicas, while more were starting",
     "large_batch": "slowed by a large batch",
     "own_decoding": "their own decode",
     "preempted": "preempted",
@@ -32,6 +34,8 @@ CAUSES = {
     "failed": "failed",
 }
 _HANDOVER = {"queued_for_decode": "decode_queue_s", "kv_transfer": "transfer_s"}
+_OF_LOAD_ON_DECODE = ("queued_for_decode", "large_batch", "preempted")  # more replicas would shorten these
+_OF_LOAD = (*BLOCKERS, "others_prefill", *_OF_LOAD_ON_DECODE)
 _MIN_SHARE = 0.005
 
 
@@ -108,6 +112,12 @@ def _split_misses(metrics: RequestMetrics) -> Floats:
     for phase, applies in phases:
         for cause, spent_s in phase.items():
             seconds[cause] += np.fmax(spent_s, 0) * applies
+    if metrics.run.info.fleet.lives:
+        has_pools = len(pools) > 1  # only the decode pool is scaled
+        shares = shortage_shares(metrics, np.nan_to_num(metrics["decode_queue_s" if has_pools else "queue_s"]))[missed]
+        for cause in _OF_LOAD_ON_DECODE if has_pools else _OF_LOAD:
+            seconds["replicas_starting"] += shares * seconds[cause]
+            seconds[cause] *= 1 - shares
     is_unexplained = np.sum(list(seconds.values()), axis=0) <= 0
     fallbacks = {
         "kv": is_among(code, *CACHE_REFUSALS),

@@ -38,14 +38,20 @@ def engine_stats(metrics: RequestMetrics) -> EngineStats:
         peaks = [peak(pool, name) for pool in pools] or [_scraped_peak(samples, name)]
         setattr(stats, f"peak_{name}", max((value for value in peaks if value is not None), default=None))
     if steps and pools and steps["duration_s"].sum():
+        preemptions = stats.preemptions
         for name in _STEP_COUNTERS:
-            setattr(stats, name, int(steps[name].sum()))
-        stats.steps = len(steps)
+            setattr(stats, name, round(sum(pool.total(name) for pool in pools)))
+        stats.steps = round(pools[0].weighted(steps, np.ones(len(steps))).sum())
+        if pools[0].sample_s:
+            stats.preemptions = preemptions
         if stats.draft_tokens:
-            stats.accepted_length = 1 + float(steps["accepted_tokens"].sum() / steps["decode_tokens"].sum())
+            stats.accepted_length = 1 + (stats.accepted_tokens or 0) / sum(
+                pool.total("decode_tokens") for pool in pools
+            )
         if decoding := pools[-1].replica_steps:
             slots = pools[-1].engine.max_seqs * pools[-1].engine.dp
-            stats.slot_utilization = float(np.average(decoding["sequences"], weights=decoding["duration_s"]) / slots)
+            times_s = pools[-1].weighted(decoding, decoding["duration_s"])
+            stats.slot_utilization = float(np.average(decoding["sequences"], weights=times_s) / slots)
         return stats
     if stats.preemptions is None and (scraped := _increase(samples, "preemptions")) is not None:
         stats.preemptions = int(scraped)

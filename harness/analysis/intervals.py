@@ -114,7 +114,7 @@ class RunEstimates:
     def _max_seqs(self) -> int | None:
         """Over all replicas and their ranks."""
         engine = self.metrics.run.info.config.target.engine
-        return engine.max_seqs * engine.schedulers if engine else None
+        return engine.max_seqs * engine.replica_range[1] * engine.dp if engine else None
 
     @cached_property
     def _occupancy(self) -> Series | None:
@@ -168,7 +168,7 @@ def convergence_warnings(groups: list[RunEstimates], window: Window | None) -> l
     """`groups` are the whole run and then its classes. An offline batch has no long run to converge to."""
     metrics = groups[0].metrics
     info = metrics.run.info
-    if not window or all(traffic.process == "offline" for traffic in info.classes.values()):
+    if not window or info.has_curve or all(traffic.process == "offline" for traffic in info.classes.values()):
         return []
     if groups[0].is_overloaded:
         message = "Not converged: the queue was still growing, so no longer run at this load would bound its latencies."

@@ -7,8 +7,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from cbench.harness.analysis.fleet import mean_replicas
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Ints, encode_texts
+from cbench.harness.arrays import Floats, Ints, encode_texts
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.config import EngineSettings, TargetConfig
 
@@ -18,6 +19,25 @@ class PoolLog(Struct, frozen=True, dict=True):
     target: TargetConfig
     engine: EngineSettings
     steps: Columns  # a row for each rank that had work in a step
+    mean_replicas: float  # that were serving or draining
+    sample_s: float = 0.0  # a long run keeps the step that is under way at each multiple of this
+
+    def spans(self, steps: Columns) -> tuple[Floats, Floats]:
+        """The times that each step stands for."""
+        start_s, end_s = steps["start_s"], steps["start_s"] + steps["duration_s"]
+        if not (sample_s := self.sample_s):
+            return start_s, end_s
+        return (np.floor(start_s / sample_s) + 0.5) * sample_s, (np.floor(end_s / sample_s) + 0.5) * sample_s
+
+    def weighted(self, steps: Columns, amounts: NDArray[Any]) -> NDArray[Any]:
+        """Each step's amount, with that of the steps that it stands for."""
+        if not self.sample_s:
+            return amounts
+        start_s, end_s = self.spans(steps)
+        return amounts * (end_s - start_s) / steps["duration_s"]
+
+    def total(self, column: str) -> float:
+        return float(self.weighted(self.steps, self.steps[column]).sum())
 
     def places(self, table: Columns) -> Ints:
         """The replica and the rank of each step or request, as one number."""
@@ -54,17 +74,19 @@ class PoolLog(Struct, frozen=True, dict=True):
 
 def pool_logs(metrics: RequestMetrics) -> list[PoolLog]:
     """The first pool prefills and the last decodes. Without a step log there are none."""
-    return metrics.once("pool_logs", lambda: _pool_logs(metrics.run.info.config.target, metrics.run.steps))
+    return metrics.once("pool_logs", lambda: _pool_logs(metrics))
 
 
-def _pool_logs(target: TargetConfig, steps: Columns | None) -> list[PoolLog]:
+def _pool_logs(metrics: RequestMetrics) -> list[PoolLog]:
+    target, fleet, steps = metrics.run.info.config.target, metrics.run.info.fleet, metrics.run.steps
     if not (target.engine and steps):
         return []
-    if not (target.prefill and target.prefill.engine):
-        return [PoolLog("", target, target.engine, steps)]
+    replicas, sample_s = mean_replicas(metrics) if fleet.lives else target.engine.replicas, fleet.step_sample_s
+    if not (target.prefill and (prefill := target.prefill.engine)):
+        return [PoolLog("", target, target.engine, steps, replicas, sample_s)]
     names, places = encode_texts(steps["pool"])
     is_prefill = (np.array(names) == "prefill")[places]
     return [
-        PoolLog("prefill", target.prefill, target.prefill.engine, steps.take(is_prefill)),
-        PoolLog("decode", target, target.engine, steps.take(~is_prefill)),
+        PoolLog("prefill", target.prefill, prefill, steps.take(is_prefill), prefill.replicas, sample_s),
+        PoolLog("decode", target, target.engine, steps.take(~is_prefill), replicas, sample_s),
     ]

@@ -64,6 +64,7 @@ def stretched(metrics: RequestMetrics, ttft_factor: float, tpot_factor: float) -
         first_answer_s=stretch(timings.first_answer_s),
         ended_s=stretch(timings.ended_s),
         event_times=event_times,
+        thinned_max_itl_s=metrics["thinned_max_itl_s"] * tpot_factor,
     )
     verdicts = check_requests(scaled, metrics.outcomes, list(metrics.run.info.classes.values()), metrics.class_ids)
     return replace(metrics, timings=scaled, verdicts=verdicts)

@@ -125,6 +125,7 @@ def request_metrics(run: Run) -> RequestMetrics:
         event_tokens=events.tokens,
         event_starts=events.starts,
         generates=run.info.config.target.generates,
+        thinned_max_itl_s=column("thinned_max_itl_s"),
     )
     outcomes = Outcomes(
         ok=requests["outcome"] == "ok",

@@ -4,6 +4,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cbench.harness.analysis.fleet import mean_gpus
 from cbench.harness.analysis.quantiles import t_quantile
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series
@@ -89,7 +90,8 @@ def steady_state(metrics: RequestMetrics, window: Window) -> SteadyState:
     fractions[~metrics.outcomes.ok] = 0
     tokens_per_s = float((fractions * timings.output_tokens).sum() / span_s) if timings.generates else None
     prompt_tokens = float((fractions * metrics["prompt_tokens"])[fractions > 0].sum())
-    gpus = metrics.run.info.config.target.gpus
+    gpus: float | None = metrics.run.info.config.target.gpus
+    gpus = mean_gpus(metrics) if gpus and metrics.run.info.fleet.lives else gpus
     return SteadyState(
         start_s=window.start_s,
         end_s=window.end_s,

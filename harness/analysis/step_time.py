@@ -22,8 +22,8 @@ def step_integrals(pool: PoolLog, requests: Columns) -> dict[str, Integral]:
     in_queue = {name: steps["duration_s"] * blocked[name] for name in BLOCKERS}
     in_queue["blocked_prefill"] = pool.for_each_rank(prefill_s) * ~blocked[""]
     in_step = {"others_prefill": prefill_s, "large_batch": batch_s}
-    by_rank = _integrals(steps, pool.places(steps), ranks, in_queue)
-    return by_rank | _integrals(whole, pool.places(whole) // dp, ranks // dp, in_step)
+    by_rank = _integrals(pool, steps, pool.places(steps), ranks, in_queue)
+    return by_rank | _integrals(pool, whole, pool.places(whole) // dp, ranks // dp, in_step)
 
 
 def added_time(steps: Columns) -> tuple[Floats, Floats]:
@@ -37,13 +37,14 @@ def added_time(steps: Columns) -> tuple[Floats, Floats]:
     return duration - decoding, np.maximum(decoding - lightest, 0)
 
 
-def _integrals(steps: Columns, places: Ints, wanted: Ints, amounts: dict[str, Floats]) -> dict[str, Integral]:
+def _integrals(
+    pool: PoolLog, steps: Columns, places: Ints, wanted: Ints, amounts: dict[str, Floats]
+) -> dict[str, Integral]:
     """Each request is measured on the steps of its own place. A step's amount is spread evenly over its time."""
-    steps_at, logs = rows_by_key(places), []
+    steps_at, logs, (start_s, end_s) = rows_by_key(places), [], pool.spans(steps)
     for place, requests in rows_by_key(wanted).items():
         if (rows := steps_at.get(place)) is not None:
-            start, duration = steps["start_s"][rows], steps["duration_s"][rows]
-            edges = np.maximum.accumulate(np.column_stack([start, start + duration]).ravel())
+            edges = np.maximum.accumulate(np.column_stack([start_s[rows], end_s[rows]]).ravel())
             logs.append((requests, rows, edges[::2].copy(), edges[1::2]))
 
     def integral(amount: Floats, begin: Floats, end: Floats) -> Floats:
@@ -56,4 +57,4 @@ def _integrals(steps: Columns, places: Ints, wanted: Ints, amounts: dict[str, Fl
             seconds[requests] = until[1] - until[0]
         return seconds
 
-    return {name: partial(integral, amount) for name, amount in amounts.items()}
+    return {name: partial(integral, pool.weighted(steps, amount)) for name, amount in amounts.items()}

@@ -12,6 +12,7 @@ from cbench.harness.analysis.cache_curve import cache_curve
 from cbench.harness.analysis.causes import rank_causes
 from cbench.harness.analysis.engine_stats import engine_stats, peak, prefix_hit_rate, scraped_queue_time
 from cbench.harness.analysis.fairness import fairness
+from cbench.harness.analysis.fleet import fleet_stats
 from cbench.harness.analysis.intervals import RunEstimates, convergence_warnings
 from cbench.harness.analysis.objectives import Objective, objectives, worst
 from cbench.harness.analysis.pools import pool_logs
@@ -40,6 +41,7 @@ from cbench.harness.results.summary import (
     Disaggregation,
     ErrorGroup,
     GroupSummary,
+    Hour,
     LatencyStats,
     ModelSummary,
     PercentileResult,
@@ -58,11 +60,12 @@ _MAX_ERROR_GROUPS = 20
 _NUMBER = re.compile(r"(?<![0-9a-f-])[a-f-]*[0-9][0-9a-f-]*")  # or a hexadecimal id
 _MAX_CLASSES_WITH_INTERVALS = 50
 _MAX_MODELS = 100
+_MAX_HOURS = 31 * 24
 
 
 def summarize(metrics: RequestMetrics) -> Summary:
     info, window = metrics.run.info, steady_window(metrics)
-    growths = latency_growth(metrics, window) if window else []  # none where arrivals are not offered steadily
+    growths = latency_growth(metrics, window) if window and not info.has_curve else []  # it needs a steady load
     growth = queue_growth(growths)
     overall = group_summary(metrics, metrics.all_rows)
     if not overall.latency_ms["queue"].count:
@@ -97,6 +100,8 @@ def summarize(metrics: RequestMetrics) -> Summary:
         replicas=replicas,
         imbalance=_imbalance(metrics, len(replicas)),
         disaggregation=_disaggregation(metrics, window),
+        fleet=fleet_stats(metrics),
+        hours=_hours(metrics),
         fairness=fairness(metrics),
         by_prompt_length=_by_prompt_length(metrics),
         intervals=estimates.intervals(),
@@ -210,6 +215,20 @@ def _without_overlaps(turns: Columns, firsts: Ints) -> Floats:
     return busy_until_s - np.maximum(start_s, np.append(-np.inf, busy_until_s[:-1]))
 
 
+def _hours(metrics: RequestMetrics) -> list[Hour]:
+    """The late turns of sessions count with the last hour."""
+    info, hours = metrics.run.info, []
+    count = math.ceil((info.offered_s or 0) / 3600 - 1e-9)
+    if not (metrics.has_slo and (info.has_curve or info.fleet.lives) and 1 < count <= _MAX_HOURS):
+        return []
+    places = np.minimum(metrics["scheduled_s"] // 3600, count - 1)
+    for hour in range(count):
+        found = objectives(metrics, rows := places == hour)
+        met = all(objective.met for objective in found) if found else None
+        hours.append(Hour(3600.0 * hour, int(rows.sum()), metrics.attainment(rows), met))
+    return hours
+
+
 def _models(metrics: RequestMetrics) -> dict[str, ModelSummary]:
     if not metrics.has_models:
         return {}
@@ -225,7 +244,9 @@ def _models(metrics: RequestMetrics) -> dict[str, ModelSummary]:
 
 def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:
     target, replicas = metrics.run.info.config.target, []
-    urls = target.urls or [f"replica {index}" for index in range(target.engine.replicas if target.engine else 1)]
+    numbers = [life.number + 1 for life in metrics.run.info.fleet.lives]
+    count = max(numbers, default=target.engine.replicas if target.engine else 1)
+    urls = target.urls or [f"replica {index}" for index in range(count)]
     for index, url in enumerate(urls if len(urls) > 1 else []):
         rows = metrics.where("replica", index)
         slo = _group_slo(metrics, rows) if metrics.has_slo else SloResult()
@@ -241,7 +262,7 @@ def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:
 
 
 def _imbalance(metrics: RequestMetrics, num_replicas: int) -> float | None:
-    if not num_replicas:
+    if not num_replicas or metrics.run.info.fleet.lives:
         return None
     tokens = np.bincount(metrics["replica"], np.nan_to_num(metrics["prompt_tokens"]) + metrics["output_tokens"])
     return float(tokens.max() * num_replicas / tokens.sum()) if tokens.sum() else None

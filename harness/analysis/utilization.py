@@ -32,7 +32,7 @@ def utilization(metrics: RequestMetrics, window: Window) -> dict[str, float]:
     info, pools = metrics.run.info, pool_logs(metrics)
     if not (info.config.target.simulated and pools and (span_s := info.offered_s or metrics.busy_s)):
         return {}
-    work_s = {pool.name: _work_s(pool, metrics) / pool.engine.schedulers for pool in pools}
+    work_s = {pool.name: _work_s(pool, metrics) / pool.mean_replicas / pool.engine.dp for pool in pools}
     if len(pools) > 1:  # each rank has a link, and a prompt takes that of its sender and that of its receiver
         gigabytes = 1e-9 * float(np.nansum(metrics["transferred_bytes"]))
         work_s[TRANSFER] = max(gigabytes * 1e-3 * _profile(p).transfer_gb_ms / p.engine.schedulers for p in pools)
@@ -51,13 +51,13 @@ def _work_s(pool: PoolLog, metrics: RequestMetrics) -> float:
     if not (steps := pool.steps):
         return 0.0
     engine, profile, overlaps = pool.engine, _profile(pool), (pool.target.runtime or {})["overlap"]
-    totals = {name: float(steps[name].sum()) for name in (*_OF_EVERY_STEP, *_OF_PREFILL_STEPS, "kv_used_tokens")}
+    totals = {name: pool.total(name) for name in (*_OF_EVERY_STEP, *_OF_PREFILL_STEPS, "kv_used_tokens")}
     fewest = max(
         totals["sequences"] / engine.max_seqs,
         sum(totals[name] for name in _TOKENS) / engine.token_budget,
         totals["kv_used_tokens"] / engine.kv_tokens,
     )
-    with_prefill = min(float((steps["prefill_tokens"] > 0).sum()), fewest)
+    with_prefill = min(float(pool.weighted(steps, steps["prefill_tokens"] > 0).sum()), fewest)
 
     # A step of mean counts can be a little over the budget, and must not leave a CUDA graph that no real step leaves.
     price = profile.prices().work_s if engine.token_budget <= profile.graph_tokens else profile.device_s
@@ -70,9 +70,10 @@ def _work_s(pool: PoolLog, metrics: RequestMetrics) -> float:
     work_s = (fewest - with_prefill) * step_s(plain)
     if with_prefill:
         work_s += with_prefill * step_s(plain | {name: totals[name] / with_prefill for name in _OF_PREFILL_STEPS})
-    work_s = min(work_s, engine.dp * float(pool.replica_steps["duration_s"].sum()))  # idle ranks run experts too
+    busy_s = float(pool.weighted(pool.replica_steps, pool.replica_steps["duration_s"]).sum())
+    work_s = min(work_s, engine.dp * busy_s)  # idle ranks run experts too
     # The log also has what was left of the warm-up's requests.
-    sampled = totals["samples"] - totals["draft_tokens"] + float(steps["accepted_tokens"].sum())
+    sampled = totals["samples"] - totals["draft_tokens"] + pool.total("accepted_tokens")
     output_tokens = metrics["output_tokens"]
     first_tokens = np.count_nonzero(output_tokens)
     measured = {"": output_tokens.sum(), "prefill": first_tokens, "decode": output_tokens.sum() - first_tokens}

@@ -7,7 +7,7 @@ import numpy as np
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.response_warnings import response_warnings
 from cbench.harness.arrays import known
-from cbench.harness.formatting import milliseconds, number, pluralize
+from cbench.harness.formatting import milliseconds, number, percent, pluralize
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.summary import Summary
 
@@ -19,7 +19,7 @@ _MIN_SAMPLES = {"p95": 20, "p99": 100}  # with fewer, not one request lies beyon
 
 
 def run_warnings(metrics: RequestMetrics, summary: Summary) -> list[RunWarning]:
-    checks = (_ending, _client, _failures, _load, response_warnings, _samples, _swap)
+    checks = (_ending, _client, _failures, _load, response_warnings, _samples, _swap, _thinned)
     return [*(warning for check in checks for warning in check(metrics, summary)), *metrics.run.info.warnings]
 
 
@@ -79,6 +79,18 @@ def _load(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
         why = "the schedule is too short for its arrival process" if was_on_time else "sends were held back"
         yield RunWarning(
             "rate_drift", f"The load was {number(sent)} requests/s and not the declared {number(declared)}: {why}."
+        )
+
+
+def _thinned(metrics: RequestMetrics, summary: Summary) -> Iterator[RunWarning]:
+    kept, thinned = [], ~np.isnan(metrics["thinned_max_itl_s"])
+    if thinned.any():
+        kept.append(f"ITL's percentiles come from {percent(1 - thinned.mean())} of the requests")
+    if sample_s := metrics.run.info.fleet.step_sample_s:
+        kept.append(f"causes and the engine's figures come from one step in every {milliseconds(sample_s * 1e3)}")
+    if kept:
+        yield RunWarning(
+            "thinned", f"To fit in memory, {', and '.join(kept)}. The other latencies cover every request."
         )
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from cbench.engine.core.config import TIME_OPTIONS, Alias, EngineOptions
+from cbench.engine.core.config import SCALING_OPTIONS, TIME_OPTIONS, Alias, EngineOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import Setting
@@ -25,6 +25,8 @@ def _field(name: str) -> tuple[str, Any, None]:
         names, kind = [f"{flag(name)}/{flag('no_' + name)}" if info.default else flag(name)], bool | None
     elif name == "tenant_weights":
         names, kind, metavar = ["--tenant-weight"], list[str] | None, "NAME=N"
+    elif name in SCALING_OPTIONS:
+        kind, metavar = str | None, "KEY=VALUE,…"
     else:
         kind, metavar = str | None, "NAME" if isinstance(info.default, str) or name == "prefill_gpu" else metavar
         choices = get_args(info.annotation) if get_origin(info.annotation) is Literal else ()

@@ -20,6 +20,9 @@ class Axis(Struct, frozen=True):
     categories: list[str] = []
 
 
+TIME = Axis("time", "time")
+
+
 class Series(Struct):
     name: str
     x: list[Value]
@@ -70,6 +73,12 @@ class Chart(Struct):
 def rounded(values: Iterable[Value]) -> list[Value]:
     """Five significant digits keep a page small. NaN is written as null, which is drawn as a gap."""
     return [value if value is None or isinstance(value, str) else float(f"{value:.5g}") for value in values]
+
+
+def stairs(edges: Iterable[float], values: Iterable[float]) -> tuple[list[Value], list[Value]]:
+    """The points of a line that holds each value from one edge to the next."""
+    times: list[Value] = [round(float(edge), 3) for edge in edges for _ in range(2)]
+    return times[1:-1], rounded(value for value in values for _ in range(2))
 
 
 def limit_lines(axis: Literal["x", "y"], limits_ms: Iterable[float | None]) -> list[Line]:

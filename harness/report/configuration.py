@@ -73,8 +73,9 @@ def _describe_pool(target: TargetConfig) -> str:
         return text
     if text and engine.tp * engine.dp > 1:
         text = f"{engine.tp * engine.dp} × {text}"
-    if engine.replicas > 1:
-        text = f"{engine.replicas} replicas" + (f" of {text}" if text else "")
+    if engine.replicas > 1 or engine.is_scaled:
+        counts = " to ".join(map(str, dict.fromkeys(engine.replica_range)))
+        text = f"{counts} replicas" + (f" of {text}" if text else "")
     sizes = {"TP": engine.tp, "DP": engine.dp, "EP": engine.ep}
     layout = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
     return f"{text or 'a replica'} ({layout})" if max(engine.dp, engine.ep) > 1 else text

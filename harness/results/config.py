@@ -39,6 +39,19 @@ class EngineSettings(Struct):
     router: str = ""
     on_full: str = ""
     offload_tokens: int | None = None  # of a replica
+    autoscale: dict[str, float] | None = None
+    timetable: dict[str, float] | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        """`replicas` is then only the number at the start."""
+        return bool(self.autoscale or self.timetable)
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        counts = [count for key, count in (self.timetable or {}).items() if key != "startup"] or [self.replicas]
+        least, most = (self.autoscale["min"], self.autoscale["max"]) if self.autoscale else (min(counts), max(counts))
+        return int(least), int(most)
 
     @property
     def cache_tokens(self) -> int:

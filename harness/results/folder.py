@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.metrics import REQUEST_LIMITS
 from cbench.harness.results.config import Contract, RunConfig, config_from_contract
+from cbench.harness.results.records import FleetRecord
 
 FORMAT_VERSION = 1
 
@@ -138,6 +139,7 @@ class RunInfo(Struct, kw_only=True):
     concurrency: int | None = None  # the users of a closed loop
     starts_steady: bool = False
     cache_curve: CacheCurve | None = None
+    fleet: FleetRecord = field(default_factory=FleetRecord)
     ended_s: float | None = None
     starved_after_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None
@@ -146,6 +148,10 @@ class RunInfo(Struct, kw_only=True):
     warnings: list[RunWarning] = field(default_factory=list, name="notices")
     tags: dict[str, str] = {}
     study: StudyLink | None = None
+
+    @property
+    def has_curve(self) -> bool:
+        return any(traffic.process == "curve" for traffic in self.classes.values())
 
     @property
     def period_s(self) -> float | None:

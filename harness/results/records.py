@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
+from cbench.engine.core.description import ReplicaLife
 from cbench.harness.workload.schedule.request import WorkloadRequest
 
 Outcome = Literal["ok", "error", "timeout", "rejected", "cancelled", "unfinished"]
@@ -77,6 +78,8 @@ class Record(Struct, array_like=True, gc=False):
     agent: int = 0  # a sub-agent's number within its session
     pieces: bytes = b""  # what its prompt shares with others, where requests share prefixes
     model: str | None = None  # if the workload names it
+    # A long simulation keeps only the first and the last event of most requests. Those have their longest gap here.
+    thinned_max_itl_s: float | None = None
 
 
 def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
@@ -87,6 +90,11 @@ def record_for(request: WorkloadRequest, earlier_tokens: int = 0) -> Record:
     record.session, record.session_turns = request.named_session or (None, None)
     record.agent, record.model = request.agent, request.model
     return record
+
+
+class FleetRecord(Struct):
+    lives: list[ReplicaLife] = []  # if they came and went
+    step_sample_s: float = 0.0  # a long run keeps the step that is under way at each multiple of this
 
 
 class RecordBatch(Struct, omit_defaults=True):
@@ -104,3 +112,4 @@ class RecordBatch(Struct, omit_defaults=True):
     step_table: bytes = b""  # in place of `steps`, as an Arrow stream, since a simulation has so many
     discard_engine_data: bool = False  # the steps and samples so far proved not to be those of one known engine
     unmeasured: list[Record] = []  # those of the warm-up that have pieces, since they fill the caches too
+    fleet: FleetRecord | None = None  # in a simulation's last batch

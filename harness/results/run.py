@@ -22,7 +22,7 @@ from cbench.harness.results import parquet
 from cbench.harness.results.columns import Columns, concatenate
 from cbench.harness.results.folder import RunInfo, read_info
 from cbench.harness.results.journal import JournalReader, is_being_written
-from cbench.harness.results.records import Record, RecordBatch, ServerStats
+from cbench.harness.results.records import FleetRecord, Record, RecordBatch, ServerStats
 from cbench.harness.results.reuse import Use, analyse_reuse, uses_of
 
 # Each column's kind in requests.parquet. `int | None` is a float in memory, so that NaN can stand for null.
@@ -55,6 +55,7 @@ _RECORD_COLUMNS: dict[str, Any] = {
     "session_turns": _COUNT,
     "agent": int,
     "model": str,
+    "thinned_max_itl_s": float,
 }
 _SERVER_COLUMNS: dict[str, Any] = {
     name: list if name.endswith("_at_s") else float if name.endswith("_s") else _COUNT
@@ -64,7 +65,7 @@ _KINDS = {"class": str} | _RECORD_COLUMNS | _SERVER_COLUMNS
 _DTYPES = {str: object, list: object, _COUNT: float}
 _ADDED_AFTER_0_1: dict[str, Any] = {"buffered": False, "resent": False, "hidden_reasoning_tokens": 0, "agent": 0}
 _ADDED_AFTER_0_1 |= dict.fromkeys(
-    ("preempted_at_s", "resumed_at_s", "session", "session_turns", "reusable_tokens", "model")
+    ("preempted_at_s", "resumed_at_s", "session", "session_turns", "reusable_tokens", "model", "thinned_max_itl_s")
 )
 _ADDED_AFTER_0_1 |= dict.fromkeys(
     ServerStats.__struct_fields__[ServerStats.__struct_fields__.index("offloaded_tokens") :]
@@ -195,7 +196,7 @@ class RunBuilder:
         self._pending: list[Record] = []
         self._events = _EventBuffer()
         self._uses: list[Use] = []
-        self._now_s = 0.0
+        self._now_s, self._fleet = 0.0, FleetRecord()
 
     def add(self, batch: RecordBatch) -> None:
         for record in batch.begun:
@@ -212,11 +213,11 @@ class RunBuilder:
             self._steps, self._samples = [], []
         self._loop_lags_s += batch.loop_lag_s
         self._abandoned |= batch.abandoned
-        self._now_s = max(self._now_s, batch.now_s)
+        self._now_s, self._fleet = max(self._now_s, batch.now_s), batch.fleet or self._fleet
 
     def finish(self, info: RunInfo) -> Run:
-        """Also sets the end time, the client's loop lag and the cache's curve in `info`."""
-        info.ended_s = self._now_s
+        """Also sets the end time, the fleet, the client's loop lag and the cache's curve in `info`."""
+        info.ended_s, info.fleet = self._now_s, self._fleet
         if self._loop_lags_s:
             lags_ms = np.percentile(self._loop_lags_s, [50, 95, 99, 100]) * 1e3
             info.loop_lag_ms = dict(zip(("p50", "p95", "p99", "max"), lags_ms.tolist(), strict=True))

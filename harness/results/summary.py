@@ -175,6 +175,23 @@ class Disaggregation(Struct):
     bottleneck: str | None  # prefill, decode or transfer: whichever is nearest to its capacity
 
 
+class FleetStats(Struct):
+    """Of a simulation. Replicas cost while they start and while they drain."""
+
+    gpu_hours: float
+    peak_replicas: int  # the most that were asked for at once; with a prefill pool, of the decode pool
+    mean_gpus: float
+
+
+class Hour(Struct):
+    """The requests that arrived in one hour."""
+
+    start_s: float
+    requests: int
+    attainment: float | None
+    met: bool | None
+
+
 class ClientStats(Struct):
     achieved_rate_per_s: float | None
     send_lag_ms: LatencyStats
@@ -240,6 +257,8 @@ class Summary(GroupSummary, kw_only=True):
     replicas: list[ReplicaSummary]
     imbalance: float | None = None  # the busiest replica's prompt and output tokens, over the mean
     disaggregation: Disaggregation | None = None
+    fleet: FleetStats | None = None
+    hours: list[Hour] = []  # of a run of over an hour whose rate is a curve, or whose fleet is scaled
     fairness: Fairness | None
     by_prompt_length: list[PromptLengthBucket]
     intervals: dict[str, Interval]

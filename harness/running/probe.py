@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from cbench.engine.core.config import SCALING_OPTIONS
 from cbench.harness.analysis.live import record_timings
 from cbench.harness.client.options import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
 from cbench.harness.errors import BadInput, CbenchError
@@ -40,6 +41,11 @@ def require_slo(workload: Workload, purpose: str) -> None:
         raise BadInput(
             f"{purpose} needs an SLO, and {workload.name} declares none; add one like --slo ttft:500ms,tpot:50ms"
         )
+
+
+def require_fixed_fleet(workload: Workload, choice: TargetChoice, command: str) -> None:
+    if choice.simulate and (scaling := choice.engine(workload).changed(SCALING_OPTIONS)):
+        raise BadInput(f"{command} is for a fleet of one size; give --replicas in place of --{scaling[0]}")
 
 
 def check_consent(workload: Workload, choice: TargetChoice, *, may_saturate: bool) -> None:

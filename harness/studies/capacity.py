@@ -9,7 +9,14 @@ from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, StudyStatus
 from cbench.harness.running.output import checkpoint_study, write_study
-from cbench.harness.running.probe import check_consent, probe_warnings, require_slo, resolve, run_probe
+from cbench.harness.running.probe import (
+    check_consent,
+    probe_warnings,
+    require_fixed_fleet,
+    require_slo,
+    resolve,
+    run_probe,
+)
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions, run_options
 from cbench.harness.search.capacity_search import CapacitySearch, SearchOptions
@@ -38,6 +45,7 @@ def capacity(options: StudyOptions, how: CapacityOptions, progress: Progress) ->
     if how.search not in ("rate", "concurrency"):
         raise BadInput(f"--search {how.search} is not known; use rate or concurrency")
     require_slo(workload, "capacity")
+    require_fixed_fleet(workload, choice, "capacity")
     check_unused(options.out)
     if how.search == "concurrency" and sample_schedule(workload).offered_s is not None:
         workload = workload.at_concurrency(_FIRST_USERS).model_copy(update={"max_concurrency": None})

@@ -1,19 +1,23 @@
 """Engine options as users spell them, in flags and under `engine:` in a workload file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import PREFILL_OPTIONS, TIME_OPTIONS, EngineOptions, Trait, options_with
+from cbench.engine.core.config import PREFILL_OPTIONS, SCALING_OPTIONS, TIME_OPTIONS, EngineOptions, Trait, options_with
 from cbench.engine.core.description import EngineDescription
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import RunWarning
+from cbench.harness.targets.scaling_options import parse_autoscale, parse_timetable
 from cbench.harness.values import is_list
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.units import parse_seconds
 from cbench.harness.workload.spec.validation import explain
+
+_PARSERS: dict[str, Callable[[object], object]] = dict.fromkeys(TIME_OPTIONS, parse_seconds)
+_PARSERS |= {"autoscale": parse_autoscale, "timetable": parse_timetable}
 
 
 def engine_options(
@@ -23,22 +27,26 @@ def engine_options(
 
     def refuse(path: str, problem: str) -> BadInput:
         name = path.partition(".")[0]
-        if is_list(flags.get(name)):
+        if name in SCALING_OPTIONS and name in flags:
+            problem = ": ".join(filter(None, [path.partition(".")[2], problem]))
+        elif is_list(flags.get(name)):
             problem += "; lists are for cbench sweep"
         return BadInput(f"{flag(name) if name in flags else f'{source}: engine.{path}'}: {problem}")
 
     if "policy" not in flags and ".py:" in str(given.get("policy")):
         raise refuse("policy", "a workload file never runs code; name the file with --policy")
-    for name in TIME_OPTIONS:
+    for name, parse in _PARSERS.items():
         try:
             if given.get(name) is not None:
-                given[name] = parse_seconds(given[name])
+                given[name] = parse(given[name])
         except ValueError as error:
             raise refuse(name, str(error)) from error
     try:
-        return EngineOptions.model_validate(given)
+        options = EngineOptions.model_validate(given)
     except ValidationError as error:
         raise refuse(*explain(EngineOptions, error)) from error
+    is_marked = isinstance(tokens := given.get("kv_tokens"), int) and type(tokens) is not int
+    return options.model_copy(update={"kv_tokens": tokens}) if is_marked else options  # it keeps MeasuredTokens
 
 
 def engine_config(description: EngineDescription) -> TargetConfig:

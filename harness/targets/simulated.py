@@ -15,8 +15,9 @@ from cbench.harness.errors import CbenchError
 from cbench.harness.formatting import percent
 from cbench.harness.results.config import CacheLayout, TargetConfig
 from cbench.harness.results.folder import RunWarning
-from cbench.harness.results.records import RecordBatch
+from cbench.harness.results.records import FleetRecord, RecordBatch
 from cbench.harness.targets.engine_options import engine_config
+from cbench.harness.targets.thinning import thinning_for
 from cbench.harness.targets.virtual_client import VirtualClient
 from cbench.harness.workload.schedule.schedule import Schedule
 
@@ -124,7 +125,11 @@ def simulate(
 ) -> None:
     """`bulk` lets requests advance together, and over many plain decode steps at a time. It changes no result."""
     clock = VirtualClock(schedule.start_s)
-    log = StepLog(has_drafts=bool(machine.options.assumed_drafts), is_kept=logs_steps)
-    client = VirtualClient(schedule, machine, clock, log, on_batch, bulk=bulk, traces_prefixes=traces_prefixes)
-    run_fleet(machine, clock, client, log, stop.is_set)
-    client.close()
+    options, thinning = machine.options, thinning_for(schedule, machine)
+    sample_s, has_drafts = thinning.step_sample_s, bool(options.assumed_drafts)
+    log = StepLog(has_drafts=has_drafts, is_kept=logs_steps, is_scaled=options.is_scaled, sample_s=sample_s)
+    client = VirtualClient(
+        schedule, machine, clock, log, on_batch, thinning, bulk=bulk, traces_prefixes=traces_prefixes
+    )
+    lives = run_fleet(machine, clock, client, log, stop.is_set, schedule.offered_s or 0.0)
+    client.close(FleetRecord(lives, sample_s))

@@ -20,7 +20,8 @@ from cbench.engine.sim.fleet.executor import Times, VirtualClock
 from cbench.engine.sim.fleet.step_log import StepColumns, StepLog
 from cbench.engine.sim.machine import VOCAB, Machine
 from cbench.harness.arrow import to_arrow, to_arrow_runs
-from cbench.harness.results.records import Outcome, Record, RecordBatch, ServerStats, record_for
+from cbench.harness.results.records import FleetRecord, Outcome, Record, RecordBatch, ServerStats, record_for
+from cbench.harness.targets.thinning import Thinning
 from cbench.harness.workload.schedule.dispatch import Dispatcher, Shard, priming_requests
 from cbench.harness.workload.schedule.pieces import pieces
 from cbench.harness.workload.schedule.prompts import PromptGenerator, ordinary_ids
@@ -67,11 +68,12 @@ class VirtualClient:
         clock: VirtualClock,
         steps: StepLog,
         on_batch: Callable[[RecordBatch], None],
+        thinning: Thinning,
         *,
         bulk: bool,
         traces_prefixes: bool,
     ) -> None:
-        self._clock, self._steps, self._on_batch = clock, steps, on_batch
+        self._clock, self._steps, self._on_batch, self._thinning = clock, steps, on_batch, thinning
         options, is_padded = machine.options, machine.options.batching == "padded"
         self._profile, self._looks_up_drafts = machine.profile, options.speculate > options.assumed_drafts
         self._counts_tokens = bool(options.speculate) or is_padded  # an output may have several
@@ -139,7 +141,7 @@ class VirtualClient:
         if self._counts_tokens:
             flight.counts.fromlist(counts[: len(times)] or [1] * len(times))
 
-    def close(self) -> None:
+    def close(self, fleet: FleetRecord) -> None:
         now = self._clock.now
         unsent = [request for request in self._dispatcher.unsent(now) if request.measured]
         self._records += [replace(record_for(request), ended_s=now) for request in unsent]
@@ -148,7 +150,7 @@ class VirtualClient:
             received = bisect_right(flight.step_ends, now)  # a replica may be a step ahead of the fleet
             del flight.step_ends[received:], flight.counts[received:]
             self._add_record(flight)
-        self._flush()
+        self._flush(fleet)
 
     def _submit(self, request: WorkloadRequest) -> Submit:
         self._num_submitted += 1
@@ -235,17 +237,20 @@ class VirtualClient:
                 tokens = extras.reasoning_tokens(record.asked_output_tokens)
                 event = int(np.cumsum(flight.counts).searchsorted(tokens, "right")) if flight.counts else tokens
             record.first_answer_s = step_ends[event] + flight.delay_s if event < len(step_ends) else None
+            if self._thinning.whole_share < 1:
+                self._thinning.apply(record)
         self._records.append(record)
 
-    def _flush(self) -> None:
+    def _flush(self, fleet: FleetRecord | None = None) -> None:
         now, steps = self._clock.now, _as_arrow_stream(self._steps.take())
         batch = RecordBatch(now, self._records, in_flight=len(self._in_flight), heard_s=now, step_table=steps)
+        batch.fleet = fleet
         batch.unmeasured, self._records, self._unmeasured = self._unmeasured, [], []
         self._on_batch(batch)
 
 
 def _as_arrow_stream(steps: StepColumns | None) -> bytes:
-    if steps is None:
+    if steps is None or not len(steps.run_ends):
         return b""
     run_ends, columns, varying = steps
     arrays = [

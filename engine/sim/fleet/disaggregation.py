@@ -14,6 +14,7 @@ from cbench.engine.sim.fleet.events import Actor, Client, EventKind, Handover, P
 from cbench.engine.sim.fleet.executor import Times, round_to_ns
 from cbench.engine.sim.fleet.pool import ReplicaPool
 from cbench.engine.sim.fleet.replica import Site
+from cbench.engine.sim.fleet.scaled_pool import make_pool
 from cbench.engine.sim.machine import Machine
 
 
@@ -58,9 +59,8 @@ class DisaggregatedPools(Actor):
         self._releases: list[tuple[float, int, Place]] = []  # a heap of times, request ids and their prefill replicas
         site = replace(site, receiver=self)
         self._prefill = ReplicaPool(replace(site, pool="prefill", machine=prefill, scheduler_type=PrefillScheduler))
-        self._decode = ReplicaPool(
-            replace(site, pool="decode", scheduler_type=partial(DecodeScheduler, load=self._load))
-        )
+        self._decode = make_pool(replace(site, pool="decode", scheduler_type=partial(DecodeScheduler, load=self._load)))
+        self.lives = self._decode.lives
 
     def submit(self, submit: Submit, now: float) -> None:
         journey = self._journeys[submit.id] = _Journey(submit)
@@ -78,9 +78,9 @@ class DisaggregatedPools(Actor):
         else:
             self._prefill.cancel(cancel, now, journey.source)
 
-    def stop(self, now: float) -> None:
+    def stop(self, now: float, until: float) -> None:
         self._prefill.stop(now)
-        self._decode.stop(now)
+        self._decode.stop(now, until)
         del self._prefill, self._decode  # they refer to this, and a search would pile up such cycles
 
     # What the pools say

@@ -16,7 +16,8 @@ class EventKind(IntEnum):
 
     STEP_ENDS = 0
     TRANSFER_ENDS = 1
-    STEP_STARTS = 2
+    POOL_CHANGES = 2
+    STEP_STARTS = 3
 
 
 Event = tuple[float, EventKind, int]  # its time, its kind, and the place among the actors of the one that it happens to
@@ -31,6 +32,10 @@ class Agenda:
         self.actors: list[Actor] = []
         # A heap that is never empty, and keeps events that were replaced.
         self.events: list[Event] = [(float("inf"), EventKind.STEP_STARTS, 0)]
+
+    def remove(self, actor: "Actor") -> None:
+        """One that expects nothing takes its place, so that its memory is freed."""
+        self.actors[self.actors.index(actor)] = Actor(Agenda())
 
 
 class Actor:
@@ -51,7 +56,7 @@ class Actor:
         """A step starts."""
 
     def end(self, time: float) -> None:
-        """A step or a transfer ends."""
+        """A step or a transfer ends, or a pool changes."""
 
 
 class Handover(Struct, gc=False):

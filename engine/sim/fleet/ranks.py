@@ -61,6 +61,7 @@ class RankedReplica(Actor):
         self._num_launched, self._device_free_s, self._last_end_s = 0, self._now, -math.inf
         self._step_ends: deque[float] = deque()  # of the steps in flight
         self._withheld: list[Output] = []  # until the fleet's clock reaches the end of their step
+        self.last_finish_s = -math.inf
 
     def deliver(self, command: Command, now: float, rank_number: int | None = None) -> None:
         """A Cancel comes with the rank that its request was routed to."""
@@ -173,6 +174,7 @@ class RankedReplica(Actor):
         for output in outputs:
             if isinstance(output, Finished):
                 self.snapshot.unfinished -= 1
+                self.last_finish_s = self._now
                 self._rank_of.pop(output.id).snapshot.unfinished -= 1
         self._site.receiver.receive(outputs, self._now)
 

@@ -86,7 +86,7 @@ class Replica(Actor):
         self._inbox: list[Command] = []
         self._withheld: list[Output] = []  # until the fleet's clock reaches the end of their step
         self._decodes: DecodePlan | None = None  # the steps that it is sleeping through
-        self._wakeup = math.inf
+        self._wakeup, self.last_finish_s = math.inf, -math.inf
 
     def deliver(self, command: Command, now: float, rank_number: int | None = None) -> None:
         """The engine takes it before its next step."""
@@ -158,6 +158,7 @@ class Replica(Actor):
 
     def _hand_over(self, outputs: list[Output]) -> None:
         self.snapshot.unfinished -= countOf(map(type, outputs), Finished)
+        self.last_finish_s = self._clock.now
         self._client.receive(outputs, self._clock.now)
 
     # Plain decode steps

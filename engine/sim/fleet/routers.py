@@ -38,6 +38,9 @@ class Router:
         self._previous = (self._previous + 1) % len(replicas)
         return self._previous
 
+    def forget(self, number: int) -> None:
+        """That replica has been removed."""
+
 
 class LeastLoadedRouter(Router):
     """Least outstanding requests. Replicas that tie take turns."""
@@ -46,7 +49,7 @@ class LeastLoadedRouter(Router):
         return self._next_with_least([replica.unfinished for replica in replicas])
 
     def _next_with_least(self, loads: list[int]) -> int:
-        start = self._previous + 1
+        start = (self._previous + 1) % len(loads)
         self._previous = (start + (loads[start:] + loads[:start]).index(min(loads))) % len(loads)
         return self._previous
 
@@ -94,6 +97,9 @@ class PrefixRouter(LeastLoadedRouter):
         sent.evict(sent.num_evictable - self._kv_blocks)
         return chosen
 
+    def forget(self, number: int) -> None:
+        self._sent.pop(number, None)
+
 
 def _is_common(match: Match) -> bool:
     """Several prompts go on from this prefix, as from tool definitions, so it is worth computing on every replica."""
@@ -108,16 +114,20 @@ class SessionRouter(Router):
 
     def __init__(self, kv_blocks: int) -> None:
         super().__init__(kv_blocks)
-        self._places: OrderedDict[int, int] = OrderedDict()  # by session, the least recently seen first
+        self._numbers: OrderedDict[int, int] = OrderedDict()  # each session's replica, the least recently seen first
 
     def choose(self, request: Submit, replicas: list[ReplicaSnapshot]) -> int:
         if request.session is None:
             return super().choose(request, replicas)
-        place = self._places.pop(request.session, None)
-        place = self._places[request.session] = super().choose(request, replicas) if place is None else place
-        if len(self._places) > _MAX_SESSIONS:
-            self._places.popitem(last=False)
+        number, numbers = self._numbers.pop(request.session, None), [replica.number for replica in replicas]
+        place = super().choose(request, replicas) if number is None else numbers.index(number)
+        self._numbers[request.session] = numbers[place]
+        if len(self._numbers) > _MAX_SESSIONS:
+            self._numbers.popitem(last=False)
         return place
+
+    def forget(self, number: int) -> None:
+        self._numbers = OrderedDict((session, own) for session, own in self._numbers.items() if own != number)
 
 
 ROUTERS: dict[str, type[Router]] = {

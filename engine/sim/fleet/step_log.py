@@ -32,8 +32,11 @@ class StepColumns(NamedTuple):
 class StepLog:
     """Each row is a step of one scheduler. Where there are several, further columns say of which."""
 
-    def __init__(self, *, has_drafts: bool = False, is_kept: bool = True) -> None:
-        self.num_steps, self._is_kept = 0, is_kept
+    def __init__(
+        self, *, has_drafts: bool = False, is_kept: bool = True, is_scaled: bool = False, sample_s: float = 0.0
+    ) -> None:
+        """With `sample_s`, it keeps only the steps that are under way at each multiple of that time."""
+        self.num_steps, self._is_kept, self._is_scaled, self._sample_s = 0, is_kept, is_scaled, sample_s
         self._varying = (*_VARYING, "accepted_tokens") if has_drafts else _VARYING
         self._engines: list[tuple[str, int, int]] = []
         self._keys: list[int] = []  # each row's engine
@@ -68,7 +71,7 @@ class StepLog:
         blockers = np.array([step.blocked_by for step in self._rows], object)
         columns = {name: numbers[name] if name in _NUMBERS else blockers for name in Step.__struct_fields__}
         for (name, kind), places in zip(_PLACES.items(), zip(*self._engines, strict=True), strict=True):
-            if len(set(places)) > 1 or (name == "replica" and len(places) > 1):
+            if len(set(places)) > 1 or (name == "replica" and (len(places) > 1 or self._is_scaled)):
                 columns[name] = np.array(places, kind)[self._keys]
         bulk = list(self._bulk.values())
         repeats, is_bulk = np.ones(len(numbers), int), np.zeros(len(numbers), bool)
@@ -77,7 +80,16 @@ class StepLog:
         columns |= {name: columns[name].repeat(repeats) for name in self._varying}
         for name, values in (_varying_columns(bulk, "accepted_tokens" in self._varying) if bulk else {}).items():
             columns[name][is_bulk] = values
-        return StepColumns(repeats.cumsum(), columns, self._varying)
+        if not self._sample_s:
+            return StepColumns(repeats.cumsum(), columns, self._varying)
+        kept = np.flatnonzero(samples_within(columns["start_s"], columns["duration_s"], self._sample_s))
+        runs = repeats.cumsum().searchsorted(kept, "right")
+        columns = {name: values[kept if name in self._varying else runs] for name, values in columns.items()}
+        return StepColumns(np.arange(1, len(kept) + 1), columns, self._varying)
+
+
+def samples_within(start_s: NDArray[Any], duration_s: NDArray[Any], sample_s: float) -> NDArray[Any]:
+    return np.floor((start_s + duration_s) / sample_s) - np.floor(start_s / sample_s)
 
 
 def _varying_columns(bulk: list[DecodeSteps], has_drafts: bool) -> dict[str, NDArray[Any]]:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from cbench.harness.analysis.fleet import replica_spans
 from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Floats, Ints
 from cbench.harness.metrics import LATENCIES
-from cbench.harness.report.charts import RED, Axis, Chart, Region, Series, limit_lines, rounded
+from cbench.harness.report.charts import RED, TIME, Axis, Chart, Region, Series, limit_lines, rounded
+from cbench.harness.report.run.fleet import fleet_charts
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.run import Events
 from cbench.harness.results.summary import Summary
@@ -16,7 +18,6 @@ from cbench.harness.results.summary import Summary
 _BINS, _RATE_BINS, _MAX_CLASSES = 400, 80, 6
 _QUANTILES = np.concatenate([np.linspace(0, 0.9, 46), np.linspace(0.905, 1, 39)])
 _EVENTS_AT_ONCE = 1 << 15
-_TIME = Axis("time", "time")
 
 
 def distributions(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
@@ -47,14 +48,17 @@ def run_end_s(metrics: RequestMetrics) -> float:
 
 def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
     run, end_s, steady = metrics.run, run_end_s(metrics), summary.steady_state
+    yield from fleet_charts(metrics)
     if len(run.events.times) and metrics.timings.generates:
         edges = np.linspace(0, end_s, _RATE_BINS + 1)
         rates = _tokens_by_bin(run.events, edges) / edges[1]
-        regions = [Region(steady.start_s, steady.end_s, "steady window")] if steady else []
+        regions = [Region(steady.start_s, steady.end_s, "steady window")] if steady and not run.info.has_curve else []
         series = Series("", rounded(_middles(edges)), rounded(rates))
-        yield Chart("Output tokens", _TIME, Axis("tokens/s"), [series], regions=regions)
+        yield Chart("Output tokens", TIME, Axis("tokens/s"), [series], regions=regions)
     edges = np.linspace(0, end_s, _BINS + 1)
-    levels = {f", {pool.name} pool" if pool.name else "": _from_step_log(pool, edges) for pool in pool_logs(metrics)}
+    levels = {
+        f", {pool.name} pool" if pool.name else "": _from_step_log(metrics, pool, edges) for pool in pool_logs(metrics)
+    }
     if not levels:
         sent = metrics.table.take(~np.isnan(metrics["sent_s"] + metrics["ended_s"]))
         in_flight = _mean_level(sent["sent_s"], sent["ended_s"], edges)(np.ones(len(sent)))
@@ -62,9 +66,9 @@ def over_time(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
         counts.insert(0, Series("in flight", rounded(_middles(edges)), rounded(in_flight)))
         levels[""] = counts, kv_usage
     for whose, (counts, kv_usage) in levels.items():
-        yield Chart(f"Batch and queue{whose}", _TIME, Axis("requests"), counts)
+        yield Chart(f"Batch and queue{whose}", TIME, Axis("requests"), counts)
         if kv_usage:
-            yield Chart(f"KV cache usage{whose}", _TIME, Axis("in use", "percent"), kv_usage)
+            yield Chart(f"KV cache usage{whose}", TIME, Axis("in use", "percent"), kv_usage)
 
 
 def _tokens_by_bin(events: Events, edges: Floats) -> Floats:
@@ -77,10 +81,10 @@ def _tokens_by_bin(events: Events, edges: Floats) -> Floats:
     return totals[1:]  # the first holds those before the start
 
 
-def _from_step_log(pool: PoolLog, edges: Floats) -> tuple[list[Series], list[Series]]:
+def _from_step_log(metrics: RequestMetrics, pool: PoolLog, edges: Floats) -> tuple[list[Series], list[Series]]:
     steps, kv_tokens = pool.steps, pool.engine.kv_tokens * pool.engine.schedulers
     start, times = steps["start_s"], rounded(_middles(edges))
-    mean_level = _mean_level(start, start + steps["duration_s"], edges)
+    mean_level = _mean_level(*pool.spans(steps), edges)
     counts = [
         Series(label, times, rounded(mean_level(steps[column])), style)
         for style, (label, column) in enumerate(
@@ -90,6 +94,9 @@ def _from_step_log(pool: PoolLog, edges: Floats) -> tuple[list[Series], list[Ser
     ]
     used = steps["kv_used_tokens"] * 100 / kv_tokens
     mean_used = mean_level(used)
+    if pool.engine.is_scaled:
+        ready, gone = replica_spans(metrics, "ready_s", "gone_s")
+        mean_used *= pool.engine.replicas / _mean_level(ready, gone, edges)(np.ones(len(ready))).clip(1)
     kv_usage = [Series("KV cache", times, rounded(mean_used))]
     if len(rows := np.flatnonzero(steps["preemptions"])):
         # With replicas, the curve is that of all of them together.

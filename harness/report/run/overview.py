@@ -6,6 +6,7 @@ from datetime import datetime
 from cbench.harness.formatting import (
     UNKNOWN,
     capitalize,
+    clock,
     milliseconds,
     number,
     per_second,
@@ -24,6 +25,7 @@ from cbench.harness.metrics import (
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
 from cbench.harness.report.run.cache import hit_rate_tile
+from cbench.harness.report.run.fleet import fleet_tile
 from cbench.harness.report.run.pools import pool_tables
 from cbench.harness.report.run.prediction import describe_prediction, prediction_tables
 from cbench.harness.results.config import TargetConfig
@@ -133,6 +135,9 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
     if len(summary.classes) > 1:
         with_slo = sum(group.slo.met is not None for group in summary.classes.values())
         measured += f" in {'the worst class,' if with_slo > 1 else 'the class'} {slo.worst_class}"
+    if slo.met and (missed := [hour for hour in summary.hours if hour.met is False]):
+        when = f"{len(missed)} of its {len(summary.hours)} hours, first from {clock(missed[0].start_s)}"
+        return f"SLO met over the whole run, but missed in {when}: {measured} overall.", "plain"
     return (f"SLO met{partial}: {measured}.", "good") if slo.met else (f"SLO missed{partial}: {measured}.", "bad")
 
 
@@ -212,7 +217,7 @@ def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
         stats = headline.latency_ms[name]
         tail = milliseconds(stats.at(tail_percentile(name)))
         tiles.append((tail_label(name), Cell(tail, detail=f"{of_class}p50 {milliseconds(stats.p50)}")))
-    tiles += hit_rate_tile(summary)
+    tiles += hit_rate_tile(summary) + fleet_tile(summary)
     if (preemptions := summary.engine.preemptions) is not None:
         recomputed = summary.engine.recomputed_tokens
         detail = f"{pluralize(recomputed, 'token')} recomputed" if recomputed else ""

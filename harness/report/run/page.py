@@ -6,6 +6,7 @@ from cbench.harness.report.content import Cell, sentences
 from cbench.harness.report.page import SHARED_SCRIPT, Page, Section
 from cbench.harness.report.run.cache import cache_charts
 from cbench.harness.report.run.charts import distributions, over_time, run_end_s
+from cbench.harness.report.run.fleet import hour_tables
 from cbench.harness.report.run.memory import memory_tables
 from cbench.harness.report.run.overview import overview
 from cbench.harness.report.run.phases import has_inferred_preemptions
@@ -29,7 +30,7 @@ def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> 
         sections += _request_sections(metrics, summary, shares_script=study is not None and not standalone)
     sections += [
         Section("Latency distributions", list(distributions(metrics, summary))),
-        Section("Counts", small_tables=count_tables(summary), tables=breakdown_tables(summary)),
+        Section("Counts", small_tables=count_tables(summary), tables=hour_tables(summary) + breakdown_tables(summary)),
         Section("GPU memory", small_tables=memory_tables(summary)),
         Section("Run configuration", small_tables=configuration_tables(summary.contract)),
     ]

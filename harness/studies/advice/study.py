@@ -18,6 +18,7 @@ from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Evaluation, assess
 from cbench.harness.studies.advice.cache_sizes import affordable_replays, replayed_curve
 from cbench.harness.studies.advice.replay import machine_factory, worst_part
+from cbench.harness.studies.advice.scaling import scaling_advice
 from cbench.harness.studies.advice.search import AdviceSearch, Changes, is_better
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.schedule.schedule import Schedule
@@ -41,7 +42,9 @@ def add_advice(result: RunResult, spec: RunSpec, choice: TargetChoice, log: Call
     """Stores what replays show with the run, and writes its summary and report again."""
     summary, workload, has_missed = result.summary, spec.workload, result.summary.slo.met is False
     sizes = affordable_replays(summary, choice.engine(workload)) if choice.simulate else 0
-    if not (has_missed or sizes):
+    info = files.read_info(result.folder)
+    sizes *= not info.fleet.lives
+    if not (has_missed or sizes) or any(warning.code == "thinned" for warning in summary.warnings):
         return summary
     metrics = request_metrics(read_run(result.folder))
     run = metrics.run
@@ -51,7 +54,11 @@ def add_advice(result: RunResult, spec: RunSpec, choice: TargetChoice, log: Call
         run.info.cache_curve = replayed_curve(metrics, spec, machines, max_kv_tokens, sizes)
     if has_missed:
         log("The SLO was missed. Testing other settings in the simulator.")
-        run.info.advice = find_advice(metrics, workload, spec.schedule, choice)
+        run.info.advice = (
+            scaling_advice(metrics, spec, choice)
+            if info.fleet.lives
+            else find_advice(metrics, workload, spec.schedule, choice)
+        )
     files.write_json(result.folder / files.INFO, run.info)
     return write_run(result.folder, metrics, with_records=False)
 

@@ -14,7 +14,7 @@ from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, TunedSettings, TuneResult
 from cbench.harness.running.output import write_study
-from cbench.harness.running.probe import probe_warnings, require_slo, resolve, run_probe
+from cbench.harness.running.probe import probe_warnings, require_fixed_fleet, require_slo, resolve, run_probe
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions, run_options
 from cbench.harness.running.workers import run_tasks
@@ -33,6 +33,7 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
     """Engine options that the user gave stay fixed. The search is always simulated."""
     workload, choice = options.workload(), options.choice()
     require_slo(workload, "tune")
+    require_fixed_fleet(workload, choice, "tune")
     check_unused(options.out)
     if choice.is_external:
         raise BadInput(
