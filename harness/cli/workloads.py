@@ -58,6 +58,12 @@ def show(
     count = pluralize(stats.requests, "request") if stats.requests else "as many requests as the target takes"
     timing = f" over {seconds(stats.span_s)}, {number(stats.rate_per_s)}/s, CV of gaps {number(stats.gap_cv)}"
     tell(f"{loaded.name}: {count}{timing if stats.rate_per_s else ''}", "bold")
+    for name, curve in stats.curves.items():
+        tell(
+            f"The curve{f' of {name}' * bool(loaded.classes)} has {pluralize(curve.steps, 'step')} over "
+            f"{seconds(curve.span_s)}: mean {number(curve.mean_per_s)}/s, trough {number(curve.trough_per_s)}/s, "
+            f"and peak {number(curve.peak_per_s)}/s from {seconds(curve.peak_at_s)}."
+        )
     if stats.sessions:
         started = f", which start {pluralize(stats.subagents, 'sub-agent')} with {stats.subagent_requests:,} of them"
         tell(f"The requests are in {pluralize(stats.sessions, 'session')}{started * bool(stats.subagents)}.")

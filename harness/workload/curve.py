@@ -44,6 +44,10 @@ class Curve:
         return max(self.rates)
 
     @property
+    def peak_at_s(self) -> float:
+        return self.edges_s[self.rates.index(self.peak)]
+
+    @property
     def trough(self) -> float:
         return min(self.rates)
 

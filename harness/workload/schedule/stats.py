@@ -4,12 +4,16 @@ import numpy as np
 from msgspec import Struct, structs
 
 from cbench.harness.arrays import Floats, Ints
+from cbench.harness.formatting import number
 from cbench.harness.workload.call_tree import first_rows
 from cbench.harness.workload.schedule.build import sample_schedule
 from cbench.harness.workload.schedule.schedule import RequestStream, Schedule
 from cbench.harness.workload.schedule.source import load_rows
 from cbench.harness.workload.spec.overrides import with_rate
+from cbench.harness.workload.spec.units import MAX_REQUESTS
 from cbench.harness.workload.spec.workload import Workload
+
+_LONG_CURVE_SAMPLE = 100_000
 
 
 class LengthStats(Struct, frozen=True):
@@ -20,6 +24,15 @@ class LengthStats(Struct, frozen=True):
     max: int
     mean: float
     sum: int
+
+
+class CurveStats(Struct, frozen=True):
+    span_s: float
+    steps: int
+    mean_per_s: float
+    peak_per_s: float
+    peak_at_s: float
+    trough_per_s: float
 
 
 class ClassStats(Struct, frozen=True):
@@ -40,6 +53,7 @@ class ScheduleStats(ClassStats, frozen=True):
     sessions: int | None = None  # None where no class has any
     subagents: int = 0
     subagent_requests: int = 0
+    curves: dict[str, CurveStats] = {}  # by class, where the rates are absolute
 
 
 def schedule_stats(schedule: Schedule) -> ScheduleStats:
@@ -84,12 +98,29 @@ def preview(workload: Workload) -> tuple[Schedule, ScheduleStats]:
         notes.append("its rate is relative, so the count and the times depend on the target; --rate shows them")
     if workload.start == "steady":
         notes.append("these are the sessions that arrive in the run; it also starts with others under way")
+    curves = _curve_stats(workload)
+    expected = sum(curve.mean_per_s * curve.span_s for curve in curves.values())
+    if curves and expected > MAX_REQUESTS and not (workload.duration or workload.requests):  # a plan can still use it
+        workload = workload.model_copy(update={"requests": _LONG_CURVE_SAMPLE})
+        notes.append(
+            f"the curve has about {number(expected)} arrivals, and a run holds {MAX_REQUESTS:,}; "
+            f"these are its first {_LONG_CURVE_SAMPLE:,} requests"
+        )
     schedule = sample_schedule(workload)
-    stats = schedule_stats(schedule)
+    stats = structs.replace(schedule_stats(schedule), curves=curves)
     if workload.has_relative_rate and not workload.requests and not workload.trace:
         notes.append(f"lengths are from a sample of {stats.requests:,} requests")
     classes = {name: structs.replace(class_stats, **unknown) for name, class_stats in stats.classes.items()}
     return schedule, structs.replace(stats, classes=classes, notes=stats.notes + notes, **unknown)
+
+
+def _curve_stats(workload: Workload) -> dict[str, CurveStats]:
+    curves = {c.name: c.arrival.curve for c in workload.all_classes() if c.arrival and not c.arrival.is_relative}
+    return {
+        name: CurveStats(each.span_s, len(each.rates), each.mean, each.peak, each.peak_at_s, each.trough)
+        for name, each in curves.items()
+        if each
+    }
 
 
 def length_stats(lengths: Ints) -> LengthStats:

@@ -168,7 +168,7 @@ def _curve_times(workload: Workload, source: RequestSource, curve: Curve) -> Flo
         limit = min(limit, max(2 * in_time + _SPARE_ARRIVALS, workload.min_requests or 0) + 1)
         return curve_arrivals(curve, source.arrival.gap_cv, source.seed / "arrivals", int(limit)).round(9)
     count = min(max(round(curve.total), 1), max(in_time, workload.min_requests or 0) + 2, limit)
-    return curve.times(np.arange(int(count)) + 0.5)  # as for any other process, these decide only the count
+    return curve.times(np.arange(0.5, int(count), dtype=float))  # as for any other process, these decide only the count
 
 
 def _cut(workload: Workload, candidates: list[Sessions]) -> tuple[list[int], float]:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, WrapSerializer, model_validator
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import number, seconds
 from cbench.harness.workload.curve import Curve
-from cbench.harness.workload.spec.rates import RateFile, Rates, TimeUnit
+from cbench.harness.workload.spec.rates import RateFile, Rates, SeriesChoice, TimeUnit
 from cbench.harness.workload.spec.units import (
     MAX_TOKENS,
     Count,
@@ -24,13 +24,14 @@ from cbench.harness.workload.spec.units import (
     check_keys,
 )
 
+_READING_KEYS = RateFile._fields[1:]
 PROCESS_KEYS = {  # needed, and allowed
     "poisson": ("rate", "max_concurrency"),
     "gamma": ("rate cv|burstiness", "max_concurrency"),
     "constant": ("rate", "max_concurrency"),
     "onoff": ("rate on off", "max_concurrency"),
     "ramp": ("start_rate end_rate", "max_concurrency"),
-    "curve": ("rates", "rate scale cv burstiness start end speed series time_unit day_first max_concurrency"),
+    "curve": ("rates", f"rate scale cv burstiness start end speed max_concurrency {' '.join(_READING_KEYS)}"),
     "closed": ("concurrency", "think"),
     "offline": ("", "max_concurrency"),
 }
@@ -43,13 +44,15 @@ IMPLIED_PROCESS = {  # the first that is given decides
     "end_rate": "ramp",
 }
 RATE_KEYS = ("rate", "start_rate", "end_rate")
-_MIN_CV = 0.01
+MIN_CV, MAX_CV = 0.01, 30
 
 
 class Arrival(SpecModel):
     process: Literal["poisson", "gamma", "constant", "onoff", "ramp", "curve", "closed", "offline"] = "poisson"
     rate: Rate | None = Field(None, description="Mean arrivals a second, or a percentage of saturation such as 60%.")
-    cv: float | None = Field(None, ge=_MIN_CV, le=30, description="The gaps' coefficient of variation; Poisson has 1.")
+    cv: float | None = Field(
+        None, ge=MIN_CV, le=MAX_CV, description="The gaps' coefficient of variation; Poisson has 1."
+    )
     burstiness: float | None = Field(None, ge=0.001, le=10_000, description="As in vLLM: 1 / cv².")
     on: Duration | None = Field(None, description="How long each burst lasts.")
     off: Seconds | None = Field(None, description="How long each silence lasts.")
@@ -60,11 +63,11 @@ class Arrival(SpecModel):
     start: Seconds | None = Field(None, description="The window's start, from the curve's first time.")
     end: Duration | None = None
     speed: float | None = Field(None, ge=1e-6, le=1e6, description="2 plays a curve in half the time, at its rates.")
-    series: str | None = Field(
-        None, min_length=1, coerce_numbers_to_str=True, description="Which of the file's series to use, or sum."
-    )
+    series: SeriesChoice | None = Field(None, description="Which of the file's series to use: a name, a list, or sum.")
+    per: Duration | None = Field(None, description="Each value in the file counts the requests in so long.")
     time_unit: TimeUnit | None = None
     day_first: bool | None = Field(None, description="Whether 03/04/2025 is the third of April.")
+    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark, where 1,200 is ambiguous.")
     concurrency: Count | None = Field(None, description="Users, who each send a request when their last one ends.")
     think: Seconds | None = Field(None, description="A user's pause between requests.")
     max_concurrency: Count | None = Field(None, description="A cap on requests in flight; the rest wait in the client.")
@@ -86,6 +89,8 @@ class Arrival(SpecModel):
         for one, other in (("cv", "burstiness"), ("rate", "scale")):
             if getattr(self, one) and getattr(self, other):
                 raise ValueError(f"{self.process} takes {one} or {other}, not both")
+        if isinstance(self.rates, Curve) and (key := next((k for k in _READING_KEYS if getattr(self, k)), None)):
+            raise ValueError(f"{key} applies only where rates is a file")
         if self.end and self.end <= (self.start or 0):
             raise ValueError("end must come after start")
         return self
@@ -143,7 +148,7 @@ class Arrival(SpecModel):
             return self.rates, ()
         from cbench.harness.workload.traces.rate_file import read_rates  # pyarrow is slow to import
 
-        return read_rates(RateFile(str(self.rates), self.series, self.time_unit, self.day_first))
+        return read_rates(RateFile(str(self.rates), *(getattr(self, key) for key in _READING_KEYS)))
 
     def expected(self, span_s: float) -> float:
         """The arrivals within so long from the start. A ramp counts at its mean rate."""
@@ -151,7 +156,7 @@ class Arrival(SpecModel):
 
     def with_curve(self, curve: Curve) -> "Arrival":
         """The same burstiness and cap, on exactly that curve."""
-        even = {"cv": _MIN_CV} if self.process == "constant" else {}
+        even = {"cv": MIN_CV} if self.process == "constant" else {}
         return Arrival.model_validate({"rates": curve} | even | self._kept())
 
     def steady(self, rate: float) -> "Arrival":
@@ -177,7 +182,7 @@ class Arrival(SpecModel):
         return self.model_copy(update={**rates, "scale": None} if self.scale else rates)
 
     def describe(self) -> str:
-        given = self.model_dump(exclude_none=True, exclude={"process", "rates", "time_unit", "day_first"})
+        given = self.model_dump(exclude_none=True, exclude={"process", "rates", "time_unit", "day_first", "decimal"})
         parts = [f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}" for key, value in given.items()]
         if curve := self.curve:
             name = Path(self.rates).name if isinstance(self.rates, str) else "rates"

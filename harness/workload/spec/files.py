@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import suggestion
-from cbench.harness.workload.spec.overrides import Overrides, class_sections
+from cbench.harness.workload.spec.overrides import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, Overrides, class_sections
 from cbench.harness.workload.spec.validation import validate
 from cbench.harness.workload.spec.workload import FORMAT_VERSION, Workload
 from cbench.harness.workload.spec.yaml_text import MAX_VALUES, dump_yaml, parse_yaml
@@ -61,7 +61,7 @@ def load_workload(name: str | None, overrides: Overrides | None = None) -> Workl
     if name is None and overrides and overrides.needs_no_file:
         return workload_from(overrides.fixed_lengths(), "the workload", overrides)
     path = find_workload(name or DEFAULT_WORKLOAD)
-    content: dict[str, object] = _read(path) if _is_workload(path) else {"trace": {"path": path.name}}
+    content = _read(path) if _is_workload(path) else _around(path, overrides or Overrides())
     _default_exact_rate(content)
     content.setdefault("name", path.name.split(".")[0] or "workload")
     _anchor_paths(content, path.parent)
@@ -110,6 +110,20 @@ def _is_workload(path: Path) -> bool:
     is_request = keys & _REQUEST_KEYS and not keys & _LOAD_KEYS  # it may have a model, tools and a seed too
     is_record = keys & {"spans", "span_id", "trace_id", "payloads", "usage"}
     return bool(has_keys) and not (is_rows or is_request or is_record or agent_format(path))
+
+
+def _around(path: Path, overrides: Overrides) -> dict[str, object]:
+    """The workload for a file that is a trace, or a curve."""
+    from cbench.harness.workload.traces.rate_series import is_plainly_rates  # pyarrow is slow to import
+
+    if any("trace." in str(setting) for setting in overrides.settings) or not is_plainly_rates(path):
+        return {"trace": {"path": path.name}}
+    if overrides.input_len is None and overrides.output_len is None:
+        raise BadInput(
+            f"{path} has rates, and no lengths; add --input-len {DEFAULT_INPUT_LEN} --output-len {DEFAULT_OUTPUT_LEN}, "
+            f"or give a workload such as chat with --set arrival.rates={path}"
+        )
+    return {"arrival": {"rates": path.name}, "prompt_tokens": DEFAULT_INPUT_LEN, "output_tokens": DEFAULT_OUTPUT_LEN}
 
 
 def _read(path: Path) -> dict[str, object]:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cbench.harness.errors import BadInput
 from cbench.harness.values import Assignment, as_text, split_assignment
+from cbench.harness.workload.spec.curve_settings import class_shares, take_share
 from cbench.harness.workload.spec.distributions import IMPLIED_PROCESS, PROCESS_KEYS, Arrival
 from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import Count, SpecModel, TokenCount, parse_rate
@@ -84,11 +86,31 @@ class Overrides:
             if isinstance(value, str) and value not in (",", "."):
                 value = parse_yaml(value, f"--set {setting}")
             settings.append((_split_key(key), value, setting))
+        self._apply_settings(content, settings)
+
+    def _apply_settings(self, content: dict[str, Any], settings: list[tuple[list[str], object, str]]) -> None:
+        """A curve for a workload with classes is shared among them, in the proportions of their rates."""
+        is_shared = any(path[:1] == ["arrival"] and _gives_curve(path, value) for path, value, _ in settings)
+        shares = class_shares(content) if is_shared else {}
+        if shares:
+            content["classes"] = classes = list(content["classes"])
+            for index in shares:
+                classes[index] = {"arrival": content.get("arrival")} | classes[index]
+            places = [["classes", str(classes[index].get("name", index))] for index in shares]
+            settings = [
+                ([*place, *path], value, setting)
+                for path, value, setting in settings
+                for place in (places if path[:1] == ["arrival"] else [[]])
+            ]
         for path, value, setting in settings:
             if _gives_curve(path, value):
                 self._clear_for_curve(content, path[: path.index("arrival")], setting)
         for path, value, setting in settings:
             _assign(content, path, value, setting)
+        for index, share in shares.items():
+            with suppress(LookupError, TypeError, ValueError):  # another setting has replaced the class
+                content["classes"][index]["arrival"] = arrival = dict(content["classes"][index]["arrival"])
+                take_share(arrival, share)
 
     def _clear_for_curve(self, content: dict[str, object], place: list[str], setting: str) -> None:
         """The file's rate would rescale a new curve, and its end would cut it short."""
@@ -96,7 +118,8 @@ class Overrides:
             content |= dict.fromkeys(("requests", "duration", "min_requests"))
         if place:
             _assign(content, [*place, "requests"], None, setting)
-        _assign(content, [*place, "arrival", "rate"], None, setting)
+        for key in ("rate", "scale"):
+            _assign(content, [*place, "arrival", key], None, setting)
 
     def apply_load(self, workload: Workload) -> Workload:
         concurrency = self._sizes().concurrency

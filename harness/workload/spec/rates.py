@@ -17,9 +17,11 @@ class RateFile(NamedTuple):
     """A file of rates, and what a workload says about reading it."""
 
     path: str
-    series: str | None = None
+    series: str | tuple[str, ...] | None = None
+    per: float | None = None
     time_unit: TimeUnit | None = None
     day_first: bool | None = None
+    decimal: Literal[".", ","] | None = None
 
 
 def _parse(given: object) -> str | Curve:
@@ -48,6 +50,18 @@ def _format(rates: str | Curve) -> object:
     return dict(zip(map(format_duration, rates.edges_s), (*rates.rates, _END), strict=True))
 
 
+def _parse_series(given: object) -> str | tuple[str, ...]:
+    names = given if isinstance(given, list | tuple) else [given]
+    if not names or not all(isinstance(name, str | int | float) and str(name).strip() for name in names):
+        raise ValueError("must be sum, a series' name or a list of names; put a name with braces in quotes")
+    return tuple(map(str, names)) if names is given else str(given)
+
+
+SeriesChoice = Annotated[
+    str | tuple[str, ...],
+    PlainValidator(_parse_series, json_schema_input_type=str | list[str]),
+    PlainSerializer(lambda names: names if isinstance(names, str) else list(names)),
+]
 Rates = Annotated[
     str | Curve, PlainValidator(_parse, json_schema_input_type=str | dict[str, float | str]), PlainSerializer(_format)
 ]

@@ -1,7 +1,7 @@
 """A workload file's content."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer, PlainValidator, model_validator
 
@@ -10,6 +10,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.workload.requests import PROMPT_FIELDS, extra_body_problem
 from cbench.harness.workload.spec.distributions import Arrival, Distribution, Length
 from cbench.harness.workload.spec.images import Images
+from cbench.harness.workload.spec.rates import TimeUnit
 from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import (
     Count,
@@ -120,8 +121,10 @@ class Columns(SpecModel):
 
 
 class TraceConfig(SpecModel):
+    section: ClassVar[str] = "trace"  # how messages name the place of its keys
+
     path: str = Field(min_length=1, description="Relative to the workload file.")
-    time_unit: Literal["ns", "us", "ms", "s", "m", "h"] | None = None
+    time_unit: TimeUnit | None = None
     day_first: bool | None = Field(None, description="Whether 03/04/2025 is the third of April.")
     columns: Columns | None = Field(None, description="The file's names for the columns.")
     start: Seconds | None = Field(None, description="The window's start, from the first row.")

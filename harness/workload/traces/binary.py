@@ -2,7 +2,8 @@
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -25,16 +26,41 @@ def read_binary(kind: BinaryFormat, path: Path, trace: TraceConfig) -> TraceTabl
         case "Arrow file" | "Arrow stream":
             return read_arrow([path], trace)
         case "SQLite":
-            return _read_sqlite(path, trace)
-        case "zip":
-            raise BadInput(f"{path} is a zip archive or a spreadsheet; unpack it, or save it as CSV")
-        case "HDF5" | "tar":
-            what = "an HDF5 file" if kind == "HDF5" else "a tar archive, such as a WebDataset"
-            raise BadInput(f"{path} is {what}; save its rows as Parquet, JSON Lines or CSV")
+            with _sqlite_rows(path) as rows:
+                return _read_sparse(rows, trace)
+    raise _unreadable(kind, path)
+
+
+def read_plain_rows(kind: BinaryFormat, path: Path, limit: int) -> list[dict[str, object]]:
+    """The first rows of a table, whatever its columns are."""
+    match kind:
+        case "Parquet":
+            with open_bytes(path) as file:
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(CHUNK_ROWS)
+                return list(islice((row for batch in batches for row in batch.to_pylist()), limit))
+        case "Arrow file" | "Arrow stream":
+            return list(_arrow_table([path]).slice(0, limit).to_pylist())
+        case "SQLite":
+            with _sqlite_rows(path) as rows:
+                return list(islice(rows, limit))
+    raise _unreadable(kind, path)
+
+
+def _unreadable(kind: BinaryFormat, path: Path) -> BadInput:
+    if kind == "zip":
+        return BadInput(f"{path} is a zip archive or a spreadsheet; unpack it, or save it as CSV")
+    what = "an HDF5 file" if kind == "HDF5" else "a tar archive, such as a WebDataset"
+    return BadInput(f"{path} is {what}; save its rows as Parquet, JSON Lines or CSV")
 
 
 def read_arrow(files: list[Path], trace: TraceConfig) -> TraceTable:
     """The files are the shards of one table."""
+    table = _arrow_table(files)
+    check_rows(len(table), trace)
+    return _read_columns(table.schema, table.select, table.to_batches(CHUNK_ROWS), trace)
+
+
+def _arrow_table(files: list[Path]) -> pa.Table:
     shards = []
     for path in files:
         open_reader = pa.ipc.open_file if binary_format(path) == "Arrow file" else pa.ipc.open_stream
@@ -42,8 +68,7 @@ def read_arrow(files: list[Path], trace: TraceConfig) -> TraceTable:
             shards.append(open_reader(file).read_all())
     table = pa.concat_tables(shards)
     table.validate(full=True)  # Arrow's reader trusts the offsets in a file, and a damaged one would crash the process
-    check_rows(len(table), trace)
-    return _read_columns(table.schema, table.select, table.to_batches(CHUNK_ROWS), trace)
+    return table
 
 
 def _read_parquet(file: IO[bytes], trace: TraceConfig) -> TraceTable:
@@ -63,7 +88,8 @@ def _read_columns(
     return _read_sparse((row for batch in batches for row in batch.to_pylist()), trace)
 
 
-def _read_sqlite(path: Path, trace: TraceConfig) -> TraceTable:
+@contextmanager
+def _sqlite_rows(path: Path) -> Iterator[Iterator[dict[str, object]]]:
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
             listing = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
@@ -75,7 +101,7 @@ def _read_sqlite(path: Path, trace: TraceConfig) -> TraceTable:
                 )
             cursor = database.execute('SELECT * FROM "{}"'.format(tables[0].replace('"', '""')))
             names = [column[0] for column in cursor.description]
-            return _read_sparse((dict(zip(names, cells, strict=True)) for cells in cursor), trace)
+            yield (dict(zip(names, cells, strict=True)) for cells in cursor)
     except sqlite3.Error as error:
         raise BadInput(f"{path} cannot be read as an SQLite database: {error}") from error
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +52,23 @@ def read_lengths(table: TraceTable, role: str, trace: TraceConfig) -> Floats:
     return _numbers(cells, decimal)
 
 
+def read_amounts(table: TraceTable, trace: TraceConfig) -> Floats:
+    """Amounts need not be whole, so `1,200` is read only if another cell shows what the comma is."""
+    cells = table.columns["amount"]
+    decimal = _decimal_mark(replace(table, delimiter=""), trace)
+    marks = ",." if table.delimiter == ";" else ","
+    if not decimal and len(grouped := _matching(cells, _THOUSANDS % f"[{marks}]")):
+        has_plain_numbers = bool(len(_matching(cells, r"^[1-9]\d\d$")))
+        if table.delimiter == "," and has_plain_numbers:
+            return _numbers(cells, ".")
+        if has_plain_numbers or table.delimiter != ";":
+            raise BadInput(
+                f"{trace.path}: in numbers like {grouped[0]}, the mark may be a decimal mark or group thousands; "
+                f"name the file's decimal mark with --set {trace.section}.decimal=. or --set {trace.section}.decimal=,"
+            )
+    return _numbers(cells, decimal)
+
+
 def read_times(table: TraceTable, trace: TraceConfig, notes: list[str]) -> Floats:
     """Seconds from any origin. What had to be assumed is added to `notes`."""
     cells = table.columns["timestamp"]
@@ -91,7 +109,7 @@ def _decimal_mark(table: TraceTable, trace: TraceConfig) -> str | None:
     """A mark that cannot be grouping thousands shows the file's locale. So do commas between the cells."""
     if trace.decimal:
         return trace.decimal
-    numeric = [table.columns.get(role) for role in ("timestamp", "input_length", "output_length", "delay")]
+    numeric = [table.columns.get(role) for role in ("timestamp", "input_length", "output_length", "delay", "amount")]
     texts = [text.strip() for cells in numeric if cells is not None and is_text(cells) for text in _sample(cells)]
     for text in texts:
         match = re.fullmatch(r"[-+]?[\d.,\s]*([.,])\d+([eE][-+]?\d+)?", text)
@@ -170,12 +188,12 @@ def _assumed_unit(amounts: Floats, table: TraceTable, trace: TraceConfig, notes:
             f"its times are read as milliseconds, as in {form.name}'s traces; trace.time_unit sets another unit"
         )
         return form.time_unit
-    if is_whole:
+    if is_whole and not form.counts_seconds:
         raise BadInput(
             f"{trace.path}: its times are whole numbers, from {amounts.min():.0f} to {amounts.max():.0f}, which may be "
             "seconds or milliseconds; say which with --set trace.time_unit=s or --set trace.time_unit=ms"
         )
-    notes.append("its times have no unit and are read as seconds; trace.time_unit sets another")
+    notes.append(f"its times have no unit and are read as seconds; {trace.section}.time_unit sets another")
     if _SERIAL_DATES[0] < amounts.min() and amounts.max() < _SERIAL_DATES[1]:
         notes.append("if its times are a spreadsheet's dates, which count days, format them as dates and save it again")
     return "s"
@@ -195,7 +213,7 @@ def _read_dates(cells: pa.ChunkedArray, example: str, trace: TraceConfig) -> Flo
     if not np.array_equal(readings[0], readings[-1], equal_nan=True):
         raise BadInput(
             f"{trace.path}: dates like {example!r} may have the day or the month first; "
-            "say which with --set trace.day_first=true or --set trace.day_first=false"
+            f"say which with --set {trace.section}.day_first=true or --set {trace.section}.day_first=false"
         )
     return readings[0]
 

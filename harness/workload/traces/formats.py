@@ -59,6 +59,7 @@ class TraceFormat:
     is_unit_certain: bool = True  # False where other tools write the same columns in other units
     block_tokens: int = 512
     is_only_for_whole: bool = False  # the columns are so common that the unit is assumed only for whole numbers
+    counts_seconds: bool = False  # whole numbers with no unit are read as seconds, like fractions
 
 
 _FORMATS = (

@@ -33,7 +33,7 @@ from cbench.harness.workload.traces.formats import TraceLayout, loose_prompt, re
 from cbench.harness.workload.traces.records import numbered_turns
 
 MAX_LINE_CHARACTERS = 1 << 25
-_MAX_TITLE_LINES = 50
+MAX_TITLE_LINES = 50
 _BLOCK_CHARACTERS = 1 << 21
 _TAIL_CHARACTERS = 1 << 14
 _NO_DELIMITER = "\x1f"
@@ -100,8 +100,8 @@ def _is_prose(head: str, trace: TraceConfig) -> bool:
 
     A line like "question" may be a prompt, so below the first line only `prompt` is a header, and only near the top.
     """
-    lines = [line for line in head.split("\n")[:_MAX_TITLE_LINES] if line.strip()]
-    names = [_cells(line[: 1 << 16])[1] for line in lines]
+    lines = [line for line in head.split("\n")[:MAX_TITLE_LINES] if line.strip()]
+    names = [split_cells(line[: 1 << 16])[1] for line in lines]
     layouts = [recognise(cells, trace.columns) for cells in names]
     if not lines or layouts[0] or trace.columns or re.match(r'\s*[\[{]\s*["{]', head):
         return False
@@ -114,8 +114,8 @@ def _is_prose(head: str, trace: TraceConfig) -> bool:
     return 2 * sum(bool(re.search(r"[^\W\d]{2}", line)) for line in lines) > len(lines)
 
 
-def _cells(line: str) -> tuple[str, list[str]]:
-    delimiter = max(",;\t|", key=line.count)
+def split_cells(line: str) -> tuple[str, list[str]]:
+    delimiter = max(",;\t|", key=re.sub(r'"[^"]*"', "", line).count)
     return delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
@@ -131,11 +131,11 @@ def _find_header(text: IO[str], trace: TraceConfig) -> _Header | None:
     """The first line that names a trace's columns, below any titles. None if a line of JSON comes first."""
     widest: list[str] = []
     loose: list[str] = []  # the first line that names a prompt loosely
-    for number in range(1, _MAX_TITLE_LINES + 1):
+    for number in range(1, MAX_TITLE_LINES + 1):
         line = text.readline(1 << 16)
         if re.match(r"\s*(\[\s*)?\{", line):
             return None
-        delimiter, names = _cells(line)
+        delimiter, names = split_cells(line)
         layout = recognise(names, trace.columns)
         if layout and len(layout.columns) == 1 and "prompt" in layout.columns and len(names) == len(loose) > 1:
             break  # it is a row below that header, with a cell like "text"
