@@ -1,6 +1,7 @@
 """The Python API, which the package `cbench` gives its public names. Heavy imports wait for the first call."""
 
 import os
+import warnings
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -99,7 +100,8 @@ def run(workload: WorkloadSource = None, *, advice: bool = True, **options: Any)
     from cbench.harness.running.progress import Progress
     from cbench.harness.studies.run.study import run as run_study
 
-    [result] = run_study(_study_options(workload, options, takes_vllm_flags=True), Progress(), advice=advice)
+    given = _with_log(_study_options(workload, options, takes_vllm_flags=True))
+    [result] = run_study(given, Progress(), advice=advice)
     if result.was_interrupted:
         raise KeyboardInterrupt
     if result.failure:
@@ -128,7 +130,8 @@ def sweep(
 
     capacity_time_s = parsed("capacity_time", capacity_time, parse_seconds) if capacity_time else None
     how = SweepOptions(_entries(vary), by, capacity_time_s, repeats, shortlist, resume, price=price)
-    return _load_study(sweep_study(_study_options(workload, options), how, Progress())[0], "sweep")
+    given = _with_log(_study_options(workload, options), vary=how.vary)
+    return _load_study(sweep_study(given, how, Progress())[0], "sweep")
 
 
 def capacity(
@@ -145,7 +148,7 @@ def capacity(
     from cbench.harness.studies.capacity import capacity as capacity_study
 
     how = CapacityOptions(search, _as_fraction("precision", precision), max_rate)
-    return _load_study(capacity_study(_study_options(workload, options), how, Progress())[0], "capacity")
+    return _load_study(capacity_study(_with_log(_study_options(workload, options)), how, Progress())[0], "capacity")
 
 
 def tune(workload: WorkloadSource = None, **options: Any) -> StudyResult:
@@ -153,7 +156,7 @@ def tune(workload: WorkloadSource = None, **options: Any) -> StudyResult:
     from cbench.harness.running.progress import Progress
     from cbench.harness.studies.tune.study import tune as tune_study
 
-    return _load_study(tune_study(_study_options(workload, options), Progress())[0], "tune")
+    return _load_study(tune_study(_with_log(_study_options(workload, options), use="tune"), Progress())[0], "tune")
 
 
 def plan(
@@ -166,11 +169,13 @@ def plan(
 ) -> StudyResult:
     """Do what `cbench plan` does, like `gpu=["h100", "h200"], price={"h100": 2.5, "h200": 3.5}, tp=[2, 4]`."""
     from cbench.harness.running.progress import Progress
+    from cbench.harness.studies.plan.space import parse_gpus
     from cbench.harness.studies.plan.study import PlanOptions
     from cbench.harness.studies.plan.study import plan as plan_study
 
     how = PlanOptions(_entries(gpu or ()), _entries(() if price is None else price), max_gpus)
-    return _load_study(plan_study(_study_options(workload, options), how, Progress())[0], "plan")
+    given = _with_log(_study_options(workload, options), use="plan", gpus=lambda: parse_gpus(how.gpus, how.prices))
+    return _load_study(plan_study(given, how, Progress())[0], "plan")
 
 
 def calibrate(out: StrPath, *, duration: str = "2m", **options: Any) -> Path:
@@ -180,7 +185,7 @@ def calibrate(out: StrPath, *, duration: str = "2m", **options: Any) -> Path:
     from cbench.harness.running.progress import Progress
     from cbench.harness.workload.spec.units import parse_duration
 
-    given = _study_options(None, options)
+    given = _with_log(_study_options(None, options), use="calibrate")
     choice = given.target.choice(given.settings)
     calibrate_study(choice, Path(out), parsed("duration", duration, parse_duration), Progress().log)
     return Path(out)
@@ -275,6 +280,18 @@ def _study_options(
     return StudyOptions(
         source, overrides, target, settings, folder, inline, str(serve_cmd) if serve_cmd else None, vllm
     )
+
+
+def _with_log(options: "StudyOptions", **how: Any) -> "StudyOptions":
+    """These functions print nothing, so what `server_log=` could not use is a warning."""
+    from cbench.harness.options.server_log import NOT_USED
+    from cbench.harness.options.server_log.study import with_server_log
+
+    lines: list[str] = []
+    options = with_server_log(options, lines.append, **how)
+    if any(line.startswith(NOT_USED) for line in lines):
+        warnings.warn("\n".join(lines), stacklevel=3)
+    return options
 
 
 def _as_option(value: object, annotation: Any, *, is_typed: bool) -> object:

@@ -9,6 +9,7 @@ import typer
 from cbench.harness.cli.terminal import TerminalProgress, show_run, show_study
 from cbench.harness.errors import CbenchError
 from cbench.harness.options.engine import EngineFlags, given_settings
+from cbench.harness.options.server_log.study import with_server_log
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.target import SimulationWorkers, TargetFlags
 from cbench.harness.options.vllm_flags import VllmFlags
@@ -42,6 +43,7 @@ def run(
     from cbench.harness.studies.run.study import run as run_study
 
     options = StudyOptions(source, overrides, target, given_settings(engine), out, vllm=vllm)
+    options = with_server_log(options, TerminalProgress().log)
     results = run_study(options, TerminalProgress(), repeats=repeats, check=check, advice=not no_advice)
     for result in results:
         show_run(result.summary, result.folder)
@@ -96,6 +98,7 @@ def sweep(
     from cbench.harness.studies.sweep.study import sweep as sweep_study
 
     options = StudyOptions(source, overrides, target, given_settings(engine), out, serve_cmd=serve_cmd)
+    options = with_server_log(options, TerminalProgress().log, vary=vary or ())
     capacity_time_s = parsed("--capacity-time", capacity_time, parse_seconds) if capacity_time else None
     how = SweepOptions(vary or (), by, capacity_time_s, repeats, shortlist, resume, check, price)
     folder, result = sweep_study(options, how, TerminalProgress())
@@ -126,6 +129,7 @@ def capacity(
     from cbench.harness.studies.capacity import capacity as capacity_study
 
     options = StudyOptions(source, overrides, target, given_settings(engine), out)
+    options = with_server_log(options, TerminalProgress().log)
     how = CapacityOptions(search, parsed("--precision", precision, parse_fraction), max_rate)
     folder, result = capacity_study(options, how, TerminalProgress())
     show_study(result, folder)
@@ -147,9 +151,8 @@ def tune(
     """
     from cbench.harness.studies.tune.study import tune as tune_study
 
-    folder, result = tune_study(
-        StudyOptions(source, overrides, target, given_settings(engine), out), TerminalProgress()
-    )
+    options = StudyOptions(source, overrides, target, given_settings(engine), out)
+    folder, result = tune_study(with_server_log(options, TerminalProgress().log, "tune"), TerminalProgress())
     show_study(result, folder)
     if check and not result.best:
         raise typer.Exit(SLO_MISSED)
@@ -176,10 +179,12 @@ def plan(
 
     An engine option with one value stays fixed, and a list is searched, like --tp 2,4. --runtime is vllm by default.
     """
+    from cbench.harness.studies.plan.space import parse_gpus
     from cbench.harness.studies.plan.study import PlanOptions
     from cbench.harness.studies.plan.study import plan as plan_study
 
     options = StudyOptions(source, overrides, TargetFlags(**asdict(workers)), given_settings(engine), out)
+    options = with_server_log(options, TerminalProgress().log, "plan", gpus=lambda: parse_gpus(gpu or (), price or ()))
     folder, result = plan_study(options, PlanOptions(gpu or (), price or (), max_gpus), TerminalProgress())
     show_study(result, folder)
     if check and not result.best:

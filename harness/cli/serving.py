@@ -10,6 +10,8 @@ from cbench.harness.cli.terminal import TerminalProgress, err, tell
 from cbench.harness.client.http.address import is_loopback
 from cbench.harness.formatting import percent
 from cbench.harness.options.engine import EngineFlags, given_settings
+from cbench.harness.options.server_log.study import with_server_log
+from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.target import TargetFlags
 from cbench.harness.options.workload import parsed
 from cbench.harness.targets.choice import engine_errors
@@ -53,11 +55,13 @@ def calibrate(
 ) -> None:
     """Fit a cost profile for --simulate to a server at --url, or to the bundled engine.
 
-    With --url, say how the server is set up with --token-budget and --max-seqs.
+    With --url, say how the server is set up with --token-budget and --max-seqs, or with --server-log.
     """
     from cbench.harness.calibration.calibrate import calibrate as calibrate_study
 
-    choice, duration_s = target.choice(given_settings(engine)), parsed("--duration", duration, parse_duration)
+    options = StudyOptions(target=target, settings=given_settings(engine))
+    options = with_server_log(options, TerminalProgress().log, "calibrate")
+    choice, duration_s = options.choice(), parsed("--duration", duration, parse_duration)
     error = calibrate_study(choice, file, duration_s, TerminalProgress().log).source.held_out_error
     if "steps" in error:
         tell(

@@ -132,6 +132,21 @@ def server_words(server: str, settings: Mapping[str, Setting], *, of_environment
     return shlex.split(" ".join(text for text in texts if text[0].isupper() is of_environment))
 
 
+def read_server_settings(server: str, arguments: Mapping[str, object]) -> dict[str, object]:
+    """The table read backwards, from a server's parsed arguments. Of several flags for a setting, the first decides."""
+    settings: dict[str, object] = {}
+    for entry, text in SERVER_FLAGS[server].items():
+        if not text.startswith("--"):
+            continue
+        (name, _, ours), (first, theirs, *_) = entry.partition("="), [*text.split(), "--"]
+        value = arguments.get(first.removeprefix("--").removeprefix("no-").replace("-", "_"))
+        if theirs == "{}":
+            settings[name] = value
+        elif ours and value == (not first.startswith("--no-") if theirs.startswith("--") else theirs):
+            settings[name] = {"True": True, "False": False}.get(ours, ours)
+    return settings
+
+
 def missing_flags(server: str, settings: Mapping[str, Setting]) -> str | None:
     missing = {name: value for name, value in settings.items() if server_flag(server, name, value) is None}
     return f"{RUNTIMES[server].title} has no flag for {as_flags(missing)}" if missing else None

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from cbench.engine.core.config import PRICED_OPTIONS
 from cbench.harness.options.target import TargetFlags
 from cbench.harness.options.vllm_flags import VllmFlags
 from cbench.harness.options.workload import WorkloadFlags, WorkloadOverrides
@@ -23,6 +24,8 @@ class StudyOptions:
     inline_workload: dict[str, object] | None = None  # a workload file's content, from Python
     serve_cmd: str | None = field(default=None, repr=False)
     vllm: VllmFlags = field(default_factory=VllmFlags)  # only `run` takes these
+    logged: dict[str, Setting] = field(default_factory=dict)  # from --server-log; unlike `settings`, never swept
+    starting: dict[str, Setting] = field(default_factory=dict)  # likewise, but a search only starts from these
 
     @property
     def may_saturate(self) -> bool:
@@ -36,7 +39,12 @@ class StudyOptions:
             is_default = source is None and not Overrides(**asdict(overrides)).needs_no_file
             source = DEFAULT_WORKLOAD if is_default else source
             overrides = replace(overrides, output_len="1", slo=overrides.slo or ("none" if is_default else None))
-        return overrides.load(source, self.target.tokenizer)
+        workload = overrides.load(source, self.target.tokenizer)
+        if not self.target.server_log:
+            return workload
+        # The log describes the deployment, also where it leaves an option at its default.
+        kept = {key: value for key, value in workload.engine.items() if key.replace("-", "_") not in PRICED_OPTIONS}
+        return workload.model_copy(update={"engine": kept})
 
     def choice(self) -> TargetChoice:
-        return self.target.choice(self.settings, self.serve_cmd)
+        return replace(self.target.choice(self.logged | self.settings, self.serve_cmd), defaults=self.starting)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
@@ -27,6 +28,8 @@ _target: Any = partial(
 )
 _ANTHROPIC_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 _client: Any = partial(typer.Option, rich_help_panel="Client", show_default=False)
+_SERVER_LOG = "A vLLM or SGLang start-up log, for the model, the settings and the KV capacity. Given options win."
+_NOT_FOR_A_SERVER = ("url", "simulate", "server_log", "workers", "ray", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class TargetFlags:
         str | None,
         _target(metavar="PROFILE", help="Virtual time, from a cost profile's file or a GPU's name like h100."),
     ] = None
+    server_log: Annotated[Path | None, _target(metavar="FILE", help=_SERVER_LOG)] = None
     gpus: Annotated[
         int | None, _target(min=1, metavar="N", help="How many GPUs stand behind --url, for throughput per GPU.")
     ] = None
@@ -91,7 +95,7 @@ class TargetFlags:
     def choice(self, settings: dict[str, Setting], serve_cmd: str | None = None) -> TargetChoice:
         is_external = bool(self.url or serve_cmd)
         given = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], ())]
-        for_a_server = [name for name in given if name not in ("url", "simulate", "workers", "ray", "tokenizer")]
+        for_a_server = [name for name in given if name not in _NOT_FOR_A_SERVER]
         if self.simulate and self.api == "embeddings":
             raise BadInput(NO_SIMULATED_EMBEDDINGS)
         if self.simulate and for_a_server:
@@ -124,6 +128,7 @@ class TargetFlags:
 class SimulationWorkers:
     """What is left of the target's options for a study that only simulates."""
 
+    server_log: Annotated[Path | None, typer.Option(metavar="FILE", help=_SERVER_LOG, show_default=False)] = None
     workers: Annotated[
         int | None, typer.Option(min=1, max=1024, metavar="N", help="Processes that simulate. Default: all cores.")
     ] = None

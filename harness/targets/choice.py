@@ -29,6 +29,7 @@ class TargetChoice:
     serve_cmd: str | None = field(default=None, repr=False)
     settings: dict[str, Setting] = field(default_factory=dict)  # engine options, or values for serve_cmd
     client: ClientOptions = field(default_factory=ClientOptions)
+    defaults: dict[str, Setting] = field(default_factory=dict)  # engine options from which a search may depart
 
     @property
     def is_external(self) -> bool:
@@ -57,7 +58,7 @@ class TargetChoice:
             self.engine(workload)
 
     def engine(self, workload: Workload) -> EngineOptions:
-        return engine_options(self.settings, workload.engine, f"the workload {workload.name}")
+        return engine_options(self.defaults | self.settings, workload.engine, f"the workload {workload.name}")
 
     def simulator(self, workload: Workload) -> Target:
         """Unlike a server, it holds nothing that has to be closed."""

@@ -24,6 +24,10 @@ from cbench.engine.sim.model.room import MIN_CONTEXT, check_room
 _MAX_KV_TOKENS = 1 << 26
 
 
+class MeasuredTokens(int):
+    """A value of --kv-tokens that a real server had, so that no estimate of the memory can doubt that it fits."""
+
+
 @dataclass(frozen=True)
 class Server:
     deployment: Deployment  # with the batch that the server really runs
@@ -60,7 +64,9 @@ def describe_server(deployment: Deployment, options: EngineOptions) -> Server:
     available, least = sizing.cache_bytes - pools.fixed_bytes, _bytes_for(MIN_CONTEXT, deployment, pools)
     if options.kv_tokens:
         pool_bytes = options.kv_tokens * token_bytes(pools.specs)
-        concerns += _fit(deployment, f"--kv-tokens {options.kv_tokens:,}", available + sizing.spare_bytes - pool_bytes)
+        if not isinstance(options.kv_tokens, MeasuredTokens):
+            spare = available + sizing.spare_bytes - pool_bytes
+            concerns += _fit(deployment, f"--kv-tokens {options.kv_tokens:,}", spare)
     elif available < least:
         concerns += _fit(deployment, "a KV cache", available - least)
         pool_bytes = max(min(ESTIMATE_ERROR, room_beside_weights(deployment)), least)
@@ -152,5 +158,6 @@ def _cache_concerns(
         yield Concern("refusal" if slots < deployment.max_seqs else "doubt", text)
     if pools.max_seqs < deployment.max_seqs:
         yield Concern("note", f"{name} runs at most {pools.max_seqs} requests at once: its second pool holds no more.")
-    if deployment.runtime == "sglang":  # it does not check that its share leaves room for a step
+    # SGLang does not check that its share leaves room for a step.
+    if deployment.runtime == "sglang" and not isinstance(options.kv_tokens, MeasuredTokens):
         yield from _fit(deployment, "a full step", sizing.reserve["activations"] - step_bytes(deployment))
