@@ -193,8 +193,14 @@ def _assumed_unit(amounts: Floats, table: TraceTable, trace: TraceConfig, notes:
             f"{trace.path}: its times are whole numbers, from {amounts.min():.0f} to {amounts.max():.0f}, which may be "
             "seconds or milliseconds; say which with --set trace.time_unit=s or --set trace.time_unit=ms"
         )
+    is_serial = _SERIAL_DATES[0] < amounts.min() and amounts.max() < _SERIAL_DATES[1]
+    if is_serial and form.counts_seconds and not is_whole:
+        notes.append(
+            f"its times are read as a spreadsheet's dates, in days; {trace.section}.time_unit sets another unit"
+        )
+        return "d"
     notes.append(f"its times have no unit and are read as seconds; {trace.section}.time_unit sets another")
-    if _SERIAL_DATES[0] < amounts.min() and amounts.max() < _SERIAL_DATES[1]:
+    if is_serial:
         notes.append("if its times are a spreadsheet's dates, which count days, format them as dates and save it again")
     return "s"
 

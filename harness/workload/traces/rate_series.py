@@ -195,12 +195,20 @@ def _times(table: RateTable, clocks: list[int], file: RateFile, notes: list[str]
     is_clock = 2 * sum(bool(re.fullmatch(r"\d\d?:\d\d(:\d\d)?", cell)) for cell in cells) > len(cells)
     if is_clock and file.time_unit not in ("m", "s"):  # in a trace, 9:30 is minutes and seconds
         cells = [cell + ":00" * (cell.count(":") == 1) for cell in cells]
+    if table.delimiter != "," and not file.decimal and _groups_thousands(cells):
+        cells = [re.sub("[.,]", "", cell) for cell in cells]
     unit = unit_named(name.rpartition(" ")[2])
     times_s = read_times(_as_trace("timestamp", cells, table.delimiter, unit), _reading(file), notes)
     falls = np.flatnonzero(np.diff(times_s) < 0)
     if is_clock and len(falls) == 1 and times_s[-1] < times_s[0] and np.diff(times_s)[falls[0]] < -_DAY_S / 2:
         times_s[falls[0] + 1 :] += _DAY_S  # it passes midnight
     return times_s
+
+
+def _groups_thousands(times: Sequence[str]) -> bool:
+    """As 1.200 does after 600."""
+    are_whole = all(re.fullmatch(r"\d{0,3}([.,]\d{3})*", time) for time in times)
+    return are_whole and any(re.fullmatch(r"[1-9]\d\d", time) for time in times)
 
 
 def _with_values(

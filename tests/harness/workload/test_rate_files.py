@@ -59,6 +59,12 @@ def test_every_form_gives_the_same_curve(read, form):
     assert curve.edges_s == (0, 60, 120, 180) and curve.rates == pytest.approx((2, 1200, 0.5))
 
 
+@pytest.mark.parametrize("times", [("0", "600", "1.200"), ("45730,5", "45730,506944444", "45730,513888889")])
+def test_a_spreadsheets_times_are_read(read, times):
+    curve = read("Time;rate\n" + "".join(f"{time};2,5\n" for time in times)).curve
+    assert curve.edges_s == pytest.approx((0, 600, 1200, 1800)) and curve.peak == 2.5
+
+
 def test_parquet_is_read(tmp_path):
     pd.DataFrame({"time": pd.to_datetime(DATES), "rate": [2, None, 4]}).to_parquet(tmp_path / "rates.parquet")
     assert Arrival(rates=str(tmp_path / "rates.parquet")).curve.edges_s == (0, 120, 180)
