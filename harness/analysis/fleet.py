@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from cbench.engine.core.description import ReplicaLife
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Floats, fill_unknown, known, rows_by_key
 from cbench.harness.results.summary import FleetStats
@@ -21,7 +20,9 @@ def replica_spans(metrics: RequestMetrics, start: str, end: str) -> Spans:
     """Between two moments in the life of each replica of the last pool, within the run."""
     info, span_s = metrics.run.info, fleet_span_s(metrics)
     engine = info.config.target.engine
-    lives = info.fleet.lives or [ReplicaLife(number, 0, 0) for number in range(engine.replicas if engine else 1)]
+    if not (lives := info.fleet.lives):
+        count = engine.replicas if engine else 1
+        return np.zeros(count), np.full(count, span_s)
     starts, ends = (np.array([getattr(life, name) for life in lives], float) for name in (start, end))
     ends = np.nan_to_num(ends, nan=span_s).clip(0, span_s)
     return np.minimum(starts.clip(0), ends), ends

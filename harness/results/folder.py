@@ -19,6 +19,7 @@ from cbench.harness.results.records import FleetRecord
 FORMAT_VERSION = 1
 
 INFO, JOURNAL, WORKLOAD, SUMMARY, REPORT = "run.json", "journal.bin", "workload.yaml", "summary.json", "report.html"
+AUTOSCALER = "autoscaler.yaml"  # of a plan for a curve
 REQUESTS, STEPS, SAMPLES, HISTOGRAMS = "requests.parquet", "steps.parquet", "server_metrics.parquet", "latency.hlog"
 ENGINE_LOG = "engine.log"
 

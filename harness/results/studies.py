@@ -297,6 +297,40 @@ class OtherKind(Struct):
     reason: str | None  # why there is none
 
 
+class ScheduleEntry(Struct):
+    start_s: float  # when they are asked for. They cost from then on, and serve after the start-up time
+    replicas: int
+
+
+class DayFleet(Struct, kw_only=True):
+    """One way to serve a whole curve."""
+
+    gpu_hours: float
+    cost: float | None
+    options: list[str]  # that simulate it, with the plan's own
+
+
+class PlannedAutoscaler(DayFleet, kw_only=True):
+    min: int
+    max: int
+    target: float  # unfinished requests on each replica
+    manifest: str  # for Kubernetes
+    replicas: list[float]  # expected, in equal parts of the curve
+
+
+class DayPlan(Struct, kw_only=True):
+    span_s: float
+    peak_at_s: float
+    mean_load: float
+    startup_s: float
+    capacities: dict[int, float]  # by the number of replicas
+    loads: list[float] = []  # in equal parts of the curve
+    fixed: DayFleet
+    timetable: DayFleet | None = None
+    autoscaler: PlannedAutoscaler | None = None
+    no_autoscaler: str | None = None  # why there is none
+
+
 class PlannedFleet(PlanCandidate, kw_only=True):
     command: str  # starts one replica, or its first node
     commands: list[str] = []  # every process, and last the router
@@ -310,6 +344,10 @@ class PlannedFleet(PlanCandidate, kw_only=True):
     slow_end: SlowEnd | None = None  # also None without an error band
     replica_lost: ReplicaLost | None = None
     other_kind: OtherKind | None = None  # also None where only one kind was searched
+    # For a curve. All of the above is then for its peak.
+    schedule: list[ScheduleEntry] = []
+    gpu_hours: float | None = None  # over that schedule
+    day: DayPlan | None = None
 
 
 class PlanResult(LoadStudy, kw_only=True):

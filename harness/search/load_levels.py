@@ -24,8 +24,8 @@ _MIN_STEADY_S = 120.0  # several turns of each session, so that the caches hold 
 class LoadLevels:
     """A level is a rate of arrivals or a number of users. A size is the number of requests that are judged.
 
-    A stationary workload is lengthened at will. A trace, a ramp or a class with a fixed count has a shape in time, so
-    it is replayed whole, and more evidence takes replications with other seeds.
+    A stationary workload is lengthened at will. A trace, a ramp, a curve or a class with a fixed count has a shape in
+    time, so it is replayed whole, and more evidence takes replications with other seeds.
     """
 
     def __init__(self, workload: Workload, search: LoadKind = "rate") -> None:
@@ -130,7 +130,7 @@ class LoadLevels:
 
 def _is_stationary(traffic: TrafficClass) -> bool:
     """Of a class that is not a trace with times of its own."""
-    return not (traffic.requests or (traffic.arrival and traffic.arrival.process in ("ramp", "offline")))
+    return not (traffic.requests or (traffic.arrival and traffic.arrival.process in ("ramp", "curve", "offline")))
 
 
 def scaled_traffic(traffic: TrafficClass, factor: float) -> dict[str, object]:

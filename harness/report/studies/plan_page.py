@@ -6,12 +6,13 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from cbench.harness.formatting import UNKNOWN, capitalize, dollars, milliseconds, number, percent, pluralize
+from cbench.harness.formatting import UNKNOWN, capitalize, clock, dollars, milliseconds, number, percent, pluralize
 from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.run.overview import describe_band, limit_label
 from cbench.harness.report.studies import study_tables as shared
+from cbench.harness.report.studies.plan_day import cost_table, day_charts, day_commands, day_summary, schedule_table
 from cbench.harness.results.studies import (
     FleetDescription,
     LimitValue,
@@ -33,15 +34,20 @@ def plan_page(study: PlanResult) -> Page:
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
     has_more = len(study.candidates) > len(_type_table(study).rows)
     tables = [_candidate_table(study, "Every candidate", study.candidates, note)] if has_more else []
+    timetable = []
+    if (best := study.best) and best.day:
+        charts[:0], timetable = day_charts(best, best.day, _unit(study)), [schedule_table(best, best.day, _unit(study))]
+    first = 2 if timetable else 1
     sections = [
-        Section("Cost against each limit", charts[1:]),
+        Section("Timetable", small_tables=timetable),
+        Section("Cost against each limit", charts[first:]),
         Section("Every candidate", tables=tables),
         Section("Every process", tables=_process_tables(study.best)),
         shared.configuration_section(study, "the plan"),
     ]
     without_plan = _no_plan_overview if study.status == "complete" else _stopped_overview
     overview = _plan_overview(study, study.best) if study.best else without_plan(study)
-    return Page(overview, sections, charts[:1])
+    return Page(overview, sections, charts[:first])
 
 
 def _unit(study: PlanResult) -> str:
@@ -78,7 +84,12 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
     if best.cost_per_hour:
         tiles.append(("Cost an hour", Cell(dollars(best.cost_per_hour), detail="at your prices")))
         tiles.append(
-            ("Million output tokens", Cell(dollars(best.cost_per_million_output_tokens), detail="at this load"))
+            (
+                "Million output tokens",
+                Cell(
+                    dollars(best.cost_per_million_output_tokens), detail="at the peak" if best.day else "at this load"
+                ),
+            )
         )
     if best.headroom:
         headroom = f"{'' if best.headroom.limiting else 'over '}{percent(round(best.headroom.fraction, 2))}"
@@ -86,15 +97,17 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
     for limit in sorted(best.limits, key=lambda limit: -limit.ratio)[:3]:
         value = Cell(milliseconds(limit.value_ms), detail=f"limit {milliseconds(limit.limit_ms)}")
         tiles.append((_limit_name(limit, best.limits), value))
+    load, day = f"{number(study.load)} {_unit(study)}", best.day
+    load = f"the peak of {load}, at {clock(day.peak_at_s)}," if day else load
     return Overview(
         title=f"{study.name}: plan",
         subtitle=shared.subtitle(study),
-        verdict=f"Serve {number(study.load)} {_unit(study)} within the SLO on {_fleet(best)}: "
-        f"{pluralize(best.gpus or 0, study.device)}, {price}.",
+        verdict=f"Serve {load} within the SLO on {_fleet(best)}: {pluralize(best.gpus or 0, study.device)}, {price}.",
         tone="plain" if doubt else "good",
         simulated=True,
         explanation=sentences(
             doubt,
+            day_summary(study, day) if day else None,
             None
             if best.cost_per_hour
             else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
@@ -106,8 +119,8 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
         ),
         tiles=tiles,
         warnings=[note for note in (*study.notes, band) if note and note != doubt],
-        tables=[*_margin_tables(study, best), _type_table(study)],
-        commands=_commands(best),
+        tables=[*([cost_table(study, best, day)] if day else []), *_margin_tables(study, best), _type_table(study)],
+        commands=_commands(best) + (day_commands(best, day) if day else []),
     )
 
 

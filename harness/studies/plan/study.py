@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from cbench.engine.core.config import PRICED_OPTIONS
+from cbench.engine.core.config import PRICED_OPTIONS, SCALING_OPTIONS, Autoscale
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag, pluralize
 from cbench.harness.options.fleet_commands import fleet_commands
 from cbench.harness.options.serve_command import PORT
 from cbench.harness.options.study import StudyOptions
-from cbench.harness.results.folder import RunWarning, check_unused, new_folder
+from cbench.harness.results.folder import AUTOSCALER, RunWarning, check_unused, new_folder, write_text
 from cbench.harness.results.studies import PlannedFleet, PlanResult
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.measure import save
@@ -26,7 +26,9 @@ from cbench.harness.running.workers import Workers
 from cbench.harness.search.bisection import rounded
 from cbench.harness.search.evaluator import Evaluation, Evaluator, Search, Trial, evaluate
 from cbench.harness.search.load_levels import LoadLevels
-from cbench.harness.search.space import priorities_warning
+from cbench.harness.search.space import Settings, priorities_warning
+from cbench.harness.studies.plan.day.load import day_of
+from cbench.harness.studies.plan.day.planner import DayPlanner
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
 from cbench.harness.studies.plan.margins import Margins
 from cbench.harness.studies.plan.planner import Planner
@@ -34,6 +36,7 @@ from cbench.harness.studies.plan.replica_type import ReplicaType
 from cbench.harness.studies.plan.space import parse_gpus
 from cbench.harness.targets.base import Log
 from cbench.harness.targets.choice import engine_errors
+from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.values import Assignment, as_text
 from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.workload import Workload
@@ -65,10 +68,12 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
     replace(target, simulate="--gpu").choice({})  # refuses the options that are for a server
     require_slo(workload, "plan")
     check_unused(options.out)
-    levels = load_levels(workload)
+    workload, settings, autoscale = _without_scaling(workload, dict(options.settings))
+    day = day_of(workload) if workload.has_curve and not workload.has_relative_rate else None
+    levels = load_levels(day.peak if day else workload)
     simulator = FleetSimulator(levels, run_options(options))
     with engine_errors():
-        prices, settings = parse_gpus(how.gpus, how.prices), dict(options.settings)
+        prices = parse_gpus(how.gpus, how.prices)
         prefill_gpus = settings.pop("prefill_gpu", None) or workload.engine.get("prefill_gpu")
         prefill_prices = parse_gpus([as_text(prefill_gpus)], how.prices) if prefill_gpus else None
         planner = Planner(simulator, prices, settings, how.max_gpus, progress.log, prefill_prices)
@@ -96,7 +101,8 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
                 if planner.winner:
                     fleet = planner.winner.fleet
                     progress.log(f"The plan is {fleet}, {fleet.price}. Finding its margins.")
-                    _describe_winner(result, planner, evaluator, folder, progress.log)
+                    of_day = DayPlanner(day, simulator.fork(), fleet, autoscale, progress.log) if day else None
+                    _describe_winner(result, planner, of_day, evaluator, folder, progress.log)
                 result.status = "complete"
             except KeyboardInterrupt:
                 saved = "The plan, without its margins," if result.best else "What the search had learned"
@@ -109,6 +115,19 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
                 result.runs = evaluator.runs
                 write_study(folder, result)
     return folder, result
+
+
+def _without_scaling(workload: Workload, settings: Settings) -> tuple[Workload, Settings, Autoscale]:
+    """The search is for a fleet of one size. --autoscale gives the start-up time for a curve's other fleets."""
+    in_file = {name: value for name, value in workload.engine.items() if name in SCALING_OPTIONS}
+    flags = {name: settings.pop(name) for name in SCALING_OPTIONS if name in settings}
+    given = engine_options(flags, in_file, f"the workload {workload.name}")
+    if "timetable" in flags:
+        raise BadInput("plan finds the timetable; leave out --timetable, or try yours with cbench run --simulate")
+    if flags and not workload.has_curve:
+        raise BadInput("--autoscale is for a load that changes; give one like --set arrival.rates=day.csv")
+    engine = {name: value for name, value in workload.engine.items() if name not in in_file}
+    return workload.model_copy(update={"engine": engine}), settings, given.autoscale or Autoscale()
 
 
 def load_levels(workload: Workload) -> LoadLevels:
@@ -130,7 +149,9 @@ def load_levels(workload: Workload) -> LoadLevels:
     return LoadLevels(workload, "concurrency")
 
 
-def _describe_winner(result: PlanResult, planner: Planner, evaluator: Evaluator, folder: Path, log: Log) -> None:
+def _describe_winner(
+    result: PlanResult, planner: Planner, of_day: DayPlanner | None, evaluator: Evaluator, folder: Path, log: Log
+) -> None:
     """The plan is in `result` before the longer searches for its margins begin."""
     best, whole = _add_winner(result, planner, folder)
 
@@ -142,14 +163,22 @@ def _describe_winner(result: PlanResult, planner: Planner, evaluator: Evaluator,
     def margins() -> Margins:
         return Margins(planner.simulator.fork(), planner.confirmations, planner.branches, log)
 
+    def whole_day() -> Search[None]:
+        if of_day:
+            best.schedule, best.day = yield from of_day.run()
+            best.gpu_hours = (best.day.timetable or best.day.fixed).gpu_hours
+            if best.day.autoscaler:
+                write_text(folder / AUTOSCALER, best.day.autoscaler.manifest + "\n")
+
     searches: list[Search[Any]] = [  # the longest first
+        whole_day(),
         margins().slow_end(result.prediction_error, whole.engine.peak_running or 0),
         margins().headroom(),
         margins().other_kind(),
         margins().replica_lost(),
         alone(),
     ]
-    best.slow_end, best.headroom, best.other_kind, best.replica_lost, _ = evaluator.run_apart(searches)
+    _, best.slow_end, best.headroom, best.other_kind, best.replica_lost, _ = evaluator.run_apart(searches)
 
 
 def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[PlannedFleet, Summary]:

@@ -1,0 +1,75 @@
+"""The part of a plan's report that is about a curve: the day's cost three ways, and the replicas over time."""
+
+import shlex
+
+import numpy as np
+
+from cbench.harness.formatting import clock, dollars, number, percent, pluralize, seconds
+from cbench.harness.report.charts import GREEN, GREY, TIME, Axis, Chart, Series, stairs
+from cbench.harness.report.content import Row, Table, sentences
+from cbench.harness.results.folder import AUTOSCALER
+from cbench.harness.results.studies import DayFleet, DayPlan, PlannedFleet, PlanResult
+
+
+def day_summary(study: PlanResult, day: DayPlan) -> str:
+    """What follows the verdict."""
+
+    def amount(fleet: DayFleet) -> str:
+        return dollars(fleet.cost) if fleet.cost else f"{number(fleet.gpu_hours)} {study.device}-hours"
+
+    ways = {"fixed at the peak": day.fixed, "on a timetable": day.timetable, "with an autoscaler": day.autoscaler}
+    costs = ", ".join(f"{amount(fleet)} {how}" for how, fleet in ways.items() if fleet)
+    return sentences(f"The whole {seconds(day.span_s)} takes {costs}.", day.no_autoscaler)
+
+
+def cost_table(study: PlanResult, best: PlannedFleet, day: DayPlan) -> Table:
+    def row(name: str, fleet: DayFleet, least: int, most: int) -> Row:
+        saving = percent(round(1 - (fleet.cost or fleet.gpu_hours) / (day.fixed.cost or day.fixed.gpu_hours), 2))
+        replicas = " to ".join(map(str, dict.fromkeys([least, most])))
+        return [name, replicas, number(fleet.gpu_hours), *[dollars(fleet.cost)] * bool(fleet.cost), saving]
+
+    counts = [entry.replicas for entry in best.schedule]
+    rows = [row("Fixed at the peak", day.fixed, best.replicas or 0, best.replicas or 0)]
+    if day.timetable:
+        rows.append(row("On a timetable", day.timetable, min(counts), max(counts)))
+    if scaler := day.autoscaler:
+        rows.append(row(f"Autoscaled, with a target of {scaler.target:g}", scaler, scaler.min, scaler.max))
+    note = sentences(
+        f"A replica takes {seconds(day.startup_s)} to start; give yours like --autoscale startup=5m.",
+        "The prefill pool keeps its size." if best.prefill else None,
+    )
+    header = ["", "replicas", f"{study.device}-hours", *["cost"] * bool(day.fixed.cost), "saving"]
+    return Table(f"The cost of {seconds(day.span_s)}", header, rows, note if day.timetable else "")
+
+
+def schedule_table(best: PlannedFleet, day: DayPlan, unit: str) -> Table:
+    rows: list[Row] = [
+        [clock(entry.start_s), str(entry.replicas), number(day.capacities.get(entry.replicas))]
+        for entry in best.schedule
+    ]
+    note = "Times are from the curve's start. Ask for the replicas then, and they are ready when the load needs them."
+    return Table("Timetable", ["from", "replicas", f"enough for, {unit}"], rows, note)
+
+
+def day_charts(best: PlannedFleet, day: DayPlan, unit: str) -> list[Chart]:
+    def even(values: list[float]) -> Series:
+        return Series("", *stairs(np.linspace(0, day.span_s, len(values) + 1), values))
+
+    edges_s = [*(entry.start_s for entry in best.schedule), day.span_s]
+    replicas = [Series("timetable", *stairs(edges_s, [entry.replicas for entry in best.schedule]), GREEN)]
+    if day.autoscaler:
+        replicas.append(expected := even(day.autoscaler.replicas))
+        expected.name, expected.style = "autoscaler, expected", GREY
+    return [Chart("Load", TIME, Axis(unit), [even(day.loads)]), Chart("Replicas", TIME, Axis("replicas"), replicas)]
+
+
+def day_commands(best: PlannedFleet, day: DayPlan) -> list[tuple[str, str]]:
+    fleet, commands = ["--simulate", best.gpu, "--tp", str(best.tp), *best.options], []
+    for how, way in (("on the timetable", day.timetable), ("with the autoscaler", day.autoscaler)):
+        if way:
+            label = f"Simulate the whole curve {how}: add to cbench run and your workload"
+            commands.append((label, shlex.join(fleet + way.options)))
+    if scaler := day.autoscaler:
+        label = f"The autoscaler, for {pluralize(scaler.max, 'replica')} at most; also in {AUTOSCALER}"
+        commands.append((label, scaler.manifest))
+    return commands
