@@ -16,7 +16,7 @@ POLICY_NAMES = ("fcfs", "priority", "deadline", "fair")
 BLOCK_SIZE = 16
 CACHE_ROUTERS = ("prefix", "session")  # those that send a request where its prefix is
 OFFLOAD_OPTIONS = ("offload_tokens", "offload_gb")
-SCALING_OPTIONS = ("autoscale", "timetable")
+SCALING_OPTIONS = ("autoscale", "timetable", "prefill_autoscale", "prefill_timetable")
 DEFAULT_STARTUP_S = 180.0
 _MAX_OFFLOAD_BLOCKS = 1 << 28  # a block's number has 32 bits
 # In public measurements of DeepSeek-R1 on random prompts, a step's first draft token is accepted so often, and each
@@ -259,6 +259,8 @@ class PrefillConfig(_Config):
         None, ge=1, le=1 << 20, description="Its --token-budget. Default: the runtime's."
     )
     prefill_max_seqs: int | None = Field(None, ge=1, le=1 << 14, description="Its --max-seqs. Default: the runtime's.")
+    prefill_autoscale: Autoscale | None = Field(None, description="Its --autoscale.")
+    prefill_timetable: dict[str, float] | None = Field(None, description="Its --timetable.")
 
 
 class EngineOptions(PrefillConfig, FleetConfig, DeploymentConfig, SchedulerConfig, ModelConfig):

@@ -26,6 +26,7 @@ class ReplicaLife(Struct):
     number: int
     asked_s: float
     ready_s: float
+    is_prefill: bool = False
     removed_s: float | None = None  # from then on it gets no requests
     gone_s: float | None = None
 

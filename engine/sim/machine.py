@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, PREFILL_OPTIONS, EngineOptions
+from cbench.engine.core.config import BLOCK_SIZE, DEPLOYMENT_OPTIONS, PREFILL_OPTIONS, SCALING_OPTIONS, EngineOptions
 from cbench.engine.core.description import EngineDescription, describe_engine
 from cbench.engine.core.errors import OptionError
 from cbench.engine.core.footprint import token_bytes
@@ -90,8 +90,9 @@ def find_machine(
     name: str, options: EngineOptions, constants: Constants | None = None, version: str | None = None
 ) -> Machine:
     """The fit gives its own `constants`, and the `version` of the runtime that a measurement was made with."""
-    options = _with_first_replicas(options)
     if not options.prefill_replicas:
+        if scaling := options.changed(name for name in SCALING_OPTIONS if name in PREFILL_OPTIONS):
+            raise OptionError(f"{flag(scaling[0])} needs --prefill-replicas, which makes a prefill pool")
         return find_pool(name, options, "", constants, version)
     decode = find_pool(name, options, "decode", constants, version)
     try:
@@ -120,6 +121,7 @@ def find_pool(
 ) -> Machine:
     """A prefill pool does not plan a step ahead, which would only hold its slots for longer. It alone offloads."""
     found = find_simulated(name, "--prefill-gpu" if pool == "prefill" else "--simulate")
+    options = _with_first_replicas(options)
     if isinstance(found, GPU):
         machine = gpu_machine(found, options, constants or fitted_constants(), version, pool)
     else:

@@ -73,7 +73,7 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
             reason = "Decode steps slow down as the batch grows. A smaller batch moves that wait into the queue."
         case "own_prefill" | "own_decoding":
             reason = "Scheduling cannot shorten this. It takes a faster device, a smaller model or a looser limit."
-        case "replicas_starting" if engine.autoscale:
+        case "replicas_starting" if any(pool.engine.autoscale for pool in pools):
             reason = "The load rose faster than replicas could start. It takes a higher min or a lower target."
             reason += " cbench plan finds them for a curve."
         case "replicas_starting":
@@ -124,6 +124,8 @@ def _rule_for_pools(
     late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
     was_at_limit = decode.steps["duration_s"][decode.steps["blocked_by"] == "slot"].sum()
     was_full = decode.steps["duration_s"][decode.steps["blocked_by"] == "kv"].sum()
+    if prefill.engine.is_scaled and cause in ("budget", "kv", "others_prefill"):
+        return None, "The prefill pool had too few replicas."
     if decode.engine.is_scaled and cause in ("queued_for_decode", "large_batch"):
         return None, "The decode pool had too few replicas."
     match cause:

@@ -1,5 +1,7 @@
 """Why requests missed their SLO: each miss's time, split by what the engine's step log says it was spent on."""
 
+from itertools import chain
+
 import numpy as np
 
 from cbench.harness.analysis.advice import rule_of_thumb
@@ -34,8 +36,10 @@ CAUSES = {
     "failed": "failed",
 }
 _HANDOVER = {"queued_for_decode": "decode_queue_s", "kv_transfer": "transfer_s"}
-_OF_LOAD_ON_DECODE = ("queued_for_decode", "large_batch", "preempted")  # more replicas would shorten these
-_OF_LOAD = (*BLOCKERS, "others_prefill", *_OF_LOAD_ON_DECODE)
+_OF_LOAD = {  # the causes that more replicas would shorten
+    "prefill": (*BLOCKERS, "others_prefill"),
+    "decode": ("queued_for_decode", "large_batch", "preempted"),
+}
 _MIN_SHARE = 0.005
 
 
@@ -112,10 +116,9 @@ def _split_misses(metrics: RequestMetrics) -> Floats:
     for phase, applies in phases:
         for cause, spent_s in phase.items():
             seconds[cause] += np.fmax(spent_s, 0) * applies
-    if metrics.run.info.fleet.lives:
-        has_pools = len(pools) > 1  # only the decode pool is scaled
-        shares = shortage_shares(metrics, np.nan_to_num(metrics["decode_queue_s" if has_pools else "queue_s"]))[missed]
-        for cause in _OF_LOAD_ON_DECODE if has_pools else _OF_LOAD:
+    for pool in (pool for pool in pools if pool.engine.is_scaled):
+        shares = shortage_shares(metrics, pool.name)[missed]
+        for cause in _OF_LOAD.get(pool.name) or chain(*_OF_LOAD.values()):
             seconds["replicas_starting"] += shares * seconds[cause]
             seconds[cause] *= 1 - shares
     is_unexplained = np.sum(list(seconds.values()), axis=0) <= 0

@@ -81,12 +81,12 @@ def _pool_logs(metrics: RequestMetrics) -> list[PoolLog]:
     target, fleet, steps = metrics.run.info.config.target, metrics.run.info.fleet, metrics.run.steps
     if not (target.engine and steps):
         return []
-    replicas, sample_s = mean_replicas(metrics) if fleet.lives else target.engine.replicas, fleet.step_sample_s
-    if not (target.prefill and (prefill := target.prefill.engine)):
-        return [PoolLog("", target, target.engine, steps, replicas, sample_s)]
+
+    def pool(name: str, own: TargetConfig, its_steps: Columns) -> PoolLog:
+        return PoolLog(name, own, target.engines[name], its_steps, mean_replicas(metrics, name), fleet.step_sample_s)
+
+    if not target.prefill:
+        return [pool("", target, steps)]
     names, places = encode_texts(steps["pool"])
     is_prefill = (np.array(names) == "prefill")[places]
-    return [
-        PoolLog("prefill", target.prefill, prefill, steps.take(is_prefill), prefill.replicas, sample_s),
-        PoolLog("decode", target, target.engine, steps.take(~is_prefill), replicas, sample_s),
-    ]
+    return [pool("prefill", target.prefill, steps.take(is_prefill)), pool("decode", target, steps.take(~is_prefill))]

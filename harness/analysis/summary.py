@@ -244,7 +244,7 @@ def _models(metrics: RequestMetrics) -> dict[str, ModelSummary]:
 
 def _replicas(metrics: RequestMetrics) -> list[ReplicaSummary]:
     target, replicas = metrics.run.info.config.target, []
-    numbers = [life.number + 1 for life in metrics.run.info.fleet.lives]
+    numbers = [life.number + 1 for life in metrics.run.info.fleet.lives_in("")]
     count = max(numbers, default=target.engine.replicas if target.engine else 1)
     urls = target.urls or [f"replica {index}" for index in range(count)]
     for index, url in enumerate(urls if len(urls) > 1 else []):

@@ -14,10 +14,10 @@ _NEEDS = {
 }
 
 
-def autoscaler_manifest(server: str, settings: Autoscale, *, is_decode_pool: bool) -> str:
+def autoscaler_manifest(server: str, settings: Autoscale) -> str:
     """No server has one gauge of its unfinished requests, so a rule of prometheus-adapter adds two."""
     assert settings.target
-    name, metric, gauges = f"{server}-decode" if is_decode_pool else server, "unfinished_requests", _GAUGES[server]
+    name, metric, gauges = server, "unfinished_requests", _GAUGES[server]
     query = " + ".join(f"sum({gauge}{{<<.LabelMatchers>>}}) by (<<.GroupBy>>)" for gauge in gauges)
     target = f"{settings.target:.0f}" if settings.target.is_integer() else f"{1000 * settings.target:.0f}m"
     changed = settings.model_dump(exclude_defaults=True)

@@ -120,6 +120,12 @@ class TargetConfig(Struct, kw_only=True, dict=True):
     def engine(self) -> EngineSettings | None:
         return msgspec.convert(self.engine_options, EngineSettings) if self.engine_options else None
 
+    @property
+    def engines(self) -> dict[str, EngineSettings]:
+        """By pool: prefill and decode, or one with no name where every replica does both."""
+        pools = {"prefill": self.prefill, "decode": self} if self.prefill else {"": self}
+        return {name: pool.engine for name, pool in pools.items() if pool.engine}
+
 
 class RunConfig(Struct, kw_only=True):
     """With the workload, which is stored beside it."""

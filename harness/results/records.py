@@ -96,6 +96,9 @@ class FleetRecord(Struct):
     lives: list[ReplicaLife] = []  # if they came and went
     step_sample_s: float = 0.0  # a long run keeps the step that is under way at each multiple of this
 
+    def lives_in(self, pool: str) -> list[ReplicaLife]:
+        return [life for life in self.lives if life.is_prefill == (pool == "prefill")]
+
 
 class RecordBatch(Struct, omit_defaults=True):
     """What has happened since the last batch."""

@@ -297,9 +297,16 @@ class OtherKind(Struct):
     reason: str | None  # why there is none
 
 
-class ScheduleEntry(Struct):
+class ScheduleEntry(Struct, omit_defaults=True):
     start_s: float  # when they are asked for. They cost from then on, and serve after the start-up time
     replicas: int
+    prefill_replicas: int = 0
+
+
+class SizeCapacity(Struct):
+    replicas: int
+    prefill_replicas: int
+    load: float
 
 
 class DayFleet(Struct, kw_only=True):
@@ -323,12 +330,13 @@ class DayPlan(Struct, kw_only=True):
     peak_at_s: float
     mean_load: float
     startup_s: float
-    capacities: dict[int, float]  # by the number of replicas
+    capacities: list[SizeCapacity]
     loads: list[float] = []  # in equal parts of the curve
     fixed: DayFleet
     timetable: DayFleet | None = None
     autoscaler: PlannedAutoscaler | None = None
-    no_autoscaler: str | None = None  # why there is none
+    no_timetable: str | None = None  # why there is none
+    no_autoscaler: str | None = None
 
 
 class PlannedFleet(PlanCandidate, kw_only=True):

@@ -8,7 +8,7 @@ from cbench.engine.core.config import SCALING_OPTIONS
 from cbench.harness.analysis.live import record_timings
 from cbench.harness.client.options import WORKER_REQUESTS_PER_S, WORKER_TOKENS_PER_S
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import number, seconds
+from cbench.harness.formatting import flag, number, seconds
 from cbench.harness.metrics import LATENCIES, PERCENTILE_LIMITS
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import ProbeResult
@@ -45,7 +45,7 @@ def require_slo(workload: Workload, purpose: str) -> None:
 
 def require_fixed_fleet(workload: Workload, choice: TargetChoice, command: str) -> None:
     if choice.simulate and (scaling := choice.engine(workload).changed(SCALING_OPTIONS)):
-        raise BadInput(f"{command} is for a fleet of one size; give --replicas in place of --{scaling[0]}")
+        raise BadInput(f"{command} is for a fleet of one size; give --replicas in place of {flag(scaling[0])}")
 
 
 def check_consent(workload: Workload, choice: TargetChoice, *, may_saturate: bool) -> None:

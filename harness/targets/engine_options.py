@@ -17,7 +17,7 @@ from cbench.harness.workload.spec.units import parse_seconds
 from cbench.harness.workload.spec.validation import explain
 
 _PARSERS: dict[str, Callable[[object], object]] = dict.fromkeys(TIME_OPTIONS, parse_seconds)
-_PARSERS |= {"autoscale": parse_autoscale, "timetable": parse_timetable}
+_PARSERS |= {name: parse_autoscale if name.endswith("autoscale") else parse_timetable for name in SCALING_OPTIONS}
 
 
 def engine_options(

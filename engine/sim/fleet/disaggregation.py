@@ -7,12 +7,12 @@ from functools import partial
 
 import msgspec
 
+from cbench.engine.core.description import ReplicaLife
 from cbench.engine.core.disaggregation import DecodeScheduler, PrefillScheduler
 from cbench.engine.core.outputs import Finished, Output, TokenOutput
 from cbench.engine.core.request import Cancel, Request, RequestStats, Submit
 from cbench.engine.sim.fleet.events import Actor, Client, EventKind, Handover, Place
 from cbench.engine.sim.fleet.executor import Times, round_to_ns
-from cbench.engine.sim.fleet.pool import ReplicaPool
 from cbench.engine.sim.fleet.replica import Site
 from cbench.engine.sim.fleet.scaled_pool import make_pool
 from cbench.engine.sim.machine import Machine
@@ -58,9 +58,9 @@ class DisaggregatedPools(Actor):
         self._senders, self._receivers = _Links(prefill), _Links(decode)
         self._releases: list[tuple[float, int, Place]] = []  # a heap of times, request ids and their prefill replicas
         site = replace(site, receiver=self)
-        self._prefill = ReplicaPool(replace(site, pool="prefill", machine=prefill, scheduler_type=PrefillScheduler))
+        self._prefill = make_pool(replace(site, pool="prefill", machine=prefill, scheduler_type=PrefillScheduler))
         self._decode = make_pool(replace(site, pool="decode", scheduler_type=partial(DecodeScheduler, load=self._load)))
-        self.lives = self._decode.lives
+        self.lives: list[ReplicaLife] = []
 
     def submit(self, submit: Submit, now: float) -> None:
         journey = self._journeys[submit.id] = _Journey(submit)
@@ -79,8 +79,9 @@ class DisaggregatedPools(Actor):
             self._prefill.cancel(cancel, now, journey.source)
 
     def stop(self, now: float, until: float) -> None:
-        self._prefill.stop(now)
-        self._decode.stop(now, until)
+        for pool in (self._prefill, self._decode):
+            pool.stop(now, until)
+            self.lives += pool.lives
         del self._prefill, self._decode  # they refer to this, and a search would pile up such cycles
 
     # What the pools say

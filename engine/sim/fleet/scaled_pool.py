@@ -5,8 +5,9 @@ from collections import deque
 from itertools import count
 
 from cbench.engine.core.description import ReplicaLife
+from cbench.engine.core.request import Cancel
 from cbench.engine.sim.fleet.autoscaler import Scaler, make_scaler
-from cbench.engine.sim.fleet.events import Actor, EventKind
+from cbench.engine.sim.fleet.events import Actor, EventKind, Place
 from cbench.engine.sim.fleet.pool import NextDue, ReplicaPool
 from cbench.engine.sim.fleet.replica import Site
 
@@ -21,8 +22,8 @@ class ScaledPool(ReplicaPool, Actor):
     def __init__(self, site: Site, scaler: Scaler) -> None:
         Actor.__init__(self, site.agenda)
         ReplicaPool.__init__(self, site)
-        now, self._scaler = site.clock.now, scaler
-        self.lives = [ReplicaLife(number, now, now) for number in self._replicas]
+        now, self._scaler, self._is_prefill = site.clock.now, scaler, site.pool == "prefill"
+        self.lives = [ReplicaLife(number, now, now, self._is_prefill) for number in self._replicas]
         self._serving, self._starting, self._draining = list(self.lives), deque[ReplicaLife](), list[ReplicaLife]()
         self._look_s = scaler.next_look(now)
         self.expect(self._look_s, EventKind.POOL_CHANGES)
@@ -31,11 +32,17 @@ class ScaledPool(ReplicaPool, Actor):
         self._join(time)
         if time >= self._look_s:
             self._resize(time)
+            self._join(time)  # those with no start-up time
             self._look_s = self._scaler.next_look(time)
         self._retire()
         self.expect(
             min(self._look_s, self._starting[0].ready_s if self._starting else math.inf), EventKind.POOL_CHANGES
         )
+
+    def cancel(self, cancel: Cancel, now: float, place: Place) -> None:
+        """A prefill replica may be gone before the blocks of its last prompt are released."""
+        if place[0] in self._replicas:
+            super().cancel(cancel, now, place)
 
     def stop(self, now: float, until: float = -math.inf) -> None:
         """An idle pool goes on being scaled until the end of the load's span."""
@@ -52,7 +59,7 @@ class ScaledPool(ReplicaPool, Actor):
         while len(serving) + len(starting) < wanted:
             taken = {life.number for life in (*serving, *starting, *self._draining)}
             number = next(number for number in count() if number not in taken)
-            starting.append(ReplicaLife(number, now, round(now + self._scaler.startup_s, 9)))
+            starting.append(ReplicaLife(number, now, round(now + self._scaler.startup_s, 9), self._is_prefill))
             self.lives.append(starting[-1])
         while len(serving) + len(starting) > wanted:
             if starting:

@@ -6,7 +6,7 @@ import numpy as np
 
 from cbench.harness.analysis.fleet import count_at, fleet_span_s, replica_spans
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.formatting import clock, number, percent, pluralize
+from cbench.harness.formatting import clock, number, percent
 from cbench.harness.report.charts import GREY, RED, TIME, Axis, Chart, Series, rounded, stairs
 from cbench.harness.report.content import Cell, Row, Table, verdict_cell
 from cbench.harness.results.summary import Summary
@@ -24,24 +24,25 @@ def fleet_charts(metrics: RequestMetrics) -> Iterator[Chart]:
         for rows in (metrics.all_rows, metrics.verdicts.counted, metrics.verdicts.missed)
     )
     yield Chart("Load", TIME, Axis("requests/s"), [Series("", *stairs(edges, arrived / edges[1]))])
-    if info.fleet.lives:
-        paid, serving = replica_spans(metrics, "asked_s", "gone_s"), replica_spans(metrics, "ready_s", "removed_s")
+    for pool in filter(info.fleet.lives_in, info.config.target.engines):
+        paid = replica_spans(metrics, pool, "asked_s", "gone_s")
+        serving = replica_spans(metrics, pool, "ready_s", "removed_s")
         changes = np.unique(np.concatenate([*paid, *serving]))
         series = [
             Series("with those starting or draining", *stairs(changes, count_at(paid, changes[:-1])), GREY),
             Series("serving", *stairs(changes, count_at(serving, changes[:-1]))),
         ]
-        yield Chart("Replicas", TIME, Axis("replicas"), series)
+        yield Chart(f"Replicas, {pool} pool" if pool else "Replicas", TIME, Axis("replicas"), series)
     if missed.any():
         times, shares = stairs(edges, 100 * missed / np.maximum(counted, 1))
         yield Chart("Misses, by arrival", TIME, Axis("missed", "percent"), [Series("", times, rounded(shares), RED)])
 
 
 def fleet_tile(summary: Summary) -> list[tuple[str, Cell]]:
-    fleet, engine = summary.fleet, summary.config.target.engine
-    if not (fleet and engine and (engine.is_scaled or summary.hours)):
+    fleet, engines = summary.fleet, summary.config.target.engines.values()
+    if not (fleet and (summary.hours or any(engine.is_scaled for engine in engines))):
         return []
-    return [("GPU-hours", Cell(number(fleet.gpu_hours), detail=f"at most {pluralize(fleet.peak_replicas, 'replica')}"))]
+    return [("GPU-hours", Cell(number(fleet.gpu_hours), detail=f"{number(fleet.mean_gpus)} GPUs on average"))]
 
 
 def hour_tables(summary: Summary) -> list[Table]:

@@ -19,7 +19,7 @@ def day_summary(study: PlanResult, day: DayPlan) -> str:
 
     ways = {"fixed at the peak": day.fixed, "on a timetable": day.timetable, "with an autoscaler": day.autoscaler}
     costs = ", ".join(f"{amount(fleet)} {how}" for how, fleet in ways.items() if fleet)
-    return sentences(f"The whole {seconds(day.span_s)} takes {costs}.", day.no_autoscaler)
+    return sentences(f"The whole {seconds(day.span_s)} takes {costs}.", day.no_timetable, day.no_autoscaler)
 
 
 def cost_table(study: PlanResult, best: PlannedFleet, day: DayPlan) -> Table:
@@ -28,27 +28,26 @@ def cost_table(study: PlanResult, best: PlannedFleet, day: DayPlan) -> Table:
         replicas = " to ".join(map(str, dict.fromkeys([least, most])))
         return [name, replicas, number(fleet.gpu_hours), *[dollars(fleet.cost)] * bool(fleet.cost), saving]
 
-    counts = [entry.replicas for entry in best.schedule]
-    rows = [row("Fixed at the peak", day.fixed, best.replicas or 0, best.replicas or 0)]
+    counts = [entry.replicas + entry.prefill_replicas for entry in best.schedule]
+    rows = [row("Fixed at the peak", day.fixed, max(counts), max(counts))]
     if day.timetable:
         rows.append(row("On a timetable", day.timetable, min(counts), max(counts)))
     if scaler := day.autoscaler:
         rows.append(row(f"Autoscaled, with a target of {scaler.target:g}", scaler, scaler.min, scaler.max))
-    note = sentences(
-        f"A replica takes {seconds(day.startup_s)} to start; give yours like --autoscale startup=5m.",
-        "The prefill pool keeps its size." if best.prefill else None,
-    )
+    note = f"A replica takes {seconds(day.startup_s)} to start; give yours like --autoscale startup=5m."
     header = ["", "replicas", f"{study.device}-hours", *["cost"] * bool(day.fixed.cost), "saving"]
     return Table(f"The cost of {seconds(day.span_s)}", header, rows, note if day.timetable else "")
 
 
 def schedule_table(best: PlannedFleet, day: DayPlan, unit: str) -> Table:
-    rows: list[Row] = [
-        [clock(entry.start_s), str(entry.replicas), number(day.capacities.get(entry.replicas))]
-        for entry in best.schedule
-    ]
+    capacities = {(size.prefill_replicas, size.replicas): size.load for size in day.capacities}
+    rows: list[Row] = []
+    for entry in best.schedule:
+        size = entry.prefill_replicas, entry.replicas
+        rows.append([clock(entry.start_s), *map(str, filter(None, size)), number(capacities.get(size))])
+    pools = ["prefill replicas", "decode replicas"] if best.prefill else ["replicas"]
     note = "Times are from the curve's start. Ask for the replicas then, and they are ready when the load needs them."
-    return Table("Timetable", ["from", "replicas", f"enough for, {unit}"], rows, note)
+    return Table("Timetable", ["from", *pools, f"enough for, {unit}"], rows, note)
 
 
 def day_charts(best: PlannedFleet, day: DayPlan, unit: str) -> list[Chart]:
@@ -56,7 +55,8 @@ def day_charts(best: PlannedFleet, day: DayPlan, unit: str) -> list[Chart]:
         return Series("", *stairs(np.linspace(0, day.span_s, len(values) + 1), values))
 
     edges_s = [*(entry.start_s for entry in best.schedule), day.span_s]
-    replicas = [Series("timetable", *stairs(edges_s, [entry.replicas for entry in best.schedule]), GREEN)]
+    counts = [entry.replicas + entry.prefill_replicas for entry in best.schedule]
+    replicas = [Series("timetable", *stairs(edges_s, counts), GREEN)]
     if day.autoscaler:
         replicas.append(expected := even(day.autoscaler.replicas))
         expected.name, expected.style = "autoscaler, expected", GREY

@@ -36,6 +36,10 @@ class Size(NamedTuple):
         """In each pool."""
         return Size(self.replicas + count, self.prefill_replicas and self.prefill_replicas + count)
 
+    def part(self, count: int) -> "Size":
+        """With so many in the larger pool, and at least as large a share of the other."""
+        return Size(*(-(-count * own // max(self)) for own in self))
+
     def is_within(self, other: "Size") -> bool:
         return self.replicas <= other.replicas and self.prefill_replicas <= other.prefill_replicas
 

@@ -122,8 +122,8 @@ def _without_scaling(workload: Workload, settings: Settings) -> tuple[Workload, 
     in_file = {name: value for name, value in workload.engine.items() if name in SCALING_OPTIONS}
     flags = {name: settings.pop(name) for name in SCALING_OPTIONS if name in settings}
     given = engine_options(flags, in_file, f"the workload {workload.name}")
-    if "timetable" in flags:
-        raise BadInput("plan finds the timetable; leave out --timetable, or try yours with cbench run --simulate")
+    if other := min(flags.keys() - {"autoscale"}, default=None):
+        raise BadInput(f"plan finds how to scale; leave out {flag(other)}, or try it with cbench run --simulate")
     if flags and not workload.has_curve:
         raise BadInput("--autoscale is for a load that changes; give one like --set arrival.rates=day.csv")
     engine = {name: value for name, value in workload.engine.items() if name not in in_file}

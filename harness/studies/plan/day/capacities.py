@@ -1,14 +1,13 @@
 """What each number of the plan's replicas can serve, and how many requests they then hold."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from cbench.harness.analysis.fleet import count_at
 from cbench.harness.analysis.steady_state import steady_window
 from cbench.harness.arrays import Floats, fill_unknown
-from cbench.harness.formatting import pluralize
 from cbench.harness.search.bisection import Bracket
 from cbench.harness.search.evaluator import Evaluation, Search, together
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
@@ -39,14 +38,16 @@ class CapacitySearch:
     log: Log
 
     def run(self, trough: float) -> Search[Floats]:
-        """By the number of replicas, the share of the peak that they serve; 0 for too few to be of use.
+        """By the number of replicas in the larger pool, the share of the peak that they serve; 0 for too few.
 
         The smallest and the largest are measured. As in square-root staffing, the room that a replica needs for chance
         falls with the root of the fleet's size, which gives those between them.
         """
-        most = self.fleet.size.replicas
+        peak, most = self.fleet.size, max(self.fleet.size)
         capacities, least = np.append(np.zeros(most), 1.0), min(max(math.floor(most * trough), 1), most - 1)
-        sizes = sorted({least, most - 1} - {0})
+        # Of two pools, the smaller is stretched most at some size between them.
+        stretched = max(range(least, most), key=lambda size: size / min(filter(None, peak.part(size))) if size else 0)
+        sizes = sorted({least, stretched, most - 1} - {0})
         found = yield from together([self._capacity(size) for size in sizes])
         while len(sizes) > 1 and found[1] and not found[0] and (larger := 2 * sizes[0]) < sizes[1]:
             sizes[0], found[0] = larger, (yield from self._capacity(larger))
@@ -56,7 +57,7 @@ class CapacitySearch:
         return np.minimum.accumulate(capacities[::-1])[::-1]
 
     def _capacity(self, replicas: int) -> Search[float]:
-        share, fleet, levels = replicas / self.fleet.size.replicas, self._sized(replicas), self.simulator.levels
+        share, fleet, levels = replicas / max(self.fleet.size), self._sized(replicas), self.simulator.levels
         bracket = Bracket(share, _STRIDE, _PRECISION, lowest=_LOWEST * share, highest=1.0)
         while load := bracket.next():
             found = (yield from self.simulator.test(fleet, Conditions(_SHORT, load))).result
@@ -65,7 +66,7 @@ class CapacitySearch:
         while load >= bracket.lowest:
             if _has_room((yield from self.simulator.test(fleet, Conditions(_LONG, load, replication=1))).result):
                 served = levels.describe(load * levels.declared_level)
-                self.log(f"Capacity of {pluralize(replicas, 'replica')}: {served}")
+                self.log(f"Capacity of {fleet.label}: {served}")
                 return load
             load, fall = load / fall, fall * (1 + _PRECISION)
         return 0.0
@@ -87,8 +88,7 @@ class CapacitySearch:
         window = steady_window(metrics)
         assert window
         ended_s = metrics["ended_s"]
-        in_prefill_pool_s = np.nan_to_num(metrics["prefilled_s"])
-        spans = np.minimum(fill_unknown(metrics["sent_s"], ended_s) + in_prefill_pool_s, ended_s), ended_s
+        spans = fill_unknown(metrics["sent_s"], ended_s), ended_s
         times_s = np.linspace(window.start_s, window.end_s, _SAMPLES)
         counts, stays_s = count_at(spans, times_s), spans[1] - spans[0]
         mean = float(np.diff(np.clip(spans, window.start_s, window.end_s), axis=0).sum() / np.ptp(times_s)) or 1e-9
@@ -96,7 +96,7 @@ class CapacitySearch:
         return mean, float(counts.var() / mean), float(still_there)
 
     def _sized(self, replicas: int) -> Fleet:
-        return replace(self.fleet, size=self.fleet.size._replace(replicas=replicas))
+        return self.fleet.resized(self.fleet.size.part(replicas))
 
 
 def _has_room(found: Evaluation) -> bool:

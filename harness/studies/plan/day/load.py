@@ -15,7 +15,7 @@ from cbench.harness.workload.spec.workload import TrafficClass, Workload
 _SAMPLE_REQUESTS = 5000
 _DELAYS = (np.arange(32) + 0.5) / 32  # quantiles of the time from a session's start to its requests
 _GRID_S, _MAX_GRID = 60.0, 2000  # on which sessions' load is followed
-_LEAST_SHARE = 0.01  # of its mean rate, that a class keeps if it is silent at the peak
+_LEAST_SHARE = 0.01  # of its mean rate, that a class keeps in a simulation of a time when it is silent
 _NO_LENGTH = {"requests": None, "duration": None, "min_requests": None, "warmup": None}
 
 
@@ -42,6 +42,7 @@ class Day:
 def day_of(workload: Workload) -> Day:
     """Work is part requests, part prompts and part outputs, so the load's share is the highest of those three's.
 
+    The peak has the classes in the proportions of their own peaks, at a rate that covers all three at any time.
     A session's turns come after its arrival, so its load follows the curve with a delay.
     """
     arrivals = {traffic.name: _arrival(traffic) for traffic in workload.all_classes()}
@@ -69,8 +70,7 @@ def day_of(workload: Workload) -> Day:
     demand = np.sum([work[name][0][:, None] * rates for name, rates in delayed.items()], axis=0)
     if not demand.any():
         raise BadInput("every rate of the curve within the duration is 0; lengthen it")
-    busiest = (demand / demand.mean(axis=1, keepdims=True)).sum(axis=0).argmax()
-    mix = {name: max(rates[0, busiest], _LEAST_SHARE * curves[name].mean) for name, rates in delayed.items()}
+    mix = {name: max(rates[0].max(), _LEAST_SHARE * curves[name].mean) for name, rates in delayed.items()}
     shares = (demand / np.sum([work[name][0] * rate for name, rate in mix.items()], axis=0)[:, None]).max(axis=0)
     peak = steady({name: rate * shares.max() for name, rate in mix.items()})
     return Day(workload, peak, Curve(edges_s, shares / shares.max()))

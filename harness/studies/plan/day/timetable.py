@@ -7,13 +7,12 @@ from itertools import accumulate
 import numpy as np
 
 from cbench.harness.arrays import Floats
-from cbench.harness.results.studies import ScheduleEntry
 from cbench.harness.workload.curve import Curve
 
 _MIN_DIP_S, _MIN_DIP_SHARE = 600.0, 1 / 24  # of the curve; replicas are kept through a dip shorter than both
 
 
-def timetable_for(shares: Curve, capacities: Floats, startup_s: float) -> list[ScheduleEntry]:
+def timetable_for(shares: Curve, capacities: Floats, startup_s: float) -> dict[float, int]:
     """Replicas are asked for a start-up time before they are needed."""
     edges_s, needs = np.array(shares.edges_s), needed(capacities, np.array(shares.rates))
     dip_s = min(_MIN_DIP_S, _MIN_DIP_SHARE * shares.span_s)
@@ -26,14 +25,9 @@ def timetable_for(shares: Curve, capacities: Floats, startup_s: float) -> list[S
             changes[max(math.floor(start_s), 0)] += round(count - fewer)
             changes[math.ceil(end_s)] -= round(count - fewer)
     times_s = sorted(time_s for time_s in changes if time_s < shares.span_s)
-    return list(map(ScheduleEntry, map(float, times_s), accumulate(changes[time_s] for time_s in times_s)))
+    return dict(zip(map(float, times_s), accumulate(changes[time_s] for time_s in times_s), strict=True))
 
 
 def needed(capacities: Floats, shares: Floats) -> Floats:
     """Even with no load, the smallest fleet that meets the SLO stays."""
     return np.searchsorted(capacities, np.maximum(shares - 1e-9, 1e-12)).astype(float)
-
-
-def mean_of(schedule: list[ScheduleEntry], span_s: float) -> float:
-    lengths_s = np.diff([entry.start_s for entry in schedule], append=span_s)
-    return float(np.dot(lengths_s, [entry.replicas for entry in schedule]) / span_s)
