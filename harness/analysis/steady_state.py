@@ -51,6 +51,8 @@ def _open_loop_window(metrics: RequestMetrics) -> Window:
     info, table = metrics.run.info, metrics.table
     assert info.offered_s is not None
     end_s = info.offered_s if info.status == "complete" else min(info.offered_s, info.ended_s or info.offered_s)
+    if info.has_curve:
+        return Window(0.0, end_s, 0.0)
     ramp_up_s = 0.0
     for name, traffic in info.classes.items():
         rows = metrics.where("class", name)

@@ -78,7 +78,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         slo = _class_slo(metrics, rows, traffic, [o for o in all_objectives if o.traffic_class == name])
         classes[name] = ClassSummary(**asdict(overall if is_alone else group_summary(metrics, rows)), slo=slo)
         classes[name].sessions = _sessions(metrics, rows, [traffic])
-        if len(info.classes) <= _MAX_CLASSES_WITH_INTERVALS:
+        if len(info.classes) <= _MAX_CLASSES_WITH_INTERVALS and not info.has_curve:
             class_estimates[name] = estimates if is_alone else RunEstimates(metrics, rows, is_overloaded=False)
             classes[name].intervals = class_estimates[name].intervals()
     replicas = _replicas(metrics)
@@ -91,6 +91,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         config=info.config,
         contract=info.contract,
         slo=_run_slo(metrics, all_objectives, classes),
+        follows_curve=info.has_curve,
         steady_state=steady_state(metrics, window) if window else None,
         sessions=_sessions(metrics, metrics.all_rows, list(info.classes.values())),
         engine=engine_stats(metrics),
@@ -104,7 +105,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
         hours=_hours(metrics),
         fairness=fairness(metrics),
         by_prompt_length=_by_prompt_length(metrics),
-        intervals=estimates.intervals(),
+        intervals={} if info.has_curve else estimates.intervals(),
         prediction=info.prediction,
         errors=_errors(metrics),
         causes=rank_causes(metrics),

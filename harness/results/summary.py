@@ -247,6 +247,7 @@ class Summary(GroupSummary, kw_only=True):
     config: RunConfig
     contract: Contract
     slo: RunSlo
+    follows_curve: bool = False  # then `steady_state` is over the whole curve, and there are no intervals
     steady_state: SteadyState | None
     sessions: SessionStats | None = None
     engine: EngineStats

@@ -190,7 +190,7 @@ def _attainment_interval(interval: Interval | None) -> str:
 
 
 def _tiles(summary: Summary) -> list[tuple[str, Cell]]:
-    slo, requests, steady = summary.slo, summary.requests, summary.steady_state
+    slo, requests, steady = summary.slo, summary.requests, None if summary.follows_curve else summary.steady_state
     tiles = []
     if slo.attainment is not None and slo.worst_class is not None:
         if steady and steady.goodput_per_s is not None:
@@ -271,7 +271,7 @@ def _latency_table(summary: Summary) -> Table:
     note = sentences(
         f"Over the {requests.ok:,} of {pluralize(requests.scheduled, 'request')} that succeeded.",
         "All classes are pooled." if len(summary.classes) > 1 else None,
-        "Ranges in the report are 95% confidence intervals.",
+        "Ranges in the report are 95% confidence intervals." if summary.intervals else None,
         "▲ is over its limit." if any("▲" in text for text in texts) else None,
         f"{UNKNOWN} is unknown." if UNKNOWN in texts else None,
         f"The server's metrics give a mean queue time of {milliseconds(queue.mean)}."
