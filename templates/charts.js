@@ -137,6 +137,16 @@ function plotFigure(plot, { data, layout }) {
   return Plotly.react(plot, data, { ...theme, ...layout }, { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" });
 }
 
+// Past half an hour, times read as hours and minutes.
+function clockTicks([start, end]) {
+  const minutes = [1, 2, 5, 10, 15, 30, 60, 120, 240, 360, 720, 1440].find((step) => step * 60 * 7 >= end - start);
+  if (end <= 1800 || end - start < 180) return {};
+  const [step, tickvals] = [60 * (minutes ?? 1440 * Math.ceil((end - start) / 7 / 86400)), []];
+  for (let time = Math.ceil(start / step) * step; time <= end; time += step) tickvals.push(time);
+  const twoDigits = (count) => String(Math.floor(count)).padStart(2, "0");
+  return { tickvals, ticktext: tickvals.map((time) => `${twoDigits(time / 3600)}:${twoDigits((time / 60) % 60)}`) };
+}
+
 // All charts over time show one range. Each is a function of it, so that zooming in can bring more detail.
 const timeCharts = {
   range: null, // the whole run
@@ -152,16 +162,16 @@ const timeCharts = {
   },
 
   draw(plot) {
-    const range = this.range ?? [0, Number(plot.closest("[data-end]").dataset.end)];
+    const range = this.range ?? [0, Number(plot.closest("[data-end]")?.dataset.end ?? embeddedJson(plot.parentElement).series[0].x.at(-1))];
     const figure = this.plots.get(plot)(range);
-    Object.assign(figure.layout.xaxis, { range: [...range], autorange: false });
+    Object.assign(figure.layout.xaxis, { range: [...range], autorange: false }, clockTicks(range));
     figure.layout.yaxis.fixedrange = true;
     return plotFigure(plot, figure);
   },
 
   zoom(range) {
     this.range = range;
-    document.getElementById("reset-zoom").disabled = !range;
+    document.getElementById("reset-zoom")?.toggleAttribute("disabled", !range);
     for (const plot of this.plots.keys()) this.draw(plot);
   },
 };

@@ -94,6 +94,8 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
             best=None,
             candidates=[],
         )
+        notes = (note for traffic in workload.all_classes() if traffic.arrival for note in traffic.arrival.notes)
+        result.warn(*(RunWarning("trace", f"{note}.") for note in dict.fromkeys(notes)))
         with Workers(target.workers, target.ray) as workers:
             folder, evaluator = new_folder(options.out, f"{workload.name}-plan"), Evaluator(workers)
             try:

@@ -1,5 +1,6 @@
 """A plan for a curve is checked by running the whole curve. Each replica here serves ten requests a second."""
 
+import numpy as np
 import pytest
 import yaml
 
@@ -59,6 +60,24 @@ def test_the_autoscaler_keeps_up_with_a_slow_rise_at_the_planned_cost(cbench):
     value = spec["metrics"][0]["pods"]["target"]["averageValue"]
     assert (int(value[:-1]) / 1000 if value.endswith("m") else int(value)) == scaler["target"]
     assert "vllm:num_requests_waiting" in done.out
+
+
+def test_the_plan_for_a_fitted_log_holds_at_the_peak(cbench):
+    random, rates = np.random.default_rng(0), [3, 10, 24, 6]
+    times = [hour * 3600 + random.uniform(0, 3600, random.poisson(3600 * rate)) for hour, rate in enumerate(rates)]
+    log = cbench.trace(*((f"{time:.4f}", 4, 1) for time in np.sort(np.concatenate(times))))["trace"]["path"]
+    cbench("workload", "fit", log, "--out", fitted := cbench.home / "fitted.yaml")
+    flags = ("--gpu", profile(cbench, "ten", 100), "--max-seqs", 1, "--slo", "p99_ttft:1s", "--workers", 1)
+    best = cbench.into_folder("plan", "--workload", fitted, *flags).json("plan")["best"]
+    peak = ("--workload", log, "--set", "trace.start=115m", "--set", "trace.end=140m", "--slo", "p99_ttft:1s")
+    for replicas, met in ((best["replicas"], True), (best["replicas"] - 1, False)):
+        fleet = ("--simulate", best["gpu"], "--replicas", replicas, *best["options"], "--no-advice")
+        assert cbench.into_folder("run", *peak, *fleet).summary["slo"]["met"] is met
+
+
+def test_a_plan_says_what_it_assumed_of_a_gap(cbench):
+    (file := cbench.home / "gap.csv").write_text("time_s,rate\n0,1\n60,2\n120,2\n180,3\n3000,1\n3060,1\n")
+    assert "long gap" in day_plan(cbench, str(file))[0].out
 
 
 def test_both_pools_follow_the_timetable(cbench):
