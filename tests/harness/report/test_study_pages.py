@@ -101,3 +101,12 @@ def test_a_plan_gives_its_answer_in_a_sentence_and_says_why_each_loser_lost(cben
     assert reasons[0] == "chosen" and all(reasons) and any("$1.00 an hour more" in reason for reason in reasons)
     page.get_by_role("link", name="as simulated").click()
     page.wait_for_url((done.folder / "fleet" / "report.html").as_uri())
+
+
+def test_a_plan_for_a_curve_draws_its_day_in_hours(cbench, visit):
+    load = {"arrival": {"rates": {"0s": 5, "3h": 15}, "cv": 0.01}, "requests": None, "output_tokens": 1}
+    space = ("--gpu", cbench.profile(step_ms=100), "--max-seqs", 1, "--router", "round-robin", "--workers", 1)
+    page = visit(cbench.run(*space, command="plan", **load, slo={"p90_ttft": "500ms"}).folder)
+    timetable = chart(page, "Replicas")["series"][0]
+    assert (timetable["x"], timetable["y"]) == ([0, 10_620, 10_620, 21_600], [1, 1, 2, 2])
+    page.locator(".xtick", has_text="03:00").nth(1).wait_for()
