@@ -80,7 +80,7 @@ class VirtualClient:
         self._watches_tokens = self._looks_up_drafts or is_padded or not bulk
         self._dispatcher = Dispatcher(schedule)
         self._unprimed, self._start_s = priming_requests(schedule, Shard()), schedule.start_s
-        self._traces_prefixes = traces_prefixes and schedule.shares_prefixes
+        self._traces_prefixes = traces_prefixes and thinning.traces_prefixes and schedule.shares_prefixes
         self._class_numbers = {stream.name: number for number, stream in enumerate(schedule.measured)}
         self._unmeasured: list[Record] = []
         self._cancels: list[tuple[float, int]] = []  # a heap of (time, request id)
