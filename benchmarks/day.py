@@ -1,4 +1,4 @@
-"""`plan` for a day's curve: its time against the plan for the peak alone, and the whole day on each fleet. Simulated."""
+"""`plan` for a day's curve: its time against the plan for the peak, and the whole day on each fleet. Simulated."""
 
 import argparse
 import json

@@ -17,7 +17,7 @@ from cbench.harness.workload.schedule.schedule import Schedule
 
 SERVICE_S = 0.01
 _UNKNOWN = ("begun_s", "due_s", "first_answer_s", "queue_s", "preemptions", "preempted_s", "cancel_to_release_s")
-_UNKNOWN_OF_POOLS = ("decode_queue_s", "transfer_s")
+_UNKNOWN_OF_FLEETS = ("decode_queue_s", "transfer_s", "thinned_max_itl_s")
 
 
 def ttfts(arrivals: Floats) -> Floats:
@@ -46,7 +46,7 @@ def serve(target: Target, spec: RunSpec) -> RequestMetrics:
     ends, count = arrivals + ttfts(arrivals), len(arrivals)
     columns = {"scheduled_s": arrivals, "sent_s": arrivals, "last_token_s": ends, "ended_s": ends, "turn": turns}
     same = {"output_tokens": 1, "buffered": False, "outcome": "ok", "code": ""} | dict.fromkeys(
-        _UNKNOWN + _UNKNOWN_OF_POOLS, np.nan
+        _UNKNOWN + _UNKNOWN_OF_FLEETS, np.nan
     )
     columns |= {name: np.full(count, value) for name, value in same.items()}
     columns["class"] = np.array([stream.name for stream in spec.schedule.measured], object)[class_ids]

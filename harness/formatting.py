@@ -33,10 +33,12 @@ def seconds(value: float | None) -> str:
     return milliseconds(None if value is None else value * 1000)
 
 
-def clock(time_s: float) -> str:
-    """A time from the start of a curve, such as 07:30, with seconds if it has any."""
-    minutes, rest = divmod(round(time_s), 60)
-    return f"{minutes // 60:02}:{minutes % 60:02}" + (f":{rest:02}" if rest else "")
+def elapsed(time_s: float) -> str:
+    """A time from the start of a curve, as options take it, such as 7h30m."""
+    if time_s < 60 or time_s % 1:
+        return f"{time_s:.12g}s"
+    parts = {"h": int(time_s) // 3600, "m": int(time_s) // 60 % 60, "s": int(time_s) % 60}
+    return "".join(f"{amount}{unit}" for unit, amount in parts.items() if amount)
 
 
 def percent(fraction: float | None) -> str:

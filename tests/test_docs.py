@@ -13,7 +13,13 @@ from tests.support.commands import TINY, serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW_PAGES = ("README.md", "planning.md", "simulator.md", "studies.md")  # they search, or start several engines
+SLOW_PAGES = (
+    "README.md",
+    "planning.md",
+    "scaling.md",
+    "simulator.md",
+    "studies.md",
+)  # they search, or start several engines
 STAND_IN_SERVER = f"""#!{sys.executable}
 import sys, time
 sys.path.insert(0, {str(ROOT)!r})

@@ -61,6 +61,7 @@ class PointMetrics(Struct, kw_only=True):
     top_cause: str | None = None
     warnings: list[str] = []  # their codes
     prompt_tokens_per_s: float | None = None  # of embeddings, which have no output
+    gpu_hours: float | None = None  # of a simulated fleet that is scaled
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -327,7 +328,8 @@ class PlannedAutoscaler(DayFleet, kw_only=True):
 
 class DayPlan(Struct, kw_only=True):
     span_s: float
-    peak_at_s: float
+    start_s: float  # of the planned window, on the curve. The schedule counts from here
+    peak_at_s: float  # on the curve
     mean_load: float
     startup_s: float
     capacities: list[SizeCapacity]

@@ -23,6 +23,7 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         for name, group in classes.items():
             group.latency_ms = _mean_latencies([summary.classes[name] for summary in summaries])
     verdicts = [group.met for group in classes.values() if group.met is not None]
+    is_scaled = any(engine.is_scaled for engine in first.config.target.engines.values())
     return PointMetrics(
         goodput_per_s=mean(lambda summary: summary.slo.goodput_per_s),
         attainment=mean(lambda summary: summary.slo.attainment),
@@ -44,6 +45,7 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         latency_ms=_mean_latencies(summaries),
         worst_ratio=mean(_worst_ratio) or 0.0,
         noise=_noise(summaries),
+        gpu_hours=mean(lambda summary: summary.fleet.gpu_hours if summary.fleet else None) if is_scaled else None,
         top_cause=first.causes[0].label if first.causes else None,
         warnings=sorted({warning.code for summary in summaries for warning in summary.warnings}),
     )
@@ -108,7 +110,7 @@ def _noise(summaries: Sequence[Summary]) -> float:
         within = 0.0 if low is None or high is None else (high - low) / 2
     else:
         scores = [summary.slo.goodput_per_s or 0 for summary in summaries]
-        low, high = first.intervals.get("attainment", (None, None))
+        low, high = first.intervals.get("attainment", (1, 1) if first.follows_curve else (None, None))
         within = ((high or 1) - (low or 0)) / 2 * scores[0] / (first.slo.attainment or 1)
     between = half_width(float(np.var(scores, ddof=1)) / len(scores), len(scores) - 1) if len(scores) > 1 else 0
     return float(max(within / math.sqrt(len(scores)), between))

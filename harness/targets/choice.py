@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.config import SCALING_OPTIONS, EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
@@ -15,6 +15,7 @@ from cbench.harness.formatting import flag
 from cbench.harness.results.config import Setting
 from cbench.harness.targets.base import Log, Target
 from cbench.harness.targets.engine_options import engine_options
+from cbench.harness.targets.scaling_options import within_window
 from cbench.harness.targets.support import check_bundled, check_simulated, client_for
 from cbench.harness.values import as_text
 from cbench.harness.workload.spec.workload import Workload
@@ -58,7 +59,11 @@ class TargetChoice:
             self.engine(workload)
 
     def engine(self, workload: Workload) -> EngineOptions:
-        return engine_options(self.defaults | self.settings, workload.engine, f"the workload {workload.name}")
+        options = engine_options(self.defaults | self.settings, workload.engine, f"the workload {workload.name}")
+        if not (arrival := workload.curve_arrival):
+            return options
+        timetables = {name: getattr(options, name) for name in SCALING_OPTIONS if name.endswith("timetable")}
+        return options.model_copy(update={name: within_window(own, arrival) for name, own in timetables.items() if own})
 
     def simulator(self, workload: Workload) -> Target:
         """Unlike a server, it holds nothing that has to be closed."""

@@ -10,7 +10,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import RunWarning
-from cbench.harness.targets.scaling_options import parse_autoscale, parse_timetable
+from cbench.harness.targets.scaling_options import parse_autoscale, parse_timetable, with_key
 from cbench.harness.values import is_list
 from cbench.harness.workload.schedule.schedule import Schedule
 from cbench.harness.workload.spec.units import parse_seconds
@@ -37,6 +37,8 @@ def engine_options(
         raise refuse("policy", "a workload file never runs code; name the file with --policy")
     for name, parse in _PARSERS.items():
         try:
+            for key in [key for key in given if parse is parse_autoscale and key.startswith(f"{name}.")]:
+                given[name] = with_key(given.get(name), key.partition(".")[2], given.pop(key))
             if given.get(name) is not None:
                 given[name] = parse(given[name])
         except ValueError as error:

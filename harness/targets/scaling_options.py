@@ -1,19 +1,28 @@
 """--autoscale and --timetable as users write them."""
 
+import math
 import re
 from collections.abc import Mapping
 
 from cbench.engine.core.config import DEFAULT_STARTUP_S, Autoscale
-from cbench.harness.workload.spec.units import format_duration, parse_fraction, parse_seconds
+from cbench.harness.formatting import elapsed
+from cbench.harness.workload.spec.distributions import Arrival
+from cbench.harness.workload.spec.units import parse_fraction, parse_seconds
 
 _TIMES = ("startup", "period", "down_delay")
 _MAX_REPLICAS = 1024
+_EXAMPLE = "min=1,max=16,target=24,startup=3m"
 
 
 def parse_autoscale(value: object) -> dict[str, object]:
-    given = {key.replace("-", "_"): entry for key, entry in _pairs(value, "min=1,max=16,target=24,startup=3m")}
+    given = {key.replace("-", "_"): entry for key, entry in _pairs(value, _EXAMPLE)}
     parsers = dict.fromkeys(_TIMES, parse_seconds) | {"tolerance": parse_fraction}
     return {key: parsers[key](entry) if key in parsers else entry for key, entry in given.items()}
+
+
+def with_key(value: object, key: str, entry: object) -> dict[str, object]:
+    """For a sweep over one key, as in --vary autoscale.target=8,16."""
+    return dict(_pairs(value or {}, _EXAMPLE)) | {key: entry}
 
 
 def parse_timetable(value: object) -> dict[str, float]:
@@ -35,19 +44,20 @@ def autoscale_text(settings: Autoscale) -> str:
     """With the settings that differ from Kubernetes' defaults."""
     shown = settings.model_dump(include={"min", "max", "target", "startup"}, exclude_none=True)
     shown |= settings.model_dump(exclude_defaults=True)
-    return ",".join(f"{key}={_time_text(n) if key in _TIMES else f'{n:g}'}" for key, n in shown.items())
+    return ",".join(f"{key}={elapsed(n) if key in _TIMES else f'{n:g}'}" for key, n in shown.items())
 
 
 def timetable_text(replicas: Mapping[float, int], startup_s: float) -> str:
-    entries = (f"{_time_text(time)}={count}" for time, count in replicas.items())
-    return ",".join([*entries, f"startup={_time_text(startup_s)}"])
+    entries = (f"{elapsed(time)}={count}" for time, count in replicas.items())
+    return ",".join([*entries, f"startup={elapsed(startup_s)}"])
 
 
-def _time_text(seconds: float) -> str:
-    if seconds < 60 or seconds % 1:
-        return format_duration(seconds)
-    parts = {"h": int(seconds) // 3600, "m": int(seconds) // 60 % 60, "s": int(seconds) % 60}
-    return "".join(f"{amount}{unit}" for unit, amount in parts.items() if amount)
+def within_window(timetable: Mapping[str, float], arrival: Arrival) -> dict[str, float]:
+    """A timetable's times count from the curve's start, and a run may play only a window of it, or play it faster."""
+    start_s, end_s, speed = arrival.start or 0, arrival.end or math.inf, arrival.speed or 1
+    counts = {float(key.removesuffix("s")): count for key, count in timetable.items() if key != "startup"}
+    played = {f"{max(time_s - start_s, 0) / speed:.12g}s": count for time_s, count in counts.items() if time_s < end_s}
+    return played | {"startup": timetable["startup"]}
 
 
 def _pairs(value: object, example: str) -> list[tuple[str, object]]:

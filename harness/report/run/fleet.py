@@ -6,7 +6,7 @@ import numpy as np
 
 from cbench.harness.analysis.fleet import count_at, fleet_span_s, replica_spans
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.formatting import clock, number, percent
+from cbench.harness.formatting import elapsed, number, percent
 from cbench.harness.report.charts import GREY, RED, TIME, Axis, Chart, Series, rounded, stairs
 from cbench.harness.report.content import Cell, Row, Table, verdict_cell
 from cbench.harness.results.summary import Summary
@@ -47,7 +47,7 @@ def fleet_tile(summary: Summary) -> list[tuple[str, Cell]]:
 
 def hour_tables(summary: Summary) -> list[Table]:
     rows: list[Row] = [
-        [clock(hour.start_s), f"{hour.requests:,}", percent(hour.attainment), verdict_cell(hour.met)]
+        [elapsed(hour.start_s), f"{hour.requests:,}", percent(hour.attainment), verdict_cell(hour.met)]
         for hour in summary.hours
     ]
     return [Table("Each hour", ["from", "requests", "attainment", "SLO"], rows)] if rows else []

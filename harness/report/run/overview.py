@@ -6,7 +6,7 @@ from datetime import datetime
 from cbench.harness.formatting import (
     UNKNOWN,
     capitalize,
-    clock,
+    elapsed,
     milliseconds,
     number,
     per_second,
@@ -136,7 +136,7 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
         with_slo = sum(group.slo.met is not None for group in summary.classes.values())
         measured += f" in {'the worst class,' if with_slo > 1 else 'the class'} {slo.worst_class}"
     if slo.met and (missed := [hour for hour in summary.hours if hour.met is False]):
-        when = f"{len(missed)} of its {len(summary.hours)} hours, first from {clock(missed[0].start_s)}"
+        when = f"{len(missed)} of its {len(summary.hours)} hours, first from {elapsed(missed[0].start_s)} into it"
         return f"SLO met over the whole run, but missed in {when}: {measured} overall.", "plain"
     return (f"SLO met{partial}: {measured}.", "good") if slo.met else (f"SLO missed{partial}: {measured}.", "bad")
 

@@ -4,7 +4,7 @@ import shlex
 
 import numpy as np
 
-from cbench.harness.formatting import clock, dollars, number, percent, pluralize, seconds
+from cbench.harness.formatting import dollars, elapsed, number, percent, pluralize, seconds
 from cbench.harness.report.charts import GREEN, GREY, TIME, Axis, Chart, Series, stairs
 from cbench.harness.report.content import Row, Table, sentences
 from cbench.harness.results.folder import AUTOSCALER
@@ -34,20 +34,22 @@ def cost_table(study: PlanResult, best: PlannedFleet, day: DayPlan) -> Table:
         rows.append(row("On a timetable", day.timetable, min(counts), max(counts)))
     if scaler := day.autoscaler:
         rows.append(row(f"Autoscaled, with a target of {scaler.target:g}", scaler, scaler.min, scaler.max))
-    note = f"A replica takes {seconds(day.startup_s)} to start; give yours like --autoscale startup=5m."
+    note = f"A replica takes {seconds(day.startup_s)} to start, as --autoscale startup=TIME sets."
     header = ["", "replicas", f"{study.device}-hours", *["cost"] * bool(day.fixed.cost), "saving"]
     return Table(f"The cost of {seconds(day.span_s)}", header, rows, note if day.timetable else "")
 
 
 def schedule_table(best: PlannedFleet, day: DayPlan, unit: str) -> Table:
     capacities = {(size.prefill_replicas, size.replicas): size.load for size in day.capacities}
+    if best.headroom:
+        capacities[max(capacities)] = best.headroom.load
     rows: list[Row] = []
     for entry in best.schedule:
         size = entry.prefill_replicas, entry.replicas
-        rows.append([clock(entry.start_s), *map(str, filter(None, size)), number(capacities.get(size))])
+        rows.append([elapsed(day.start_s + entry.start_s), *map(str, filter(None, size)), number(capacities.get(size))])
     pools = ["prefill replicas", "decode replicas"] if best.prefill else ["replicas"]
-    note = "Times are from the curve's start. Ask for the replicas then, and they are ready when the load needs them."
-    return Table("Timetable", ["from", *pools, f"enough for, {unit}"], rows, note)
+    note = "Times count from the curve's first row. Replicas that are asked for then are ready in time."
+    return Table("Timetable", ["from", *pools, f"enough for {unit}"], rows, note)
 
 
 def day_charts(best: PlannedFleet, day: DayPlan, unit: str) -> list[Chart]:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from cbench.harness.formatting import UNKNOWN, capitalize, clock, dollars, milliseconds, number, percent, pluralize
+from cbench.harness.formatting import UNKNOWN, capitalize, dollars, elapsed, milliseconds, number, percent, pluralize
 from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
 from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
@@ -34,20 +34,16 @@ def plan_page(study: PlanResult) -> Page:
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
     has_more = len(study.candidates) > len(_type_table(study).rows)
     tables = [_candidate_table(study, "Every candidate", study.candidates, note)] if has_more else []
-    timetable = []
-    if (best := study.best) and best.day:
-        charts[:0], timetable = day_charts(best, best.day, _unit(study)), [schedule_table(best, best.day, _unit(study))]
-    first = 2 if timetable else 1
+    of_day = day_charts(best, best.day, _unit(study)) if (best := study.best) and best.day else []
     sections = [
-        Section("Timetable", small_tables=timetable),
-        Section("Cost against each limit", charts[first:]),
+        Section("Cost against each limit", charts if of_day else charts[1:]),
         Section("Every candidate", tables=tables),
         Section("Every process", tables=_process_tables(study.best)),
         shared.configuration_section(study, "the plan"),
     ]
     without_plan = _no_plan_overview if study.status == "complete" else _stopped_overview
     overview = _plan_overview(study, study.best) if study.best else without_plan(study)
-    return Page(overview, sections, charts[:first])
+    return Page(overview, sections, of_day or charts[:1])
 
 
 def _unit(study: PlanResult) -> str:
@@ -98,7 +94,8 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
         value = Cell(milliseconds(limit.value_ms), detail=f"limit {milliseconds(limit.limit_ms)}")
         tiles.append((_limit_name(limit, best.limits), value))
     load, day = f"{number(study.load)} {_unit(study)}", best.day
-    load = f"the peak of {load}, at {clock(day.peak_at_s)}," if day else load
+    load = f"the peak of {load}, {elapsed(day.peak_at_s)} into the curve," if day else load
+    of_day = [cost_table(study, best, day), schedule_table(best, day, _unit(study))] if day else []
     return Overview(
         title=f"{study.name}: plan",
         subtitle=shared.subtitle(study),
@@ -112,14 +109,14 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
             if best.cost_per_hour
             else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
             _lead(best),
-            f"It needs a {router} router in front." if router else None,
+            f"The fleet needs a {router} router in front." if router else None,
             "Its clients must send priorities." if best.settings.get("policy") == "priority" else None,
             f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')} or more.",
             _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
         ),
         tiles=tiles,
         warnings=[note for note in (*study.notes, band) if note and note != doubt],
-        tables=[*([cost_table(study, best, day)] if day else []), *_margin_tables(study, best), _type_table(study)],
+        tables=[*of_day, *_margin_tables(study, best), _type_table(study)],
         commands=_commands(best) + (day_commands(best, day) if day else []),
     )
 

@@ -78,10 +78,13 @@ def _verdict(sweep: SweepResult) -> tuple[str, str]:
             result = (
                 _goodput(best) if shared.has_slo(sweep) else f"{number(best.tokens_per_s)} {shared.token_label(sweep)}"
             )
+        if best.gpu_hours:
+            result += f", on {number(best.gpu_hours)} GPU-hours"
+        by = "" if best.gpu_hours else f" by {sweep.ranked_by}"
         ties = [as_flags(point.settings) for point in sweep.points if point.tie]
         more = f"; and {len(ties) - _MAX_NAMED_TIES} more" if len(ties) > _MAX_NAMED_TIES else ""
         tied = f"Within noise of it: {'; '.join(ties[:_MAX_NAMED_TIES])}{more}." if ties else ""
-        return f"Best by {sweep.ranked_by}: {as_flags(best.settings)}, with {result}.", sweep.reason or tied
+        return f"Best{by}: {as_flags(best.settings)}, with {result}.", sweep.reason or tied
     if not done:
         return "No point was measured.", next((point.error for point in sweep.points if point.error), "")
     closest = max(done, key=lambda point: (shared.attainment(point) or 0, point.goodput_per_s or 0))
@@ -121,6 +124,8 @@ def point_table(
         ]
     elif price:
         extra["$ per 1M output tokens"] = [dollars(throughput_chart.cost_per_million_tokens(p, price)) for p in points]
+    if any(point.gpu_hours for point in points):
+        extra["GPU-hours"] = [number(point.gpu_hours) for point in points]
     if any(point.prefix_hit_rate for point in points):
         extra["prefix hit rate"] = [percent(point.prefix_hit_rate) for point in points]
     if any(point.imbalance for point in points):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cbench.engine.core.config import EngineOptions
+from cbench.engine.core.config import SCALING_OPTIONS, EngineOptions
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import flag
 from cbench.harness.options.study import StudyOptions
@@ -24,7 +24,7 @@ _LADDER_STEPS = 4
 _LOAD_AXES = ("concurrency", "rate")
 _LISTED_OVERRIDES = ("input_len", "output_len", "seed", *_LOAD_AXES)
 _OVERRIDES = {field.name for field in fields(WorkloadOverrides)} - {"settings", "slo"}
-_NEVER_ALONE = ("model", "random_weights", "device", "tenant_weights")  # a single value of these is no sweep
+_NEVER_ALONE = ("model", "random_weights", "device", "tenant_weights", *SCALING_OPTIONS)  # one value is no sweep
 
 Axes = dict[str, list[Scalar]]
 WorkloadKeys = tuple[tuple[str, Scalar], ...]

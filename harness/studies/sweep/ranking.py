@@ -41,7 +41,11 @@ def choose_best(points: Sequence[SweepPoint], by: RankedBy) -> tuple[SweepPoint 
     points = _startable(points)
     leaders = contenders(points)
     with_capacity = [point for point in (points if by == "capacity" else leaders) if _capacity(point)]
-    if with_capacity:
+    scaled = [point for point in points if point.gpu_hours and point.met and is_eligible(point)]
+    if len({round(point.offered_per_s or 0, 3) for point in scaled}) == 1:
+        best, ties = min(scaled, key=lambda point: point.gpu_hours or 0), list[SweepPoint]()
+        reason = "It takes the fewest GPU-hours of the points that meet the SLO." + _describe_failures(points)
+    elif with_capacity:
         best, ties, reason = _by_capacity(with_capacity, by)
     elif leaders and by != "capacity":
         best, ties, reason = _by_score(leaders, by)

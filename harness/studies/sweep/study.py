@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import asdict
 
-from cbench.engine.core.config import TIME_OPTIONS
+from cbench.engine.core.config import SCALING_OPTIONS, TIME_OPTIONS
 from cbench.harness.calibration.calibrate import calibrated_choice
 from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, percent, pluralize, seconds
@@ -31,7 +31,14 @@ from cbench.harness.results.studies import (
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.measure import RunResult, RunSpec, measure
 from cbench.harness.running.output import checkpoint_study, link_to_study, write_study
-from cbench.harness.running.probe import check_consent, probe_warnings, require_slo, resolve, run_probe
+from cbench.harness.running.probe import (
+    check_consent,
+    probe_warnings,
+    require_fixed_fleet,
+    require_slo,
+    resolve,
+    run_probe,
+)
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
 from cbench.harness.running.workers import measure_all
@@ -50,6 +57,7 @@ from cbench.harness.studies.sweep.grid import (
 from cbench.harness.studies.sweep.ranking import choose_best, contenders, ranked
 from cbench.harness.studies.sweep.resume import digest, input_digests, locked, read_for_resume
 from cbench.harness.targets.choice import TargetChoice
+from cbench.harness.targets.scaling_options import autoscale_text
 from cbench.harness.values import Assignment, Scalar
 from cbench.harness.workload.schedule.build import build_schedule, sample_schedule
 from cbench.harness.workload.spec.overrides import with_rate
@@ -110,6 +118,8 @@ class _Sweep:
         if "token_budget" in axes and "rate" not in axes and options.overrides.rate is None:
             self._raise_relative_rates()
         self._workload = self._workloads[self._grid[0].workload_keys]
+        if how.by == "capacity":
+            require_fixed_fleet(self._workload, self._choice, "--by capacity")
         if how.check or how.by == "capacity":
             require_slo(self._workload, "--check" if how.check else "--by capacity")
         if not self._workload.has_slo:
@@ -215,7 +225,11 @@ class _Sweep:
         settings: dict[str, Setting] = dict(grid_point.settings)
         if not self._choice.is_external:
             engine = self._choice.with_settings(grid_point.settings).engine(workload)
-            settings |= {name: getattr(engine, name) for name in settings if name not in TIME_OPTIONS}
+            for name in [name for name in settings if "." in name]:  # one key of an autoscaler, which is shown whole
+                del settings[name]
+                whole = name.partition(".")[0]
+                settings[whole] = autoscale_text(getattr(engine, whole))
+            settings |= {name: getattr(engine, name) for name in settings if name not in TIME_OPTIONS + SCALING_OPTIONS}
         for name, text in grid_point.workload_keys:
             settings[name] = (name == "rate" and workload.total_rate) or _as_number(text)
         return settings
@@ -296,6 +310,7 @@ class _Sweep:
             chosen = [by_folder[folder] for folder in tied]
             chosen = [runs for runs in chosen if runs.grid_point.workload_keys == chosen[0].grid_point.workload_keys]
             is_open_loop = chosen and self._specs[chosen[0].grid_point.workload_keys].schedule.offered_s
+            chosen = [runs for runs in chosen if not runs.point.gpu_hours]  # a scaled fleet has no one capacity
             if len(chosen) < 2 or not is_open_loop or not self._workload.has_slo or self._how.capacity_time_s == 0:
                 return
         tasks = [

@@ -350,8 +350,13 @@ class Workload(Traffic):
         return self.model_copy(update=dict.fromkeys(replaced) | {"classes": classes})
 
     @property
+    def curve_arrival(self) -> Arrival | None:
+        """Of the first class that has a curve."""
+        return next((c.arrival for c in self.all_classes() if c.arrival and c.arrival.rates), None)
+
+    @property
     def has_curve(self) -> bool:
-        return any(traffic.arrival and traffic.arrival.rates for traffic in self.all_classes())
+        return self.curve_arrival is not None
 
     def ending_with_curves(self) -> "Workload":
         """With the longest curve's span as its duration, unless another class has a reason to go on."""

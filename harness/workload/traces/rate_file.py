@@ -136,8 +136,12 @@ def _summed(parts: list[Series], file: RateFile, notes: list[str]) -> tuple[Floa
                 "requests twice; choose it with --set arrival.series=NAME, or list those to add like [NAME, NAME]"
             )
     is_missing = np.isnan(columns)
-    if partial := int((is_missing & ~is_missing.all(axis=0)).any(axis=1).sum()):
-        notes.append(f"{partial:,} of the {len(parts):,} series are missing at some times, and count as 0 there")
+    if len(holes := np.argwhere(is_missing & ~is_missing.all(axis=0))):
+        partial, (series_place, time_place) = len(set(holes[:, 0].tolist())), holes[0]
+        notes.append(
+            f"{partial:,} of the {len(parts):,} series are missing at some times, and count as 0 there, "
+            f"such as {parts[series_place].name[:80]} from {seconds(times_s[time_place] - times_s[0])}"
+        )
     return times_s, np.where(is_missing.all(axis=0), np.nan, total)
 
 

@@ -39,10 +39,17 @@ def test_the_timetable_is_that_of_a_pencil_and_holds(cbench):
     assert done.json("plan") == found
 
 
+def test_the_plan_for_a_window_prints_a_timetable_that_holds_in_it(cbench):
+    arrival = {"rates": STAIRS, "start": "5m", "end": "15m", "cv": 0.01}
+    done, found, keys = day_plan(cbench, STAIRS, "--autoscale", "startup=1m", arrival=arrival)
+    assert found["best"]["day"]["timetable"]["options"] == ["--timetable", "0s=1,9m=2,startup=1m"]
+    assert "10m into the curve" in done.out and whole_day(cbench, found["best"], "timetable", keys)["slo"]["met"]
+
+
 def test_no_autoscaler_keeps_up_with_a_tenfold_step(cbench):
     done, found, _ = day_plan(cbench, {"0s": 3.5, "20m": 35, "40m": "end"})
     assert found["best"]["day"]["autoscaler"] is None and not (done.folder / "autoscaler.yaml").exists()
-    said = "No autoscaler can keep up with the rise from 3.5 to 35 requests/s at 00:20, when a replica takes 3 min"
+    said = "No autoscaler can keep up with the rise from 3.5 to 35 requests/s at 20m into the curve, when a replica"
     assert said in " ".join(done.out.split())
 
 

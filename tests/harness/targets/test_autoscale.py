@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import cbench as api
 from cbench.engine.core.config import Autoscale
 from cbench.engine.sim.fleet.autoscaler import HorizontalAutoscaler
 from cbench.harness.targets import thinning
@@ -44,6 +45,25 @@ def test_a_timetable_that_starts_in_time_has_no_misses(cbench, startup_s):
     done = step_run(cbench, "--timetable", f"0s=1,{62 - startup_s}s=2,3m20s=1,startup={startup_s}s")
     assert done.summary["slo"]["attainment"] == 1
     assert done.summary["fleet"]["gpu_hours"] * 3600 == pytest.approx(400 + 138 + startup_s, abs=0.3)
+
+
+def test_a_timetable_keeps_the_times_of_the_curve_in_a_window(cbench):
+    arrival = {"rates": {"0s": 5, "1h": 15, "2h": 5}, "start": "58m", "end": "62m", "cv": 0.01}
+    flags = ("--max-seqs", 1, "--timetable", "0s=3,10m=1,59m=2,2h=8,startup=1m")
+    done = cbench.simulate(*flags, terms=TEN_A_SECOND, arrival=arrival, **LOAD)
+    assert [(life["asked_s"], life["ready_s"]) for life in lives(done)] == [(0, 0), (60, 120)]
+    assert done.summary["slo"]["attainment"] == 1 and "1 to 2 replicas" in " ".join(done.out.split())
+
+
+def test_a_sweep_picks_the_cheapest_autoscaler_that_meets_the_slo(cbench):
+    flags = ("--simulate", cbench.profile(**TEN_A_SECOND), "--max-seqs", 1, "--autoscale", "max=3,target=4,startup=30s")
+    done = cbench.run(*flags, "--vary", "autoscale.min=1,2,3", command="sweep", arrival=STEP, **LOAD)
+    found = done.json("sweep")
+    assert [point["met"] for point in found["points"]] == [False, True, True]
+    assert found["best"]["gpu_hours"] * 3600 == pytest.approx(800, abs=1) and "GPU-hours" in done.out
+    scalers = [f"min={count},max=3,target=4" for count in (2, 3)]
+    swept = api.sweep(LOAD | {"arrival": STEP}, simulate=flags[1], max_seqs=1, autoscale=scalers, workers=1)
+    assert swept.best["settings"] == {"autoscale": scalers[0]}
 
 
 def test_overload_at_the_maximum_is_not_blamed_on_the_start(cbench):
@@ -135,7 +155,9 @@ def test_an_hour_that_misses_is_named(cbench):
     arrival = {"rates": {"0s": 1, "70m": 30, "4220s": 1, "3h": "end"}}
     done = cbench.simulate("--max-seqs", 1, terms=TEN_A_SECOND, arrival=arrival, **LOAD)
     assert [hour["met"] for hour in done.summary["hours"]] == [True, False, True]
-    assert done.summary["slo"]["met"] and "missed in 1 of its 3 hours, first from 01:00" in " ".join(done.out.split())
+    assert done.summary["slo"]["met"] and "missed in 1 of its 3 hours, first from 1h into it" in " ".join(
+        done.out.split()
+    )
 
 
 def test_a_long_run_keeps_its_latencies_and_nearly_its_causes(cbench, monkeypatch):

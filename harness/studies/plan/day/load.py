@@ -25,6 +25,12 @@ class Day:
     peak: Workload  # steady, for as long as a run needs
     shares: Curve  # of the peak's load; the highest is 1
 
+    def on_curve(self, time_s: float) -> float:
+        """As the curve counts it, of which the plan may be for only a window."""
+        arrival = self.workload.curve_arrival
+        assert arrival
+        return round((arrival.start or 0) + float(time_s) * (arrival.speed or 1), 3)
+
     def window(self, start_s: float, end_s: float, factor: float) -> Workload:
         """That part of the day, at a multiple of its rates."""
 

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from cbench.engine.core.config import Autoscale
 from cbench.harness.arrays import Floats
-from cbench.harness.formatting import clock, number, option_words, seconds
+from cbench.harness.formatting import elapsed, number, option_words, seconds
 from cbench.harness.options.kubernetes import autoscaler_manifest
 from cbench.harness.results.studies import DayFleet, DayPlan, PlannedAutoscaler, ScheduleEntry, SizeCapacity
 from cbench.harness.search.evaluator import Search, together
@@ -50,7 +50,8 @@ class DayPlanner:
         edges_s = np.linspace(0, shares.span_s, _CHART_POINTS + 1)
         plan = DayPlan(
             span_s=shares.span_s,
-            peak_at_s=shares.peak_at_s,
+            start_s=self.day.on_curve(0),
+            peak_at_s=self.day.on_curve(shares.peak_at_s),
             mean_load=shares.mean * peak,
             startup_s=self.given.startup,
             capacities=[SizeCapacity(*size.part(n), float(f"{c * peak:.4g}")) for n, c in enumerate(capacities) if c],
@@ -80,7 +81,8 @@ class DayPlanner:
             if growth <= 1 or (yield from self._check.timetable(counts, startup_s, asked_s + startup_s)):
                 sizes = {time_s: self.fleet.size.part(count) for time_s, count in counts.items()}
                 lengths_s = np.diff(list(sizes), append=shares.span_s)
-                plan.timetable = self._priced([*sizes.values()], lengths_s, timetable_settings(sizes, startup_s))
+                on_curve = {time_s and self.day.on_curve(time_s): size for time_s, size in sizes.items()}
+                plan.timetable = self._priced([*sizes.values()], lengths_s, timetable_settings(on_curve, startup_s))
                 return [ScheduleEntry(time_s, *size) for time_s, size in sizes.items()]
         plan.no_timetable = "No timetable met the SLO at the steepest rise, where new replicas join with empty caches."
         return [ScheduleEntry(0.0, *self.fleet.size)]
@@ -138,9 +140,9 @@ class DayPlanner:
             return "No autoscaler saves GPUs here: the count of unfinished requests is too noisy to follow the load."
         loads = f"from {number(now[steepest] * levels.declared_level)} to "
         loads += levels.describe(later[steepest] * levels.declared_level)
-        when = clock(search.times_s[steepest] + given.startup + given.period)
+        when = elapsed(self.day.on_curve(search.times_s[steepest] + given.startup + given.period))
         return (
-            f"No autoscaler can keep up with the rise {loads} at {when}, when a replica takes "
+            f"No autoscaler can keep up with the rise {loads} at {when} into the curve, when a replica takes "
             f"{seconds(given.startup)} to start, unless it keeps the peak's fleet; use the timetable."
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from cbench.engine.core.config import Autoscale
-from cbench.harness.formatting import clock
+from cbench.harness.formatting import elapsed
 from cbench.harness.search.evaluator import Search, evaluate
 from cbench.harness.search.space import Settings, with_implied_priorities
 from cbench.harness.studies.plan.day.load import Day
@@ -72,5 +72,6 @@ class RiseCheck:
         trial = self.simulator.trial(fleet, Conditions())
         trial = replace(trial, target=Simulated(machine), workload=workload, steady_only=False, logs_steps=False)
         found = yield from evaluate(trial)
-        self.log(f"{case}: the rise at {clock(rise_s)}: {'PASS' if found.meets_slo else f'FAIL, {found.reason}'}")
+        outcome = "PASS" if found.meets_slo else f"FAIL, {found.reason}"
+        self.log(f"{case}: the rise at {elapsed(self.day.on_curve(rise_s))}: {outcome}")
         return found.meets_slo
