@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from cbench.harness.analysis.blame import blame
 from cbench.harness.analysis.pools import PoolLog, pool_logs
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.steady_state import steady_window
@@ -40,7 +41,7 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
     budget, max_seqs = engine.token_budget, engine.max_seqs
     more_cache, how = _more_cache(metrics.run.info.config.target, engine.kv_tokens)
     cache_had_room = steps["kv_used_tokens"].max(initial=0) < 0.9 * engine.kv_tokens
-    late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
+    late_prompts = known(metrics["prompt_tokens"][blame(metrics).exceeded["ttft"]])
     options: str | None = None
     match cause:
         case "slot":
@@ -121,7 +122,7 @@ def _rule_for_pools(
     used = utilization(metrics, window) if (window := steady_window(metrics)) else {}
     more_prefill, more_decode = (_more_replicas(pool, used.get(pool.name, 0)) for pool in (prefill, decode))
     budget, max_seqs = prefill.engine.token_budget, prefill.engine.max_seqs
-    late_prompts = known(metrics["prompt_tokens"][metrics.verdicts.exceeded["ttft"]])
+    late_prompts = known(metrics["prompt_tokens"][blame(metrics).exceeded["ttft"]])
     was_at_limit = decode.steps["duration_s"][decode.steps["blocked_by"] == "slot"].sum()
     was_full = decode.steps["duration_s"][decode.steps["blocked_by"] == "kv"].sum()
     if prefill.engine.is_scaled and cause in ("budget", "kv", "others_prefill"):
@@ -167,19 +168,25 @@ def _more_cache(target: TargetConfig, kv_tokens: int) -> tuple[str | None, str]:
     return None if options.get("kv_dtype") == "fp8" else "--kv-dtype fp8", how
 
 
+def _gap_limits_s(metrics: RequestMetrics) -> dict[str, float]:
+    """The lowest on TPOT and on a gap, whether the run met them or not."""
+    both = metrics.verdicts.limits_s, blame(metrics).limits_s
+    return {name: min(float(limits_s[name].min()) for limits_s in both) for name in ("tpot", "max_itl")}
+
+
 def _budget_within_limits(metrics: RequestMetrics, steps: Columns) -> int:
     """The largest power of two below this run's steps whose steps should meet the limits on TPOT and max ITL."""
-    limits_s, tokens = metrics.verdicts.limits_s, steps["prefill_tokens"] + steps["decode_tokens"]
+    limits_s, tokens = _gap_limits_s(metrics), steps["prefill_tokens"] + steps["decode_tokens"]
     largest = tokens >= tokens.max() / 2
     token_s = np.median(steps["duration_s"][largest] / tokens[largest])
-    fitting = min(limits_s["max_itl"].min(), 2 * limits_s["tpot"].min()) * 0.7 / token_s
+    fitting = min(limits_s["max_itl"], 2 * limits_s["tpot"]) * 0.7 / token_s
     return 1 << max(int(min(fitting, tokens.max() / 2)).bit_length() - 1, 4)
 
 
 def _batch_within_limits(metrics: RequestMetrics, steps: Columns) -> int:
     """A batch smaller than this run's, whose decode steps should meet the limits on TPOT and max ITL."""
-    limits_s, (sizes, step_s) = metrics.verdicts.limits_s, group_medians(steps["sequences"], steps["duration_s"])
-    fitting = sizes[np.maximum.accumulate(step_s) <= 0.9 * min(limits_s["max_itl"].min(), limits_s["tpot"].min())]
+    limits_s, (sizes, step_s) = _gap_limits_s(metrics), group_medians(steps["sequences"], steps["duration_s"])
+    fitting = sizes[np.maximum.accumulate(step_s) <= 0.9 * min(limits_s["max_itl"], limits_s["tpot"])]
     return max(min(int(np.quantile(steps["sequences"], 0.9)) // 2, int(fitting.max(initial=1))), 1)
 
 

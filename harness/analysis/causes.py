@@ -5,6 +5,7 @@ from itertools import chain
 import numpy as np
 
 from cbench.harness.analysis.advice import rule_of_thumb
+from cbench.harness.analysis.blame import blame
 from cbench.harness.analysis.engine_stats import CACHE_REFUSALS
 from cbench.harness.analysis.fleet import shortage_shares
 from cbench.harness.analysis.pools import pool_logs
@@ -47,7 +48,7 @@ def rank_causes(metrics: RequestMetrics) -> list[Cause] | None:
     """Every miss has the same weight, shared among its causes by their time. None without a step log."""
     if not (metrics.has_slo and pool_logs(metrics)):
         return None
-    if not metrics.verdicts.missed.any():
+    if not blame(metrics).missed.any():
         return []
     seconds, labels = split_misses(metrics), cause_labels(metrics).items()
     shares = (seconds / seconds.sum(axis=1, keepdims=True)).mean(axis=0)
@@ -66,16 +67,17 @@ def cause_labels(metrics: RequestMetrics) -> dict[str, str]:
 
 
 def split_misses(metrics: RequestMetrics) -> Floats:
-    """Seconds, with a row for each miss and a column for each of CAUSES. Only the phases that it was late in count."""
+    """Seconds, with a row for each of `blame`'s misses and a column for each of CAUSES. Only the late phases count."""
     return metrics.once("split_misses", lambda: _split_misses(metrics))
 
 
 def _split_misses(metrics: RequestMetrics) -> Floats:
-    missed, pools = metrics.verdicts.missed, pool_logs(metrics)
+    blamed, pools = blame(metrics), pool_logs(metrics)
+    missed = blamed.missed
     misses = metrics.table.assign(answered_s=metrics.timings.first_answer_s).take(missed)
     by_pool = [step_integrals(pool, misses) for pool in pools]
-    limits_s = {name: limits[missed] for name, limits in metrics.verdicts.limits_s.items()}
-    exceeded = {name: rows[missed] for name, rows in metrics.verdicts.exceeded.items()}
+    limits_s = {name: limits[missed] for name, limits in blamed.limits_s.items()}
+    exceeded = {name: rows[missed] for name, rows in blamed.exceeded.items()}
     first, last, max_itl = (misses[name] for name in ("first_token_s", "last_token_s", "max_itl_s"))
     preempted = np.nan_to_num(misses["preempted_s"])
     preempted_in_decode = np.minimum(preempted, np.nan_to_num(last - first))
@@ -145,7 +147,13 @@ def _before_first_token(
     parts["others_prefill"] = integrals["others_prefill"](sent, admitted) - integrals["blocked_prefill"](sent, admitted)
     parts[rest] = start - sent - np.nansum([spent_s for name, spent_s in parts.items() if name != rest], axis=0)
     parts["client"] = sent - misses["scheduled_s"]
-    return parts | {"preempted": preempted, "own_prefill": end - start - preempted}
+    # The steps of its prefill also compute other prompts, which take their share by tokens.
+    prefilled = np.fmin(sent + misses["prefilled_s"], end)
+    tokens = np.nan_to_num(misses["prompt_tokens"]) - np.nan_to_num(misses["cached_tokens"])
+    others = 1 - (tokens / np.fmax(integrals["prefill_tokens"](start, prefilled), 1e-9)).clip(0, 1)
+    beside = np.nan_to_num(others * integrals["others_prefill"](start, prefilled)) * (preempted == 0)
+    parts["others_prefill"] = parts["others_prefill"] + beside
+    return parts | {"preempted": preempted, "own_prefill": end - start - preempted - beside}
 
 
 def _lost_tokens(metrics: RequestMetrics) -> Floats:
@@ -195,7 +203,7 @@ def _while_decoding(integrals: dict[str, Integral], start: Floats, end: Floats, 
 def _max_itl_ends(metrics: RequestMetrics) -> Floats:
     """When the longest gap ended, for the requests that exceeded their limit on it."""
     timings, ends = metrics.timings, np.full(len(metrics.table), np.nan)
-    for row in np.flatnonzero(metrics.verdicts.exceeded["max_itl"] & (timings.num_events > 1) & ~timings.buffered):
+    for row in np.flatnonzero(blame(metrics).exceeded["max_itl"] & (timings.num_events > 1) & ~timings.buffered):
         first, end = timings.event_starts[row] + 1, timings.event_starts[row + 1]
         ends[row] = timings.event_times[first + timings.gaps_s[first:end].argmax()]
     return ends

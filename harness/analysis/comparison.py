@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cbench.harness.analysis.intervals import NUM_BATCHES, Estimate, RunEstimates, batch_means_variance
+from cbench.harness.analysis.quantiles import normal_quantile
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import half_width
 from cbench.harness.arrays import Floats
@@ -18,6 +19,7 @@ from cbench.harness.results.studies import Difference, IdenticalResponses, Metri
 # Some twenty related metrics are compared at once. At 95% each, one pair in three would show a false difference.
 CONFIDENCE = 0.995
 _SAME_RATE = 0.05
+_MIN_FAILURES = 0.001  # of the requests
 _INCIDENTAL = ("cbench", "clock_offsets_ms", "relative")
 _SLO_METRICS = ("goodput_per_s", "attainment")
 
@@ -66,6 +68,16 @@ def same_slo_and_load(a: RequestMetrics, b: RequestMetrics, traffic_class: str |
     names = [traffic_class] if traffic_class else list(classes_a)
     same_slo = all(classes_a[name].same_slo(classes_b[name]) for name in names)
     return same_slo and math.isclose(_load(a), _load(b), rel_tol=_SAME_RATE)
+
+
+def failure_shares(a: Runs, b: Runs) -> tuple[float, float] | None:
+    """Of both sides, if the second has failures where the first had none, or more of them than chance explains."""
+    (failed_a, size_a), (failed_b, size_b) = (
+        (sum(int(run.outcomes.failed.sum()) for run in side), sum(len(run.table) for run in side)) for side in (a, b)
+    )
+    share_a, share_b, pooled = failed_a / size_a, failed_b / size_b, (failed_a + failed_b) / (size_a + size_b)
+    chance = normal_quantile(CONFIDENCE) * math.sqrt(pooled * (1 - pooled) * (1 / size_a + 1 / size_b))
+    return (share_a, share_b) if share_b - share_a > max(chance * bool(failed_a), _MIN_FAILURES) else None
 
 
 def _load(run: RequestMetrics) -> float:

@@ -24,7 +24,7 @@ def add_prediction_error(metrics: RequestMetrics, summary: Summary) -> None:
     if differences:
         message = f"Outside the measured range, so the error band is widened: {', '.join(differences)}."
         summary.warnings.append(RunWarning("extrapolated", message))
-    if summary.slo.met is not None:
+    if summary.slo.met is not None and (summary.slo.met or not summary.slo.queue_growth):  # a longer run does worse
         summary.slo.too_close_to_call = _verdict_flips(metrics, summary, error)
     if summary.slo.too_close_to_call:
         other = "miss" if summary.slo.met else "meet"

@@ -21,7 +21,7 @@ def step_integrals(pool: PoolLog, requests: Columns) -> dict[str, Integral]:
     blocked = {name: (np.array(blockers, object) == name)[places] for name in ("", *BLOCKERS)}
     in_queue = {name: steps["duration_s"] * blocked[name] for name in BLOCKERS}
     in_queue["blocked_prefill"] = pool.for_each_rank(prefill_s) * ~blocked[""]
-    in_step = {"others_prefill": prefill_s, "large_batch": batch_s}
+    in_step = {"others_prefill": prefill_s, "large_batch": batch_s, "prefill_tokens": whole["prefill_tokens"]}
     by_rank = _integrals(pool, steps, pool.places(steps), ranks, in_queue)
     return by_rank | _integrals(pool, whole, pool.places(whole) // dp, ranks // dp, in_step)
 

@@ -107,6 +107,9 @@ class Prediction(Struct):
     output_tokens_per_s: float | None
     latency_ms: dict[str, dict[str, float | None]]  # by latency, then by mean, p50, p95 and p99
     error_band: dict[str, tuple[float, float]]  # of real / simulated, by latency
+    is_closed_loop: bool = False  # its rate then follows the server's speed
+    failed_share: float | None = None
+    output_tokens: float | None = None  # the mean of the requests that succeeded
 
 
 class CacheCurve(Struct):

@@ -392,7 +392,7 @@ class MetricChange(Struct, kw_only=True):
 class Regression(Struct):
     name: str  # as in `regressions`: a metric or `slo`, after `CLASS.` where there are several classes
     traffic_class: str | None
-    metric: str  # `slo` when the SLO went from met to missed
+    metric: str  # `slo` when the SLO went from met to missed, and `failures` when more requests failed
     change: float | None
     message: str
 
@@ -427,6 +427,7 @@ class Comparison(Struct, kw_only=True):
     regressions: list[str] = []  # the largest first
     regression_details: list[Regression] = []
     too_little_data: list[str] = []  # gated metrics whose interval cannot rule out a regression
+    gained_slo: bool = False  # b meets the SLO that a missed, at the same load and limits
 
 
 class ComparedSweep(Struct):

@@ -272,3 +272,13 @@ class Summary(GroupSummary, kw_only=True):
     advice_note: str | None = None
     overload: float | None = None
     warnings: list[RunWarning] = []
+
+    @property
+    def failed_share(self) -> float:
+        return self.requests.failed / max(self.requests.scheduled, 1)
+
+    @property
+    def mean_output_tokens(self) -> float | None:
+        """Of the requests that succeeded."""
+        tokens, requests = self.throughput.output_tokens_per_s, self.throughput.requests_per_s
+        return tokens / requests if tokens and requests else None

@@ -72,6 +72,9 @@ def _read_prediction(folder: Path) -> Prediction:
         output_tokens_per_s=summary.throughput.output_tokens_per_s,
         latency_ms={name: {s: summary.latency_ms[name].at(s) for s in statistics} for name in COMPARED_LATENCIES},
         error_band=msgspec.structs.asdict(band) if band else {},
+        is_closed_loop=read_info(folder).offered_s is None,
+        failed_share=summary.failed_share,
+        output_tokens=summary.mean_output_tokens,
     )
 
 

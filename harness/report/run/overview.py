@@ -149,7 +149,9 @@ def _percentile_value(limit: PercentileResult) -> str:
 def _explanation(summary: Summary) -> str:
     if summary.slo.met is not False:
         return ""
-    exceeded = summary.slo.broken or {}
+    # Beside a percentile that failed, the few requests beyond other limits are not the reason.
+    is_on_percentile = summary.slo.limiting in summary.classes[summary.slo.worst_class or ""].slo.percentiles
+    exceeded = {} if is_on_percentile else summary.slo.broken or {}
     counts = [f"{count:,} exceeded the {limit_label(name)} limit" for name, count in exceeded.items() if count]
     groups = [group.requests for group in summary.classes.values() if group.slo.met is not None]
     if failed := sum(group.failed for group in groups):

@@ -13,7 +13,7 @@ _ROWS = {
     "itl": ("p99",),
     "e2e": ("p95",),
 }
-_RATE_TOLERANCE = 0.1
+_LOAD_TOLERANCE, _FAILURE_TOLERANCE = 0.1, 0.05
 
 
 def _ratio(measured: float | None, predicted: float | None) -> float | None:
@@ -35,6 +35,19 @@ def _has_reasoning(summary: Summary, prediction: Prediction) -> bool:
     return "first_answer" in predicted and differs
 
 
+def _other_load(summary: Summary, prediction: Prediction) -> str | None:
+    """How the work that the server did differs from what was simulated."""
+    if prediction.failed_share is not None and summary.failed_share - prediction.failed_share > _FAILURE_TOLERANCE:
+        return f"{summary.requests.failed:,} of this run's {summary.requests.scheduled:,} requests failed"
+    tokens = summary.mean_output_tokens, prediction.output_tokens
+    if abs((_ratio(*tokens) or 1) - 1) > _LOAD_TOLERANCE:
+        return f"this run's responses had {number(tokens[0])} tokens on average, and not {number(tokens[1])}"
+    rate_ratio = _ratio(summary.client.achieved_rate_per_s, prediction.sent_per_s) or 1.0
+    if abs(rate_ratio - 1) > _LOAD_TOLERANCE and not prediction.is_closed_loop:
+        return f"this run sent {_times(rate_ratio)} the predicted run's rate"
+    return None
+
+
 def describe_prediction(summary: Summary) -> str | None:
     """The error band is for means, so they decide."""
     if (prediction := summary.prediction) is None:
@@ -44,13 +57,10 @@ def describe_prediction(summary: Summary) -> str | None:
         return None
     measured = " and ".join(f"mean {LATENCIES[name].label} is {_times(ratio)}" for name, ratio in ratios.items())
     bands = [(ratio, *prediction.error_band[name]) for name, ratio in ratios.items() if name in prediction.error_band]
-    rate_ratio = _ratio(summary.client.achieved_rate_per_s, prediction.sent_per_s) or 1.0
     answer_ratio = _mean_ratio(summary, prediction, "first_answer") or 1.0
     verdict = "The prediction had no error band."
-    if abs(rate_ratio - 1) > _RATE_TOLERANCE:
-        verdict = (
-            f"But this run sent {_times(rate_ratio)} the predicted run's rate, so it does not test the prediction."
-        )
+    if why := _other_load(summary, prediction):
+        verdict = f"But {why}, so it does not test the prediction."
     elif any(ratio > high for ratio, _, high in bands):
         verdict = "That is slower than its error band: run cbench calibrate --url, and plan again with that profile."
     elif any(ratio < low for ratio, low, _ in bands):

@@ -4,6 +4,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from cbench.harness.analysis.blame import blame
 from cbench.harness.analysis.causes import cause_labels, split_misses
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.arrays import Mask, encode_texts, fill_unknown, is_given, known
@@ -107,5 +108,5 @@ def _main_causes(metrics: RequestMetrics, summary: Summary) -> NDArray[np.object
     causes = np.full(len(metrics.table), "", object)
     if summary.causes:
         labels = np.array(list(cause_labels(metrics).values()), object)
-        causes[metrics.verdicts.missed] = labels[split_misses(metrics).argmax(axis=1)]
+        causes[blame(metrics).missed] = labels[split_misses(metrics).argmax(axis=1)]
     return causes

@@ -45,7 +45,7 @@ def cause_tables(summary: Summary) -> list[Table]:
         ]
         for cause in summary.causes or ()
     ]
-    note = "Each miss has the same weight, split by its time in the phases that its exceeded limits cover."
+    note = "Each miss has the same weight, split by its time in the phases of the limits that the run failed."
     header = ["cause", "share", "main cause of", "why" if is_tested else "rule of thumb"]
     return [Table("Why requests missed", header, rows, note, numeric=False), *_advice_tables(summary)] if rows else []
 

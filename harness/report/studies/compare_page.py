@@ -76,6 +76,10 @@ def _headline(comparison: Comparison, name: str) -> tuple[str, str]:
     rest = " ".join(
         f"{word.capitalize()}: {_listed(changes[word])}." for word in ("worse", "better") if word in changes
     )
+    if comparison.gained_slo and not comparison.regressions:
+        cost = f"What it costs: {_listed(changes['worse'])}." if "worse" in changes else "Nothing is worse."
+        gains = f"Better: {_listed(changes['better'])}." if "better" in changes else None
+        return f"{name} meets the SLO, which {_short(comparison.a)} missed.", sentences(cost, gains)
     if comparison.regressions:
         details = comparison.regression_details
         largest = details[0].message.rstrip(".") if details else _listed(list(map(_label, comparison.regressions)))
@@ -133,7 +137,7 @@ def _overview(study: CompareResult) -> Overview:
         title="Comparison",
         subtitle=" · ".join([*models, f"against {comparisons[0].a}"]),
         verdict=" ".join(verdict for verdict, _ in headlines),
-        tone="bad" if comparisons[0].regressions else "plain",
+        tone="bad" if comparisons[0].regressions else "good" if all(c.gained_slo for c in comparisons) else "plain",
         simulated=study.simulated,
         explanation=headlines[0][1],
         warnings=_warnings(study),

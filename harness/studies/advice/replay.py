@@ -7,6 +7,7 @@ import numpy as np
 
 from cbench.engine.core.config import TIME_OPTIONS, EngineOptions
 from cbench.engine.sim.machine import Machine, find_machine, profile_machine
+from cbench.harness.analysis.blame import blame
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.calibration.step_log import fit_profile
 from cbench.harness.results.config import Setting
@@ -55,7 +56,7 @@ def worst_part(schedule: Schedule, metrics: RequestMetrics, num_requests: int) -
     """About `num_requests` of the schedule: the first run of them that has nearly as many misses as any."""
     if schedule.offered_s is None or any(stream.arrivals is None for stream in schedule.streams):
         return replace(schedule, max_requests=num_requests)
-    totals = np.concatenate([[0], np.cumsum(metrics.verdicts.missed)])
+    totals = np.concatenate([[0], np.cumsum(blame(metrics).missed)])
     misses = totals[num_requests:] - totals[:-num_requests]
     first = int(np.argmax(misses >= 0.9 * misses.max()))
     start_s, end_s = metrics["scheduled_s"][[first, first + num_requests - 1]]

@@ -12,6 +12,7 @@ from cbench.harness.analysis.comparison import (
     are_paired,
     compare_metrics,
     contract_differences,
+    failure_shares,
     identical_responses,
     same_slo_and_load,
 )
@@ -127,14 +128,18 @@ def _compare_pair(a: _Side, b: _Side, metrics: Sequence[str], min_effect: float)
     shared = [name for name in first_a.run.info.classes if name in first_b.run.info.classes]
     has_classes = max(len(first_a.run.info.classes), len(first_b.run.info.classes)) > 1
     by_class = {name: compare_metrics(a.runs, b.runs, name, min_effect) for name in shared if has_classes}
-    regressions = [
-        _slo_regression(a, b, name, has_classes=has_classes)
-        for name in shared
-        if (not metrics or {"attainment", "goodput_per_s"} & set(metrics)) and _lost_its_slo(a, b, name)
-    ]
+    gates_slo = not metrics or bool({"attainment", "goodput_per_s"} & set(metrics))
+    lost = [name for name in shared if gates_slo and _lost_its_slo(a, b, name)]
+    regressions = [_slo_regression(a, b, name, has_classes=has_classes) for name in lost]
+    gained = (a.point.met, b.point.met) == (False, True) and same_slo_and_load(first_a, first_b)
+    if gates_slo and (shares := failure_shares(a.runs, b.runs)):
+        message = f"Failed requests went from {percent(shares[0])} to {percent(shares[1])}"
+        regressions.append(
+            Regression("failures", None, "failures", shares[1] / shares[0] - 1 if shares[0] else None, message)
+        )
     too_little_data, generates = [], a.config.target.generates and b.config.target.generates
     for traffic_class, changes in ({None: overall} | by_class).items():
-        for metric in metrics or (GATED if generates else _GATED_FOR_EMBEDDINGS):
+        for metric in metrics or (() if gained else GATED if generates else _GATED_FOR_EMBEDDINGS):
             change = changes.get(metric)
             if change and change.verdict == "worse" and abs(change.change or 1) > min_effect:
                 regressions.append(_metric_regression(traffic_class, metric, change))
@@ -154,6 +159,7 @@ def _compare_pair(a: _Side, b: _Side, metrics: Sequence[str], min_effect: float)
         regressions=[regression.name for regression in regressions],
         regression_details=regressions,
         too_little_data=too_little_data,
+        gained_slo=gained,
     )
 
 

@@ -17,4 +17,4 @@ def test_the_example_notebook_runs_and_its_results_show_themselves(cbench):
 
     run, slowest, sweep, comparison = asyncio.run(run_as_a_kernel_does())
     assert "SLO missed" in run and "queue_s" in slowest and "<script" not in run
-    assert "Best by goodput: --max-seqs 32" in sweep and "is better on" in comparison
+    assert "Best by goodput: --max-seqs 32" in sweep and "meets the SLO, which" in comparison

@@ -121,3 +121,23 @@ def test_no_change_is_told_from_too_little_data(cbench):
     assert compare(cbench, base, same, "--check")[1][0]["metrics"]["ttft_p95_ms"]["evidence"] == "no_change"
     done, [found] = compare(cbench, base, other, "--check", "--metric", "ttft_p95_ms")
     assert found["too_little_data"] == ["ttft_p95_ms"] and "too little data" in done.err.lower()
+
+
+def test_meeting_the_slo_is_no_regression_whatever_it_costs(cbench):
+    terms = {"tokens_ms": [[1, 0], [1000, 100]]}
+    keys = LOAD | {"arrival": {"rate": 4}, "prompt_tokens": 1000, "slo": {"ttft": "5s", "max_itl": "50ms"}}
+    before, after = (cbench.simulate("--token-budget", budget, terms=terms, **keys) for budget in (4096, 128))
+    done, [found] = compare(cbench, before, after, "--check")
+    assert found["gained_slo"] and verdicts(found)["ttft_p50_ms"] == "worse"
+    assert "meets the SLO, which" in done.out and "What it costs: " in done.out
+    compare(cbench, before, after, "--check", "--metric", "p50_ttft", code=3)
+    compare(cbench, after, before, "--check", code=3)
+
+
+def test_new_failures_fail_the_gate(cbench):
+    keys = LOAD | {"prompt_tokens": {"dist": "uniform", "min": 1, "max": 500}}
+    whole, some, again = (cbench.simulate("--max-context", tokens, **keys) for tokens in (600, 505, 504))
+    assert 0.01 < some.summary["requests"]["error"] / 400 < 0.04 and some.summary["slo"]["met"]
+    assert compare(cbench, whole, some, "--check", code=3)[1][0]["regressions"] == ["failures"]
+    compare(cbench, some, again, "--check")
+    compare(cbench, some, whole, "--check")
