@@ -111,6 +111,8 @@ def summarize(metrics: RequestMetrics) -> Summary:
         causes=rank_causes(metrics),
     )
     summary.cache_curve = cache_curve(metrics, summary.engine.prefix_hit_rate)
+    if window and summary.sessions and info.offered_s and not info.starts_steady and window.ramp_up_s > window.end_s:
+        summary.slo.builds_up_s = window.ramp_up_s
     if growth:
         summary.slo.queue_growth, summary.slo.growing_class = growth.slope, growth.traffic_class
     elif growths:

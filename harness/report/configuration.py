@@ -61,6 +61,8 @@ def describe_target(target: TargetConfig) -> str:
     where = ", ".join(target.urls or []) or {"bundled": "the bundled engine"}.get(target.kind, "")
     if target.simulated:
         where, hardware = f"simulated, with {target.cost_profile} costs", _describe_pool(target)
+    if target.simulated and (engine := target.engine) and engine.replica_range[1] > 1 and not target.prefill:
+        hardware = f"{hardware}, behind a {engine.router} router"
     if target.prefill:
         hardware = f"prefill on {_describe_pool(target.prefill) or 'a replica'} · decode on {hardware or 'a replica'}"
     return " · ".join(filter(None, [target.model, where, hardware]))

@@ -95,6 +95,7 @@ class RunSlo(SloResult, kw_only=True):
     queue_growth: float | None = None  # seconds of delay gained each second
     growing_class: str | None = None  # the one whose queue grew fastest
     too_close_to_call: bool | None = None  # a simulated verdict would flip within the error band
+    builds_up_s: float | None = None  # how long the load of sessions takes to, if the run ended before then
 
 
 class SessionStats(Struct):

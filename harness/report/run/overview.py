@@ -12,6 +12,7 @@ from cbench.harness.formatting import (
     per_second,
     percent,
     pluralize,
+    seconds,
     value_range,
 )
 from cbench.harness.metrics import (
@@ -135,6 +136,8 @@ def _verdict(summary: Summary) -> tuple[str, Tone]:
     if len(summary.classes) > 1:
         with_slo = sum(group.slo.met is not None for group in summary.classes.values())
         measured += f" in {'the worst class,' if with_slo > 1 else 'the class'} {slo.worst_class}"
+    if slo.met and slo.builds_up_s:
+        return f"SLO met so far, but the load had not built up: {measured}.", "plain"
     if slo.met and (missed := [hour for hour in summary.hours if hour.met is False]):
         when = f"{len(missed)} of its {len(summary.hours)} hours, first from {elapsed(missed[0].start_s)} into it"
         return f"SLO met over the whole run, but missed in {when}: {measured} overall.", "plain"
@@ -147,6 +150,8 @@ def _percentile_value(limit: PercentileResult) -> str:
 
 
 def _explanation(summary: Summary) -> str:
+    if summary.slo.met and (builds_up_s := summary.slo.builds_up_s):
+        return f"Sessions last up to about {seconds(builds_up_s)}, longer than this run. Add --set start=steady."
     if summary.slo.met is not False:
         return ""
     # Beside a percentile that failed, the few requests beyond other limits are not the reason.

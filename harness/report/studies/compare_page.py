@@ -16,23 +16,30 @@ from cbench.harness.results.studies import ComparedSide, CompareResult, Comparis
 
 _TONES: dict[str, Tone] = {"better": "good", "worse": "bad"}
 _UNCLEAR = {"no_change": "no change", "too_little_data": "too little data", None: "not significant"}
-_MAX_NAMED = 4
+_MAX_NAMED, _MAX_PATH_PARTS = 4, 8
 
 
 def compare_page(study: CompareResult) -> Page:
     if study.sweeps:
         return _sweeps_page(study)
-    sections = [Section("Changes", [chart for c in study.comparisons if (chart := _change_chart(c)).series])]
+    sections = [Section("Changes", [chart for c in study.comparisons if (chart := _change_chart(c, study)).series])]
     by_class = [
-        _metric_table(f"{_short(comparison.b)}: the class {name}", metrics, study.min_effect or 0)
+        _metric_table(f"{_short(comparison.b, study)}: the class {name}", metrics, study.min_effect or 0)
         for comparison in study.comparisons
         for name, metrics in comparison.classes.items()
     ]
     return Page(_overview(study), [*sections, Section("By class", tables=by_class)])
 
 
-def _short(name: str) -> str:
-    return ",".join(PurePath(part).name or part for part in name.split(","))
+def _short(name: str, study: CompareResult) -> str:
+    """The last parts of its paths: as many as tell the sides apart, as in main/run and pr/run."""
+
+    def tail(paths: str, count: int) -> str:
+        return ",".join(str(PurePath(*PurePath(path).parts[-count:])) for path in paths.split(","))
+
+    names = {side.name for side in study.sweeps} | {side for c in study.comparisons for side in (c.a, c.b)}
+    counts = (count for count in range(1, _MAX_PATH_PARTS) if len({tail(side, count) for side in names}) == len(names))
+    return tail(name, next(counts, _MAX_PATH_PARTS))
 
 
 def _label(name: str) -> str:
@@ -71,15 +78,15 @@ def _signed(change: float) -> str:
     return f"{change:+,.0%}" if abs(change) >= 0.0995 else f"{change:+.1%}"
 
 
-def _headline(comparison: Comparison, name: str) -> tuple[str, str]:
-    changes = _significant_changes(comparison)
+def _headline(comparison: Comparison, study: CompareResult) -> tuple[str, str]:
+    changes, name = _significant_changes(comparison), _short(comparison.b, study)
     rest = " ".join(
         f"{word.capitalize()}: {_listed(changes[word])}." for word in ("worse", "better") if word in changes
     )
     if comparison.gained_slo and not comparison.regressions:
         cost = f"What it costs: {_listed(changes['worse'])}." if "worse" in changes else "Nothing is worse."
         gains = f"Better: {_listed(changes['better'])}." if "better" in changes else None
-        return f"{name} meets the SLO, which {_short(comparison.a)} missed.", sentences(cost, gains)
+        return f"{name} meets the SLO, which {_short(comparison.a, study)} missed.", sentences(cost, gains)
     if comparison.regressions:
         details = comparison.regression_details
         largest = details[0].message.rstrip(".") if details else _listed(list(map(_label, comparison.regressions)))
@@ -87,7 +94,7 @@ def _headline(comparison: Comparison, name: str) -> tuple[str, str]:
         return f"{name} regressed: {largest}{others}.", rest
     if [side.met for side in comparison.sides] == [True, False]:
         why = "Their loads or limits differ, so that does not count as a regression."
-        return f"{name} misses its SLO, which {_short(comparison.a)} met.", sentences(why, rest)
+        return f"{name} misses its SLO, which {_short(comparison.a, study)} met.", sentences(why, rest)
     if changes:
         kinds = [f"{verdict} on {names[0]}" for verdict, names in changes.items()]
         return f"{name} is {' and '.join(kinds)}.", rest
@@ -103,7 +110,7 @@ def _sides(study: CompareResult) -> dict[str, ComparedSide]:
 def _warnings(study: CompareResult) -> list[str]:
     warnings = []
     for comparison in study.comparisons:
-        name, responses = _short(comparison.b), comparison.responses
+        name, responses = _short(comparison.b, study), comparison.responses
         if comparison.too_little_data:
             metrics = _listed(list(map(_label, comparison.too_little_data)))
             warnings.append(
@@ -119,19 +126,19 @@ def _warnings(study: CompareResult) -> list[str]:
     sides_by_message: dict[str, list[str]] = {}
     for name, side in _sides(study).items():
         for warning in side.warnings:
-            sides_by_message.setdefault(warning.message, []).append(_short(name))
+            sides_by_message.setdefault(warning.message, []).append(_short(name, study))
     warnings += [f"{' and '.join(sides)}: {message}" for message, sides in sides_by_message.items()]
     return [*warnings, *study.notes]
 
 
 def _overview(study: CompareResult) -> Overview:
     comparisons = sorted(study.comparisons, key=lambda comparison: not comparison.regressions)
-    headlines = [_headline(comparison, _short(comparison.b)) for comparison in comparisons]
+    headlines = [_headline(comparison, study) for comparison in comparisons]
     models = dict.fromkeys(filter(None, (side.config.target.model for side in _sides(study).values())))
     tables = [_regression_table(study), _run_table(study)]
     for comparison in study.comparisons:
-        title = f"{_short(comparison.b)} against {_short(comparison.a)}"
-        tables.append(_difference_table(comparison))
+        title = f"{_short(comparison.b, study)} against {_short(comparison.a, study)}"
+        tables.append(_difference_table(comparison, study))
         tables.append(_metric_table(title, comparison.metrics, study.min_effect or 0, _method(comparison, study)))
     return Overview(
         title="Comparison",
@@ -147,7 +154,7 @@ def _overview(study: CompareResult) -> Overview:
 
 def _regression_table(study: CompareResult) -> Table:
     rows: list[Row] = [
-        [_short(comparison.b), Cell(regression.message, "bad")]
+        [_short(comparison.b, study), Cell(regression.message, "bad")]
         for comparison in study.comparisons
         for regression in comparison.regression_details
     ]
@@ -162,8 +169,8 @@ def _run_table(study: CompareResult) -> Table:
             link = Cell(name, link=study.reports.get(name, ""))
             side = comparison.sides[index] if comparison.sides else None
             facts = [describe_target(side.config.target), verdict_cell(side.met)] if side else [UNKNOWN, UNKNOWN]
-            rows["AB"[index] + name] = ["AB"[index], link, str(comparison.repeats[index]), *facts]
-    return Table("Runs", ["", "folder", "runs", "target", "SLO"], list(rows.values()), numeric=False)
+            rows[name] = [link, str(comparison.repeats[index]), *facts]
+    return Table("Runs", ["folder", "runs", "target", "SLO"], list(rows.values()), numeric=False)
 
 
 def _method(comparison: Comparison, study: CompareResult) -> str:
@@ -191,20 +198,20 @@ def _metric_table(title: str, metrics: dict[str, MetricChange], min_effect: floa
         verdict = Cell(_verdict_text(change, min_effect), _TONES.get(change.verdict, "plain"), change.reason or "")
         interval = value_range(change.low, change.high, format_)
         rows.append([_label(name), format_(change.a), format_(change.b), relative, verdict, interval])
-    return Table(title, ["", "A", "B", "change", "", "interval of B − A"], rows, note)
+    return Table(title, ["", "before", "after", "change", "", "interval of the change"], rows, note)
 
 
-def _difference_table(comparison: Comparison) -> Table:
+def _difference_table(comparison: Comparison, study: CompareResult) -> Table:
     differences = comparison.contract_differences
     rows: list[Row] = [
         [label(tuple(key.split("."))), format_value(differences[key].a), format_value(differences[key].b)]
         for key in without_restatements(differences)
     ]
-    title = f"What differs in {_short(comparison.b)}"
-    return Table(title, ["setting", "A", "B"], rows or [["nothing", "", ""]], numeric=False)
+    title = f"What differs in {_short(comparison.b, study)}"
+    return Table(title, ["setting", "before", "after"], rows or [["nothing", "", ""]], numeric=False)
 
 
-def _change_chart(comparison: Comparison) -> Chart:
+def _change_chart(comparison: Comparison, study: CompareResult) -> Chart:
     known = {name: change for name, change in comparison.metrics.items() if change.change is not None}
     series = []
     for style, verdict in ((GREEN, "better"), (RED, "worse"), (GREY, "unclear")):
@@ -221,13 +228,13 @@ def _change_chart(comparison: Comparison) -> Chart:
                     x_high=rounded(None if c.high is None else 100 * c.high / c.a for c in changes),
                 )
             )
-    x = Axis(f"change from {_short(comparison.a)}", "percent")
+    x = Axis(f"change from {_short(comparison.a, study)}", "percent")
     y = Axis("", "category", categories=[_label(name) for name in reversed(known)])
     return Chart(comparison.b, x, y, series, [Line("x", 0, "")], wide=True, height=120 + 22 * len(known))
 
 
 def _sweeps_page(study: CompareResult) -> Page:
-    sweeps = [NamedSweep(_short(side.name), side.result, side.price_per_gpu_hour) for side in study.sweeps]
+    sweeps = [NamedSweep(_short(side.name, study), side.result, side.price_per_gpu_hour) for side in study.sweeps]
     if len({named.name for named in sweeps}) < len(sweeps):
         sweeps = [named._replace(name=side.name) for named, side in zip(sweeps, study.sweeps, strict=True)]
     knows_gpus = all(any(map(per_gpu, named.sweep.points)) for named in sweeps)

@@ -95,3 +95,12 @@ def test_the_main_cause_is_the_planted_one(cbench):
         slo = {f"p95_{latency}": limit, "e2e": "1h"} if seed // 6 % 2 else {latency: limit}
         found.append(main_cause(cbench.simulate(*flags, terms=terms, requests=300, seed=seed, slo=slo, **keys)))
     assert sum(map(str.__eq__, causes, found)) >= 27, list(zip(causes, found, strict=True))
+
+
+def test_a_run_that_is_shorter_than_its_sessions_says_so_first(cbench):
+    keys = {"arrival": {"rate": 0.3}, "requests": None, "duration": "3m", "slo": {"ttft": "2s"}}
+    keys |= {"turns": {"count": 13, "think": "20s"}, "output_tokens": 40}
+    done = cbench.simulate("--max-seqs", 1, **keys)
+    assert "SLO met so far, but the load had not built up" in done.out and "--set start=steady" in done.out
+    assert cbench.simulate("--max-seqs", 1, "--set", "start=steady", **keys).summary["slo"]["met"] is False
+    assert "built up" not in cbench.simulate("--max-seqs", 8, **keys | {"duration": "15m"}).out

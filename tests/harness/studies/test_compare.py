@@ -141,3 +141,10 @@ def test_new_failures_fail_the_gate(cbench):
     assert compare(cbench, whole, some, "--check", code=3)[1][0]["regressions"] == ["failures"]
     compare(cbench, some, again, "--check")
     compare(cbench, some, whole, "--check")
+
+
+def test_sides_with_one_folder_name_are_told_apart(cbench):
+    for branch, step_ms in (("main", 10), ("pr", 12)):
+        (cbench.home / branch).mkdir()
+        cbench.simulate(terms={"step_ms": step_ms}, **LOAD).folder.rename(cbench.home / branch / "run")
+    assert "\npr/run regressed" in compare(cbench, cbench.home / "main/run", cbench.home / "pr/run")[0].out
