@@ -13,9 +13,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 NOT_INSTALLED = {"torch"}
-TEST_TOOLS = ["hypothesis", "jsonschema", "playwright", "pytest", "pytest-xdist"]
+TEST_TOOLS = ["anthropic", "hypothesis", "jsonschema", "openai", "playwright", "pytest", "pytest-xdist"]
 NEEDS_MODEL = {"smollm2", "tiny_server"}  # fixtures
-NEEDS_PACKAGE = re.compile(r"No module named '(torch|triton|transformers|openai|ray|gguf)'")
+NEEDS_PACKAGE = re.compile(r"No module named '(torch|triton|transformers|ray|gguf)'")
 
 
 def pytest_collection_modifyitems(items):
