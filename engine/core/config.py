@@ -1,7 +1,7 @@
 """The engine's options."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Literal, Self
@@ -18,6 +18,7 @@ CACHE_ROUTERS = ("prefix", "session")  # those that send a request where its pre
 OFFLOAD_OPTIONS = ("offload_tokens", "offload_gb")
 SCALING_OPTIONS = ("autoscale", "timetable", "prefill_autoscale", "prefill_timetable")
 DEFAULT_STARTUP_S = 180.0
+MAX_REPLICAS = 1024
 _MAX_OFFLOAD_BLOCKS = 1 << 28  # a block's number has 32 bits
 # In public measurements of DeepSeek-R1 on random prompts, a step's first draft token is accepted so often, and each
 # later one that share as often as the one before it.
@@ -26,6 +27,12 @@ _FIRST_ACCEPTED, _NEXT_ACCEPTED = 0.85, 0.55
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
+
+
+def timetable_counts(timetable: Mapping[str, float]) -> dict[float, int]:
+    """The replicas from each time on, in order of time."""
+    entries = ((float(key.removesuffix("s")), int(count)) for key, count in timetable.items() if key != "startup")
+    return dict(sorted(entries))
 
 
 class Trait(Enum):
@@ -209,8 +216,8 @@ class DeploymentConfig(_Config):
 class Autoscale(_Config):
     """Times are in seconds. The last three defaults are Kubernetes'. A plan finds the first three by itself."""
 
-    min: int = Field(1, ge=1, le=1024)
-    max: int | None = Field(None, ge=1, le=1024)
+    min: int = Field(1, ge=1, le=MAX_REPLICAS)
+    max: int | None = Field(None, ge=1, le=MAX_REPLICAS)
     target: float | None = Field(None, ge=0.001, le=1e6)  # unfinished requests on each replica
     startup: float = Field(DEFAULT_STARTUP_S, ge=0)
     period: float = Field(15.0, ge=1)
@@ -227,7 +234,7 @@ class Autoscale(_Config):
 class FleetConfig(_Config):
     """The simulated replicas, and how requests reach them."""
 
-    replicas: int = Field(1, ge=1, le=1024, description="Simulated copies of the engine, behind --router.")
+    replicas: int = Field(1, ge=1, le=MAX_REPLICAS, description="Simulated copies of the engine, behind --router.")
     router: Literal["round-robin", "least-loaded", "prefix", "session"] = Field(
         "round-robin", description="How requests are shared among the replicas."
     )
@@ -248,7 +255,7 @@ class FleetConfig(_Config):
 class PrefillConfig(_Config):
     """A pool of simulated replicas that only prefill. The other options then describe the decode pool."""
 
-    prefill_replicas: int = Field(0, ge=0, le=1024, description="Replicas in a separate prefill pool.")
+    prefill_replicas: int = Field(0, ge=0, le=MAX_REPLICAS, description="Replicas in a separate prefill pool.")
     prefill_gpu: str | None = Field(None, min_length=1, description="Its GPU or profile. Default: the decode pool's.")
     prefill_tp: int | None = Field(None, ge=1, le=1024, description="Its --tp.")
     prefill_dp: int | None = Field(None, ge=1, le=1024, description="Its --dp.")

@@ -100,7 +100,7 @@ def _rule_for_prefixes(metrics: RequestMetrics, pool: PoolLog) -> tuple[str | No
     engine, curve = pool.engine, metrics.run.info.cache_curve
     assert curve
     options, reasons = [], []
-    is_scattered = curve.reusable - curve.hit_rates[-1] > _NOTABLE_MISSES and engine.replica_range[1] * engine.dp > 1
+    is_scattered = curve.reusable - curve.hit_rates[-1] > _NOTABLE_MISSES and engine.schedulers > 1
     if is_scattered:
         if engine.router != "session":
             options.append("--router session" if engine.router == "prefix" else "--router prefix")

@@ -114,7 +114,7 @@ class RunEstimates:
     def _max_seqs(self) -> int | None:
         """Over all replicas and their ranks."""
         engine = self.metrics.run.info.config.target.engine
-        return engine.max_seqs * engine.replica_range[1] * engine.dp if engine else None
+        return engine.max_seqs * engine.schedulers if engine else None
 
     @cached_property
     def _occupancy(self) -> Series | None:

@@ -22,6 +22,10 @@ class PoolLog(Struct, frozen=True, dict=True):
     mean_replicas: float  # that were serving or draining
     sample_s: float = 0.0  # a long run keeps the step that is under way at each multiple of this
 
+    @property
+    def mean_schedulers(self) -> float:
+        return self.mean_replicas * self.engine.dp
+
     def spans(self, steps: Columns) -> tuple[Floats, Floats]:
         """The times that each step stands for."""
         start_s, end_s = steps["start_s"], steps["start_s"] + steps["duration_s"]

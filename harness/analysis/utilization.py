@@ -32,10 +32,10 @@ def utilization(metrics: RequestMetrics, window: Window) -> dict[str, float]:
     info, pools = metrics.run.info, pool_logs(metrics)
     if not (info.config.target.simulated and pools and (span_s := info.offered_s or metrics.busy_s)):
         return {}
-    work_s = {pool.name: _work_s(pool, metrics) / pool.mean_replicas / pool.engine.dp for pool in pools}
+    work_s = {pool.name: _work_s(pool, metrics) / pool.mean_schedulers for pool in pools}
     if len(pools) > 1:  # each rank has a link, and a prompt takes that of its sender and that of its receiver
         gigabytes = 1e-9 * float(np.nansum(metrics["transferred_bytes"]))
-        work_s[TRANSFER] = max(gigabytes * 1e-3 * _profile(p).transfer_gb_ms / p.engine.schedulers for p in pools)
+        work_s[TRANSFER] = max(gigabytes * 1e-3 * _profile(p).transfer_gb_ms / p.mean_schedulers for p in pools)
     # Later turns are missing from the ramp-up, so the window has the rate that goes on.
     if metrics["turn"].any() and not info.starts_steady:
         span_s /= max(window.arrivals(metrics).mean() * span_s / (window.end_s - window.start_s), 1)

@@ -60,8 +60,8 @@ class EngineSettings(Struct):
 
     @property
     def schedulers(self) -> int:
-        """Each has the limits above."""
-        return self.replicas * self.dp
+        """Each has the limits above. Of a scaled pool, the most that it may have."""
+        return self.replica_range[1] * self.dp
 
 
 class CacheLayout(Struct, frozen=True):

@@ -4,13 +4,12 @@ import math
 import re
 from collections.abc import Mapping
 
-from cbench.engine.core.config import DEFAULT_STARTUP_S, Autoscale
+from cbench.engine.core.config import DEFAULT_STARTUP_S, MAX_REPLICAS, Autoscale, timetable_counts
 from cbench.harness.formatting import elapsed
 from cbench.harness.workload.spec.distributions import Arrival
 from cbench.harness.workload.spec.units import parse_fraction, parse_seconds
 
 _TIMES = ("startup", "period", "down_delay")
-_MAX_REPLICAS = 1024
 _EXAMPLE = "min=1,max=16,target=24,startup=3m"
 
 
@@ -35,8 +34,8 @@ def parse_timetable(value: object) -> dict[str, float]:
     if 0 not in counts:
         raise ValueError("it needs the replicas at the start, like 0s=2")
     for count in counts.values():
-        if not (count.isdecimal() and 1 <= int(count) <= _MAX_REPLICAS):
-            raise ValueError(f"{count!r} is not a number of replicas from 1 to {_MAX_REPLICAS}")
+        if not (count.isdecimal() and 1 <= int(count) <= MAX_REPLICAS):
+            raise ValueError(f"{count!r} is not a number of replicas from 1 to {MAX_REPLICAS}")
     return {f"{time:.12g}s": int(counts[time]) for time in sorted(counts)} | {"startup": startup_s}
 
 
@@ -55,7 +54,7 @@ def timetable_text(replicas: Mapping[float, int], startup_s: float) -> str:
 def within_window(timetable: Mapping[str, float], arrival: Arrival) -> dict[str, float]:
     """A timetable's times count from the curve's start, and a run may play only a window of it, or play it faster."""
     start_s, end_s, speed = arrival.start or 0, arrival.end or math.inf, arrival.speed or 1
-    counts = {float(key.removesuffix("s")): count for key, count in timetable.items() if key != "startup"}
+    counts = timetable_counts(timetable)
     played = {f"{max(time_s - start_s, 0) / speed:.12g}s": count for time_s, count in counts.items() if time_s < end_s}
     return played | {"startup": timetable["startup"]}
 

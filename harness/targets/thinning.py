@@ -41,7 +41,7 @@ def thinning_for(schedule: Schedule, machine: Machine) -> Thinning:
     tokens, has_room = int(outputs.sum()), len(outputs) <= _MANY_REQUESTS
     max_events, max_steps = (_MAX_EVENTS, _MAX_STEPS) if has_room else (_KEPT_EVENTS, _KEPT_STEPS)
     engines = [engine_config(pool.describe()).engine for pool in machine.pools] if tokens > max_steps else []
-    engine_s = schedule.offered_s * sum(engine.replica_range[1] * engine.dp for engine in engines if engine)
+    engine_s = schedule.offered_s * sum(engine.schedulers for engine in engines if engine)
     lightest = Step(sequences=1, decode_tokens=1, samples=1)
     step_s = max(machine.profile.device_s(lightest), machine.profile.host_s(lightest), 1e-9)
     has_many_steps = min(tokens, engine_s / step_s) > max_steps

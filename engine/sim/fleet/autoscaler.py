@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from typing import Protocol
 
-from cbench.engine.core.config import Autoscale, EngineOptions
+from cbench.engine.core.config import Autoscale, EngineOptions, timetable_counts
 
 _MOST_ADDED, _MOST_GROWTH = 4, 2  # in one period; Kubernetes allows whichever is more
 
@@ -56,14 +56,14 @@ class HorizontalAutoscaler:
 class Timetable:
     def __init__(self, entries: dict[str, float]) -> None:
         self.startup_s = entries["startup"]
-        changes = sorted((float(key.removesuffix("s")), int(n)) for key, n in entries.items() if key != "startup")
-        self._times, self.counts = [time for time, _ in changes], [count for _, count in changes]
+        counts = timetable_counts(entries)
+        self._times, self._counts = list(counts), list(counts.values())
 
     def next_look(self, now: float) -> float:
         return [*self._times, math.inf][bisect_right(self._times, now)]
 
     def wanted(self, now: float, unfinished: float, serving: int, starting: int) -> int:
-        return self.counts[max(bisect_right(self._times, now) - 1, 0)]
+        return self._counts[max(bisect_right(self._times, now) - 1, 0)]
 
 
 def make_scaler(options: EngineOptions, now: float) -> Scaler | None:

@@ -96,7 +96,7 @@ def _from_step_log(metrics: RequestMetrics, pool: PoolLog, edges: Floats) -> tup
     mean_used = mean_level(used)
     if pool.engine.is_scaled:
         ready, gone = replica_spans(metrics, pool.name, "ready_s", "gone_s")
-        mean_used *= pool.engine.replicas / _mean_level(ready, gone, edges)(np.ones(len(ready))).clip(1)
+        mean_used *= pool.engine.replica_range[1] / _mean_level(ready, gone, edges)(np.ones(len(ready))).clip(1)
     kv_usage = [Series("KV cache", times, rounded(mean_used))]
     if len(rows := np.flatnonzero(steps["preemptions"])):
         # With replicas, the curve is that of all of them together.

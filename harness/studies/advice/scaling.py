@@ -1,5 +1,6 @@
 """Advice for a run whose autoscaler was too slow, or had too few replicas to give."""
 
+from cbench.engine.core.config import MAX_REPLICAS
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import pluralize
 from cbench.harness.results.folder import Advice, AdviceResult
@@ -19,7 +20,7 @@ def scaling_advice(metrics: RequestMetrics, spec: RunSpec, choice: TargetChoice)
     given = choice.engine(spec.workload).autoscale
     if not (given and given.max) or len(metrics.table) > _MAX_REQUESTS:
         return AdviceResult(was_tested=False)
-    counts = range(given.min + 1, min(_MOST_GROWTH * given.max, 1024) + 1)
+    counts = range(given.min + 1, min(_MOST_GROWTH * given.max, MAX_REPLICAS) + 1)
     bracket = Bracket(given.max, 1.3, _PRECISION, choices=counts)
     passed: tuple[str, Evaluation] | None = None
     while level := bracket.next():

@@ -168,3 +168,10 @@ def test_a_file_of_rates_is_a_workload_once_it_has_lengths(cbench, day):
 def test_a_wrong_curve_is_refused_with_its_cause(arrival, cause):
     with pytest.raises(BadInput, match=cause):
         build_schedule(workload(arrival))
+
+
+def test_a_server_gets_a_window_of_a_curve_at_twice_the_speed(cbench, mock):
+    arrival = {"rates": {"0s": 1, "1h": 10, "3602s": 40, "2h": "end"}, "start": "1h", "end": "3604s", "speed": 2}
+    done = cbench.run("--url", mock().url, arrival=arrival | {"cv": 0.01}, requests=None)
+    assert done.summary["requests"]["ok"] == 50 and done.json("run")["offered_s"] == 2
+    assert (done.requests["scheduled_s"] < 0.95).sum() == 10

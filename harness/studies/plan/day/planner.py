@@ -13,6 +13,7 @@ from cbench.harness.arrays import Floats
 from cbench.harness.formatting import elapsed, number, option_words, seconds
 from cbench.harness.options.kubernetes import autoscaler_manifest
 from cbench.harness.results.studies import DayFleet, DayPlan, PlannedAutoscaler, ScheduleEntry, SizeCapacity
+from cbench.harness.search.bisection import rounded
 from cbench.harness.search.evaluator import Search, together
 from cbench.harness.search.space import Settings
 from cbench.harness.studies.plan.day.autoscaling import AutoscaledDay, AutoscalerSearch
@@ -54,8 +55,8 @@ class DayPlanner:
             peak_at_s=self.day.on_curve(shares.peak_at_s),
             mean_load=shares.mean * peak,
             startup_s=self.given.startup,
-            capacities=[SizeCapacity(*size.part(n), float(f"{c * peak:.4g}")) for n, c in enumerate(capacities) if c],
-            loads=[float(f"{load:.4g}") for load in np.diff(shares.expected(edges_s)) / edges_s[1] * peak],
+            capacities=[SizeCapacity(*size.part(n), rounded(c * peak)) for n, c in enumerate(capacities) if c],
+            loads=[rounded(load) for load in np.diff(shares.expected(edges_s)) / edges_s[1] * peak],
             fixed=self._priced([size], [1.0], {}),
         )
         if not capacities[:-1].any() or shares.trough > capacities[-2]:
