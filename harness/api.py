@@ -44,7 +44,7 @@ class Result:
         from cbench.harness.report.run.overview import overview
         from cbench.harness.results.summary import Summary
 
-        return overview_html(overview(msgspec.convert(self.summary, Summary)))
+        return overview_html(overview(msgspec.convert(self.summary, Summary), self.folder))
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class StudyResult:
         from cbench.harness.report.studies.study_pages import study_page
         from cbench.harness.results.studies import STUDIES
 
-        return overview_html(study_page(msgspec.convert(self.summary, STUDIES[self.kind])).overview)
+        return overview_html(study_page(msgspec.convert(self.summary, STUDIES[self.kind]), self.folder).overview)
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -110,22 +110,21 @@ def _column_widths(header: list[str], rows: list[list[Cell]]) -> list[int | None
 
 
 def show_run(summary: Summary, folder: Path) -> None:
-    show(run_overview(summary), folder / REPORT)
+    show(run_overview(summary, folder), folder / REPORT)
 
 
 def show_study(study: Study, folder: Path) -> None:
     from cbench.harness.report.studies.study_pages import study_page  # it imports Jinja, which --help can do without
 
-    show(study_page(study).overview, folder / REPORT)
+    show(study_page(study, folder).overview, folder / REPORT)
 
 
 def show(overview: Overview, report: Path) -> None:
     out.print()
     title = f"{overview.title} (simulated)" if overview.simulated else overview.title
     tell(" · ".join(filter(None, [title, overview.subtitle])), "dim")
-    tell(overview.verdict, f"bold {_STYLES[overview.tone]}")
-    if overview.explanation:
-        tell(overview.explanation)
+    tell(overview.headline.result, f"bold {_STYLES[overview.headline.tone]}")
+    tell(overview.headline.reason)
     if overview.tiles:
         tiles = rich.table.Table.grid(padding=(0, 2))
         for label, cell in overview.tiles:

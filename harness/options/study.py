@@ -47,4 +47,6 @@ class StudyOptions:
         return workload.model_copy(update={"engine": kept})
 
     def choice(self) -> TargetChoice:
-        return replace(self.target.choice(self.logged | self.settings, self.serve_cmd), defaults=self.starting)
+        return replace(
+            self.target.choice(self.logged | self.settings, self.serve_cmd), defaults=self.starting, logged=self.logged
+        )

@@ -30,6 +30,7 @@ _ANTHROPIC_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 _client: Any = partial(typer.Option, rich_help_panel="Client", show_default=False)
 _SERVER_LOG = "A vLLM or SGLang start-up log, for the model, the settings and the KV capacity. Given options win."
 _NOT_FOR_A_SERVER = ("url", "simulate", "server_log", "workers", "ray", "tokenizer")
+_MAY_BE_SECRET = ("header", "extra_body", "proxy", "metrics_url", "ray")
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,12 @@ class TargetFlags:
             ray=self.ray,
             metrics_urls=self.metrics_url or (),
         )
-        return TargetChoice(self.url or (), self.simulate, serve_cmd, settings, client)
+        flags = {name: _recorded(name, getattr(self, name)) for name in given if name not in ("url", "simulate")}
+        return TargetChoice(self.url or (), self.simulate, serve_cmd, settings, client, flags=flags)
+
+
+def _recorded(name: str, value: object) -> Setting:
+    return None if name in _MAY_BE_SECRET else value if isinstance(value, bool) else str(value)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from cbench.harness.formatting import pluralize
+
 Tone = Literal["good", "bad", "plain"]
+_MAX_BRIEFS = 4
 
 
 class Cell(Struct, frozen=True):
@@ -29,19 +32,55 @@ class Table(Struct, frozen=True):
         return [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in self.rows]
 
 
+class Action(Struct, frozen=True):
+    """What to do next."""
+
+    label: str  # a sentence without its end, since a colon and the command follow it
+    command: str = ""
+
+
+class Headline(Struct, frozen=True):
+    """The three lines that lead every report. The package `headlines` decides them."""
+
+    result: str
+    tone: Tone
+    reason: str
+    action: Action
+
+
+class Caveat(Struct, frozen=True):
+    message: str
+    brief: str  # a few words, for the line that stands for all of them
+    changes_verdict: bool = False  # then it stands beside the verdict, and is not folded
+
+
 class Overview(Struct, frozen=True, kw_only=True):
     """A report's first screen."""
 
     title: str
     subtitle: str
-    verdict: str
-    tone: Tone
     simulated: bool
-    explanation: str = ""
-    tiles: list[tuple[str, Cell]] = []
-    warnings: list[str] = []
+    headline: Headline
+    tiles: list[tuple[str, Cell]] = []  # first the figures that the SLO names, each with its limit
+    facts: str = ""  # what else a reader needs to act on the result
+    caveats: list[Caveat] = []
     tables: list[Table] = []
-    commands: list[tuple[str, str]] = []  # each with its label; never wrapped, to be pasted
+    commands: list[tuple[str, str]] = []  # each with its label
+
+    @property
+    def warnings(self) -> list[str]:
+        return [caveat.message for caveat in self.caveats if caveat.changes_verdict]
+
+    @property
+    def folded_caveats(self) -> list[str]:
+        return [caveat.message for caveat in self.caveats if not caveat.changes_verdict]
+
+    @property
+    def caveat_line(self) -> str:
+        """It stands for the folded caveats."""
+        briefs = list(dict.fromkeys(caveat.brief for caveat in self.caveats if not caveat.changes_verdict))
+        named = ", ".join(briefs[:_MAX_BRIEFS]) + " and more" * (len(briefs) > _MAX_BRIEFS)
+        return f"{pluralize(len(self.folded_caveats), 'caveat')}: {named}." if briefs else ""
 
 
 def verdict_cell(met: bool | None, detail: str = "") -> Cell:

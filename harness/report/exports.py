@@ -47,7 +47,7 @@ def write_markdown(overview: Overview, more: list[Table], folded: list[Table], p
     """The tables in `folded` go behind one disclosure, to keep a pull request's comment short."""
     title = f"{overview.title} (simulated)" if overview.simulated else overview.title
     lines = [f"# {_escape(title)}", "", _escape(overview.subtitle), ""]
-    lines += [f"**{_escape(overview.verdict)}** {_escape(overview.explanation)}".rstrip(), ""]
+    lines += [f"**{_escape(overview.headline.result)}** {_escape(overview.headline.reason)}".rstrip(), ""]
     lines += [f"- {label}: {_cell(cell)}" for label, cell in overview.tiles]
     lines += [f"- ⚠ {_escape(warning)}" for warning in overview.warnings]
     lines += [line for table in (*overview.tables, *more) for line in _table(table)]

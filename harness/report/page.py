@@ -35,6 +35,7 @@ class Section(Struct, frozen=True):
     by_arrival: str = ""  # the latency that is drawn for each request
     what_if: Struct | None = None  # for limits.js
     requests: Struct | None = None  # for requests.js
+    folded: bool = False  # behind its title, until it is opened or printed
     end_s: float | None = None  # makes it the section of charts over time, which zoom together
 
     def __bool__(self) -> bool:

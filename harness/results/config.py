@@ -135,6 +135,9 @@ class RunConfig(Struct, kw_only=True):
     same_prompts: bool = False
     shared_prefixes: bool = False
     cbench_version: str | None = None
+    workload_title: str | None = None  # of a workload that has no name of its own
+    target_options: list[str] | None = None  # the words that choose this target again, if they are known
+    withheld_options: list[str] = []  # flags that were given too, whose values may be secret
 
 
 def token_rate(config: RunConfig | None) -> str:

@@ -172,7 +172,7 @@ def check_unused(out: Path | None) -> None:
 
 def new_folder(out: Path | None, name: str) -> Path:
     check_unused(out)
-    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{slug(name)}"
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{slug(name.replace(',', ''))}"
     try:
         if out:
             out.mkdir(parents=True, exist_ok=True)

@@ -161,7 +161,7 @@ def _new_builder() -> "RunBuilder":
 
 
 def _new_run_folder(spec: RunSpec, info: files.RunInfo) -> Path:
-    folder = files.new_folder(spec.out, spec.workload.name)
+    folder = files.new_folder(spec.out, spec.workload.title)
     files.write_text(folder / files.WORKLOAD, dump_workload(spec.workload))
     files.write_json(folder / files.INFO, info)
     return folder

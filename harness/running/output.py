@@ -31,7 +31,7 @@ def write_run(folder: Path, metrics: RequestMetrics, *, with_records: bool, stan
     with ThreadPoolExecutor(1) as background:
         written = with_records and background.submit(write_records, folder, run, verdicts.good, verdicts.has_slo)
         summary = summarize(metrics)
-        html = render_page(run_page(metrics, summary, standalone=standalone), folder / files.REPORT)
+        html = render_page(run_page(metrics, summary, folder, standalone=standalone), folder / files.REPORT)
         histograms = histogram_log(
             run.info, {name: metrics.series(name, metrics.all_rows).sorted for name in HEADLINE_LATENCIES}
         )
@@ -60,4 +60,4 @@ def write_study(folder: Path, study: Study) -> None:
 
 
 def write_study_report(folder: Path, study: Study) -> None:
-    files.write_text(folder / files.REPORT, render_page(study_page(study), folder / files.REPORT))
+    files.write_text(folder / files.REPORT, render_page(study_page(study, folder), folder / files.REPORT))

@@ -39,7 +39,7 @@ def probe_warnings(probe: ProbeResult) -> list[RunWarning]:
 def require_slo(workload: Workload, purpose: str) -> None:
     if not workload.has_slo:
         raise BadInput(
-            f"{purpose} needs an SLO, and {workload.name} declares none; add one like --slo ttft:500ms,tpot:50ms"
+            f"{purpose} needs an SLO, and {workload.title} declares none; add one like --slo ttft:500ms,tpot:50ms"
         )
 
 
@@ -51,7 +51,7 @@ def require_fixed_fleet(workload: Workload, choice: TargetChoice, command: str) 
 def check_consent(workload: Workload, choice: TargetChoice, *, may_saturate: bool) -> None:
     if workload.has_relative_rate and choice.urls and not choice.serve_cmd and not may_saturate:
         raise BadInput(
-            f"the rate of the workload {workload.name} is a share of saturation, and finding that means "
+            f"the rate of the workload {workload.title} is a share of saturation, and finding that means "
             "saturating the server; give a rate like --rate 2, or allow it with --probe"
         )
 

@@ -112,12 +112,16 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
 def run_config(workload: Workload, schedule: Schedule, target: Target, options: RunOptions) -> RunConfig:
     target_config = target.config()
     target_config.gpus = options.gpus or target_config.gpus
+    urls = [word for url in target_config.urls or () for word in ("--url", url)] * (target_config.kind == "endpoint")
     return RunConfig(
         target=target_config,
         seed=workload.seed,
         same_prompts=options.same_prompts,
         shared_prefixes=schedule.shares_prefixes or any(stream.extras.tools for stream in schedule.streams),
         cbench_version=cbench_version(),
+        workload_title=workload.title if workload.title != workload.name else None,
+        target_options=[*urls, *target.words.options] if target.words else None,
+        withheld_options=target.words.withheld if target.words else [],
     )
 
 

@@ -37,7 +37,7 @@ class LoadLevels:
             workload.at_concurrency(1)
         elif schedule.offered_s is None:
             raise BadInput(
-                f"capacity is a rate, and {workload.name} is closed or offline; "
+                f"capacity is a rate, and {workload.title} is closed or offline; "
                 "give a first rate like --rate 2, or use --search concurrency"
             )
         else:

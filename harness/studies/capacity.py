@@ -63,7 +63,7 @@ def capacity(options: StudyOptions, how: CapacityOptions, progress: Progress) ->
         start, stride = levels.declared_level or _FIRST_USERS, 2.0
         if saturate and probe.saturated_rate_per_s:
             start, stride = _START_FRACTION * probe.saturated_rate_per_s, 1.25
-        folder = new_folder(options.out, f"{workload.name}-capacity")
+        folder = new_folder(options.out, f"{workload.title}-capacity")
         with_probe = replace(run_options(options), probe=probe)
         return folder, search_capacity(target, levels, how, with_probe, folder, progress, start, stride)
 

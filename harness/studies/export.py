@@ -25,7 +25,7 @@ def export_folder(folder: Path, formats: Sequence[str]) -> list[Path]:
     if kind := study_kind(folder):
         if set(formats) - {"markdown"}:
             raise BadInput(f"{folder} holds a {kind}, which exports only as markdown; name one of the runs inside it")
-        page, path = study_page(read_study(folder, kind)), folder / _FILES["markdown"]
+        page, path = study_page(read_study(folder, kind), folder), folder / _FILES["markdown"]
         details = [table for section in page.sections for table in (*section.tables, *section.small_tables)]
         exports.write_markdown(page.overview, [], details, path)
         return [path]
@@ -39,4 +39,4 @@ def export_folder(folder: Path, formats: Sequence[str]) -> list[Path]:
 def _write_run_markdown(metrics: RequestMetrics, path: Path) -> None:
     summary = summarize(metrics)
     details = [*count_tables(summary), *configuration_tables(summary.contract)]
-    exports.write_markdown(overview(summary), cause_tables(summary), details, path)
+    exports.write_markdown(overview(summary, path.parent), cause_tables(summary), details, path)

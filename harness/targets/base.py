@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from threading import Event
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.folder import RunWarning
@@ -12,7 +12,15 @@ from cbench.harness.workload.schedule.schedule import Schedule
 Log = Callable[[str], None]
 
 
+class TargetWords(NamedTuple):
+    """How a command line chooses a target, for the commands that a report offers."""
+
+    options: list[str]  # without --url, whose values the target itself redacts
+    withheld: list[str]  # flags whose values may be secret
+
+
 class Target(Protocol):
+    words: TargetWords | None
     simulated: bool
     max_workers: int  # load workers that a run could have
 

@@ -11,9 +11,9 @@ from cbench.engine.core.config import SCALING_OPTIONS, EngineOptions
 from cbench.engine.core.errors import EngineError, OptionError
 from cbench.harness.client.options import ClientOptions
 from cbench.harness.errors import BadInput, CbenchError
-from cbench.harness.formatting import flag
+from cbench.harness.formatting import flag, option_words
 from cbench.harness.results.config import Setting
-from cbench.harness.targets.base import Log, Target
+from cbench.harness.targets.base import Log, Target, TargetWords
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.targets.scaling_options import within_window
 from cbench.harness.targets.support import check_bundled, check_simulated, client_for
@@ -31,6 +31,8 @@ class TargetChoice:
     settings: dict[str, Setting] = field(default_factory=dict)  # engine options, or values for serve_cmd
     client: ClientOptions = field(default_factory=ClientOptions)
     defaults: dict[str, Setting] = field(default_factory=dict)  # engine options from which a search may depart
+    flags: dict[str, Setting] = field(default_factory=dict)  # the target's other options; None for a secret value
+    logged: dict[str, Setting] = field(default_factory=dict)  # those of `settings` that --server-log gives
 
     @property
     def is_external(self) -> bool:
@@ -38,6 +40,15 @@ class TargetChoice:
 
     def with_settings(self, settings: Mapping[str, Setting]) -> "TargetChoice":
         return replace(self, settings={**self.settings, **settings})
+
+    def words(self) -> TargetWords | None:
+        """--serve-cmd may hold secrets, and only a sweep takes it."""
+        if self.serve_cmd:
+            return None
+        options = {"simulate": self.simulate} if self.simulate else {"model": self.client.model}
+        own = {name: value for name, value in self.settings.items() if self.logged.get(name) != value}
+        given = {name: value for name, value in (options | self.flags | own).items() if value is not None}
+        return TargetWords(option_words(given), [flag(name) for name, value in self.flags.items() if value is None])
 
     def check(self, workload: Workload) -> None:
         """Finds what can be found without starting anything."""
@@ -59,7 +70,7 @@ class TargetChoice:
             self.engine(workload)
 
     def engine(self, workload: Workload) -> EngineOptions:
-        options = engine_options(self.defaults | self.settings, workload.engine, f"the workload {workload.name}")
+        options = engine_options(self.defaults | self.settings, workload.engine, f"the workload {workload.title}")
         if not (arrival := workload.curve_arrival):
             return options
         timetables = {name: getattr(options, name) for name in SCALING_OPTIONS if name.endswith("timetable")}
@@ -73,7 +84,9 @@ class TargetChoice:
         assert self.simulate
         check_simulated(workload)
         with engine_errors():
-            return Simulated(find_machine(self.simulate, self.engine(workload)))
+            target = Simulated(find_machine(self.simulate, self.engine(workload)))
+        target.words = self.words()
+        return target
 
     @contextmanager
     def open(self, workload: Workload, log: Log) -> Iterator[Target]:
@@ -86,7 +99,9 @@ class TargetChoice:
 
                 if workload.engine:
                     log("The workload's engine settings do not apply to a server at --url.")
-                yield Endpoint(self.urls, self._client(workload), log)
+                endpoint = Endpoint(self.urls, self._client(workload), log)
+                endpoint.words = self.words()
+                yield endpoint
             else:
                 from cbench.harness.targets.started import bundled_engine, commanded_server
 
@@ -97,6 +112,7 @@ class TargetChoice:
                 else:
                     started = bundled_engine(self.engine(workload), self._client(workload), log)
                 with started as server:
+                    server.words = self.words()
                     yield server
 
     def _client(self, workload: Workload) -> ClientOptions:

@@ -29,7 +29,7 @@ from cbench.harness.formatting import listed, pluralize, seconds
 from cbench.harness.results.config import ClientConfig, TargetConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import BROKEN, UNREACHABLE, RecordBatch
-from cbench.harness.targets.base import Log
+from cbench.harness.targets.base import Log, TargetWords
 from cbench.harness.targets.engine_options import engine_config
 from cbench.harness.targets.host import CpuUsage, busy_gpu_warnings, hardware
 from cbench.harness.tokenizer import count_tokens, load_tokenizer
@@ -41,6 +41,7 @@ _MAX_DRAIN_S = 120.0
 
 class Endpoint:
     simulated = False
+    words: TargetWords | None = None
 
     def __init__(self, urls: Sequence[str], options: ClientOptions, log: Log) -> None:
         self._options, self._log = options, log

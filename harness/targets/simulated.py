@@ -16,6 +16,7 @@ from cbench.harness.formatting import percent
 from cbench.harness.results.config import CacheLayout, TargetConfig
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.records import FleetRecord, RecordBatch
+from cbench.harness.targets.base import TargetWords
 from cbench.harness.targets.engine_options import engine_config
 from cbench.harness.targets.thinning import thinning_for
 from cbench.harness.targets.virtual_client import VirtualClient
@@ -25,6 +26,7 @@ from cbench.harness.workload.schedule.schedule import Schedule
 class Simulated:
     simulated = True
     max_workers = 1
+    words: TargetWords | None = None
     logs_steps = True  # a search that needs only a verdict turns it off
     traces_prefixes = True  # and this too
 

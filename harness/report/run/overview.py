@@ -1,7 +1,7 @@
 """A run's first screen: the verdict, the headline metrics, and the tables of latencies and classes."""
 
-from collections.abc import Callable, Iterable
-from datetime import datetime
+from collections.abc import Callable
+from pathlib import Path
 
 from cbench.harness.formatting import (
     UNKNOWN,
@@ -16,26 +16,32 @@ from cbench.harness.formatting import (
     value_range,
 )
 from cbench.harness.metrics import (
-    HEADLINE_LATENCIES,
     LATENCIES,
     METRICS,
-    OUTPUT_LATENCIES,
     PERCENTILES,
     percentile_name,
 )
+from cbench.harness.report.caveats import caveats_of
 from cbench.harness.report.configuration import describe_target
-from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.labels import (
+    column_latencies,
+    format_date,
+    format_tags,
+    limit_label,
+    tail_label,
+    tail_percentile,
+    workload_title,
+)
 from cbench.harness.report.run.cache import hit_rate_tile
 from cbench.harness.report.run.fleet import fleet_tile
 from cbench.harness.report.run.pools import pool_tables
 from cbench.harness.report.run.prediction import describe_prediction, prediction_tables
-from cbench.harness.results.config import TargetConfig
 from cbench.harness.results.summary import (
     ClassSlo,
     GroupSummary,
     Interval,
     PercentileResult,
-    PredictionError,
     SloResult,
     Summary,
 )
@@ -43,39 +49,7 @@ from cbench.harness.results.summary import (
 _MAX_ATTAINMENT_WIDTH = 0.9  # a wider interval says nothing
 
 
-def tail_percentile(latency: str) -> str:
-    """The percentile that stands for a latency where there is room for only one."""
-    return "p99" if LATENCIES[latency].per_event else "p95"
-
-
-def tail_label(latency: str) -> str:
-    return f"{LATENCIES[latency].label} {tail_percentile(latency)}"
-
-
-def limit_label(limit: str) -> str:
-    """For a name such as ttft, p99_ttft or queue_growth."""
-    if limit in LATENCIES:
-        return LATENCIES[limit].label
-    percentile, _, latency = limit.partition("_")
-    return f"{LATENCIES[latency].label} {percentile}" if latency in LATENCIES else limit.replace("_", " ")
-
-
-def column_latencies(limits: Iterable[str], *, generates: bool) -> list[str]:
-    """The latencies of tables with a row for each class or point: all headline ones but the server's queue time."""
-    limited = {limit if limit in LATENCIES else limit.partition("_")[2] for limit in limits}
-    usual = set(HEADLINE_LATENCIES) - {"queue", *(() if generates else OUTPUT_LATENCIES)}
-    return [name for name in LATENCIES if name in limited | usual]
-
-
-def format_date(iso: str) -> str:
-    return f"{datetime.fromisoformat(iso):%Y-%m-%d %H:%M %Z}".strip()
-
-
-def format_tags(tags: dict[str, str]) -> str:
-    return " ".join(f"{key}={value}" for key, value in tags.items())
-
-
-def overview(summary: Summary, title: str | None = None) -> Overview:
+def overview(summary: Summary, folder: Path, part: str = "") -> Overview:
     verdict, tone = _verdict(summary)
     if summary.slo.too_close_to_call:
         verdict, tone = f"{verdict} Too close to call.", "plain"
@@ -90,29 +64,23 @@ def overview(summary: Summary, title: str | None = None) -> Overview:
         *pool_tables(summary),
     ]
     return Overview(
-        title=title or summary.name,
-        subtitle=" · ".join(filter(None, facts)),
-        verdict=verdict,
-        tone=tone,
-        simulated=summary.config.target.simulated,
-        explanation=sentences(
-            describe_prediction(summary),
-            _explanation(summary),
-            describe_band(summary.prediction_error, summary.config.target),
+        title=(": ".join(filter(None, [workload_title(summary.name, summary.config), part]))),
+        subtitle=(" · ".join(filter(None, facts))),
+        simulated=(summary.config.target.simulated),
+        tiles=(_tiles(summary)),
+        tables=([table for table in tables if table.rows]),
+        headline=Headline(
+            (verdict),
+            (tone),
+            (
+                sentences(
+                    describe_prediction(summary),
+                    _explanation(summary),
+                )
+            ),
+            Action(""),
         ),
-        tiles=_tiles(summary),
-        warnings=[warning.message for warning in summary.warnings],
-        tables=[table for table in tables if table.rows],
-    )
-
-
-def describe_band(error: PredictionError | None, target: TargetConfig) -> str | None:
-    if error is None or target.error_band is None:
-        return None
-    tpot, ttft = (f"{low:.2f} to {high:.2f}" for low, high in (error.tpot, error.ttft))
-    return (
-        f"Expect a real server's TPOT at {tpot} times the simulated one, and its TTFT at {ttft} times "
-        f"(80% band, from {target.error_band.basis})."
+        caveats=caveats_of(summary.warnings, summary.slo.met),
     )
 
 

@@ -1,5 +1,7 @@
 """A run's report."""
 
+from pathlib import Path
+
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.report.configuration import configuration_tables
 from cbench.harness.report.content import Cell, sentences
@@ -19,7 +21,7 @@ from cbench.harness.results.summary import Summary
 _MAX_REQUESTS, _MAX_REQUESTS_IN_A_STUDY = 100_000, 2000
 
 
-def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> Page:
+def run_page(metrics: RequestMetrics, summary: Summary, folder: Path, *, standalone: bool) -> Page:
     """A run within a study links back to it, and shares its script unless it must stand alone."""
     study = metrics.run.info.study
     sections = [Section("Why requests missed", tables=cause_tables(summary), bullets=summary.evidence)]
@@ -35,9 +37,9 @@ def run_page(metrics: RequestMetrics, summary: Summary, *, standalone: bool) -> 
         Section("Run configuration", small_tables=configuration_tables(summary.contract)),
     ]
     if study is None:
-        return Page(overview(summary), sections)
+        return Page(overview(summary, folder), sections)
     return Page(
-        overview(summary, f"{summary.name}: {study.label}"),
+        overview(summary, folder, study.label),
         sections,
         parent=Cell(f"← Back to the {study.kind}", link=f"{study.root}/{REPORT}"),
         shared_script=None if standalone else f"{study.root}/{SHARED_SCRIPT}",

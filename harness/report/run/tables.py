@@ -5,7 +5,8 @@ from msgspec.structs import asdict
 from cbench.harness.formatting import capitalize, milliseconds, number, percent, seconds
 from cbench.harness.metrics import LATENCIES, PERCENTILES
 from cbench.harness.report.content import Cell, Row, Table, verdict_cell
-from cbench.harness.report.run.overview import column_latencies, group_table
+from cbench.harness.report.labels import column_latencies
+from cbench.harness.report.run.overview import group_table
 from cbench.harness.results.summary import Summary
 
 _RATES = {

@@ -14,8 +14,8 @@ from cbench.harness.analysis.slo import TOLERANCE_S, check_requests, latency_so_
 from cbench.harness.arrays import Floats
 from cbench.harness.formatting import milliseconds
 from cbench.harness.metrics import LATENCIES, REQUEST_LIMITS
+from cbench.harness.report.labels import limit_label
 from cbench.harness.report.packing import PackedArray, pack_array
-from cbench.harness.report.run.overview import limit_label
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import ClassInfo
 from cbench.harness.results.summary import ClassSlo, Summary

@@ -1,12 +1,14 @@
 """The reports of a capacity search, and of tuning, which ranks settings by their capacity."""
 
 import shlex
+from pathlib import Path
 
 from cbench.harness.formatting import UNKNOWN, number, per_second, percent, pluralize, value_range
+from cbench.harness.report.caveats import study_caveats
 from cbench.harness.report.charts import GREEN, RED, Axis, Chart, Line, Region, Series, rounded
-from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.labels import limit_label
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run.overview import limit_label
 from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import Bounds, CapacityProbe, CapacityResult, TunedSettings, TuneResult
@@ -29,7 +31,7 @@ def _unit(study: CapacityResult) -> str:
     return "sessions/s" if has_sessions else "requests/s"
 
 
-def capacity_page(study: CapacityResult) -> Page:
+def capacity_page(study: CapacityResult, folder: Path) -> Page:
     probes = sorted(study.probes, key=_load)
     labelled = [(f"{number(_load(probe))} {_unit(study)}", probe) for probe in probes]
     note = "A probe that stopped early covers only its start, so it is not on the curves. A line marks a near one."
@@ -82,15 +84,13 @@ def _overview(study: CapacityResult, probes: list[CapacityProbe]) -> Overview:
     # A search seeks out the limit and overload, and stops probes early.
     expected = ["partial", "queue_growing", "not_converged", "too_close_to_call"]
     return Overview(
-        title=f"{study.name}: capacity",
-        subtitle=shared.subtitle(study),
-        verdict=verdict,
-        tone="good" if capacity else "bad",
-        simulated=study.simulated,
-        explanation=explanation,
-        tiles=tiles,
-        warnings=shared.study_warnings(study, probes, "probe", expected),
-        tables=[_probe_table(study, probes)],
+        title=(f"{study.name}: capacity"),
+        subtitle=(shared.subtitle(study)),
+        simulated=(study.simulated),
+        tiles=(tiles),
+        tables=([_probe_table(study, probes)]),
+        headline=Headline((verdict), ("good" if capacity else "bad"), (explanation), Action("")),
+        caveats=(study_caveats(study, probes, "probe", expected=expected)),
     )
 
 
@@ -122,7 +122,7 @@ def _probe_table(study: CapacityResult, probes: list[CapacityProbe]) -> Table:
     return Table("Probes", header, rows, sentences(shared.describe_limits(study), early))
 
 
-def tune_page(study: TuneResult) -> Page:
+def tune_page(study: TuneResult, folder: Path) -> Page:
     best, baseline = study.best, study.baseline
     candidates = Table(
         "Candidates",
@@ -151,15 +151,13 @@ def tune_page(study: TuneResult) -> Page:
         commands = [(f"Options for {name}", shlex.join(options)) for name, options in spellings.items() if options]
         tables = [_tuned_table(study, best)]
     overview = Overview(
-        title=f"{study.name}: tuning",
-        subtitle=shared.subtitle(study),
-        verdict=verdict,
-        tone="good" if best else "bad",
-        simulated=study.simulated,
-        explanation=explanation,
-        warnings=shared.study_warnings(study, [], "run"),
-        tables=tables,
-        commands=commands,
+        title=(f"{study.name}: tuning"),
+        subtitle=(shared.subtitle(study)),
+        simulated=(study.simulated),
+        tables=(tables),
+        commands=(commands),
+        headline=Headline((verdict), ("good" if best else "bad"), (explanation), Action("")),
+        caveats=(study_caveats(study, [], "run")),
     )
     return Page(overview, sections)
 

@@ -1,13 +1,14 @@
 """The report of `cbench compare`, of runs or of sweeps."""
 
 import math
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from cbench.harness.formatting import UNIT_FORMATS, UNKNOWN, as_flags, number, percent, pluralize, value_range
 from cbench.harness.metrics import METRICS
+from cbench.harness.report.caveats import caveats_of
 from cbench.harness.report.charts import GREEN, GREY, RED, Axis, Chart, Line, Series, rounded
 from cbench.harness.report.configuration import describe_target, format_value, label, without_restatements
-from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, Tone, sentences, verdict_cell
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.report.studies.sweep_page import point_table
@@ -19,7 +20,7 @@ _UNCLEAR = {"no_change": "no change", "too_little_data": "too little data", None
 _MAX_NAMED, _MAX_PATH_PARTS = 4, 8
 
 
-def compare_page(study: CompareResult) -> Page:
+def compare_page(study: CompareResult, folder: Path) -> Page:
     if study.sweeps:
         return _sweeps_page(study)
     sections = [Section("Changes", [chart for c in study.comparisons if (chart := _change_chart(c, study)).series])]
@@ -141,14 +142,17 @@ def _overview(study: CompareResult) -> Overview:
         tables.append(_difference_table(comparison, study))
         tables.append(_metric_table(title, comparison.metrics, study.min_effect or 0, _method(comparison, study)))
     return Overview(
-        title="Comparison",
-        subtitle=" · ".join([*models, f"against {comparisons[0].a}"]),
-        verdict=" ".join(verdict for verdict, _ in headlines),
-        tone="bad" if comparisons[0].regressions else "good" if all(c.gained_slo for c in comparisons) else "plain",
-        simulated=study.simulated,
-        explanation=headlines[0][1],
-        warnings=_warnings(study),
-        tables=[table for table in tables if table.rows],
+        title=("Comparison"),
+        subtitle=(" · ".join([*models, f"against {comparisons[0].a}"])),
+        simulated=(study.simulated),
+        tables=([table for table in tables if table.rows]),
+        headline=Headline(
+            (" ".join(verdict for verdict, _ in headlines)),
+            ("bad" if comparisons[0].regressions else "good" if all(c.gained_slo for c in comparisons) else "plain"),
+            (headlines[0][1]),
+            Action(""),
+        ),
+        caveats=caveats_of(study.warnings),
     )
 
 
@@ -252,18 +256,18 @@ def _sweeps_page(study: CompareResult) -> Page:
             rows.append([*row, "no point meets the SLO", UNKNOWN, UNKNOWN])
     within = " within the SLO" if any(shared.has_slo(named.sweep) for named in sweeps) else ""
     ranking = ", ".join(f"{name} {number(peaks[name])}" for name in sorted(peaks, key=lambda name: -peaks[name]))
-    warnings = [
-        f"{name}: {text}" for name, sweep, _ in sweeps for text in shared.study_warnings(sweep, sweep.points, "point")
-    ]
     overview = Overview(
-        title="Comparison of sweeps",
-        subtitle=" · ".join(named.name for named in sweeps),
-        verdict=f"Peak {unit}{within}: {ranking}." if peaks else "No point of any sweep meets its SLO.",
-        tone="plain" if peaks else "bad",
-        simulated=study.simulated,
-        explanation="These are the best points measured; the differences are not tested for significance.",
-        warnings=[*study.notes, *warnings],
-        tables=[Table(f"Best point of each sweep{within}", ["sweep", "settings", unit, "tokens/s per user"], rows)],
+        title=("Comparison of sweeps"),
+        subtitle=(" · ".join(named.name for named in sweeps)),
+        simulated=(study.simulated),
+        tables=([Table(f"Best point of each sweep{within}", ["sweep", "settings", unit, "tokens/s per user"], rows)]),
+        headline=Headline(
+            (f"Peak {unit}{within}: {ranking}." if peaks else "No point of any sweep meets its SLO."),
+            ("plain" if peaks else "bad"),
+            ("These are the best points measured; the differences are not tested for significance."),
+            Action(""),
+        ),
+        caveats=caveats_of(study.warnings),
     )
     tables = [point_table(sweep, sweep.points, name, link_prefix=None, price=price) for name, sweep, price in sweeps]
     return Page(overview, [Section("Points", tables=tables)], list(throughput_charts(sweeps)))

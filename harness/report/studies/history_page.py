@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 
 from cbench.harness.formatting import UNIT_FORMATS, capitalize, pluralize
 from cbench.harness.metrics import METRICS
+from cbench.harness.report.caveats import caveats_of
 from cbench.harness.report.charts import Axis, Chart, Line, Series, rounded
 from cbench.harness.report.configuration import describe_target, format_value, label
-from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.labels import format_date, format_tags
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run.overview import format_date, format_tags
 from cbench.harness.results.studies import HistoryChange, HistoryGroup, HistoryResult, HistoryRun
 
 _COLUMNS = ("goodput_per_s", "attainment", "output_tokens_per_s", "ttft_p95_ms", "tpot_p95_ms")
@@ -17,7 +19,7 @@ _EMBEDDINGS_COLUMNS = ("goodput_per_s", "attainment", "prompt_tokens_per_s", "e2
 _NEWEST_RUNS, _MAX_CHARTED_GROUPS, _MIN_RUNS = 30, 6, 3
 
 
-def history_page(history: HistoryResult) -> Page:
+def history_page(history: HistoryResult, folder: Path) -> Page:
     groups = history.groups
     sections = [
         Section(
@@ -55,14 +57,14 @@ def history_page(history: HistoryResult) -> Page:
     )
     total = sum(len(group.runs) for group in groups)
     overview = Overview(
-        title=f"History of {history.source}",
-        subtitle=f"{pluralize(total, 'run')} in {pluralize(len(groups), 'configuration')}",
-        verdict=verdict,
-        tone="bad" if is_worse else "plain",
-        simulated=history.simulated,
-        explanation=explanation,
-        warnings=history.notes,
-        tables=tables + [_run_table(group, max(len(group.runs) - _NEWEST_RUNS, 0), _title(group)) for group in groups],
+        title=(f"History of {history.source}"),
+        subtitle=(f"{pluralize(total, 'run')} in {pluralize(len(groups), 'configuration')}"),
+        simulated=(history.simulated),
+        tables=(
+            tables + [_run_table(group, max(len(group.runs) - _NEWEST_RUNS, 0), _title(group)) for group in groups]
+        ),
+        headline=Headline((verdict), ("bad" if is_worse else "plain"), (explanation), Action("")),
+        caveats=caveats_of(history.warnings),
     )
     return Page(overview, sections)
 

@@ -3,14 +3,16 @@
 import shlex
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from cbench.harness.formatting import UNKNOWN, capitalize, dollars, elapsed, milliseconds, number, percent, pluralize
+from cbench.harness.report.caveats import caveats_of
 from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
-from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.labels import limit_label
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run.overview import describe_band, limit_label
 from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.report.studies.plan_day import cost_table, day_charts, day_commands, day_summary, schedule_table
 from cbench.harness.results.studies import (
@@ -28,7 +30,7 @@ _MAX_TYPES, _MAX_PROCESSES = 10, 24  # on the first screen
 _STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
 
 
-def plan_page(study: PlanResult) -> Page:
+def plan_page(study: PlanResult, folder: Path) -> Page:
     tested = [candidate for candidate in study.candidates if candidate.replicas and candidate.met is not None]
     charts = list(_charts(study, tested))
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
@@ -73,7 +75,6 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
     router = best.settings.get("router")
     checked = f"on all of {best.fresh_seeds} fresh seeds" if best.fresh_seeds else "on the whole trace"
     doubt = next((warning.message for warning in study.warnings if warning.code == "may_not_start"), None)
-    band = describe_band(study.prediction_error, study.config.target) if study.config else None
     decoding = (best.replicas or 0) * best.tp * best.dp
     split = f"{(best.gpus or 0) - decoding} for prefill, {decoding} for decode" if best.prefill else _fleet(best)
     tiles = [(capitalize(f"{study.device}s"), Cell(number(best.gpus), detail=split))]
@@ -97,27 +98,32 @@ def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
     load = f"the peak of {load}, {elapsed(day.peak_at_s)} into the curve," if day else load
     of_day = [cost_table(study, best, day), schedule_table(best, day, _unit(study))] if day else []
     return Overview(
-        title=f"{study.name}: plan",
-        subtitle=shared.subtitle(study),
-        verdict=f"Serve {load} within the SLO on {_fleet(best)}: {pluralize(best.gpus or 0, study.device)}, {price}.",
-        tone="plain" if doubt else "good",
-        simulated=True,
-        explanation=sentences(
-            doubt,
-            day_summary(study, day) if day else None,
-            None
-            if best.cost_per_hour
-            else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
-            _lead(best),
-            f"The fleet needs a {router} router in front." if router else None,
-            "Its clients must send priorities." if best.settings.get("policy") == "priority" else None,
-            f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')} or more.",
-            _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
+        title=(f"{study.name}: plan"),
+        subtitle=(shared.subtitle(study)),
+        simulated=(True),
+        tiles=(tiles),
+        tables=([*of_day, *_margin_tables(study, best), _type_table(study)]),
+        commands=(_commands(best) + (day_commands(best, day) if day else [])),
+        headline=Headline(
+            (f"Serve {load} within the SLO on {_fleet(best)}: {pluralize(best.gpus or 0, study.device)}, {price}."),
+            ("plain" if doubt else "good"),
+            (
+                sentences(
+                    doubt,
+                    day_summary(study, day) if day else None,
+                    None
+                    if best.cost_per_hour
+                    else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
+                    _lead(best),
+                    f"The fleet needs a {router} router in front." if router else None,
+                    "Its clients must send priorities." if best.settings.get("policy") == "priority" else None,
+                    f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')} or more.",
+                    _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
+                )
+            ),
+            Action(""),
         ),
-        tiles=tiles,
-        warnings=[note for note in (*study.notes, band) if note and note != doubt],
-        tables=[*of_day, *_margin_tables(study, best), _type_table(study)],
-        commands=_commands(best) + (day_commands(best, day) if day else []),
+        caveats=caveats_of(study.warnings),
     )
 
 
@@ -230,14 +236,17 @@ def _stopped_overview(study: PlanResult) -> Overview:
         price = f", for {dollars(leader.cost_per_hour)} an hour" if leader.cost_per_hour else ""
         so_far = f"The cheapest that had passed a run is {_fleet(leader)}{price}. It may fail in longer runs."
     return Overview(
-        title=f"{study.name}: plan",
-        subtitle="",
-        verdict=f"The search was stopped after {pluralize(study.runs, 'run')}, before it had a plan.",
-        tone="plain",
-        simulated=True,
-        explanation=so_far,
-        warnings=study.notes,
-        tables=[_type_table(study)],
+        title=(f"{study.name}: plan"),
+        subtitle=(""),
+        simulated=(True),
+        tables=([_type_table(study)]),
+        headline=Headline(
+            (f"The search was stopped after {pluralize(study.runs, 'run')}, before it had a plan."),
+            ("plain"),
+            (so_far),
+            Action(""),
+        ),
+        caveats=caveats_of(study.warnings),
     )
 
 
@@ -260,22 +269,29 @@ def _no_plan_overview(study: PlanResult) -> Overview:
     first = closest or (max(study.candidates, key=lambda c: c.tp * c.dp) if nothing_fits else study.candidates[0])
     is_capped = any(c.outcome == "pruned" or (c.gpus or 0) + c.tp * c.dp > study.max_gpus for c in study.candidates)
     return Overview(
-        title=f"{study.name}: plan",
-        subtitle="",
-        verdict=f"No deployment serves {number(study.load)} {_unit(study)} within the SLO.",
-        tone="bad",
-        simulated=True,
-        explanation=sentences(
-            *out_of_reach,
-            None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
-            "None of these can start and take every request." if nothing_fits else None,
-            "Try another --tp, GPU or --quantization." if nothing_fits and "--" not in (first.reason or "") else None,
-            f"The search allowed {pluralize(study.max_gpus, study.device)}; see --max-gpus and --replicas."
-            if is_capped
-            else None,
+        title=(f"{study.name}: plan"),
+        subtitle=(""),
+        simulated=(True),
+        tables=([_type_table(study)]),
+        headline=Headline(
+            (f"No deployment serves {number(study.load)} {_unit(study)} within the SLO."),
+            ("bad"),
+            (
+                sentences(
+                    *out_of_reach,
+                    None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
+                    "None of these can start and take every request." if nothing_fits else None,
+                    "Try another --tp, GPU or --quantization."
+                    if nothing_fits and "--" not in (first.reason or "")
+                    else None,
+                    f"The search allowed {pluralize(study.max_gpus, study.device)}; see --max-gpus and --replicas."
+                    if is_capped
+                    else None,
+                )
+            ),
+            Action(""),
         ),
-        warnings=study.notes,
-        tables=[_type_table(study)],
+        caveats=caveats_of(study.warnings),
     )
 
 

@@ -1,6 +1,7 @@
 """The report of each kind of study."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from cbench.harness.report.page import Page
@@ -11,7 +12,7 @@ from cbench.harness.report.studies.plan_page import plan_page
 from cbench.harness.report.studies.sweep_page import sweep_page
 from cbench.harness.results.studies import Study
 
-_PAGES: dict[str, Callable[[Any], Page]] = {
+_PAGES: dict[str, Callable[[Any, Path], Page]] = {
     "sweep": sweep_page,
     "capacity": capacity_page,
     "tune": tune_page,
@@ -21,5 +22,5 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
 }
 
 
-def study_page(study: Study) -> Page:
-    return _PAGES[study.kind](study)
+def study_page(study: Study, folder: Path) -> Page:
+    return _PAGES[study.kind](study, folder)

@@ -1,98 +1,23 @@
 """What the reports of all studies share: the metrics of their points, as tables and as curves."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from cbench.harness.analysis.prediction_error import prediction_error
-from cbench.harness.formatting import milliseconds, number, percent, pluralize
+from cbench.harness.formatting import milliseconds, number, percent
 from cbench.harness.metrics import LATENCIES, METRICS, PERCENTILES
 from cbench.harness.report.charts import Axis, Chart, Series, Value, limit_lines, rounded
 from cbench.harness.report.configuration import configuration_tables, describe_target
 from cbench.harness.report.content import Cell, Row, Table, sentences
+from cbench.harness.report.labels import column_latencies, limit_label, tail_label, tail_percentile
 from cbench.harness.report.page import Section
-from cbench.harness.report.run.overview import column_latencies, describe_band, limit_label, tail_label, tail_percentile
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import LoadStudy, PointMetrics
-
-# Studies store only the codes of their runs' warnings.
-_WARNINGS = {
-    "assumed_acceptance": "the acceptance rate of drafts is assumed",
-    "buffered_responses": "responses were buffered, and have no TPOT or ITL",
-    "bursty_stream": "events arrived in bursts, which distorts ITL",
-    "busy_gpu": "other processes used the GPU",
-    "busy_machine": "other processes used the CPU",
-    "client_behind": "the client fell behind",
-    "client_fault": "the client could not send some requests",
-    "conversations_flattened": "conversations were sent as single prompts",
-    "checkpoint_ignored": "the simulation ignores part of what the checkpoint says",
-    "doubtful_start": "the real server might not start with these settings",
-    "eager_fallback": "the engine's fast path was not available",
-    "engine_metrics_partial": "engine metrics cover only some replicas",
-    "engine_metrics_unattributed": "engine metrics were left out, since their replica is unknown",
-    "extrapolated": "the simulation lay outside the measured range, so its error band is widened",
-    "engine_metrics_unreadable": "the server's metrics could not be read",
-    "failures": "requests failed or were rejected",
-    "few_samples": "there were too few samples for p99",
-    "field_ignored": "the server ignored tools, a schema or images",
-    "field_not_sent": "a field of the workload could not be sent to this server",
-    "limit_changed": "a limit was changed to fit the simulated server",
-    "model_not_listed": "a model of the workload is not in the server's list",
-    "multi_token_events": "events carried several tokens each",
-    "no_answer": "responses ended while still reasoning, and so had no first answer",
-    "no_reasoning": "the simulated first answer is the first token, since the workload gives no `reasoning`",
-    "not_represented": "the requests hold something that the simulator cannot represent",
-    "not_converged": "the run was too short, or too near saturation, to bound its metrics",
-    "option_ignored": "an option had no effect",
-    "other_api": "verbatim rows were sent to another API than they are written for",
-    "other_traffic": "the server also served other clients",
-    "output_length_drift": "responses were not of the requested length",
-    "partial": "the run ended early",
-    "priority_needs_flag": "priorities were sent, which the server heeds only with a flag",
-    "prompt_length_drift": "prompts were not of the requested length",
-    "queue_growing": "the queue kept growing",
-    "rate_drift": "the rate sent was more than 10% from the declared rate",
-    "requests_resent": "the server dropped requests, which were sent again",
-    "server_not_idle": "the server was not idle at the start",
-    "steps_lost": "part of the step log was lost",
-    "tokens_estimated": "token counts are estimates",
-    "too_close_to_call": "the verdict was too close to call: it flips within the simulator's error band",
-    "unasked_cache_hits": "the prefix cache was hit, though no prefix is shared",
-    "uncalibrated": "costs come from a data sheet and public measurements, not from your server",
-    "would_not_start": "the real server would not start with these settings",
-}
-_INFORMATIONAL = ("relative", "probe_bounded", "trace")  # the study's own notes cover these
 
 
 class Curve(NamedTuple):
     name: str
     x: list[Value]
     points: Sequence[PointMetrics]
-
-
-def _describe_warning(code: str) -> str:
-    return _WARNINGS.get(code, f"the report has the warning {code}")
-
-
-def study_warnings(
-    study: LoadStudy, points: Sequence[PointMetrics], noun: str, expected: Sequence[str] = ()
-) -> list[str]:
-    endings = {"failed": "failed", "interrupted": "was interrupted"}
-    partial = (
-        [] if study.status == "complete" else [f"Partial: it {endings.get(study.status, 'was killed')} before its end."]
-    )
-    counts = Counter(code for point in points for code in point.warnings if code not in (*_INFORMATIONAL, *expected))
-    from_runs = [
-        f"In {count} of {pluralize(len(points), noun)}, {_describe_warning(code)}." for code, count in counts.items()
-    ]
-    return [*partial, *from_runs, *study.notes, *_error_band(study, is_extrapolated="extrapolated" in counts)]
-
-
-def _error_band(study: LoadStudy, *, is_extrapolated: bool) -> list[str]:
-    if study.config is None or (band := study.config.target.error_band) is None:
-        return []
-    error = prediction_error(band, is_extrapolated=is_extrapolated or bool(band.extrapolated))
-    return [describe_band(error, study.config.target) or ""]
 
 
 def subtitle(study: LoadStudy) -> str:

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from cbench.harness.formatting import as_flags, dollars, number, per_second, percent, value_range
+from cbench.harness.report.caveats import study_caveats
 from cbench.harness.report.charts import Axis, Chart, HeatMap, Value
 from cbench.harness.report.configuration import format_value
-from cbench.harness.report.content import Cell, Overview, Row, Table, sentences
+from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, sentences
+from cbench.harness.report.labels import limit_label
 from cbench.harness.report.page import Page, Section
-from cbench.harness.report.run.overview import limit_label
 from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.report.studies import throughput_chart
 from cbench.harness.report.studies.throughput_chart import (
@@ -24,7 +26,7 @@ _LOAD_AXES = {"rate": "offered requests/s", CONCURRENCY: "concurrency"}
 _MAX_NAMED_TIES = 4
 
 
-def sweep_page(sweep: SweepResult) -> Page:
+def sweep_page(sweep: SweepResult, folder: Path) -> Page:
     done, simulated = _complete(sweep.points), _complete(sweep.simulated_points)
     sections = [Section("Across the grid", [*_heat_map(sweep, done), *_curves(sweep, done)])]
     if simulated:
@@ -52,14 +54,12 @@ def _overview(sweep: SweepResult) -> Overview:
             predictions.append(["", "simulated", *shared.metric_cells(sweep, point.predicted)])
     predicted = Table("Predicted beside measured", ["", "", *shared.metric_header(sweep)], predictions)
     return Overview(
-        title=f"{sweep.name}: sweep",
-        subtitle=shared.subtitle(sweep),
-        verdict=verdict,
-        tone="good" if sweep.best else "bad",
-        simulated=sweep.simulated,
-        explanation=explanation,
-        warnings=shared.study_warnings(sweep, sweep.points, "point"),
-        tables=[table, predicted] if predictions else [table],
+        title=(f"{sweep.name}: sweep"),
+        subtitle=(shared.subtitle(sweep)),
+        simulated=(sweep.simulated),
+        tables=([table, predicted] if predictions else [table]),
+        headline=Headline((verdict), ("good" if sweep.best else "bad"), (explanation), Action("")),
+        caveats=(study_caveats(sweep, sweep.points, "point")),
     )
 
 

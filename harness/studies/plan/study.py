@@ -97,7 +97,7 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
         notes = (note for traffic in workload.all_classes() if traffic.arrival for note in traffic.arrival.notes)
         result.warn(*(RunWarning("trace", f"{note}.") for note in dict.fromkeys(notes)))
         with Workers(target.workers, target.ray) as workers:
-            folder, evaluator = new_folder(options.out, f"{workload.name}-plan"), Evaluator(workers)
+            folder, evaluator = new_folder(options.out, f"{workload.title}-plan"), Evaluator(workers)
             try:
                 evaluator.run(planner.run())
                 if planner.winner:
@@ -123,7 +123,7 @@ def _without_scaling(workload: Workload, settings: Settings) -> tuple[Workload, 
     """The search is for a fleet of one size. --autoscale gives the start-up time for a curve's other fleets."""
     in_file = {name: value for name, value in workload.engine.items() if name in SCALING_OPTIONS}
     flags = {name: settings.pop(name) for name in SCALING_OPTIONS if name in settings}
-    given = engine_options(flags, in_file, f"the workload {workload.name}")
+    given = engine_options(flags, in_file, f"the workload {workload.title}")
     if other := min(flags.keys() - {"autoscale"}, default=None):
         raise BadInput(f"plan finds how to scale; leave out {flag(other)}, or try it with cbench run --simulate")
     if flags and not workload.has_curve:
@@ -134,10 +134,10 @@ def _without_scaling(workload: Workload, settings: Settings) -> tuple[Workload, 
 
 def load_levels(workload: Workload) -> LoadLevels:
     if workload.has_relative_rate:
-        raise BadInput(f"the rate of {workload.name} is a share of a server's saturation; plan for one like --rate 40")
+        raise BadInput(f"the rate of {workload.title} is a share of a server's saturation; plan for one like --rate 40")
     if workload.has_relative_limits:
         raise BadInput(
-            f"the limits of {workload.name} are multiples of a server's idle latency; "
+            f"the limits of {workload.title} are multiples of a server's idle latency; "
             "plan for times, like --slo p99_ttft:2s,p95_tpot:50ms"
         )
     schedule = build_schedule(workload)
@@ -145,7 +145,7 @@ def load_levels(workload: Workload) -> LoadLevels:
         return LoadLevels(workload)
     if len(schedule.measured) > 1 or not schedule.measured[0].concurrency:
         raise BadInput(
-            f"plan needs a load that goes on, and {workload.name} is offline or has a closed loop among its classes; "
+            f"plan needs a load that goes on, and {workload.title} is offline or has a closed loop among its classes; "
             "give one like --rate 40 or --concurrency 200"
         )
     return LoadLevels(workload, "concurrency")

@@ -51,7 +51,7 @@ def run(
         if repeats == 1:
             return [measure_once(spec)]
         target.prepare(spec.schedule)
-        folder, results = new_folder(options.out, workload.name), []
+        folder, results = new_folder(options.out, workload.title), []
         for number in range(1, repeats + 1):
             repeat = replace(spec, out=folder / f"repeat-{number}", label=f"Repeat {number}/{repeats}")
             results.append(measure_once(repeat))

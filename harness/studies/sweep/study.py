@@ -127,7 +127,7 @@ class _Sweep:
         for workload in self._workloads.values():
             check_consent(workload, self._choice, may_saturate=may_saturate or "rate" in axes)
             if sample_schedule(workload).offered_s is None and how.by == "capacity":
-                raise BadInput(f"--by capacity ranks by rate, and {workload.name} is closed or offline; give a --rate")
+                raise BadInput(f"--by capacity ranks by rate, and {workload.title} is closed or offline; give a --rate")
         for point in self._grid:
             self._choice.with_settings(point.settings).check(self._workloads[point.workload_keys])
         plan = how.shortlist, how.repeats > 1
@@ -146,7 +146,7 @@ class _Sweep:
         else:
             files.check_unused(self._out)
             self._run_probe()
-            self._folder = files.new_folder(self._out, f"{self._workload.name}-sweep")
+            self._folder = files.new_folder(self._out, f"{self._workload.title}-sweep")
         with locked(self._folder):
             self._make_specs()
             for warning in self._warnings:

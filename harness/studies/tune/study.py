@@ -41,10 +41,12 @@ def tune(options: StudyOptions, progress: Progress) -> tuple[Path, TuneResult]:
             "--simulate, or sweep the server's flags with cbench sweep --serve-cmd"
         )
     if sample_schedule(workload).offered_s is None:
-        raise BadInput(f"tune ranks by rate, and {workload.name} is closed or offline; give a first rate like --rate 2")
+        raise BadInput(
+            f"tune ranks by rate, and {workload.title} is closed or offline; give a first rate like --rate 2"
+        )
     choice.check(workload)
     fixed = {name: value for name, value in choice.settings.items() if name != "model"}
-    folder, warnings = new_folder(options.out, f"{workload.name}-tune"), []
+    folder, warnings = new_folder(options.out, f"{workload.title}-tune"), []
     if not choice.simulate:
         choice = calibrated_choice(choice, workload, folder, progress)
         message = "The search is simulated, on a cost profile calibrated on this machine's engine (profile.json)."

@@ -13,7 +13,7 @@ from cbench.harness.workload.spec.distributions import IMPLIED_PROCESS, PROCESS_
 from cbench.harness.workload.spec.slo import Slo
 from cbench.harness.workload.spec.units import Count, SpecModel, TokenCount, parse_rate
 from cbench.harness.workload.spec.validation import validate
-from cbench.harness.workload.spec.workload import Workload
+from cbench.harness.workload.spec.workload import FIXED_LENGTHS, Workload
 from cbench.harness.workload.spec.yaml_text import parse_yaml
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128  # as in vllm bench serve
@@ -54,7 +54,7 @@ class Overrides:
     def fixed_lengths(self) -> dict[str, object]:
         """The workload that these options change when no file is given."""
         users = self._sizes().concurrency or 1
-        content: dict[str, object] = {"name": "fixed-lengths"}
+        content: dict[str, object] = {"name": FIXED_LENGTHS}
         if is_offline(self.rate):
             content["requests"] = max(_REQUESTS_PER_USER * users, _MIN_REQUESTS)
         else:

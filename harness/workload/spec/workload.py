@@ -29,6 +29,7 @@ from cbench.harness.workload.spec.units import (
 )
 
 FORMAT_VERSION = 1
+FIXED_LENGTHS = "fixed-lengths"  # the name of a workload that --input-len and the like give
 DEFAULT_CLASS = "default"
 
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
@@ -331,6 +332,14 @@ class Workload(Traffic):
             if not (self.duration or self.has_curve):
                 raise ValueError("nothing ends the arrivals; add `duration: 60s` or `requests: 500`")
         return self
+
+    @property
+    def title(self) -> str:
+        """What a reader would call it. One that is made of options alone is called by its lengths."""
+        prompt, output = (length and length.value for length in (self.prompt_tokens, self.output_tokens))
+        if self.name != FIXED_LENGTHS or self.classes or not (prompt and output):
+            return "synthetic" if self.name == FIXED_LENGTHS else self.name
+        return f"{prompt:,} in, {output:,} out"
 
     def all_classes(self) -> list[TrafficClass]:
         """With the defaults from the top of the file filled in."""

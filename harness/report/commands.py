@@ -1,0 +1,65 @@
+"""The commands that a report offers, and the places where one may be broken over lines."""
+
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from cbench.harness.formatting import listed
+from cbench.harness.report.content import Action
+from cbench.harness.results.config import RunConfig
+
+_REPEATABLE = ("--set", "--url", "--tenant-weight")
+_WORD = r"""(?:[^\s'"]|'[^']*'|"[^"]*"|['"])+"""
+_PIECE = re.compile(rf"#.*|--{_WORD} (?!--|#){_WORD}|{_WORD}")
+
+
+def pieces(line: str) -> list[str]:
+    """The parts of a command's line that stay whole: a flag with its value, any other word, or a comment."""
+    return _PIECE.findall(line)
+
+
+def wrapped(command: str, width: int) -> str:
+    """A shell joins the lines again. A line that is indented belongs to a file, and stays as it is."""
+    lines: list[str] = []
+    for line in command.splitlines():
+        if len(line) <= width or line.startswith(" "):
+            lines.append(line)
+            continue
+        first, *rest = pieces(line)
+        lines.append(first)
+        for piece in rest:
+            if len(lines[-1]) + len(piece) + 3 > width and not piece.startswith("#"):
+                lines[-1:] = [f"{lines[-1]} \\", " "]
+            lines[-1] += f" {piece}"
+    return "\n".join(lines)
+
+
+def cbench(*words: str | Path) -> str:
+    return shlex.join(["cbench", *map(str, words)])
+
+
+def repeat(
+    label: str,
+    command: str,
+    run: Path,
+    config: RunConfig | None,
+    options: Sequence[str] = (),
+    *,
+    without: Collection[str] = (),
+) -> Action:
+    """A command with the workload of a run's folder, the target that `config` records, and these options changed."""
+    if config is None or config.target_options is None:
+        words = shlex.join(["--like", str(run), *options])
+        return Action(f"{label}. Add the options of your target", f"cbench {command} {words}")
+    changed = {_name(word) for word in options if word.startswith("--") and word not in _REPEATABLE}
+    kept, is_kept = [], True
+    for word in config.target_options:
+        is_kept = _name(word) not in {*changed, *without} if word.startswith("--") else is_kept
+        kept += [word] * is_kept
+    withheld = f". Add your {listed(config.withheld_options)}" if config.withheld_options else ""
+    return Action(label + withheld, cbench(command, "--like", run, *kept, *options))
+
+
+def _name(flag: str) -> str:
+    return flag.replace("--no-", "--", 1)
