@@ -1,6 +1,7 @@
 """A rule of thumb against each cause of SLO misses, and what can be said of a server that keeps no step log."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -89,7 +90,8 @@ def rule_of_thumb(cause: str, metrics: RequestMetrics) -> tuple[str | None, str]
             options = f"--max-queue {2 * (engine.max_queue or 4)}"
             reason = "A longer queue turns rejections into waits."
         case _:
-            reason = "See their errors."
+            errors = Counter(filter(None, metrics["error"][blame(metrics).failed])).most_common(1)
+            reason = f"One of their errors: {errors[0][0].rstrip('.')}." if errors else "See their errors."
     if cause in ("slot", "budget", "kv") and engine.policy == "fcfs" and len(metrics.run.info.classes) > 1:
         reason += " All classes share one queue; --policy fair or priority can isolate one from another."
     return options, reason

@@ -1,5 +1,6 @@
 """Why requests missed their SLO: each miss's time, split by what the engine's step log says it was spent on."""
 
+from collections import Counter
 from itertools import chain
 
 import numpy as np
@@ -21,7 +22,7 @@ CAUSES = {
     "budget": "queued for the token budget",
     "kv": "queued for KV cache space",
     "group": "queued until the running batch ended",
-    "own_prefill": "their own prefill",
+    "own_prefill": "prefill",
     "others_prefill": "slowed by other requests' prefills",
     "evicted_prefix": "recomputing prefixes that were evicted, or cached on another replica",
     "offload_load": "loading their prefixes from host memory",
@@ -29,12 +30,18 @@ CAUSES = {
     "kv_transfer": "the KV transfer to the decode pool",
     "replicas_starting": "too few replicas, while more were starting",
     "large_batch": "slowed by a large batch",
-    "own_decoding": "their own decode",
+    "own_decoding": "decode",
     "preempted": "preempted",
     "client": "held in the client",
     "buffered": "tokens arrived together, so TPOT and ITL are unknown",
     "queue_full": "rejected by a full queue",
-    "failed": "failed",
+    "failed": "errors",
+}
+_FAILURES = {  # by a request's code, or else by its outcome
+    "too_long": "refused as too long",
+    "rejected": "refused by the server",
+    "timeout": "timed out",
+    "error": "ended in an error",
 }
 _HANDOVER = {"queued_for_decode": "decode_queue_s", "kv_transfer": "transfer_s"}
 _OF_LOAD = {  # the causes that more replicas would shorten
@@ -63,7 +70,24 @@ def rank_causes(metrics: RequestMetrics) -> list[Cause] | None:
 
 def cause_labels(metrics: RequestMetrics) -> dict[str, str]:
     in_prefill_pool = (*BLOCKERS, "others_prefill") if metrics.run.info.config.target.prefill else ()
-    return CAUSES | {cause: f"{CAUSES[cause]} in the prefill pool" for cause in in_prefill_pool}
+    labels = CAUSES | _failure_labels(metrics)
+    return labels | {cause: f"{labels[cause]} in the prefill pool" for cause in in_prefill_pool}
+
+
+def _failure_labels(metrics: RequestMetrics) -> dict[str, str]:
+    """What happened to the misses that failed, the commonest first."""
+    blamed = blame(metrics)
+    endings = Counter(zip(metrics["code"][blamed.failed], metrics["outcome"][blamed.failed], strict=True))
+    others = [
+        _FAILURES.get(code) or _FAILURES[outcome]
+        for (code, outcome), _ in endings.most_common()
+        if code not in (*CACHE_REFUSALS, "queue_full")
+    ]
+    labels = {"failed": ", or ".join(dict.fromkeys(others))} if others else {}
+    if refused := sum(count for (code, _), count in endings.items() if code in CACHE_REFUSALS):
+        how = "refused" if refused == blamed.missed.sum() else "queued or refused"
+        labels["kv"] = f"{how} for want of KV cache space"
+    return labels
 
 
 def split_misses(metrics: RequestMetrics) -> Floats:

@@ -88,6 +88,8 @@ class Advice(Struct):
     attainment: float | None = None  # in a simulated replay with them
     tested: bool = False
     meets_slo: bool | None = None
+    limiting: str | None = None  # what still fails with them, such as p99_ttft, queue_growth or failures
+    detail: str = ""  # the same in words, such as "TTFT p99 is 218 ms"
 
 
 class AdviceResult(Struct):
@@ -108,6 +110,7 @@ class Prediction(Struct):
     latency_ms: dict[str, dict[str, float | None]]  # by latency, then by mean, p50, p95 and p99
     error_band: dict[str, tuple[float, float]]  # of real / simulated, by latency
     is_closed_loop: bool = False  # its rate then follows the server's speed
+    model: str | None = None
     failed_share: float | None = None
     output_tokens: float | None = None  # the mean of the requests that succeeded
 

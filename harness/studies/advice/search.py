@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from cbench.engine.core.config import CACHE_ROUTERS
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import Machine
@@ -101,6 +103,9 @@ class AdviceSearch:
         """In the order in which they usually help."""
         machine = self._machine(best)
         assert machine
+        if (longest := self._longest_request()) > machine.limits.max_context:
+            yield {"max_context": _power_of_two(longest)}
+            yield {"max_context": longest}  # the model's own limit may lie between
         routers = self._routers(machine)
         if self._loses_prefixes(result) and (offload := useful_offload(machine)):
             yield offload | (routers[0] if routers and machine.options.router not in CACHE_ROUTERS else {})
@@ -157,6 +162,10 @@ class AdviceSearch:
         if options.max_preemptions is not None:
             changes["max_preemptions"] = 1000
         return self._without_no_ops(changes)
+
+    def _longest_request(self) -> int:
+        tokens = self.run.requests["asked_prompt_tokens"] + self.run.requests["asked_output_tokens"]
+        return int(np.nan_to_num(tokens).max(initial=0))
 
     def _loses_prefixes(self, result: Evaluation) -> bool:
         curve = self.run.info.cache_curve

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from cbench.engine.core.errors import OptionError
 from cbench.engine.sim.machine import find_machine
+from cbench.harness.analysis.objectives import FAILURES, QUEUE_GROWTH
 from cbench.harness.analysis.request_metrics import RequestMetrics, request_metrics
-from cbench.harness.formatting import option_words, percent
+from cbench.harness.formatting import as_flags, milliseconds, option_words, percent
+from cbench.harness.report.labels import limit_label
 from cbench.harness.results import folder as files
 from cbench.harness.results.folder import Advice, AdviceResult
 from cbench.harness.results.run import Run, read_run
@@ -34,7 +36,8 @@ _MAX_ALTERNATIVES = 2
 _MIN_LOAD = 1 / 32
 _OVERLOAD_PRECISION = 0.1
 _MAX_BRACKET = 1.25  # a wider one only bounds the overload
-_LONGER_SEARCHES = "cbench tune searches for longer, and cbench capacity finds the load that passes."
+_LONGER_SEARCH = "cbench tune searches for longer, and cbench capacity finds the load that passes."
+_FASTER = "It takes a faster device, a smaller model or a looser limit."
 _KV_GROWTH = 8  # how far a --kv-tokens is raised where the device's memory is not known
 
 
@@ -121,9 +124,12 @@ def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule,
         warning = f"The queue of the class {result.verdict.traffic_class} then {growth} be sustained."
         return AdviceResult(_ranked(search, best, result), warning)
     sized_on.allow(closing)
-    overload, note = _overload(sized_on, best, ran_out=ran_out)
-    helps = best and (result.attainment or 0) >= (metrics.attainment(metrics.all_rows) or 0) + 0.02
-    return AdviceResult([_advice(search, best, result)] if helps else [], note, overload)
+    passing, failing = _passing_load(sized_on, best)
+    overload = round(1 / passing, 2) if passing and failing <= _MAX_BRACKET * passing else None
+    error = result.error if result.slo_scale == math.inf else None
+    note = _no_settings_note(sized_on, best, passing, failing, error, ran_out=ran_out)
+    helps = (result.attainment or 0) >= (metrics.attainment(metrics.all_rows) or 0) + 0.02
+    return AdviceResult([_advice(search, best, result)] if best and (helps or passing) else [], note, overload)
 
 
 def _max_kv_tokens(choice: TargetChoice, workload: Workload, run: Run) -> int:
@@ -159,30 +165,52 @@ def _ranked(search: AdviceSearch, best: Changes, result: Evaluation) -> list[Adv
 
 
 def _advice(search: AdviceSearch, changes: Changes, result: Evaluation) -> Advice:
-    return Advice(option_words(search.as_tested(changes)), result.attainment, tested=True, meets_slo=result.meets_slo)
+    advice = Advice(option_words(search.as_tested(changes)), result.attainment, tested=True, meets_slo=result.meets_slo)
+    if not result.passed:
+        advice.limiting, advice.detail = _what_fails(result, names_class=len(search.run.info.classes) > 1)
+    return advice
 
 
-def _overload(search: AdviceSearch, best: Changes, *, ran_out: bool) -> tuple[float | None, str]:
-    """Bisects for the fraction of the load at which the best settings pass."""
-    part, tried = search.schedule, "in the replays allowed " if ran_out else ""
-    verdict = f"No settings tried {tried}meet the SLO."
-    if any(stream.concurrency_limit for stream in part.streams):
-        verdict += " The workload's max_concurrency may hold requests in the client."
-    if part.offered_s is None and not any(stream.concurrency for stream in part.streams):
-        return None, f"{verdict} All the requests arrive at once."
+def _what_fails(result: Evaluation, *, names_class: bool) -> tuple[str, str]:
+    """The limit's name, and a clause that says how it fails."""
+    name, traffic_class = result.verdict.limiting or FAILURES, result.verdict.traffic_class
+    whose = f" of the class {traffic_class}" if names_class and traffic_class else ""
+    if name == QUEUE_GROWTH:
+        return name, f"the queue{whose} {'keeps growing' if result.verdict.significant else 'may grow'}"
+    # A limit on each request is named without the percentile at which it is read.
+    own = [v for v in result.limits if v.traffic_class == traffic_class and name in (v.name, v.name.partition("_")[2])]
+    if not own or own[0].value_ms is None:
+        return FAILURES, f"too many requests{whose} fail or are refused"
+    if own[0].ratio <= 1:  # it takes the other limits' misses too
+        return name, f"too many requests{whose} exceed a limit, most often on {limit_label(name)}"
+    return name, f"{limit_label(own[0].name)}{whose} is {milliseconds(own[0].value_ms)}"
+
+
+def _passing_load(search: AdviceSearch, best: Changes) -> tuple[float | None, float]:
+    """Bisects for the fractions of the load at which the best settings pass and fail."""
     bracket = Bracket(1.0, 2.0, _OVERLOAD_PRECISION, lowest=_MIN_LOAD, high=1.0)
-    while (load := bracket.next()) and (found := search.test(best, load)):
+    while not _is_offline(search.schedule) and (load := bracket.next()) and (found := search.test(best, load)):
         bracket.add(load, is_below=found.passed)
-    passing, failing = bracket.low, bracket.high or 1.0
-    if failing <= _MIN_LOAD:
-        remedy = "that takes a faster device, a smaller model or a looser limit"
-        return None, f"{verdict} It is missed even at {percent(_MIN_LOAD)} of this load: {remedy}."
+    return bracket.low, bracket.high or 1.0
+
+
+def _is_offline(schedule: Schedule) -> bool:
+    return schedule.offered_s is None and not any(stream.concurrency for stream in schedule.streams)
+
+
+def _no_settings_note(
+    search: AdviceSearch, best: Changes, passing: float | None, failing: float, error: str | None, *, ran_out: bool
+) -> str:
+    verdict = f"No settings tried {'in the replays allowed ' * ran_out}meet the SLO"
+    if any(stream.concurrency_limit for stream in search.schedule.streams):
+        verdict += ", and the workload's max_concurrency may hold requests in the client"
+    if _is_offline(search.schedule):
+        return f"{verdict}. All the requests arrive at once."
     if not passing:
-        missed = "" if failing == 1 else f" It is missed even at {percent(failing)} of this load."
-        return None, f"{verdict}{missed} {_LONGER_SEARCHES}"
-    if failing > _MAX_BRACKET * passing:
-        return None, f"{verdict} The overload is between {1 / failing:.1f}× and {1 / passing:.1f}×. {_LONGER_SEARCHES}"
-    return round(1 / passing, 2), (
-        f"{verdict} This is overload by about {1 / passing:.1f}×: with the best of them, "
-        f"the same requests meet it at {percent(round(passing, 2))} of this load."
-    )
+        even = "" if failing == 1 else f", even at {percent(failing)} of this load"
+        at_any_load = f"Requests still fail: {error}." if error else _FASTER
+        return f"{verdict}{even}. {at_any_load if failing <= _MIN_LOAD else _LONGER_SEARCH}"
+    settings = f"With {as_flags(search.as_tested(best))}, it" if best else "It"
+    is_sized = failing <= _MAX_BRACKET * passing
+    size = f"about {1 / passing:.1f}×" if is_sized else f"between {1 / failing:.1f}× and {1 / passing:.1f}×"
+    return f"{verdict}. {settings} is met at {percent(round(passing, 2))} of this load, so the overload is {size}."

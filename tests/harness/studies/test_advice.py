@@ -124,7 +124,8 @@ def test_advice_that_starves_a_class_with_no_slo_says_so_and_so_does_the_run_tha
     classes = [{"name": "chat", "slo": {"ttft": "3s"}}, {"name": "batch", "priority": 1}]
     keys = {"requests": 600, "arrival": {"rate": 7}, "prompt_tokens": 1000, "output_tokens": 1, "classes": classes}
     before, options = follow(cbench, [], **keys)
-    assert "priority" in options and "class batch then keeps growing" in " ".join(before.out.split())
+    assert "priority" in options and "class batch then keeps growing" in before.summary["advice_note"]
+    assert before.summary["advice"][0]["limiting"] == "queue_growth"
     assert "of the class batch grew" in cbench.simulate(*options, terms=COSTS, **keys).warnings["queue_growing"]
 
 
@@ -137,3 +138,24 @@ def test_advice_for_vllm_lowers_max_seqs_with_the_budget_since_vllm_would_not(cb
     assert advised["--max-seqs"] == advised["--token-budget"]
     after = cbench.run(*flags, *options, **keys)
     assert after.summary["slo"]["met"] and "limit_changed" not in after.warnings
+
+
+@pytest.mark.parametrize(
+    ("slo", "limiting", "detail"),
+    [({"p99_ttft": "300ms", "tpot": "1s"}, "p99_ttft", "TTFT p99 is "), ({"ttft": "300ms"}, "ttft", "TTFT p90 is ")],
+)
+def test_an_overload_names_its_settings_and_the_limit_that_they_still_fail(cbench, slo, limiting, detail):
+    keys = {"prompt_tokens": 1000, "output_tokens": 20, "terms": COSTS, "requests": 100, "slo": slo}
+    flags = ("--max-queue", 1, "--max-seqs", 1)
+    summary = cbench.simulate(*flags, arrival={"process": "constant", "rate": 14}, **keys).summary
+    best = summary["advice"][0]
+    assert (best["meets_slo"], best["limiting"]) == (False, limiting) and best["detail"].startswith(detail)
+    assert f"With {' '.join(best['options'])}, it is met at" in summary["advice_note"]
+    lower = {"process": "constant", "rate": 14 / summary["overload"]}
+    assert cbench.simulate(*flags, *best["options"], arrival=lower, **keys).summary["slo"]["met"]
+
+
+def test_requests_that_are_refused_as_too_long_are_given_a_longer_context(cbench):
+    lengths = {"dist": "uniform", "min": 100, "max": 900}
+    before, options = follow(cbench, ["--max-context", 300], requests=40, **CHAT | {"prompt_tokens": lengths})
+    assert before.summary["causes"][0]["label"] == "refused as too long" and options == ["--max-context", "1024"]
