@@ -194,7 +194,8 @@ function resizeCharts(widthOf) {
   }
 }
 
-addEventListener("beforeprint", () => resizeCharts((figure) => (figure.matches(".wide") ? PRINT_WIDTH : PRINT_WIDTH / 2 - 8)));
+addEventListener("beforeprint", () => resizeCharts((figure) => (figure.matches(".wide, .lead figure:only-of-type") ? PRINT_WIDTH : PRINT_WIDTH / 2 - 8)));
+addEventListener("toggle", ({ target }) => target.open && target.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.Plots.resize(plot)), true);
 addEventListener("afterprint", () => resizeCharts(() => null));
 document.getElementById("reset-zoom")?.addEventListener("click", () => timeCharts.zoom(null));
 plotlyReady.then((isReady) => (isReady ? drawCharts() : document.body.classList.add("no-charts")));

@@ -1,4 +1,4 @@
-// Helpers for the other scripts, and the behaviour that every page has: links to other reports, and tables that fit.
+// Helpers for the other scripts, and the behaviour that every page has: links, folds, commands to copy, and tables that fit.
 
 function element(tag, properties = {}, ...children) {
   const created = Object.assign(document.createElement(tag), properties);
@@ -36,6 +36,41 @@ const unpackArray = async ({ dtype, data }) => new ARRAYS[dtype](await gunzip(da
 const unpackArrays = async (packed) =>
   Object.fromEntries(await Promise.all(Object.entries(packed).map(async ([name, array]) => [name, await unpackArray(array)])));
 
+// Opens the folds that hide an element, and its own.
+function reveal(target, block = "start") {
+  for (let inner = target.querySelector(":scope > .fold") ?? target; inner; inner = inner.parentElement) if (inner.matches("details")) inner.open = true;
+  target.scrollIntoView({ block });
+}
+
+function setUpFolds() {
+  const follow = (hash) => {
+    const target = document.getElementById(hash.slice(1));
+    if (target) reveal(target);
+  };
+  follow(location.hash);
+  addEventListener("hashchange", () => follow(location.hash));
+  for (const link of document.querySelectorAll(".parts a")) link.onclick = () => follow(link.hash); // the hash may be this already
+  const openedForPrint = [];
+  addEventListener("beforeprint", () => document.querySelectorAll(".fold:not([open])").forEach((fold) => ((fold.open = true), openedForPrint.push(fold))));
+  addEventListener("afterprint", () => openedForPrint.splice(0).forEach((fold) => (fold.open = false)));
+}
+
+function addCopyButton(command) {
+  const [text, button] = [command.querySelector("pre"), element("button", { type: "button", ariaLive: "polite" }, "Copy")];
+  button.onclick = async () => {
+    let isCopied = true;
+    try {
+      await navigator.clipboard.writeText(text.textContent);
+    } catch {
+      getSelection().selectAllChildren(text); // a page that is served over plain HTTP has no clipboard
+      isCopied = document.execCommand("copy");
+    }
+    button.textContent = isCopied ? "Copied" : "Selected";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  };
+  command.append(button);
+}
+
 // A report may be sent without the folder around it, so a link checks for its page before leaving this one.
 function pageExists(href) {
   return new Promise((resolve) => {
@@ -57,7 +92,7 @@ function setUpLinks() {
       const text = ` The full report, ${decodeURIComponent(link.dataset.page)}, was not sent with this file.`;
       const parent = fallback ?? link.parentElement;
       if (!parent.querySelector(".missing")) parent.append(element("small", { className: "missing" }, text));
-      if (fallback) Object.assign(fallback, { open: true }).scrollIntoView();
+      if (fallback) reveal(fallback);
     });
   }
 }
@@ -71,6 +106,8 @@ function fitTables() {
 }
 
 setUpLinks();
+document.querySelectorAll(".command").forEach(addCopyButton);
 fitTables();
+setUpFolds();
 addEventListener("resize", fitTables);
 addEventListener("toggle", fitTables, true);

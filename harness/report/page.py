@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from cbench.harness.report.charts import Chart
 from cbench.harness.report.content import Cell, Overview, Table
+from cbench.harness.report.markup import anchors, command_lines, prose
 from cbench.harness.report.packing import packed_plotly
 from cbench.harness.results.folder import write_text
 
@@ -31,6 +32,7 @@ class Section(Struct, frozen=True):
     small_tables: list[Table] = []  # side by side
     folded_tables: dict[str, Table] = {}  # by anchor
     bullets: list[str] = []
+    commands: list[tuple[str, str]] = []  # each with its label
     note: str = ""
     by_arrival: str = ""  # the latency that is drawn for each request
     what_if: Struct | None = None  # for limits.js
@@ -40,7 +42,7 @@ class Section(Struct, frozen=True):
 
     def __bool__(self) -> bool:
         tables = self.tables or self.small_tables or self.folded_tables
-        return bool(self.charts or tables or self.bullets) or self.what_if is not None or self.requests is not None
+        return bool(self.charts or tables or self.bullets or self.commands or self.what_if or self.requests)
 
 
 class Page(Struct, frozen=True):
@@ -80,6 +82,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.policies["json.dumps_function"] = lambda value, **_: msgspec.json.encode(value).decode()
+    environment.filters |= {"prose": prose, "command_lines": command_lines, "anchors": anchors}
     environment.globals |= {
         "style": Markup(read("report.css")),
         "script": Markup("\n".join(map(read, _SCRIPTS))),
