@@ -197,6 +197,7 @@ def compare(
     metric: Sequence[str] = (),
     min_effect: float | str = 0.05,
     price: float | Sequence[float] = (),
+    per_user: float | None = None,
 ) -> StudyResult:
     """Do what `cbench compare` does, on results or their folders."""
     from cbench.harness.studies.compare.overlay import parse_prices
@@ -205,7 +206,8 @@ def compare(
     names = [os.fspath(side.folder if isinstance(side, Result | StudyResult) else side) for side in runs]
     metrics = metric.split(",") if isinstance(metric, str) else metric
     effect, prices = _as_fraction("min_effect", min_effect), parse_prices(price)
-    return _load_study(compare_study(names, Path(out) if out else None, metrics, effect, prices)[0], "compare")
+    folder, _ = compare_study(names, Path(out) if out else None, metrics, effect, prices, per_user)
+    return _load_study(folder, "compare")
 
 
 def history(folder: StrPath, *, out: StrPath | None = None) -> StudyResult:

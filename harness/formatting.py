@@ -50,6 +50,10 @@ def percent(fraction: float | None) -> str:
     return f"{100 * fraction:.1f}".removesuffix(".0") + "%"
 
 
+def signed_percent(change: float) -> str:
+    return f"{change:+,.0%}" if abs(change) >= 0.0995 else f"{change:+.1%}"
+
+
 def per_second(rate: float | None) -> str:
     return UNKNOWN if rate is None else f"{number(rate)}/s"
 
@@ -70,6 +74,11 @@ def value_range(low: float | None, high: float | None, format_: Callable[[float]
     if low is not None:
         return f"{format_(low)} or more"
     return "unbounded" if high is None else f"at most {format_(high)}"
+
+
+def bounded_range(low: float | None, high: float | None, format_: Callable[[float], str]) -> str:
+    """Empty for an interval with an open end, which says too little to be worth its room."""
+    return "" if low is None or high is None else value_range(low, high, format_)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from cbench.harness.analysis.statistics import Series, binomial_interval
 from cbench.harness.analysis.steady_state import Growth, Window, growth_window, latency_growth, steady_window
 from cbench.harness.analysis.utilization import TRANSFER, has_standing_queue, utilization
 from cbench.harness.formatting import milliseconds, percent
+from cbench.harness.metrics import LATENCIES
 
 _CONFIDENCE = 0.97  # a search looks several times, so each look is stricter than 95%
 _MAX_GROWTH = 0.01  # seconds of latency gained each second, which is also the fraction by which load is too high
@@ -45,6 +46,8 @@ class LoadVerdict:
     covers_ramp_up: bool = True
     # Known for a simulated open loop with a step log. The keys are prefill, decode and transfer, or only "".
     pool_utilization: dict[str, float] = field(default_factory=dict)
+    percentiles_ms: dict[tuple[str, str], float] = field(default_factory=dict)  # by class and limit
+    attainments: dict[str, float] = field(default_factory=dict)  # by class, where it has a target
 
     @property
     def utilization(self) -> float | None:
@@ -91,6 +94,12 @@ def judge_load(runs: Sequence[RequestMetrics], *, steady_only: bool) -> LoadVerd
         ramp_up_s=window.ramp_up_s,
         covers_ramp_up=covers_ramp_up,
         pool_utilization=by_pool,
+        percentiles_ms={
+            (o.traffic_class, limit.name): 1e3 * o.slo_scale * limit.limit_s
+            for o in found
+            if (limit := o.percentile_limit)
+        },
+        attainments={o.traffic_class: 1 - float(o.exceeded.mean()) for o in found if not o.percentile_limit},
     )
     if verdict.passed:
         is_stable = covers_ramp_up and verdict.growth_bound <= _MAX_GROWTH_BOUND
@@ -163,6 +172,7 @@ def _describe_miss(objective: Objective, run: RequestMetrics) -> str:
     if limit := objective.percentile_limit:
         value_ms = objective.slo_scale * limit.limit_s * 1e3
         value = milliseconds(value_ms) if math.isfinite(value_ms) else "reached by failures"
-        return f"{whose}{limit.name} {value} (limit {milliseconds(limit.limit_s * 1e3)})"
+        label = f"{LATENCIES[limit.latency].label} p{limit.percentile:g}"
+        return f"{whose}{label} {value} (limit {milliseconds(limit.limit_s * 1e3)})"
     attainment, target = 1 - float(objective.exceeded.mean()), 1 - objective.error_budget
     return f"{whose}attainment {percent(attainment)} (target {percent(target)})"

@@ -16,7 +16,7 @@ from cbench.harness.analysis.statistics import quantile
 from cbench.harness.arrays import Floats, Mask
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.results.folder import PercentileLimit
-from cbench.harness.results.studies import LimitValue
+from cbench.harness.results.summary import LimitValue
 
 QUEUE_GROWTH, FAILURES = "queue_growth", "failures"  # what can limit a load, beside the latencies
 

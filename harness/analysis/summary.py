@@ -14,7 +14,7 @@ from cbench.harness.analysis.engine_stats import engine_stats, peak, prefix_hit_
 from cbench.harness.analysis.fairness import fairness
 from cbench.harness.analysis.fleet import fleet_stats
 from cbench.harness.analysis.intervals import RunEstimates, convergence_warnings
-from cbench.harness.analysis.objectives import Objective, objectives, worst
+from cbench.harness.analysis.objectives import Objective, limit_values, objectives, worst
 from cbench.harness.analysis.pools import pool_logs
 from cbench.harness.analysis.prediction_error import add_prediction_error
 from cbench.harness.analysis.request_metrics import RequestMetrics
@@ -91,6 +91,8 @@ def summarize(metrics: RequestMetrics) -> Summary:
         config=info.config,
         contract=info.contract,
         slo=_run_slo(metrics, all_objectives, classes),
+        limits=limit_values(metrics, metrics.all_rows),
+        scaled_by="rate" if info.offered_s is not None else "concurrency" if info.concurrency else None,
         follows_curve=info.has_curve,
         steady_state=steady_state(metrics, window) if window else None,
         sessions=_sessions(metrics, metrics.all_rows, list(info.classes.values())),

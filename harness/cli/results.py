@@ -41,6 +41,10 @@ def compare(
         str | None,
         typer.Option(metavar="DOLLARS", help="Of a GPU-hour, for sweeps: one price, or a list with one for each."),
     ] = None,
+    per_user: Annotated[
+        float | None,
+        typer.Option(metavar="TOKENS", help="For sweeps: the output tokens/s per user at which to compare them."),
+    ] = None,
 ) -> None:
     """Compare each run with the first, and say which differences are significant.
 
@@ -50,7 +54,7 @@ def compare(
         raise BadInput("--check judges runs, not sweeps; name the folders of the points to compare")
     metrics = [name.strip() for text in metric or () for name in text.split(",")]
     folder, result = compare_study(
-        runs, out, metrics, parsed("--min-effect", min_effect, parse_fraction), parse_prices(price)
+        runs, out, metrics, parsed("--min-effect", min_effect, parse_fraction), parse_prices(price), per_user
     )
     show_study(result, folder)
     passed = [comparison for comparison in result.comparisons if not comparison.regressions]
@@ -73,14 +77,17 @@ def history(
     show_study(result, out)
 
 
-def report(folder: Folder) -> None:
+def report(
+    folder: Folder,
+    caveats: Annotated[bool, typer.Option("--caveats", help="Print every caveat in full.")] = False,
+) -> None:
     """Rebuild the summary and the report from the raw records. This also recovers a run that was killed."""
     if kind := study_kind(folder):
         study = read_study(folder, kind)
         write_study_report(folder, study)
-        show_study(study, folder)
+        show_study(study, folder, caveats=caveats)
     else:
-        show_run(rebuild_run(folder, standalone=True), folder)
+        show_run(rebuild_run(folder, standalone=True), folder, caveats=caveats)
 
 
 def export(

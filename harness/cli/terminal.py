@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from textwrap import indent
+from textwrap import fill, indent
 
 import rich.live
 import rich.table
@@ -17,6 +17,7 @@ from rich.text import Text
 
 from cbench.harness.analysis.live import LiveMetrics
 from cbench.harness.formatting import milliseconds, plain, pluralize, seconds
+from cbench.harness.report.commands import cbench, wrapped
 from cbench.harness.report.content import Cell, Overview, Table, sentences
 from cbench.harness.report.run.overview import overview as run_overview
 from cbench.harness.results.folder import REPORT
@@ -90,12 +91,12 @@ def show_table(table: Table) -> None:
         rich_table.add_column(Text(plain(name)), justify="right" if width else "left", overflow="fold", width=width)
     for row in rows:
         rich_table.add_row(*(Text(plain(cell.text), _STYLES[cell.tone]) for cell in row[: len(widths)]))
-    out.print()
+    _say(f"\n{table.title}", "dim")
     out.print(rich_table)
     left_out = {"more row": len(table.rows) - len(rows), "more column": len(header) - len(widths)}
     more = " and ".join(pluralize(count, noun) for noun, count in left_out.items() if count)
     if note := sentences(table.note, f"The report has {more}." if more else None):
-        tell(note, "dim")
+        _say(note, "dim")
 
 
 def _column_widths(header: list[str], rows: list[list[Cell]]) -> list[int | None]:
@@ -109,35 +110,59 @@ def _column_widths(header: list[str], rows: list[list[Cell]]) -> list[int | None
     return [None, *widths[1 : max(num_columns, 2)]]
 
 
-def show_run(summary: Summary, folder: Path) -> None:
-    show(run_overview(summary, folder), folder / REPORT)
+def show_run(summary: Summary, folder: Path, *, caveats: bool = False) -> None:
+    show(run_overview(summary, folder), folder, caveats=caveats)
 
 
-def show_study(study: Study, folder: Path) -> None:
+def show_study(study: Study, folder: Path, *, caveats: bool = False) -> None:
     from cbench.harness.report.studies.study_pages import study_page  # it imports Jinja, which --help can do without
 
-    show(study_page(study, folder).overview, folder / REPORT)
+    show(study_page(study, folder).overview, folder, caveats=caveats)
 
 
-def show(overview: Overview, report: Path) -> None:
+def show(overview: Overview, folder: Path, *, caveats: bool) -> None:
+    """With `caveats`, each is printed in full."""
+    headline = overview.headline
     out.print()
-    title = f"{overview.title} (simulated)" if overview.simulated else overview.title
-    tell(" · ".join(filter(None, [title, overview.subtitle])), "dim")
-    tell(overview.headline.result, f"bold {_STYLES[overview.headline.tone]}")
-    tell(overview.headline.reason)
+    _say(overview.result_line, f"bold {_STYLES[headline.tone]}")
+    _say(sentences(headline.reason, headline.action.lead))
+    if headline.action.command:
+        _show_command(headline.action.command, "cyan")
+    for warning in overview.warnings:
+        _say(f"! {warning}", "yellow")
+    out.print()
+    _say(" · ".join(filter(None, [overview.title, overview.subtitle])), "dim")
     if overview.tiles:
         tiles = rich.table.Table.grid(padding=(0, 2))
         for label, cell in overview.tiles:
-            tiles.add_row(Text(plain(label)), Text(plain(cell.text), "bold"), Text(plain(cell.detail), "dim"))
-        out.print()
+            value = Text(plain(cell.text), f"bold {_STYLES[cell.tone]}")
+            tiles.add_row(Text(plain(label)), value, Text(plain(cell.detail), "dim"))
         out.print(tiles)
+    if overview.facts:
+        _say(f"\n{overview.facts}")
     for table in overview.tables:
         if table.rows:
             show_table(table)
     for label, command in overview.commands:
-        tell(f"\n{label}:", "dim")
-        tell(indent(command, "  "))
+        _say(f"\n{label}:", "dim")
+        _show_command(command, margin="  ")
     out.print()
-    for warning in overview.warnings:
-        tell(f"! {warning}", "yellow")
-    tell(f"Report: {report}", "bold")
+    if caveats:
+        for message in overview.folded_caveats:
+            _say(f"- {message}")
+    elif overview.caveat_line:
+        _say(f"{overview.caveat_line} In full: {cbench('report', folder, '--caveats')}", "dim")
+    tell(f"Report: {folder / REPORT}", "bold")
+
+
+def _say(text: str, style: str = "") -> None:
+    """A terminal would break a line within a word, such as a flag. A pipe gets whole lines."""
+    if out.is_terminal:
+        text = "\n".join(
+            fill(line, out.width, break_long_words=False, break_on_hyphens=False) for line in text.split("\n")
+        )
+    tell(text, style)
+
+
+def _show_command(command: str, style: str = "", margin: str = "") -> None:
+    tell(indent(wrapped(command, out.width - len(margin)) if out.is_terminal else command, margin), style)

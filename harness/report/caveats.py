@@ -44,9 +44,9 @@ KINDS = {
         "no engine metrics", "never", "engine metrics were left out, since their replica is unknown"
     ),
     "engine_metrics_unreadable": _Kind("no engine metrics", "never", "the server's metrics could not be read"),
-    "error_band": _Kind("the simulator's error band", "never"),
+    "error_band": _Kind("the error band", "never"),
     "extrapolated": _Kind(
-        "a widened error band", "never", "the simulation lay outside the measured range, so its error band is widened"
+        "extrapolation", "never", "the simulation lay outside the measured range, so its error band is widened"
     ),
     "failures": _Kind("failed requests", "always", "requests failed or were rejected"),
     "few_samples": _Kind("few samples", "never", "there were too few samples for p99"),

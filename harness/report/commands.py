@@ -50,15 +50,24 @@ def repeat(
 ) -> Action:
     """A command with the workload of a run's folder, the target that `config` records, and these options changed."""
     if config is None or config.target_options is None:
-        words = shlex.join(["--like", str(run), *options])
-        return Action(f"{label}. Add the options of your target", f"cbench {command} {words}")
-    changed = {_name(word) for word in options if word.startswith("--") and word not in _REPEATABLE}
-    kept, is_kept = [], True
-    for word in config.target_options:
-        is_kept = _name(word) not in {*changed, *without} if word.startswith("--") else is_kept
-        kept += [word] * is_kept
+        return Action(f"{label}. Add the options of your target", cbench(command, "--like", run, *options))
+    words = changed_options(config.target_options, options, without)
     withheld = f". Add your {listed(config.withheld_options)}" if config.withheld_options else ""
-    return Action(label + withheld, cbench(command, "--like", run, *kept, *options))
+    return Action(label + withheld, cbench(command, "--like", run, *words))
+
+
+def changed_options(words: Sequence[str], options: Sequence[str], without: Collection[str] = ()) -> list[str]:
+    dropped = {_name(word) for word in options if word.startswith("--") and word not in _REPEATABLE} | set(without)
+    kept, is_kept = [], True
+    for word in words:
+        is_kept = _name(word) not in dropped if word.startswith("--") else is_kept
+        kept += [word] * is_kept
+    return [*kept, *options]
+
+
+def nearby(folder: str) -> Path:
+    """An absolute path, as it would be typed here."""
+    return Path(folder).relative_to(Path.cwd()) if Path(folder).is_relative_to(Path.cwd()) else Path(folder)
 
 
 def _name(flag: str) -> str:

@@ -27,6 +27,8 @@ class Table(Struct, frozen=True):
     rows: list[Row]
     note: str = ""
     numeric: bool = True  # all columns but the first are right-aligned
+    folded: bool = False  # on a page; the terminal shows it
+    detail_note: str = ""  # about the cells' details, which the terminal leaves out
 
     def cells(self) -> list[list[Cell]]:
         return [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in self.rows]
@@ -37,6 +39,10 @@ class Action(Struct, frozen=True):
 
     label: str  # a sentence without its end, since a colon and the command follow it
     command: str = ""
+
+    @property
+    def lead(self) -> str:
+        return self.label and self.label + (":" if self.command else ".")
 
 
 class Headline(Struct, frozen=True):
@@ -66,6 +72,11 @@ class Overview(Struct, frozen=True, kw_only=True):
     caveats: list[Caveat] = []
     tables: list[Table] = []
     commands: list[tuple[str, str]] = []  # each with its label
+
+    @property
+    def result_line(self) -> str:
+        """For where no badge stands beside the result."""
+        return self.headline.result + " (Simulated.)" * self.simulated
 
     @property
     def warnings(self) -> list[str]:

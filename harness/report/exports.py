@@ -1,6 +1,7 @@
 """Results for other tools: a spreadsheet, a pull request, Perfetto."""
 
 import heapq
+import html
 import re
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,7 +14,7 @@ from msgspec import Struct
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import plain
 from cbench.harness.metrics import REQUEST_LATENCIES
-from cbench.harness.report.content import Cell, Overview, Table
+from cbench.harness.report.content import Cell, Overview, Table, sentences
 from cbench.harness.report.run.phases import PHASES, request_phases
 from cbench.harness.results.columns import Columns
 from cbench.harness.results.folder import replacing, write_text
@@ -45,19 +46,27 @@ def write_csv(metrics: RequestMetrics, path: Path) -> None:
 
 def write_markdown(overview: Overview, more: list[Table], folded: list[Table], path: Path) -> None:
     """The tables in `folded` go behind one disclosure, to keep a pull request's comment short."""
-    title = f"{overview.title} (simulated)" if overview.simulated else overview.title
-    lines = [f"# {_escape(title)}", "", _escape(overview.subtitle), ""]
-    lines += [f"**{_escape(overview.headline.result)}** {_escape(overview.headline.reason)}".rstrip(), ""]
-    lines += [f"- {label}: {_cell(cell)}" for label, cell in overview.tiles]
-    lines += [f"- ⚠ {_escape(warning)}" for warning in overview.warnings]
-    lines += [line for table in (*overview.tables, *more) for line in _table(table)]
-    for label, command in overview.commands:
-        lines += ["", f"{_escape(label)}:", "", *(f"    {line}" for line in plain(command).splitlines())]
-    if folded:
-        lines += ["", "<details><summary>Details</summary>"]
-        lines += [line for table in folded for line in _table(table)]
-        lines += ["", "</details>"]
+    headline = overview.headline
+    lines = [f"**{_escape(overview.result_line)}**", "", _escape(sentences(headline.reason, headline.action.lead))]
+    lines += _code(headline.action.command)
+    lines += [line for warning in overview.warnings for line in ("", f"⚠ {_escape(warning)}")]
+    lines += ["", f"## {_escape(overview.title)}", "", _escape(overview.subtitle), ""]
+    lines += [f"- {_escape(label)}: {_cell(cell)}" for label, cell in overview.tiles]
+    lines += ["", _escape(overview.facts)] if overview.facts else []
+    lines += [line for table in (*overview.tables, *more) if not table.folded for line in _table(table)]
+    lines += [line for label, command in overview.commands for line in ("", f"{_escape(label)}:", *_code(command))]
+    lines += _disclosure(overview.caveat_line, ["", *(f"- {_escape(message)}" for message in overview.folded_caveats)])
+    folded = [*(table for table in overview.tables if table.folded), *folded]
+    lines += _disclosure("Details" if folded else "", [line for table in folded for line in _table(table)])
     write_text(path, "\n".join(lines) + "\n")
+
+
+def _code(command: str) -> list[str]:
+    return ["", *(f"    {line}" for line in plain(command).splitlines())] if command else []
+
+
+def _disclosure(summary: str, lines: list[str]) -> list[str]:
+    return ["", f"<details><summary>{html.escape(summary)}</summary>", *lines, "", "</details>"] if summary else []
 
 
 def _table(table: Table) -> list[str]:
@@ -66,8 +75,9 @@ def _table(table: Table) -> list[str]:
         return []
     header = [_escape(name) for name in table.header] or [""] * len(rows[0])
     rule = ["---", *["---:" if table.numeric else "---"] * (len(header) - 1)]
-    lines = ["", f"## {_escape(table.title)}", "", *(f"| {' | '.join(row)} |" for row in (header, rule, *rows))]
-    return [*lines, "", _escape(table.note)] if table.note else lines
+    lines = ["", f"### {_escape(table.title)}", "", *(f"| {' | '.join(row)} |" for row in (header, rule, *rows))]
+    note = sentences(table.note, table.detail_note)
+    return [*lines, "", _escape(note)] if note else lines
 
 
 def _cell(cell: Cell) -> str:

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, OUTPUT_LATENCIES
+from cbench.harness.metrics import HEADLINE_LATENCIES, LATENCIES, METRICS, OUTPUT_LATENCIES
 from cbench.harness.results.config import RunConfig
+
+_MAX_NAMED = 4
 
 
 def tail_percentile(latency: str) -> str:
@@ -41,3 +43,21 @@ def format_tags(tags: dict[str, str]) -> str:
 
 def workload_title(name: str, config: RunConfig | None) -> str:
     return (config and config.workload_title) or name
+
+
+def metric_label(name: str) -> str:
+    """For a metric, which may follow its class and a dot."""
+    traffic_class, _, metric = name.rpartition(".")
+    text = METRICS[metric].label if metric in METRICS else metric.replace("slo", "the SLO").replace("_", " ")
+    return f"{text} of {traffic_class}" if traffic_class else text
+
+
+def load_unit(search: str, arrivals_per_s: float | None, requests_per_s: float | None) -> str:
+    if search == "concurrency":
+        return "concurrent users"
+    return "sessions/s" if arrivals_per_s and (requests_per_s or 0) > 1.05 * arrivals_per_s else "requests/s"
+
+
+def some_of(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more

@@ -3,7 +3,6 @@
 Every field that a release adds has a default, so that older files still decode.
 """
 
-import math
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -14,7 +13,7 @@ from cbench.harness.errors import BadInput
 from cbench.harness.formatting import pluralize
 from cbench.harness.results.config import Contract, RunConfig, Setting, config_from_contract
 from cbench.harness.results.folder import FORMAT_VERSION, RunWarning, read_json
-from cbench.harness.results.summary import PredictionError, SteadyState
+from cbench.harness.results.summary import LimitValue, PredictionError, SteadyState
 
 StudyStatus = Literal["complete", "interrupted", "failed"]
 RankedBy = Literal["goodput", "throughput", "capacity"]
@@ -103,6 +102,13 @@ class CapacityProbe(PointMetrics, kw_only=True):
     significant: bool = False  # the verdict is beyond sampling noise
     stopped_early: bool = False  # so its rates and latencies cover only its start
     requests: int | None = None
+    # What the verdict rests on: the steady windows of every run at this load. The other figures are of the last run.
+    limits: list[LimitValue] = []
+    judged_attainment: dict[str, float] = {}  # by class
+
+    @property
+    def load(self) -> float:
+        return self.concurrency or self.rate_per_s
 
 
 class Study(Struct, kw_only=True):
@@ -163,6 +169,12 @@ class CapacityResult(LoadStudy, kw_only=True):
     limiting_class: str | None = None
     probes: list[CapacityProbe]
 
+    @property
+    def highest_pass(self) -> CapacityProbe | None:
+        """The probe that gave the capacity."""
+        capacity, passed = self.concurrency or self.rate_per_s, [probe for probe in self.probes if probe.passed]
+        return min(reversed(passed), key=lambda probe: abs(probe.load - capacity), default=None) if capacity else None
+
 
 class TuneCandidate(Struct, kw_only=True):
     settings: dict[str, Setting]
@@ -181,6 +193,8 @@ class TunedSettings(Struct, kw_only=True):
     interval: Bounds = field(default_factory=Bounds)
     limiting: str | None = None
     folder: str | None = None  # of that capacity search
+    run: str | None = None  # the folder of its highest probe that passed
+    limits: list[LimitValue] = []  # there
 
 
 class TuneResult(LoadStudy, kw_only=True):
@@ -189,17 +203,6 @@ class TuneResult(LoadStudy, kw_only=True):
     baseline: TunedSettings | None = None  # the default settings
     candidates: list[TuneCandidate] = []
     runs: int = 0
-
-
-class LimitValue(Struct):
-    traffic_class: str
-    name: str  # such as p99_ttft
-    limit_ms: float
-    value_ms: float | None  # None if failures reach this percentile
-
-    @property
-    def ratio(self) -> float:
-        return math.inf if self.value_ms is None else self.value_ms / self.limit_ms
 
 
 PlanOutcome = Literal[
@@ -371,6 +374,8 @@ class PlanResult(LoadStudy, kw_only=True):
     best: PlannedFleet | None
     candidates: list[PlanCandidate]
     prediction_error: PredictionError | None = None  # of the best
+    title: str | None = None  # what a reader would call the workload
+    search_options: list[str] | None = None  # the words that repeat this search, with --like and its folder
     runs: int = 0
 
 
@@ -412,6 +417,9 @@ class ComparedSide(Struct):
     config: RunConfig
     warnings: list[RunWarning]
     met: bool | None
+    limits: list[LimitValue] = []  # as means over its runs
+    requests: int | None = None  # of its first run
+    gpu_hours: float | None = None  # of a simulated fleet that is scaled
 
 
 class Comparison(Struct, kw_only=True):
@@ -442,6 +450,7 @@ class CompareResult(Study, kw_only=True):
     confidence: float | None = None
     min_effect: float | None = None
     sweeps: list[ComparedSweep] = []  # in place of comparisons, when the sides are sweeps over concurrency
+    per_user: float | None = None  # the output tokens/s per user at which sweeps are compared, if it was chosen
     reports: dict[str, str] = {}  # the relative path of each side's report
 
 

@@ -1,6 +1,7 @@
 """The content of summary.json. What is unknown is None."""
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -71,6 +72,21 @@ class PercentileResult(Struct):
     limit_ms: float
     value_ms: float | None  # None if failures reach this percentile, or if no request has this latency
     met: bool
+
+
+class LimitValue(Struct):
+    traffic_class: str
+    name: str  # such as p99_ttft
+    limit_ms: float
+    value_ms: float | None  # None if failures reach this percentile
+
+    @property
+    def ratio(self) -> float:
+        return math.inf if self.value_ms is None else self.value_ms / self.limit_ms
+
+    @property
+    def is_over(self) -> bool:
+        return self.ratio > 1 + 1e-9
 
 
 class SloResult(Struct, kw_only=True):
@@ -248,6 +264,8 @@ class Summary(GroupSummary, kw_only=True):
     config: RunConfig
     contract: Contract
     slo: RunSlo
+    limits: list[LimitValue] = []  # each beside its latency; one on each request is read at the attainment target
+    scaled_by: Literal["rate", "concurrency"] | None = None  # what sets the load; None where all arrives at once
     follows_curve: bool = False  # then `steady_state` is over the whole curve, and there are no intervals
     steady_state: SteadyState | None
     sessions: SessionStats | None = None

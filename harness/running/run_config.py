@@ -73,6 +73,7 @@ def _read_prediction(folder: Path) -> Prediction:
         latency_ms={name: {s: summary.latency_ms[name].at(s) for s in statistics} for name in COMPARED_LATENCIES},
         error_band=msgspec.structs.asdict(band) if band else {},
         is_closed_loop=read_info(folder).offered_s is None,
+        model=summary.config.target.model,
         failed_share=summary.failed_share,
         output_tokens=summary.mean_output_tokens,
     )

@@ -13,7 +13,7 @@ from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import pluralize
 from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import Bounds, CapacityProbe, PointMetrics
-from cbench.harness.results.summary import Summary
+from cbench.harness.results.summary import LimitValue, Summary
 from cbench.harness.running.measure import RunSpec, save
 from cbench.harness.running.output import link_to_study
 from cbench.harness.running.progress import Progress
@@ -299,6 +299,8 @@ class CapacitySearch:
             significant=bool(verdict and verdict.significant),
             stopped_early=stopped_early,
             requests=size,
+            limits=[_as_judged(limit, verdict) for limit in summary.limits] if summary and verdict else [],
+            judged_attainment=verdict.attainments if verdict else {},
         )
         self.probes.append(probe)
         doubt = ", within noise" if verdict and not verdict.significant else ""
@@ -324,6 +326,11 @@ class CapacitySearch:
             return False
         self._warn("too_slow", f"Even one request at a time misses the SLO, with {verdict.reason}; loosen the limits.")
         return True
+
+
+def _as_judged(limit: LimitValue, verdict: LoadVerdict) -> LimitValue:
+    value_ms = verdict.percentiles_ms.get((limit.traffic_class, limit.name), limit.value_ms)
+    return LimitValue(limit.traffic_class, limit.name, limit.limit_ms, None if value_ms == math.inf else value_ms)
 
 
 def _outran_the_client(probe: CapacityProbe) -> bool:

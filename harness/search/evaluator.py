@@ -28,8 +28,7 @@ from cbench.harness.arrays import encode_texts
 from cbench.harness.errors import CbenchError
 from cbench.harness.results.folder import StudyLink
 from cbench.harness.results.run import read_run
-from cbench.harness.results.studies import LimitValue
-from cbench.harness.results.summary import Summary
+from cbench.harness.results.summary import LimitValue, Summary
 from cbench.harness.running.measure import RunSpec, StopRule, measure, simulate
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import RunOptions

@@ -5,8 +5,9 @@ from msgspec.structs import asdict
 from cbench.harness.formatting import capitalize, milliseconds, number, percent, seconds
 from cbench.harness.metrics import LATENCIES, PERCENTILES
 from cbench.harness.report.content import Cell, Row, Table, verdict_cell
-from cbench.harness.report.labels import column_latencies
+from cbench.harness.report.labels import column_latencies, limit_label
 from cbench.harness.report.run.overview import group_table
+from cbench.harness.results.folder import Advice
 from cbench.harness.results.summary import Summary
 
 _RATES = {
@@ -53,13 +54,19 @@ def cause_tables(summary: Summary) -> list[Table]:
 
 def _advice_tables(summary: Summary) -> list[Table]:
     rows: list[Row] = [
-        [" ".join(advice.options), percent(advice.attainment), verdict_cell(advice.meets_slo)]
+        [" ".join(advice.options), percent(advice.attainment), _standing(advice)]
         for advice in summary.advice
         if advice.tested
     ]
     costs = "the same cost model" if summary.config.target.simulated else "step costs fitted to this run's step log"
     note = f"Each was tested by replaying this run's requests in the simulator, with {costs}."
     return [Table("Advice", ["options", "simulated attainment", "SLO"], rows, note, numeric=False)] if rows else []
+
+
+def _standing(advice: Advice) -> Cell:
+    """Attainment alone does not show why a limit on a percentile, or a growing queue, still fails."""
+    why = advice.detail or limit_label(advice.limiting or "")
+    return Cell(f"FAIL: {why}", "bad") if why and not advice.meets_slo else verdict_cell(advice.meets_slo)
 
 
 def count_tables(summary: Summary) -> list[Table]:

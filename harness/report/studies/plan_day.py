@@ -1,13 +1,14 @@
 """The part of a plan's report that is about a curve: the day's cost three ways, and the replicas over time."""
 
-import shlex
+from pathlib import Path
 
 import numpy as np
 
 from cbench.harness.formatting import dollars, elapsed, number, percent, pluralize, seconds
 from cbench.harness.report.charts import GREEN, GREY, TIME, Axis, Chart, Series, stairs
+from cbench.harness.report.commands import cbench
 from cbench.harness.report.content import Row, Table, sentences
-from cbench.harness.results.folder import AUTOSCALER
+from cbench.harness.results.folder import AUTOSCALER, WORKLOAD
 from cbench.harness.results.studies import DayFleet, DayPlan, PlannedFleet, PlanResult
 
 
@@ -49,7 +50,7 @@ def schedule_table(best: PlannedFleet, day: DayPlan, unit: str) -> Table:
         rows.append([elapsed(day.start_s + entry.start_s), *map(str, filter(None, size)), number(capacities.get(size))])
     pools = ["prefill replicas", "decode replicas"] if best.prefill else ["replicas"]
     note = "Times count from the curve's first row. Replicas that are asked for then are ready in time."
-    return Table("Timetable", ["from", *pools, f"enough for {unit}"], rows, note)
+    return Table("Timetable", ["from", *pools, f"enough for {unit}"], rows, note, folded=True)
 
 
 def day_charts(best: PlannedFleet, day: DayPlan, unit: str) -> list[Chart]:
@@ -62,15 +63,17 @@ def day_charts(best: PlannedFleet, day: DayPlan, unit: str) -> list[Chart]:
     if day.autoscaler:
         replicas.append(expected := even(day.autoscaler.replicas))
         expected.name, expected.style = "autoscaler, expected", GREY
-    return [Chart("Load", TIME, Axis(unit), [even(day.loads)]), Chart("Replicas", TIME, Axis("replicas"), replicas)]
+    load = Chart("Load", TIME, Axis(unit), [even(day.loads)])
+    return [Chart("Replicas", TIME, Axis("replicas"), replicas), load]
 
 
-def day_commands(best: PlannedFleet, day: DayPlan) -> list[tuple[str, str]]:
+def day_commands(best: PlannedFleet, day: DayPlan, folder: Path) -> list[tuple[str, str]]:
+    """A plan of an earlier release has no workload in its folder."""
+    workload = ["--like", str(folder)] if (folder / WORKLOAD).exists() else ["--workload", "YOUR_WORKLOAD"]
     fleet, commands = ["--simulate", best.gpu, "--tp", str(best.tp), *best.options], []
     for how, way in (("on the timetable", day.timetable), ("with the autoscaler", day.autoscaler)):
         if way:
-            label = f"Simulate the whole curve {how}: add to cbench run and your workload"
-            commands.append((label, shlex.join(fleet + way.options)))
+            commands.append((f"Simulate the whole curve {how}", cbench("run", *workload, *fleet, *way.options)))
     if scaler := day.autoscaler:
         label = f"The autoscaler, for {pluralize(scaler.max, 'replica')} at most; also in {AUTOSCALER}"
         commands.append((label, scaler.manifest))

@@ -1,23 +1,24 @@
 """A plan's report, for the person who pays: the answer, what it can take, and why the other deployments lost."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from cbench.harness.formatting import UNKNOWN, capitalize, dollars, elapsed, milliseconds, number, percent, pluralize
-from cbench.harness.report.caveats import caveats_of
+from cbench.harness.formatting import UNKNOWN, capitalize, dollars, number, percent, pluralize
+from cbench.harness.report.caveats import band_caveats, caveats_of
 from cbench.harness.report.charts import GREEN, Axis, Chart, Line, Series, limit_lines, rounded
-from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.commands import cbench, pieces
+from cbench.harness.report.content import Cell, Overview, Row, Table, sentences, verdict_cell
+from cbench.harness.report.figures import limit_name, limit_tiles
+from cbench.harness.report.headlines.plan import fleet_text, plan_headline, plan_unit, serves_alone
 from cbench.harness.report.labels import limit_label
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.report.studies.plan_day import cost_table, day_charts, day_commands, day_summary, schedule_table
 from cbench.harness.results.studies import (
     FleetDescription,
-    LimitValue,
     MarginFleet,
     PlanCandidate,
     PlannedFleet,
@@ -27,6 +28,7 @@ from cbench.harness.results.studies import (
 
 _MAX_LIMIT_CHARTS = 6
 _MAX_TYPES, _MAX_PROCESSES = 10, 24  # on the first screen
+_NO_EFFECT = ("--dp 1", "--ep 1", "--offload-tokens 0")  # a server's log pins these
 _STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
 
 
@@ -36,94 +38,62 @@ def plan_page(study: PlanResult, folder: Path) -> Page:
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
     has_more = len(study.candidates) > len(_type_table(study).rows)
     tables = [_candidate_table(study, "Every candidate", study.candidates, note)] if has_more else []
-    of_day = day_charts(best, best.day, _unit(study)) if (best := study.best) and best.day else []
+    of_day = day_charts(best, best.day, plan_unit(study)) if (best := study.best) and best.day else []
     sections = [
-        Section("Cost against each limit", charts if of_day else charts[1:]),
-        Section("Every candidate", tables=tables),
-        Section("Every process", tables=_process_tables(study.best)),
+        Section("Cost against each limit", charts if of_day else charts[1:], folded=True),
+        Section("Every candidate", tables=tables, folded=True),
+        Section("Every process", tables=_process_tables(study.best), folded=True),
         shared.configuration_section(study, "the plan"),
     ]
-    without_plan = _no_plan_overview if study.status == "complete" else _stopped_overview
-    overview = _plan_overview(study, study.best) if study.best else without_plan(study)
-    return Page(overview, sections, of_day or charts[:1])
-
-
-def _unit(study: PlanResult) -> str:
-    if study.search == "concurrency":
-        return "concurrent users"
-    return "sessions/s" if (study.requests_per_s or 0) > 1.05 * study.load else "requests/s"
-
-
-def _fleet(fleet: FleetDescription) -> str:
-    is_bound = isinstance(fleet, PlanCandidate) and fleet.outcome in ("pruned", "untested") and fleet.replicas
-    is_guess = fleet.prefill or max(fleet.dp, fleet.ep) > 1  # the search prunes these by what arithmetic expects
-    return f"{'about' if is_guess else 'at least'} {fleet.name}" if is_bound else fleet.name
+    return Page(_overview(study, folder), sections, of_day or charts[:1])
 
 
 def _settings(fleet: FleetDescription) -> str:
     """The user's options beside those that the search chose. A fleet that was not simulated has none."""
-    return " ".join(fleet.options) if fleet.settings else ""
+    shown = (piece for piece in pieces(" ".join(fleet.options)) if piece not in _NO_EFFECT)
+    return " ".join(shown) if fleet.settings else ""
 
 
-def _limit_name(limit: LimitValue, limits: list[LimitValue]) -> str:
-    whose = f"{limit.traffic_class} " if len({other.traffic_class for other in limits}) > 1 else ""
-    return whose + limit_label(limit.name)
+def _overview(study: PlanResult, folder: Path) -> Overview:
+    best, day = study.best, study.best.day if study.best else None
+    of_day = [cost_table(study, best, day), schedule_table(best, day, plan_unit(study))] if best and day else []
+    band = band_caveats(study.prediction_error, study.config.target) if study.config else []
+    return Overview(
+        title=f"{study.title or study.name}: plan",
+        subtitle=shared.subtitle(study),
+        simulated=True,
+        headline=plan_headline(study, folder),
+        tiles=_tiles(study, best) if best else [],
+        facts=_facts(study, best) if best else "",
+        caveats=caveats_of(study.warnings) + band,
+        tables=[*of_day, *(_margin_tables(study, best) if best else []), _type_table(study)],
+        commands=_commands(best, folder) + (day_commands(best, day, folder) if day else []) if best else [],
+    )
 
 
-def _plan_overview(study: PlanResult, best: PlannedFleet) -> Overview:
-    price = f"for {dollars(best.cost_per_hour)} an hour" if best.cost_per_hour else f"the fewest {study.device}s"
-    router = best.settings.get("router")
-    checked = f"on all of {best.fresh_seeds} fresh seeds" if best.fresh_seeds else "on the whole trace"
-    doubt = next((warning.message for warning in study.warnings if warning.code == "may_not_start"), None)
+def _tiles(study: PlanResult, best: PlannedFleet) -> list[tuple[str, Cell]]:
     decoding = (best.replicas or 0) * best.tp * best.dp
-    split = f"{(best.gpus or 0) - decoding} for prefill, {decoding} for decode" if best.prefill else _fleet(best)
-    tiles = [(capitalize(f"{study.device}s"), Cell(number(best.gpus), detail=split))]
+    split = f"{(best.gpus or 0) - decoding} for prefill, {decoding} for decode" if best.prefill else fleet_text(best)
+    tiles = limit_tiles(best.limits, f"; the worst of {best.fresh_seeds + 1} runs" if best.fresh_seeds else "")
+    tiles.append((capitalize(f"{study.device}s"), Cell(number(best.gpus), detail=split)))
     if best.cost_per_hour:
         tiles.append(("Cost an hour", Cell(dollars(best.cost_per_hour), detail="at your prices")))
-        tiles.append(
-            (
-                "Million output tokens",
-                Cell(
-                    dollars(best.cost_per_million_output_tokens), detail="at the peak" if best.day else "at this load"
-                ),
-            )
-        )
+        cost = Cell(dollars(best.cost_per_million_output_tokens), detail="at the peak" if best.day else "at this load")
+        tiles.append(("Million output tokens", cost))
     if best.headroom:
         headroom = f"{'' if best.headroom.limiting else 'over '}{percent(round(best.headroom.fraction, 2))}"
-        tiles.append(("Headroom", Cell(headroom, detail=f"up to {number(best.headroom.load)} {_unit(study)}")))
-    for limit in sorted(best.limits, key=lambda limit: -limit.ratio)[:3]:
-        value = Cell(milliseconds(limit.value_ms), detail=f"limit {milliseconds(limit.limit_ms)}")
-        tiles.append((_limit_name(limit, best.limits), value))
-    load, day = f"{number(study.load)} {_unit(study)}", best.day
-    load = f"the peak of {load}, {elapsed(day.peak_at_s)} into the curve," if day else load
-    of_day = [cost_table(study, best, day), schedule_table(best, day, _unit(study))] if day else []
-    return Overview(
-        title=(f"{study.name}: plan"),
-        subtitle=(shared.subtitle(study)),
-        simulated=(True),
-        tiles=(tiles),
-        tables=([*of_day, *_margin_tables(study, best), _type_table(study)]),
-        commands=(_commands(best) + (day_commands(best, day) if day else [])),
-        headline=Headline(
-            (f"Serve {load} within the SLO on {_fleet(best)}: {pluralize(best.gpus or 0, study.device)}, {price}."),
-            ("plain" if doubt else "good"),
-            (
-                sentences(
-                    doubt,
-                    day_summary(study, day) if day else None,
-                    None
-                    if best.cost_per_hour
-                    else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
-                    _lead(best),
-                    f"The fleet needs a {router} router in front." if router else None,
-                    "Its clients must send priorities." if best.settings.get("policy") == "priority" else None,
-                    f"The whole fleet met the SLO {checked}, in runs of {pluralize(best.requests, 'request')} or more.",
-                    _slow_end(best) if study.status == "complete" else "It was stopped before its margins were found.",
-                )
-            ),
-            Action(""),
-        ),
-        caveats=caveats_of(study.warnings),
+        tiles.append(("Headroom", Cell(headroom, detail=f"up to {number(best.headroom.load)} {plan_unit(study)}")))
+    return tiles
+
+
+def _facts(study: PlanResult, best: PlannedFleet) -> str:
+    router = best.settings.get("router")
+    return sentences(
+        day_summary(study, best.day) if best.day else None,
+        None if best.cost_per_hour else f"No prices were given, so fleets are ranked by {study.device}s; see --price.",
+        _lead(best),
+        f"The fleet needs a {router} router in front." if router else None,
+        "Its clients must send priorities." if best.settings.get("policy") == "priority" else None,
     )
 
 
@@ -140,19 +110,6 @@ def _lead(best: PlannedFleet) -> str | None:
     return f"The cheapest fleet {kind} costs {more}: {other.fleet.name}."
 
 
-def _slow_end(best: PlannedFleet) -> str:
-    if (slow := best.slow_end) is None:
-        return "Its cost profile has no error band, so how far a real server may differ is not known."
-    where, cheapest = "At the slow end of the simulator's error band", slow.cheapest
-    if slow.replicas == best.replicas and (not slow.fleet or slow.fleet.gpus == best.gpus):
-        is_retuned = slow.fleet and slow.fleet.settings != best.settings
-        return f"{where} it is still enough{', with other settings' if is_retuned else ''}."
-    need = f"it takes {pluralize(slow.replicas, 'replica')}" if slow.replicas else "more replicas do not meet the SLO"
-    if cheapest:
-        need = f"it takes {_fleet(cheapest)}"
-    return f"{where} {need}, so check the prediction before you buy."
-
-
 def _margin_tables(study: PlanResult, best: PlannedFleet) -> list[Table]:
     """Each margin has its cheapest fleet. Where that is of another type, the plan's own type follows it."""
     headroom, slow, lost = best.headroom, best.slow_end, best.replica_lost
@@ -160,7 +117,7 @@ def _margin_tables(study: PlanResult, best: PlannedFleet) -> list[Table]:
         return []
 
     def row(case: Cell | str, fleet: FleetDescription, why: str) -> Row:
-        name = Cell(_fleet(fleet) if fleet.replicas else UNKNOWN, detail=_settings(fleet) if fleet.replicas else "")
+        name = Cell(fleet_text(fleet) if fleet.replicas else UNKNOWN, detail=_settings(fleet) if fleet.replicas else "")
         return [case, name, number(fleet.gpus), *_price(study, fleet.cost_per_hour), why]
 
     def resized(replicas: int | None, cost: float | None) -> FleetDescription:
@@ -168,9 +125,11 @@ def _margin_tables(study: PlanResult, best: PlannedFleet) -> list[Table]:
 
     whose = f" of the class {headroom.limiting_class}" if len({v.traffic_class for v in best.limits}) > 1 else ""
     binds = f"; beyond it, {limit_label(headroom.limiting)}{whose} breaks first" if headroom.limiting else ", or more"
-    as_planned = Cell("as simulated", link=f"{best.folder}/report.html")
+    as_planned = Cell(
+        "as simulated", detail="one of its runs" * bool(best.fresh_seeds), link=f"{best.folder}/report.html"
+    )
     rows, same_type = (
-        [row(as_planned, best, f"enough for {number(headroom.load)} {_unit(study)}{binds}")],
+        [row(as_planned, best, f"enough for {number(headroom.load)} {plan_unit(study)}{binds}")],
         "… on the plan's type",
     )
     if slow:
@@ -194,20 +153,19 @@ def _factors(slowed: SlowEnd | MarginFleet) -> str:
     return f"TPOT {slowed.tpot_factor:.2f}× and TTFT {slowed.ttft_factor:.2f}× the simulated"
 
 
-def _commands(best: PlannedFleet) -> list[tuple[str, str]]:
+def _commands(best: PlannedFleet, folder: Path) -> list[tuple[str, str]]:
     processes = [f"{command}  # on {host}" for command, host in zip(best.commands, best.hosts, strict=True)]
     processes = best.commands if len(set(best.hosts)) == 1 else processes
     if len(processes) > _MAX_PROCESSES:
         processes = [f"# The report and best.commands in plan.json have all {len(processes)} processes."]
     whole = "Start the fleet, with each line as a process of its own", "\n".join(processes)
-    if best.command in best.commands and len(best.commands) > 1:  # no replica serves alone
+    if serves_alone(best):
+        commands = [("Check the prediction on that replica", best.verify_command), *[whole] * (len(best.commands) > 1)]
+    else:
         part = "one replica of each pool, behind a router that lists only those two" if best.prefill else "one replica"
         commands = [whole, (f"Check the prediction on {part}", best.verify_command)]
-    else:
-        commands = [("Start one replica", best.command), ("Check the prediction on it", best.verify_command)]
-        commands += [whole] * (len(best.commands) > 1)
     again = ["--simulate", best.gpu, "--tp", str(best.tp), "--replicas", str(best.replicas), *best.options]
-    commands.append(("Simulate the fleet again: add to cbench run and your workload", shlex.join(again)))
+    commands.append(("Simulate the fleet again", cbench("run", "--like", folder / best.folder, *again)))
     for case, margin in (("at the slow end", best.slow_end), ("with a spare", best.replica_lost)):
         if margin and (fleet := margin.cheapest) and fleet.command != best.command and not fleet.prefill:
             commands.append((f"One replica of the cheapest fleet {case}, on {fleet.label}", fleet.command))
@@ -229,72 +187,6 @@ def _price_header(study: PlanResult) -> list[str]:
     return ["an hour"] if study.ranked_by == "cost" else []
 
 
-def _stopped_overview(study: PlanResult) -> Overview:
-    leader = next((candidate for candidate in study.candidates if candidate.outcome == "unconfirmed"), None)
-    so_far = "No fleet had passed a run."
-    if leader:
-        price = f", for {dollars(leader.cost_per_hour)} an hour" if leader.cost_per_hour else ""
-        so_far = f"The cheapest that had passed a run is {_fleet(leader)}{price}. It may fail in longer runs."
-    return Overview(
-        title=(f"{study.name}: plan"),
-        subtitle=(""),
-        simulated=(True),
-        tables=([_type_table(study)]),
-        headline=Headline(
-            (f"The search was stopped after {pluralize(study.runs, 'run')}, before it had a plan."),
-            ("plain"),
-            (so_far),
-            Action(""),
-        ),
-        caveats=caveats_of(study.warnings),
-    )
-
-
-def _no_plan_overview(study: PlanResult) -> Overview:
-    limits = [limit for candidate in study.candidates for limit in candidate.limits]
-    lowest: dict[tuple[str, str], tuple[LimitValue, PlanCandidate]] = {}
-    for candidate in study.candidates:
-        for limit in candidate.limits:
-            key = limit.traffic_class, limit.name
-            if key not in lowest or limit.ratio < lowest[key][0].ratio:
-                lowest[key] = limit, candidate
-    out_of_reach = [
-        f"{capitalize(_limit_name(limit, limits))} of {milliseconds(limit.limit_ms)} is out of reach: the best is "
-        f"{milliseconds(limit.value_ms)}, on {_fleet(found)}{'' if found.replicas else ' with one request at a time'}."
-        for limit, found in lowest.values()
-        if limit.ratio > 1 and limit.value_ms is not None
-    ]
-    closest = min((c for c in study.candidates if c.slo_scale), key=lambda c: c.slo_scale or 0, default=None)
-    nothing_fits = all(candidate.outcome == "does_not_fit" for candidate in study.candidates)
-    first = closest or (max(study.candidates, key=lambda c: c.tp * c.dp) if nothing_fits else study.candidates[0])
-    is_capped = any(c.outcome == "pruned" or (c.gpus or 0) + c.tp * c.dp > study.max_gpus for c in study.candidates)
-    return Overview(
-        title=(f"{study.name}: plan"),
-        subtitle=(""),
-        simulated=(True),
-        tables=([_type_table(study)]),
-        headline=Headline(
-            (f"No deployment serves {number(study.load)} {_unit(study)} within the SLO."),
-            ("bad"),
-            (
-                sentences(
-                    *out_of_reach,
-                    None if out_of_reach else f"The nearest is {_fleet(first)}: {first.reason}.",
-                    "None of these can start and take every request." if nothing_fits else None,
-                    "Try another --tp, GPU or --quantization."
-                    if nothing_fits and "--" not in (first.reason or "")
-                    else None,
-                    f"The search allowed {pluralize(study.max_gpus, study.device)}; see --max-gpus and --replicas."
-                    if is_capped
-                    else None,
-                )
-            ),
-            Action(""),
-        ),
-        caveats=caveats_of(study.warnings),
-    )
-
-
 def _type_table(study: PlanResult) -> Table:
     """Of each type of replica, the cheapest fleet that passed, or else the one that came nearest."""
     shown: dict[str, PlanCandidate] = {}
@@ -304,15 +196,14 @@ def _type_table(study: PlanResult) -> Table:
     rows = [candidate for candidate in study.candidates if shown[candidate.type_name] is candidate]
     left_out = len(rows) - _MAX_TYPES
     rest = f"The report has {pluralize(left_out, 'more type')} under Every candidate." if left_out > 0 else None
-    return _candidate_table(
-        study, "The best of each type", rows[:_MAX_TYPES], sentences(note if study.best else None, rest)
-    )
+    note = sentences(note if study.best else None, rest)
+    return replace(_candidate_table(study, "The best of each type", rows[:_MAX_TYPES], note), folded=bool(study.best))
 
 
 def _candidate_table(study: PlanResult, title: str, candidates: list[PlanCandidate], note: str = "") -> Table:
     rows: list[Row] = [
         [
-            Cell(capitalize(_fleet(candidate)), detail=_settings(candidate)),
+            Cell(capitalize(fleet_text(candidate)), detail=_settings(candidate)),
             number(candidate.gpus),
             *_price(study, candidate.cost_per_hour),
             UNKNOWN if candidate.met is None else verdict_cell(candidate.met),
@@ -338,13 +229,13 @@ def _charts(study: PlanResult, tested: list[PlanCandidate]) -> Iterator[Chart]:
         def value_ms(candidate: PlanCandidate, key: object = (limit.traffic_class, limit.name)) -> float | None:
             return next((v.value_ms for v in candidate.limits if (v.traffic_class, v.name) == key), None)
 
-        title = _limit_name(limit, limits)
+        title = limit_name(limit, limits)
         yield Chart(title, x, Axis(title, "ms", "log"), _series(tested, value_ms), limit_lines("y", [limit.limit_ms]))
 
 
 def _series(tested: list[PlanCandidate], y: Callable[[PlanCandidate], float | None]) -> list[Series]:
     def points(name: str, candidates: list[PlanCandidate], style: int) -> Series:
-        costs, notes = [c.cost_per_hour or c.gpus for c in candidates], list(map(_fleet, candidates))
+        costs, notes = [c.cost_per_hour or c.gpus for c in candidates], list(map(fleet_text, candidates))
         return Series(name, rounded(costs), rounded(map(y, candidates)), style, "markers", notes=notes)
 
     by_type = groupby(sorted(tested, key=lambda c: (c.gpu, c.tp, c.type_name, c.gpus)), lambda c: c.type_name)

@@ -25,7 +25,9 @@ def subtitle(study: LoadStudy) -> str:
 
 
 def configuration_section(study: LoadStudy, whose: str) -> Section:
-    return Section(f"Run configuration of {whose}", small_tables=configuration_tables(study.contract or {}))
+    return Section(
+        f"Run configuration of {whose}", small_tables=configuration_tables(study.contract or {}), folded=True
+    )
 
 
 def generates(study: LoadStudy) -> bool:
@@ -107,7 +109,7 @@ def point_details(title: str, labelled: Sequence[tuple[str, PointMetrics]]) -> S
         )
         if rows:
             tables[point_anchor(index)] = Table(label, ["", *statistics], rows, note)
-    return Section(title, folded_tables=tables)
+    return Section(title, folded_tables=tables, folded=True)
 
 
 def curve_series(curves: Sequence[Curve], y: Callable[[PointMetrics], float | None]) -> list[Series]:
@@ -135,6 +137,17 @@ def curve_charts(study: LoadStudy, curves: Sequence[Curve], x: Axis) -> Iterator
         series_.x = rounded(point.tokens_per_s for point in curve.points)
     axes = tokens, Axis(tail_label("e2e"), "ms", "log")
     yield Chart("Throughput against latency", *axes, frontier, note="Lower and further right is better.")
+
+
+def by_relevance(charts: list[Chart], limiting: str | None) -> tuple[list[Chart], list[Chart], list[Chart]]:
+    """Of `curve_charts`: the one for the limit that decides, those of the other limits, and those with no limit."""
+    limited = [chart for chart in charts if any(line.axis == "y" for line in chart.lines)]
+    name = limit_label(limiting or "").removesuffix(f" {(limiting or '').partition('_')[0]}")
+    deciding = [chart for chart in limited if chart.title.startswith(f"{name} ")]
+    lead = (deciding or limited or charts)[:1]
+    for chart in lead:
+        chart.wide = True
+    return lead, [c for c in limited if c not in lead], [c for c in charts if c not in (*limited, *lead)]
 
 
 def link_cell(text: str, folder: str | None, index: int) -> Cell:

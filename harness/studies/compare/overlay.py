@@ -31,10 +31,14 @@ def are_sweeps(names: Sequence[str]) -> bool:
     return all(study_kind(Path(name)) == "sweep" for name in names)
 
 
-def overlay(names: Sequence[str], out: Path | None, prices: Sequence[float]) -> tuple[Path, CompareResult]:
+def overlay(
+    names: Sequence[str], out: Path | None, prices: Sequence[float], per_user: float | None
+) -> tuple[Path, CompareResult]:
     """`prices` are for a GPU-hour: one for all, or one for each sweep. Without any, each keeps the one it was given."""
     if len(prices) not in (0, 1, len(names)):
         raise BadInput(f"--price has {len(prices)} values for {len(names)} sweeps; give one for all, or one for each")
+    if per_user is not None and not 0 < per_user < math.inf:
+        raise BadInput(f"--per-user {per_user:g}: write the output tokens/s of one user, like --per-user 50")
     check_unused(out)
     sweeps = []
     for index, name in enumerate(names):
@@ -49,6 +53,7 @@ def overlay(names: Sequence[str], out: Path | None, prices: Sequence[float]) -> 
         simulated=any(side.result.simulated for side in sweeps),
         warnings=list(_warnings(sweeps)),
         sweeps=sweeps,
+        per_user=per_user,
         reports={name: os.path.relpath(Path(name, REPORT), folder) for name in names},
     )
     write_study(folder, result)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from cbench.harness.analysis.comparison import (
     CONFIDENCE,
@@ -31,6 +32,7 @@ from cbench.harness.results.studies import (
     Regression,
     study_kind,
 )
+from cbench.harness.results.summary import LimitValue, Summary
 from cbench.harness.results.vllm_results import read_vllm_results
 from cbench.harness.running.output import write_study
 from cbench.harness.search.points import point_metrics
@@ -64,6 +66,7 @@ def compare(
     metrics: Sequence[str] = (),
     min_effect: float = 0.05,
     prices: Sequence[float] = (),
+    per_user: float | None = None,
 ) -> tuple[Path, CompareResult]:
     """Compares each later side with the first. `metrics` are those that may regress."""
     if len(names) < 2:
@@ -72,9 +75,11 @@ def compare(
     if unknown := sorted(set(metrics) - set(METRICS)):
         raise BadInput(f"--metric {unknown[0]} is not known; {suggestion(unknown[0], METRICS)}")
     if are_sweeps(names):
-        return overlay(names, out, prices)
-    if prices:
-        raise BadInput("--price is for comparing sweeps over --concurrency; leave it out")
+        return overlay(names, out, prices, per_user)
+    if prices or per_user is not None:
+        raise BadInput(
+            f"{'--price' if prices else '--per-user'} is for comparing sweeps over --concurrency; leave it out"
+        )
     check_unused(out)
     sides = [_Side(name) for name in names]
     result = CompareResult(
@@ -108,7 +113,26 @@ class _Side:
         self.point = point_metrics(summaries)
         warnings = {warning.code: warning for summary in summaries for warning in summary.warnings}
         folders = [str(path.absolute()) for path in self.paths]
-        self.description = ComparedSide(folders, self.config, list(warnings.values()), self.point.met)
+        fleets = [summary.fleet.gpu_hours for summary in summaries if summary.fleet and runs[0].info.has_curve]
+        self.description = ComparedSide(
+            folders=folders,
+            config=self.config,
+            warnings=list(warnings.values()),
+            met=self.point.met,
+            limits=_mean_limits(summaries),
+            requests=summaries[0].requests.scheduled,
+            gpu_hours=self.point.gpu_hours or (fmean(fleets) if fleets else None),
+        )
+
+
+def _mean_limits(summaries: list[Summary]) -> list[LimitValue]:
+    """A limit that is infinite in one run is so in the mean."""
+    means = []
+    for limit in summaries[0].limits:
+        key = limit.traffic_class, limit.name
+        ratio = fmean(v.ratio for summary in summaries for v in summary.limits if (v.traffic_class, v.name) == key)
+        means.append(LimitValue(*key, limit.limit_ms, ratio * limit.limit_ms if ratio < math.inf else None))
+    return means
 
 
 def _run_paths(name: str) -> Iterator[Path]:

@@ -10,11 +10,11 @@ from msgspec.structs import asdict
 
 from cbench.engine.core.config import PRICED_OPTIONS, SCALING_OPTIONS, Autoscale
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import flag, pluralize
+from cbench.harness.formatting import flag, option_words, pluralize
 from cbench.harness.options.fleet_commands import fleet_commands
 from cbench.harness.options.serve_command import PORT
 from cbench.harness.options.study import StudyOptions
-from cbench.harness.results.folder import AUTOSCALER, RunWarning, check_unused, new_folder, write_text
+from cbench.harness.results.folder import AUTOSCALER, WORKLOAD, RunWarning, check_unused, new_folder, write_text
 from cbench.harness.results.studies import PlannedFleet, PlanResult
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.measure import save
@@ -27,6 +27,7 @@ from cbench.harness.search.bisection import rounded
 from cbench.harness.search.evaluator import Evaluation, Evaluator, Search, Trial, evaluate
 from cbench.harness.search.load_levels import LoadLevels
 from cbench.harness.search.space import Settings, priorities_warning
+from cbench.harness.studies.plan.candidates import describe
 from cbench.harness.studies.plan.day.load import day_of
 from cbench.harness.studies.plan.day.planner import DayPlanner
 from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
@@ -39,6 +40,7 @@ from cbench.harness.targets.choice import engine_errors
 from cbench.harness.targets.engine_options import engine_options
 from cbench.harness.values import Assignment, as_text
 from cbench.harness.workload.schedule.build import build_schedule
+from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.workload import Workload
 
 _FLEET_RUN, _REPLICA_RUN = "fleet", "one-replica"
@@ -83,6 +85,8 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
         progress.log(f"Searching {pluralize(len(planner.types), 'type')} of replica, in simulation.")
         result = PlanResult(
             name=workload.name,
+            title=workload.title,
+            search_options=_search_options(options, how),
             status="interrupted",
             simulated=True,
             search=levels.search,
@@ -98,6 +102,7 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
         result.warn(*(RunWarning("trace", f"{note}.") for note in dict.fromkeys(notes)))
         with Workers(target.workers, target.ray) as workers:
             folder, evaluator = new_folder(options.out, f"{workload.title}-plan"), Evaluator(workers)
+            write_text(folder / WORKLOAD, dump_workload(workload))
             try:
                 evaluator.run(planner.run())
                 if planner.winner:
@@ -117,6 +122,14 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
                 result.runs = evaluator.runs
                 write_study(folder, result)
     return folder, result
+
+
+def _search_options(options: StudyOptions, how: PlanOptions) -> list[str]:
+    prices = [as_text(price) for price in how.prices]
+    given = {"gpu": ",".join(how.gpus), "price": ",".join(prices), "server_log": options.target.server_log}
+    settings = {name: as_text(value) if isinstance(value, list) else value for name, value in options.settings.items()}
+    max_gpus = {"max_gpus": how.max_gpus} if how.max_gpus != PlanOptions.max_gpus else {}
+    return option_words({name: value for name, value in given.items() if value} | settings | max_gpus)
 
 
 def _without_scaling(workload: Workload, settings: Settings) -> tuple[Workload, Settings, Autoscale]:
@@ -234,6 +247,9 @@ def _one_replica(simulator: FleetSimulator, fleet: Fleet) -> Trial:
 
 def _save_run(fleet: Fleet, trial: Trial, found: Evaluation, folder: Path, name: str) -> Summary:
     assert found.metrics
+    described = describe(fleet.kind, fleet.size, fleet.effective_settings)
+    layout = ["--simulate", described.gpu, "--tp", str(described.tp), "--replicas", str(described.replicas)]
+    found.metrics.run.info.config.target_options = [*layout, *described.options]
     found.metrics.run.info.study = link_to_study(folder, "plan", folder / name, fleet.label)
     return save(replace(trial, out=folder / name).spec(), found.metrics)
 

@@ -115,6 +115,7 @@ def _tuned(
     settings: Settings, fixed: Settings, machine: Machine, capacity: CapacityResult, folder: str
 ) -> TunedSettings:
     """`settings` are those that were searched. Each spelling of the options has the fixed ones too."""
+    passed = capacity.highest_pass
     return TunedSettings(
         settings=as_simulated(settings, machine),
         options=option_words(as_simulated(fixed | settings, machine)),
@@ -124,6 +125,8 @@ def _tuned(
         interval=capacity.interval,
         limiting=capacity.limiting,
         folder=folder,
+        run=f"{folder}/{passed.folder}" if passed else None,
+        limits=passed.limits if passed else [],
     )
 
 

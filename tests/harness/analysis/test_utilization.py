@@ -62,4 +62,4 @@ def test_a_queue_that_never_empties_may_not_grow_at_all(tmp_path):
 
 def test_the_miss_that_is_named_is_the_furthest_beyond_its_limit(tmp_path):
     verdict = judge(tmp_path, *CAPACITIES["slots"][:3], 1, slo={"p99_ttft": "9ms", "p50_tpot": "2ms"})
-    assert (verdict.limiting, verdict.reason) == ("p50_tpot", "p50_tpot 10 ms (limit 2 ms)")
+    assert (verdict.limiting, verdict.reason) == ("p50_tpot", "TPOT p50 10 ms (limit 2 ms)")
