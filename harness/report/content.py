@@ -76,7 +76,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     @property
     def result_line(self) -> str:
         """For where no badge stands beside the result."""
-        return self.headline.result + " (Simulated.)" * self.simulated
+        return self.headline.result + " (simulated)" * self.simulated
 
     @property
     def warnings(self) -> list[str]:

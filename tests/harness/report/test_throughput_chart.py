@@ -34,12 +34,29 @@ def test_two_sweeps_stand_on_one_chart_with_the_slo_region_and_the_cost(cbench):
     assert second["x"] + second["y"] == pytest.approx([1e3 / 12, 1e3 / 26, 2e3 / 12, 16e3 / 26], rel=0.01)
     assert throughput["regions"][0]["low"] == 50 and missed["x"] == second["x"][1:]
     assert cost["series"][1]["y"] == pytest.approx([12, 3.25], rel=0.01)
-    assert f"within the SLO: {fast.name} 1,600, {slow.name} 167." in done.out
+    assert f"At 83.3 tokens/s per user within the SLO, {fast.name} serves 1,600 output" in done.out
+    assert f"{slow.name} 167." in done.out and f"$0.625 on {fast.name}, $12.00 on {slow.name}" in done.out
 
     loaded = api.load(done.folder)
     assert len(loaded.points) == 4 and "1,600" in loaded._repr_html_() and "<script" not in loaded._repr_html_()
     assert "not sweeps" in cbench("compare", fast, slow, "--check", code=2).err
     assert "--price" in cbench("compare", fast, slow, "--price", "-1", code=2).err
+
+
+def test_sweeps_are_compared_at_one_speed_per_user_which_the_reader_can_choose(cbench):
+    """A step of 10 + n ms serves n users. The other server's takes 5 + 2n ms, and so is better only for fast users."""
+    load = ("--input-len", 1, "--output-len", 100, "--concurrency", "1,2,5,10,15,30", "--workers", 1)
+    sweeps = [
+        cbench.into_folder("sweep", "--simulate", cbench.profile(**terms), *load).folder
+        for terms in ({"sequence_ms": 1}, {"step_ms": 5, "sequence_ms": 2})
+    ]
+    for speed, (first, second), rates in ((40, sweeps, (600, 400)), (80, sweeps[::-1], (300, 200))):
+        result = cbench.into_folder("compare", *sweeps, "--per-user", speed).out.strip().splitlines()[0]
+        found = re.match(rf"At {speed} tokens/s per user, {first.name} serves (\d+) .*, {second.name} (\d+)", result)
+        assert list(map(float, found.groups())) == pytest.approx(rates, rel=0.02)
+    assert "does not reach it" in cbench.into_folder("compare", *sweeps, "--per-user", 120).out
+    assert "No sweep reaches 500" in cbench.into_folder("compare", *sweeps, "--per-user", 500).out
+    assert "--per-user" in cbench("compare", *sweeps, "--per-user", 0, code=2).err
 
 
 def test_a_price_needs_the_number_of_gpus(cbench, mock):
