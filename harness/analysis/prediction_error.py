@@ -35,8 +35,8 @@ def add_prediction_error(metrics: RequestMetrics, summary: Summary) -> None:
 def prediction_error(band: ErrorBand, *, is_extrapolated: bool) -> PredictionError:
     if not is_extrapolated:
         return PredictionError(band.tpot, band.ttft)
-    overall = held_out_errors()
-    return PredictionError(widen(band.tpot, overall.tpot), widen(band.ttft, overall.ttft))
+    errors = held_out_errors()
+    return PredictionError(widen(band.tpot, errors.of_any_model("tpot")), widen(band.ttft, errors.of_any_model("ttft")))
 
 
 def _verdict_flips(metrics: RequestMetrics, summary: Summary, error: PredictionError) -> bool:

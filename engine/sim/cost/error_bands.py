@@ -1,8 +1,9 @@
 """How far to trust a simulated GPU: the held-out errors of the public measurements that are most like it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
+from typing import Literal
 
 import msgspec
 
@@ -18,7 +19,6 @@ AGGREGATED, DISAGGREGATED, SPECULATION = "aggregated serving", "disaggregated se
 _IN_MODE = {AGGREGATED: "", DISAGGREGATED: ", disaggregated", SPECULATION: ", with speculation"}
 _LARGE_MODEL_PARAMETERS = 50e9
 _RANGE_TOLERANCE = 1.5  # a size within this factor of the measured ones counts as measured
-_WIDENING_POWER = 1.5
 
 
 class ErrorGroup(msgspec.Struct, frozen=True):
@@ -46,6 +46,11 @@ class HeldOutErrors(msgspec.Struct, frozen=True):
     features: list[str]  # of the models' layers
     quantizations: list[str]
 
+    def of_any_model(self, metric: Literal["tpot", "ttft"]) -> Range:
+        """Outside the measurements a model's own errors need not hold, so every kind's are possible."""
+        kinds = [group for group in self.groups if group.mode == AGGREGATED and group.runtime is None]
+        return _span(getattr(errors, metric) for errors in (self, *kinds))
+
 
 @cache
 def held_out_errors() -> HeldOutErrors:
@@ -65,7 +70,7 @@ def mode_of(options: EngineOptions, pool: Pool = "") -> str:
 
 
 def find_band(deployment: Deployment, mode: str, errors: HeldOutErrors, unmeasured: Sequence[str] = ()) -> ErrorBand:
-    """From the most specific group that covers the deployment, or else the one that comes nearest."""
+    """That of the group which covers the deployment on its runtime, or else the span of all that it may be like."""
     model, gpu, quantization = deployment.model, deployment.gpu, deployment.quantization
     kind = model_kind(model)
 
@@ -82,16 +87,52 @@ def find_band(deployment: Deployment, mode: str, errors: HeldOutErrors, unmeasur
 
     alike = [group for group in errors.groups if group.runtime in (deployment.runtime, None)]
     group = min(alike, key=lambda group: (group.mode != mode, group.kind != kind, len(differences(group))))
-    servers = RUNTIMES[group.runtime].title if group.runtime else "several servers"
+    sources = [group] if group.runtime and not differences(group) else _comparable(deployment, mode, errors)
     return ErrorBand(
-        tpot=group.tpot,
-        ttft=group.ttft,
-        basis=f"{group.points} public measurements of {group.kind} on {servers}{_IN_MODE[group.mode]}",
+        tpot=_span(source.tpot for source in sources),
+        ttft=_span(source.ttft for source in sources),
+        basis=_basis(sources),
         prompt_tokens=group.prompt_tokens,
         output_tokens=group.output_tokens,
         max_running=group.max_running,
         extrapolated=[*differences(group), *unmeasured],
     )
+
+
+def _comparable(
+    deployment: Deployment, mode: str, errors: HeldOutErrors, *, any_runtime: bool = False
+) -> list[ErrorGroup]:
+    """An unmeasured model may err as any kind does, and a runtime with no band of its own as any runtime does."""
+    model, runtime = deployment.model, deployment.runtime
+    in_mode = [group for group in errors.groups if group.mode == mode]
+    of_kind = [group for group in in_mode if group.kind == model_kind(model)]
+    has_size = any(not _is_outside(model.parameters, group.parameters) for group in of_kind)
+    is_measured = has_size and set(model.features) <= set(errors.features)
+    on_runtime = {group.kind for group in in_mode if group.runtime == runtime}
+    any_runtime = any_runtime or not any(group.kind in on_runtime for group in of_kind or in_mode)
+    groups = [
+        group
+        for group in (of_kind if is_measured else in_mode)
+        if any_runtime or group.kind not in on_runtime or group.runtime in (runtime, None)
+    ]
+    if is_measured or mode == AGGREGATED:
+        return groups
+    return groups + _comparable(deployment, AGGREGATED, errors, any_runtime=any_runtime)
+
+
+def _basis(groups: Sequence[ErrorGroup]) -> str:
+    """The groups of one runtime are parts of those of several."""
+    wholes = [group for group in groups if group.runtime is None] or groups
+    first, points = wholes[0], sum(group.points for group in wholes)
+    kind = first.kind if all(group.kind == first.kind for group in wholes) else "several kinds of model"
+    servers = RUNTIMES[first.runtime].title if first.runtime else "several servers"
+    mode = _IN_MODE[first.mode] * all(group.mode == first.mode for group in wholes)
+    return f"{points:,} public measurements of {kind} on {servers}{mode}"
+
+
+def _span(bands: Iterable[Range]) -> Range:
+    lows, highs = zip(*bands, strict=True)
+    return min(lows), max(highs)
 
 
 def _in_words(parameters: float) -> str:
@@ -109,9 +150,8 @@ def load_differences(band: ErrorBand, prompt_tokens: float, output_tokens: float
 
 
 def widen(band: Range, overall: Range) -> Range:
-    """Half as wide again, and at least the band of all measurements. A rule of caution: nothing there was measured."""
-    low, high = band
-    return min(low, low**_WIDENING_POWER, overall[0]), max(high, high**_WIDENING_POWER, overall[1])
+    """So that less evidence never gives a narrower band."""
+    return _span([band, overall])
 
 
 def _is_outside(value: float, measured: Range) -> bool:
