@@ -31,7 +31,7 @@ async function gunzip(base64) {
 }
 
 // The inverse of packing.pack_array.
-const ARRAYS = { uint8: Uint8Array, uint32: Uint32Array, float32: Float32Array, float64: Float64Array };
+const ARRAYS = { uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, float32: Float32Array, float64: Float64Array };
 const unpackArray = async ({ dtype, data }) => new ARRAYS[dtype](await gunzip(data));
 const unpackArrays = async (packed) =>
   Object.fromEntries(await Promise.all(Object.entries(packed).map(async ([name, array]) => [name, await unpackArray(array)])));

@@ -1,9 +1,6 @@
-// The views of single requests: the sortable table, latency by arrival, and the timeline. request_data.py packs the data.
+// The requests that request_data.py packs, and their sortable table.
 
 const PAGE_ROWS = 12;
-const MAX_DOTS = 1500;
-const TIMELINE_ROWS = 80;
-const MAX_TIMELINE_ROWS = 500; // when preempted requests need more
 const PHASE_STYLES = {
   "in the client": [COLOURS[4], "."],
   queued: [COLOURS[1], "/"],
@@ -54,7 +51,6 @@ class Requests {
 }
 
 const describePhase = ({ name, start, end }) => `${name} for ${FORMATS.ms((end - start) * 1e3)}, from ${FORMATS.time(start)}`;
-const evenSample = (rows, count) => (rows.length <= count ? rows : Array.from({ length: count }, (_, i) => rows[Math.floor((i * rows.length) / count)]));
 
 function requestDetail(requests, row) {
   const phases = requests.phasesOf(row);
@@ -69,11 +65,12 @@ function requestDetail(requests, row) {
   const zoom = element("button", { type: "button" }, "Show on the charts");
   zoom.onclick = () => {
     const margin = Math.max((end - start) / 10, 0.005);
-    timeCharts.zoom([start - margin, end + margin]);
-    document.getElementById("timeline").scrollIntoView({ block: "end" });
+    timeAxis.zoom([start - margin, end + margin]);
+    reveal(document.getElementById("timeline"), "center");
   };
   const swatch = (name) => element("span", { style: `color: ${PHASE_STYLES[name][0]}` }, "█ ");
-  const list = element("ul", {}, ...phases.map((phase) => element("li", {}, swatch(phase.name), describePhase(phase))));
+  const share = (phase) => (end > start ? ` (${FORMATS.percent((100 * (phase.end - phase.start)) / (end - start))} of its time)` : "");
+  const list = element("ul", {}, ...phases.map((phase) => element("li", {}, swatch(phase.name), describePhase(phase), share(phase))));
   return [element("p", {}, element("strong", {}, `${requests.title(row).replace("r", "R")}. `), sentences.join(" ")), bar, list, zoom];
 }
 
@@ -85,6 +82,8 @@ function tableColumns(requests) {
     numeric("id", columns.id, String),
     dictionaries.class.length > 1 && textual("class", "class"),
     dictionaries.model?.length > 1 && textual("model", "model"),
+    columns.prefill_replica && numeric("prefill replica", columns.prefill_replica, FORMATS.number),
+    columns.replica && numeric("replica", columns.replica, FORMATS.number),
     numeric("arrival", columns.arrival_s, FORMATS.time),
     numeric("prompt tokens", columns.prompt_tokens, FORMATS.number),
     columns.output_tokens && numeric("output tokens", columns.output_tokens, FORMATS.number),
@@ -129,11 +128,13 @@ function setUpTable(root, requests) {
   function bodyRows(row) {
     const cells = columns.slice(1).map((column) => {
       const cell = element("td", { className: column.label === "SLO" && requests.missed(row) ? "bad" : "" }, column.text(row));
+      if (column.label === "SLO") cell.append(element("small", {}, requests.text("slo", row).slice(6)));
       cell.dataset.label = column.label;
       return cell;
     });
     const button = element("button", { type: "button", ariaExpanded: String(state.open === row) }, `#${columns[0].text(row)}`);
     const line = element("tr", {}, element("th", { scope: "row" }, button), ...cells);
+    line.firstChild.dataset.label = columns[0].label;
     line.onclick = () => {
       state.open = state.open === row ? null : row;
       draw();
@@ -163,75 +164,11 @@ function setUpTable(root, requests) {
     sort();
     Object.assign(state, { open: row, page: Math.floor(state.rows.indexOf(row) / PAGE_ROWS) });
     draw();
-    root.querySelector(".detail").scrollIntoView({ block: "center" });
+    reveal(root.querySelector(".detail"), "center");
   };
 }
 
-function latencyFigure(requests, [from, to], caption) {
-  const [arrivals, latency] = [requests.columns.arrival_s, requests.latencies[requests.charted]];
-  const inRange = requests.rows.filter((row) => arrivals[row] >= from && arrivals[row] <= to && latency[row] >= 0);
-  const slowest = Float32Array.from(inRange, (row) => latency[row]).sort().at(-100) ?? 0;
-  const shown = [...new Set([...evenSample(inRange, MAX_DOTS), ...inRange.filter((row) => latency[row] > slowest)])];
-  const series = (name, style, symbol, rows) => {
-    const points = { x: rows.map((row) => arrivals[row]), y: rows.map((row) => latency[row]), notes: rows.map((row) => requests.title(row)) };
-    return { name, style, symbol, size: 5, mode: "markers", labels: [], ids: rows, ...points };
-  };
-  const withSlo = (prefix) => shown.filter((row) => requests.text("slo", row).slice(0, 4) === prefix);
-  const all = [series("no SLO", 6, "circle-open", withSlo("")), series("PASS", 0, "circle", withSlo("PASS")), series("FAIL", 3, "x", withSlo("FAIL"))];
-  caption.textContent = shown.length < inRange.length ? `${FORMATS.number(shown.length)} of ${FORMATS.number(inRange.length)} requests, the slowest among them. Zoom in for more.` : "";
-  const axes = { x: { title: "arrival", unit: "time" }, y: { title: requests.charted, unit: "ms", scale: "log" } };
-  return toFigure({ ...axes, series: all.filter(({ x }) => x.length), lines: requests.limits, regions: [] });
-}
-
-function timelineFigure(requests, [from, to], caption) {
-  const overlapping = requests.rows.filter((row) => requests.columns.arrival_s[row] <= to && requests.end(row) >= from);
-  const preemptionsOf = (row) => requests.phasesOf(row).filter(({ name, start, end }) => name === "preempted" && start <= to && end >= from);
-  const preempted = overlapping.filter((row) => requests.columns.preemptions[row] > 0 && preemptionsOf(row).length);
-  const chosen = new Set(evenSample(preempted, MAX_TIMELINE_ROWS));
-  for (const rows of [overlapping.filter((row) => requests.missed(row)), overlapping])
-    for (const row of evenSample(rows.filter((other) => !chosen.has(other)), Math.max(TIMELINE_ROWS - chosen.size, 0))) chosen.add(row);
-  const rows = [...chosen].sort((a, b) => a - b);
-  const bars = rows.flatMap((row, y) => requests.phasesOf(row).map((phase) => ({ ...phase, row, y })));
-  const pointsOf = (items) => ({
-    y: items.map(({ y }) => y),
-    customdata: items.map(({ row }) => row),
-    hovertext: items.map((item) => escapeHtml(`${requests.title(item.row)}: ${describePhase(item)}`)),
-    hoverinfo: "text",
-  });
-  const data = Object.entries(PHASE_STYLES).map(([name, [color, shape]]) => {
-    const items = bars.filter((bar) => bar.name === name);
-    const marker = { color, line: { width: 0 }, pattern: { shape, size: 5, solidity: 0.25, fillmode: "overlay" } };
-    const extent = { base: items.map(({ start }) => start), x: items.map(({ start, end }) => end - start), width: 0.8 };
-    return { type: "bar", orientation: "h", name, marker, ...extent, ...pointsOf(items) };
-  });
-  // These phases can be too short to see as bars.
-  const marks = { preemption: ["preempted", "start", "x", RED], refusal: ["refused", "end", "square", GREY], failure: ["failed", "end", "diamond", GREY] };
-  for (const [name, [phase, edge, symbol, color]] of Object.entries(marks)) {
-    const items = bars.filter((bar) => bar.name === phase);
-    data.push({ name, mode: "markers", marker: { color, symbol, size: 7 }, x: items.map((item) => item[edge]), ...pointsOf(items) });
-  }
-
-  const count = (some) => FORMATS.number(some.reduce((sum, row) => sum + preemptionsOf(row).length, 0));
-  caption.textContent = [
-    `${FORMATS.number(rows.length)} of the ${FORMATS.number(overlapping.length)} requests in this range`,
-    preempted.length ? `, with ${count(rows)} of its ${count(preempted)} preemptions.` : ".",
-    rows.length < overlapping.length ? " Preempted requests and misses come first; zoom in for the rest." : "",
-  ].join("");
-  const ticks = evenSample([...rows.keys()], 12);
-  const yaxis = { title: { text: "request id" }, range: [rows.length, -1], tickvals: ticks, ticktext: ticks.map((y) => String(requests.columns.id[rows[y]])), showgrid: false, zeroline: false };
-  return { data: data.filter(({ x }) => x.length), layout: { barmode: "overlay", xaxis: makeAxis({ title: "time", unit: "time" }, []).layout, yaxis } };
-}
-
-(async () => {
-  const root = document.getElementById("requests");
-  if (!root) return;
-  const requests = await Requests.load(embeddedJson(root));
-  const openRequest = setUpTable(root, requests);
-  if (!(await plotlyReady)) return;
-  for (const [id, figureFor] of [["ttft-by-arrival", latencyFigure], ["timeline", timelineFigure]]) {
-    await nextTask();
-    const [plot, caption] = document.querySelectorAll(`#${id} .chart, #${id} figcaption`);
-    await timeCharts.add(plot, (range) => figureFor(requests, range, caption));
-    plot.on("plotly_click", ({ points }) => openRequest(points[0].customdata));
-  }
-})();
+const requestsRoot = document.getElementById("requests");
+const requestsReady = requestsRoot && Requests.load(embeddedJson(requestsRoot));
+const tableReady = requestsReady?.then((requests) => setUpTable(requestsRoot, requests));
+const openRequest = async (row) => (await tableReady)(row);

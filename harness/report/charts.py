@@ -6,9 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from cbench.harness.formatting import milliseconds
+from cbench.harness.report.tracks import Track
 
 # Places in the palette of charts.js.
 BLUE, GREEN, RED, GREY = 0, 2, 3, 6
+MAX_LINES = 4
 
 Value = float | str | None
 
@@ -66,8 +68,14 @@ class Chart(Struct):
     regions: list[Region] = []
     heat_map: HeatMap | None = None
     note: str = ""
-    wide: bool = False
-    height: int = 270
+    wide: bool = False  # a chart over time always is, so that they line up
+    height: int | None = None  # in pixels, where the usual one does not suit
+    tracks: list[Track] = []  # in place of series that are too long to draw whole
+    of_requests: Literal["", "latency", "timeline"] = ""  # drawn from the page's requests; y names the latency
+
+
+def of_pool(title: str, pool: str) -> str:
+    return f"{title}, {pool} pool" if pool else title
 
 
 def rounded(values: Iterable[Value]) -> list[Value]:
@@ -82,4 +90,5 @@ def stairs(edges: Iterable[float], values: Iterable[float]) -> tuple[list[Value]
 
 
 def limit_lines(axis: Literal["x", "y"], limits_ms: Iterable[float | None]) -> list[Line]:
-    return [Line(axis, limit, f"limit {milliseconds(limit)}") for limit in sorted(set(filter(None, limits_ms)))[:4]]
+    limits = sorted(set(filter(None, limits_ms)))[:MAX_LINES]
+    return [Line(axis, limit, f"limit {milliseconds(limit)}") for limit in limits]

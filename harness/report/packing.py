@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -19,6 +20,12 @@ class PackedArray(Struct):
 
 def pack_array(values: NDArray[Any], dtype: str) -> PackedArray:
     return PackedArray(dtype, _pack(values.astype(dtype).tobytes(), level=1))
+
+
+def pack_counts(values: NDArray[Any]) -> PackedArray:
+    """Whole numbers, in as few bytes as the largest needs."""
+    counts = values.clip(0, 2**32 - 1)
+    return pack_array(counts, np.min_scalar_type(int(counts.max(initial=0))).name)
 
 
 @cache

@@ -16,7 +16,16 @@ from cbench.harness.report.packing import packed_plotly
 from cbench.harness.results.folder import write_text
 
 SHARED_SCRIPT = "plotly.packed.js"
-_SCRIPTS = ("page.js", "charts.js", "limits.js", "requests.js")
+_SCRIPTS = (
+    "page.js",
+    "figures.js",
+    "tracks.js",
+    "limits.js",
+    "requests.js",
+    "request_figures.js",
+    "zoom.js",
+    "charts.js",
+)
 _GLOSSARY = (
     "TTFT is the time from a request's scheduled arrival to its first token, and E2E to its last. ITL is the gap "
     "between streamed tokens, and TPOT is a request's mean time per output token after the first. Attainment is the "
@@ -34,11 +43,9 @@ class Section(Struct, frozen=True):
     bullets: list[str] = []
     commands: list[tuple[str, str]] = []  # each with its label
     note: str = ""
-    by_arrival: str = ""  # the latency that is drawn for each request
     what_if: Struct | None = None  # for limits.js
     requests: Struct | None = None  # for requests.js
     folded: bool = False  # behind its title, until it is opened or printed
-    end_s: float | None = None  # makes it the section of charts over time, which zoom together
 
     def __bool__(self) -> bool:
         tables = self.tables or self.small_tables or self.folded_tables
@@ -51,6 +58,7 @@ class Page(Struct, frozen=True):
     lead_charts: list[Chart] = []  # above the overview's tables
     parent: Cell | None = None  # a link to the study that it belongs to
     shared_script: str | None = None  # the relative path of the study's copy of Plotly
+    end_s: float = 0.0  # of the axis that all charts over time share, if their series end before it
 
 
 def render_page(page: Page, path: Path) -> str:

@@ -7,6 +7,7 @@ from cbench.harness.report.charts import BLUE, GREEN, RED, Axis, Chart, Line, Re
 from cbench.harness.report.content import Cell, sentences
 from cbench.harness.results.summary import Summary
 
+HIT_RATE = "Hit rate against cache size"
 _MIN_GAIN = 0.01  # of the hit rate, to be worth a sentence
 _FROM_THE_RUN = (
     "The curve is computed from this run's reuse distances, with its routing and its timing.",
@@ -76,8 +77,4 @@ def cache_charts(summary: Summary) -> list[Chart]:
         *(_FROM_REPLAYS if curve.replayed else _FROM_THE_RUN)[: 1 + bool(regions)],
     )
     x = Axis(f"tokens of cache for each {owner}, device and host", scale="log")
-    return [
-        Chart(
-            "Hit rate against cache size", x, Axis("hit rate", "percent"), series, lines, regions, note=note, wide=True
-        )
-    ]
+    return [Chart(HIT_RATE, x, Axis("hit rate", "percent"), series, lines, regions, note=note, wide=True)]

@@ -4,38 +4,41 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cbench.harness.analysis.fleet import count_at, fleet_span_s, replica_spans
+from cbench.harness.analysis.fleet import fleet_span_s, replica_spans
 from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.formatting import elapsed, number, percent
-from cbench.harness.report.charts import GREY, RED, TIME, Axis, Chart, Series, rounded, stairs
+from cbench.harness.report.charts import BLUE, GREY, RED, TIME, Axis, Chart, of_pool
 from cbench.harness.report.content import Cell, Row, Table, verdict_cell
+from cbench.harness.report.run.request_data import missed_requests
+from cbench.harness.report.tracks import Span, overlap, peak_track, rate_track, share_track
 from cbench.harness.results.summary import Summary
 
-_MAX_BINS, _REQUESTS_PER_BIN = 288, 100
+REPLICAS = "Replicas"
+_MIN_WINDOWS, _REQUESTS_PER_WINDOW = 20, 20
 
 
-def fleet_charts(metrics: RequestMetrics) -> Iterator[Chart]:
-    info, span_s = metrics.run.info, fleet_span_s(metrics)
-    if not (span_s and (info.has_curve or info.fleet.lives)):
+def fleet_charts(metrics: RequestMetrics, span: Span) -> Iterator[Chart]:
+    info = metrics.run.info
+    if not (fleet_span_s(metrics) and (info.has_curve or info.fleet.lives)):
         return
-    edges = np.linspace(0, span_s, min(max(len(metrics.table) // _REQUESTS_PER_BIN, 20), _MAX_BINS) + 1)
+    windows = min(max(len(metrics.table) // _REQUESTS_PER_WINDOW, _MIN_WINDOWS), span.max_rows // 4)
+    misses = missed_requests(metrics)
     arrived, counted, missed = (
-        np.histogram(metrics["scheduled_s"][rows], edges)[0]
-        for rows in (metrics.all_rows, metrics.verdicts.counted, metrics.verdicts.missed)
+        np.histogram(metrics["scheduled_s"][rows], windows, (0, span.end_s))[0]
+        for rows in (metrics.all_rows, metrics.verdicts.counted | misses, misses)
     )
-    yield Chart("Load", TIME, Axis("requests/s"), [Series("", *stairs(edges, arrived / edges[1]))])
+    yield Chart("Load", TIME, Axis("requests/s"), tracks=[rate_track(arrived, span, BLUE)])
     for pool in filter(info.fleet.lives_in, info.config.target.engines):
-        paid = replica_spans(metrics, pool, "asked_s", "gone_s")
-        serving = replica_spans(metrics, pool, "ready_s", "removed_s")
-        changes = np.unique(np.concatenate([*paid, *serving]))
-        series = [
-            Series("with those starting or draining", *stairs(changes, count_at(paid, changes[:-1])), GREY),
-            Series("serving", *stairs(changes, count_at(serving, changes[:-1]))),
+        paid = overlap(*replica_spans(metrics, pool, "asked_s", "gone_s"))
+        serving = overlap(*replica_spans(metrics, pool, "ready_s", "removed_s"))
+        tracks = [
+            peak_track("with those starting or draining", [paid], span, GREY),
+            peak_track("serving", [serving], span, BLUE),
         ]
-        yield Chart(f"Replicas, {pool} pool" if pool else "Replicas", TIME, Axis("replicas"), series)
+        yield Chart(of_pool(REPLICAS, pool), TIME, Axis("replicas"), tracks=tracks)
     if missed.any():
-        times, shares = stairs(edges, 100 * missed / np.maximum(counted, 1))
-        yield Chart("Misses, by arrival", TIME, Axis("missed", "percent"), [Series("", times, rounded(shares), RED)])
+        track = share_track(missed, counted, span, RED)
+        yield Chart("Misses, by arrival", TIME, Axis("missed", "percent"), tracks=[track])
 
 
 def fleet_tile(summary: Summary) -> list[tuple[str, Cell]]:
