@@ -1,5 +1,6 @@
-"""The manual's own examples, at a small size and against servers that the tests start."""
+"""The manual's own examples, against servers that the tests start. All but the guides' simulations are made small."""
 
+import json
 import os
 import re
 import shlex
@@ -12,9 +13,14 @@ from tests.support.apis import answering
 from tests.support.commands import TINY, serving
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+PAGES = [ROOT / "README.md", *GUIDES, *sorted(ROOT.glob("docs/*.md"))]
 SLOW_PAGES = (
     "README.md",
+    "measure-a-server.md",
+    "size-a-fleet.md",
+    "size-for-agents.md",
+    "deployments.md",
     "planning.md",
     "scaling.md",
     "simulator.md",
@@ -34,8 +40,9 @@ def blocks(page):
 
 
 def commands(text):
-    lines = text.replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("cbench ")]
+    """Each command's words, and the exit code that its comment promises."""
+    lines = [line for line in text.replace("\\\n", " ").splitlines() if line.startswith("cbench ")]
+    return [(shlex.split(line, comments=True)[1:], 3 if line.endswith("# exits with 3") else 0) for line in lines]
 
 
 def without(words, *flags):
@@ -60,6 +67,12 @@ def small(words, url):
     return words if {"--url", "--serve-cmd"} & set(words) else [*words, *TINY]
 
 
+def options_of_the_fleet(plan):
+    """What a guide must tell its reader to simulate again."""
+    best = json.loads(plan.read_text())["best"]
+    return f"--simulate {best['gpu']} --tp {best['tp']} --replicas {best['replicas']} {' '.join(best['options'])}"
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -78,12 +91,16 @@ def test_the_examples_run(page, cbench, tiny_server, monkeypatch):
         elif language in ("yaml", "json", "csv"):
             name = {"yaml": text.split()[1], "json": "ten.json", "csv": "trace.csv"}[language]
             (cbench.home / name).write_text(text)
-        for words in commands(text) if language == "sh" else []:
+        for words, code in commands(text) if language == "sh" else []:
             if words[0] == "serve":
                 with serving(*without(words[1:], "--port"), *TINY) as server:
                     assert "ok" in server.text("/health")
+            elif page in GUIDES and "--url" not in words:
+                assert cbench(*words, code=code).out
             else:
-                assert cbench(*small(words, tiny_server.url)).out
+                assert cbench(*small(words, tiny_server.url), code=code).out
+    for plan in cbench.home.glob("*/plan.json") if page in GUIDES else []:
+        assert options_of_the_fleet(plan) in " ".join(page.read_text().replace("\\\n", " ").split())
 
 
 def test_the_examples_of_what_the_bundled_engine_lacks_run_on_a_scripted_server(cbench, mock):
@@ -91,7 +108,7 @@ def test_the_examples_of_what_the_bundled_engine_lacks_run_on_a_scripted_server(
     for language, text in blocks(ROOT / "docs/requests.md"):
         if language != "sh":
             (cbench.home / ("requests.jsonl" if language == "jsonl" else text.split()[1])).write_text(text)
-        for words in commands(text):
+        for words, _ in commands(text):
             words = [word.replace("http://localhost:8000", url) for word in without(words, "--rate")]
             assert cbench.into_folder(*words, "--requests", 4, "--rate", 50).summary["requests"]["ok"] >= 2
 
