@@ -22,7 +22,7 @@ class _Kind(NamedTuple):
 
 
 KINDS = {
-    "assumed_acceptance": _Kind("an assumed acceptance rate", "never", "the acceptance rate of drafts is assumed"),
+    "assumed_acceptance": _Kind("an assumed acceptance rate", "always", "the acceptance rate of drafts is assumed"),
     "buffered_responses": _Kind("buffered responses", "always", "responses were buffered, and have no TPOT or ITL"),
     "bursty_stream": _Kind("events in bursts", "never", "events arrived in bursts, which distorts ITL"),
     "busy_gpu": _Kind("a busy GPU", "missed", "other processes used the GPU"),
@@ -96,7 +96,7 @@ KINDS = {
     "rate_drift": _Kind(
         "another rate than declared", "always", "the rate sent was more than 10% from the declared rate"
     ),
-    "rate_raised": _Kind("a raised rate", "never"),
+    "rate_raised": _Kind("a raised rate", "always"),
     "relative": _Kind("a relative load or SLO", "never"),
     "requests_resent": _Kind("resent requests", "never", "the server dropped requests, which were sent again"),
     "results_left_out": _Kind("results left out", "never"),
@@ -118,7 +118,7 @@ KINDS = {
     ),
     "too_long": _Kind("requests that are too long", "always"),
     "too_slow": _Kind("limits out of reach", "never"),
-    "trace": _Kind("how the workload was read", "never"),
+    "trace": _Kind("how the workload was read", "always"),
     "unasked_cache_hits": _Kind("unasked cache hits", "met", "the prefix cache was hit, though no prefix is shared"),
     "uncalibrated": _Kind(
         "uncalibrated costs", "never", "costs come from a data sheet and public measurements, not from your server"

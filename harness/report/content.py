@@ -80,7 +80,11 @@ class Overview(Struct, frozen=True, kw_only=True):
 
     @property
     def warnings(self) -> list[str]:
-        return [caveat.message for caveat in self.caveats if caveat.changes_verdict]
+        """Those of one kind share a line."""
+        by_brief: dict[str, list[str]] = {}
+        for caveat in (caveat for caveat in self.caveats if caveat.changes_verdict):
+            by_brief.setdefault(caveat.brief, []).append(caveat.message)
+        return [" ".join(messages) for messages in by_brief.values()]
 
     @property
     def folded_caveats(self) -> list[str]:

@@ -54,7 +54,7 @@ def _caveats(study: CompareResult, headline: Headline) -> list[Caveat]:
             caveats.append(Caveat(f"{doubt} Use longer runs or --repeats.", "little data", not comparison.regressions))
         if responses and (differ := responses.compared - responses.identical):
             caveats.append(
-                Caveat(f"{differ:,} of {responses.compared:,} responses differ in {name}.", "other responses")
+                Caveat(f"{differ:,} of {responses.compared:,} responses differ in {name}.", "other responses", True)
             )
         if reason := next((change.reason for change in comparison.metrics.values() if change.reason), None):
             caveats.append(Caveat(f"Some metrics of {name} get no verdict: {reason}.", "metrics with no verdict"))

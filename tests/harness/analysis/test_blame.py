@@ -49,8 +49,12 @@ def test_a_growing_queue_is_never_too_close_to_call(cbench):
 @pytest.mark.parametrize(
     ("flags", "step_ms", "said"),
     [
-        (("--max-context", 40), 10, "requests failed, so it does not test"),
-        (("--output-len", 3), 10, "had 3 tokens on average, and not 20, so it does not test"),
+        (("--max-context", 40), 10, "does not test the prediction. (simulated) 25 of this run's 40 requests failed"),
+        (
+            ("--output-len", 3),
+            10,
+            "does not test the prediction. (simulated) This run's responses had 3 tokens on average, and not 20",
+        ),
         ((), 14.1, "slower than its error band"),
         ((), 10, "within its error band"),
     ],

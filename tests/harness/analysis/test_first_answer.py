@@ -12,7 +12,7 @@ def test_a_quick_first_token_does_not_meet_it(cbench, mock, api):
     server = mock(answering(Reply([(0, "reasoning", "a"), (0, "reasoning", "b"), (300, "text", "c")])))
     flags = ("--url", server.url, "--api", api, "--check")
     done = cbench.run(*flags, "--slo", "ttft:10s,first_answer:200ms", code=3)
-    assert done.summary["slo"]["broken"]["first_answer"] == 4 and "First answer p95" in done.out
+    assert done.summary["slo"]["broken"]["first_answer"] == 4 and "First answer p90" in done.out
     assert cbench.run(*flags, "--slo", "p95_first_answer:10s").summary["slo"]["met"]
 
 

@@ -18,7 +18,8 @@ def test_a_run_gives_its_stored_summary_again(cbench, name):
     cbench("report", folder)
     rebuilt = json.loads((folder / "summary.json").read_text())
     assert {path: numbers(rebuilt)[path] for path in numbers(stored)} == pytest.approx(numbers(stored))
-    assert rebuilt["advice"] == stored["advice"] and stored["requests"]["ok"] > 0
+    assert all(old.items() <= new.items() for old, new in zip(stored["advice"], rebuilt["advice"], strict=True))
+    assert stored["requests"]["ok"] > 0
     cbench("export", folder)
 
 

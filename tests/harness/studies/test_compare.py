@@ -147,4 +147,4 @@ def test_sides_with_one_folder_name_are_told_apart(cbench):
     for branch, step_ms in (("main", 10), ("pr", 12)):
         (cbench.home / branch).mkdir()
         cbench.simulate(terms={"step_ms": step_ms}, **LOAD).folder.rename(cbench.home / branch / "run")
-    assert "\npr/run regressed" in compare(cbench, cbench.home / "main/run", cbench.home / "pr/run")[0].out
+    assert "but pr/run regressed" in compare(cbench, cbench.home / "main/run", cbench.home / "pr/run")[0].out

@@ -155,9 +155,8 @@ def test_an_hour_that_misses_is_named(cbench):
     arrival = {"rates": {"0s": 1, "70m": 30, "4220s": 1, "3h": "end"}}
     done = cbench.simulate("--max-seqs", 1, terms=TEN_A_SECOND, arrival=arrival, **LOAD)
     assert [hour["met"] for hour in done.summary["hours"]] == [True, False, True]
-    assert done.summary["slo"]["met"] and "missed in 1 of its 3 hours, first from 1h into it" in " ".join(
-        done.out.split()
-    )
+    assert done.summary["slo"]["met"] and "missed in 1 of its 3 hours" in done.out
+    assert "The first of them begins 1h into the run" in done.out
 
 
 def test_a_long_run_keeps_its_latencies_and_nearly_its_causes(cbench, monkeypatch):
