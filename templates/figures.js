@@ -41,7 +41,7 @@ function makeAxis({ title, unit, scale, categories }, values, length = Infinity)
   } else if (scale === "log" && max / min > 20) {
     const ticks = [];
     for (let decade = Math.floor(Math.log10(min)); decade <= Math.log10(max) + 1; decade++)
-      for (const digit of max / min < (length < 400 ? 40 : 300) ? [1, 2, 5] : [1]) ticks.push(digit * 10 ** decade);
+      for (const digit of max / min >= 300 ? [1] : length < 400 ? [1, 3] : [1, 2, 5]) ticks.push(digit * 10 ** decade);
     Object.assign(layout, { type: "log", tickvals: ticks, ticktext: ticks.map(FORMATS[unit]) });
   } else {
     if (unit === "ms" && max >= 2000) factor = 1e-3;

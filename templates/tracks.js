@@ -100,7 +100,9 @@ function tracksFigure(chart, tracks, [from, to], width) {
   const reduced = tracks.map((track) => REDUCERS[track.kind](track, [from, to], plotWidth(width) / PIXELS_PER_POINT[track.kind]));
   const data = tracks.flatMap((track, index) => trackTraces(track, reduced[index][0], chart.y.unit));
   const highest = Math.max(...data.map(({ y }) => Math.max(0, ...y)));
-  if (chart.y.unit === "number" && tracks[0].kind === "peak" && highest <= 4) layout.yaxis.dtick = 1; // these are counts
+  const isLevel = tracks[0].kind === "peak";
+  if (isLevel && chart.y.unit === "percent") layout.yaxis.range = [0, 1.05 * Math.max(highest, 100)]; // so that only a full cache looks full
+  else if (isLevel && highest <= 4) layout.yaxis.dtick = 1; // these are counts
   const lines = tracks.filter(({ kind }) => kind !== "events").length;
   const sentences = [...new Set(reduced.map(([, sentence]) => sentence).filter(Boolean))].map((sentence) => {
     const names = tracks.filter(({ kind }, index) => kind !== "events" && reduced[index][1] === sentence).map(({ name }) => `“${name}”`);

@@ -69,6 +69,7 @@ class Chart(Struct):
     heat_map: HeatMap | None = None
     note: str = ""
     wide: bool = False  # a chart over time always is, so that they line up
+    small: bool = False  # four fit in a row
     height: int | None = None  # in pixels, where the usual one does not suit
     tracks: list[Track] = []  # in place of series that are too long to draw whole
     of_requests: Literal["", "latency", "timeline"] = ""  # drawn from the page's requests; y names the latency

@@ -56,7 +56,7 @@ def distributions(metrics: RequestMetrics, summary: Summary) -> Iterator[Chart]:
                 series.append(Series(class_name if len(classes) > 1 else "", rounded(values), percentiles, style))
         if series:
             axes = Axis(latency.label, "ms", "log"), Axis("percentile", "percent")
-            yield Chart(latency.label, *axes, series, lines, height=230)
+            yield Chart(latency.label, *axes, series, lines, small=True, height=220)
 
 
 def by_arrival(summary: Summary, latency: str, note: str) -> Chart:

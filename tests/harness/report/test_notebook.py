@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 from pathlib import Path
 
 NOTEBOOK = Path(__file__).parents[3] / "docs" / "example.ipynb"
@@ -17,4 +18,5 @@ def test_the_example_notebook_runs_and_its_results_show_themselves(cbench):
 
     run, slowest, sweep, comparison = asyncio.run(run_as_a_kernel_does())
     assert "SLO missed" in run and "queue_s" in slowest and "<script" not in run
-    assert "Best by goodput: --max-seqs 32" in sweep and "meets the SLO, which" in comparison
+    verdicts = [re.sub("<.*?>", "", re.search('id="verdict">(.*)', html)[1]) for html in (sweep, comparison)]
+    assert "--max-seqs 32" in verdicts[0] and "meets the SLO" in verdicts[1]
