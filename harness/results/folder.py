@@ -141,6 +141,7 @@ class RunInfo(Struct, kw_only=True):
     config: RunConfig = field(default_factory=RunConfig)
     contract: Contract = {}
     classes: dict[str, ClassInfo]
+    data_digest: str | None = None  # of the traces, datasets and curves that the workload read
     planned_requests: int | None = None
     offered_s: float | None = None  # None for closed loops and offline
     concurrency: int | None = None  # the users of a closed loop

@@ -3,6 +3,7 @@
 Every field that a release adds has a default, so that older files still decode.
 """
 
+import math
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -16,7 +17,10 @@ from cbench.harness.results.folder import FORMAT_VERSION, RunWarning, read_json
 from cbench.harness.results.summary import LimitValue, PredictionError, SteadyState
 
 StudyStatus = Literal["complete", "interrupted", "failed"]
+DATA_DIGEST = "data_digest"  # among a history's settings
 RankedBy = Literal["goodput", "throughput", "capacity"]
+DecidedBy = RankedBy | Literal["gpu_hours"]
+TIE = 0.03  # a sweep does not tell apart scores, capacities or costs that are closer than this
 
 
 class ProbeResult(Struct):
@@ -56,7 +60,7 @@ class PointMetrics(Struct, kw_only=True):
     steady_state: SteadyState | None = None
     latency_ms: dict[str, dict[str, float | None]] = {}  # by latency, then by p50, p95, p99 and max
     worst_ratio: float = 0.0  # the highest p95 / limit
-    noise: float = 0.0  # half the 95% interval of the metric that ranks it
+    noise: float = 0.0  # half the 95% interval of the metric that ranks it, from the spread of its repeats
     top_cause: str | None = None
     warnings: list[str] = []  # their codes
     prompt_tokens_per_s: float | None = None  # of embeddings, which have no output
@@ -91,6 +95,28 @@ class SweepPoint(PointMetrics, kw_only=True):
     predicted: "SweepPoint | None" = None
     capacity: PointCapacity | None = None
     tie: bool = False
+    limits: list[LimitValue] = []
+    batches: list[float] = []  # its score in each tenth of the requests, over the mean of those
+    scaled_by: Literal["rate", "concurrency"] | None = None
+    server_settings: dict[str, Setting] = {}  # the values that it put into --serve-cmd
+
+    @property
+    def score(self) -> float:
+        """Goodput, or throughput where no SLO was declared."""
+        return (self.tokens_per_s if self.met is None else self.goodput_per_s) or 0.0
+
+    @property
+    def is_eligible(self) -> bool:
+        """It meets its SLO in every class, and starves no request."""
+        return self.status == "complete" and self.met is not False and not (self.met and self.starved)
+
+    @property
+    def passes_for_now(self) -> bool:
+        return bool(self.met) and "queue_growing" in self.warnings
+
+    @property
+    def capacity_per_s(self) -> float:
+        return (self.capacity and self.capacity.rate_per_s) or 0.0
 
 
 class CapacityProbe(PointMetrics, kw_only=True):
@@ -152,6 +178,28 @@ class SweepResult(LoadStudy, kw_only=True):
     probe: ProbeResult = field(default_factory=ProbeResult)
     fingerprint: str = ""
     inputs: dict[str, str] = {}  # a digest of each input, for --resume
+    decided_by: DecidedBy | None = None  # what sets the best apart, where `ranked_by` could not
+    leader_config: RunConfig | None = None
+
+    @property
+    def done(self) -> list[SweepPoint]:
+        return [point for point in self.points if point.status == "complete"]
+
+    @property
+    def leader(self) -> SweepPoint | None:
+        """The best point, or else the one that comes closest to the SLO."""
+
+        def distance(point: SweepPoint) -> tuple[bool, bool, float, float]:
+            return not point.is_eligible, not point.met, point.slo_scale or math.inf, -(point.attainment or 0)
+
+        return self.best or min(self.done, key=distance, default=None)
+
+    @property
+    def basis(self) -> DecidedBy:
+        """Earlier releases stored no `decided_by`."""
+        if self.decided_by or not self.best:
+            return self.decided_by or self.ranked_by
+        return "gpu_hours" if self.best.gpu_hours else "capacity" if self.best.capacity_per_s else self.ranked_by
 
 
 class CapacityResult(LoadStudy, kw_only=True):
@@ -461,6 +509,7 @@ class HistoryRun(Struct):
     tags: dict[str, str]
     met: bool | None
     metrics: dict[str, float]  # attainment is that of the worst class
+    limits: list[LimitValue] = []  # those on percentiles
 
 
 class HistoryChange(Struct):
@@ -471,6 +520,13 @@ class HistoryChange(Struct):
     verdict: Literal["better", "worse"]
 
 
+class HistorySwitch(Struct):
+    """A configuration that began when another of its workload had ended."""
+
+    group: int  # the index of that other
+    settings: dict[str, Difference]
+
+
 class HistoryGroup(Struct):
     """The runs of one configuration, oldest first."""
 
@@ -479,6 +535,9 @@ class HistoryGroup(Struct):
     settings: dict[str, object]  # what sets it apart from the other groups of its workload
     runs: list[HistoryRun]
     changes: list[HistoryChange]
+    follows: HistorySwitch | None = None
+    limits_ms: dict[str, dict[str, float]] = {}  # of its newest run: by class, then by limit
+    target: float | None = None  # the attainment that the SLO asks for
 
 
 class HistoryResult(Study, kw_only=True):

@@ -27,6 +27,7 @@ from cbench.harness.results.folder import (
 )
 from cbench.harness.results.studies import ProbeResult
 from cbench.harness.results.summary import Summary
+from cbench.harness.running.digests import data_digest
 from cbench.harness.running.probe import probe_warnings
 from cbench.harness.targets.base import Target
 from cbench.harness.targets.engine_options import ignored_options
@@ -99,6 +100,7 @@ def run_info(workload: Workload, schedule: Schedule, target: Target, options: Ru
         classes={
             c.name: _class_info(c, workload, streams.get(c.name), schedule.offered_s) for c in workload.all_classes()
         },
+        data_digest=data_digest(workload),
         planned_requests=schedule.num_requests,
         offered_s=schedule.offered_s,
         concurrency=sum(stream.concurrency for stream in schedule.measured) or None,

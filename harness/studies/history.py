@@ -6,35 +6,42 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import pairwise
 from pathlib import Path
 
 import msgspec
-import numpy as np
 from msgspec import Struct
 
-from cbench.harness.analysis.change_points import change_points, levels, shifts_among
-from cbench.harness.arrays import Floats
+from cbench.harness.analysis.run_changes import significant_changes
 from cbench.harness.errors import BadInput
-from cbench.harness.metrics import COMPARED_LATENCIES, METRICS, percentile_name
+from cbench.harness.metrics import COMPARED_LATENCIES, percentile_name
 from cbench.harness.report.configuration import leaves, without_restatements
+from cbench.harness.report.labels import workload_title
 from cbench.harness.results import folder as files
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.folder import RunWarning
-from cbench.harness.results.studies import HistoryChange, HistoryGroup, HistoryResult, HistoryRun, study_kind
-from cbench.harness.results.summary import LatencyStats, SloResult
+from cbench.harness.results.studies import (
+    DATA_DIGEST,
+    Difference,
+    HistoryGroup,
+    HistoryResult,
+    HistoryRun,
+    HistorySwitch,
+    study_kind,
+)
+from cbench.harness.results.summary import ClassSlo, LatencyStats, LimitValue, SloResult
 from cbench.harness.running.output import write_study
 
 MAX_RUNS = 1000  # of one configuration; change point detection is quadratic
-_SIGNIFICANCE, _MIN_EFFECT = 0.01, 0.05
+_DIGEST_CHARS = 8
 # What makes runs unlike. Versions, seeds and a simulation's costs are left out, since a history is kept to follow them.
 _IDENTITY = ["target", "model", "hardware", "gpus", "urls", "engine_options", "warmup", "cache_state"]
 _IDENTITY += ["arrival_process", "concurrency", "length_distributions", "slo"]
 _APPROXIMATE = ("requests", "engine_options.kv_tokens", "hardware.memory_gib")  # alike when within 20%
+_CONSEQUENCES = ("requests", "gpus", "engine_options.kv_tokens")  # of a rate or a file, a layout, and nearly anything
 
 
 class _StoredClass(Struct):
-    slo: SloResult
+    slo: ClassSlo
 
 
 class _StoredSummary(Struct):
@@ -54,6 +61,18 @@ class _Run:
     started: datetime  # one with no time zone is in this machine's
 
 
+@dataclass
+class _Series:
+    identity: dict[str, object]
+    runs: list[_Run]
+    first: int  # the places of its oldest and its newest run among all
+    last: int
+
+    @property
+    def workload(self) -> str:
+        return self.runs[0].info.name
+
+
 def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]:
     files.check_unused(out)
     runs, warnings = _read_runs(folder)
@@ -61,25 +80,27 @@ def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]
         why = f". {warnings[0].message}" if warnings else "; name the folder above them"
         raise BadInput(f"{folder} holds no complete run{why}")
     out = files.new_folder(out, "history")
-    grouped: list[tuple[dict[str, object], list[_Run]]] = []
-    for run in runs:
-        identity = _identity(run.info)
-        members = next((members for other, members in grouped if not _differences(identity, other)), None)
-        if members is None:
-            grouped.append((identity, [run]))
-        else:
-            members.append(run)
-    grouped.sort(key=lambda group: -runs.index(group[1][-1]))  # the one that ran last comes first
-    groups = []
-    for identity, members in grouped:
-        namesakes = [other for other, _ in grouped if other["workload"] == identity["workload"]]
-        keys = dict.fromkeys(key for other in namesakes for key in _differences(identity, other))
-        entries = [_entry(run, folder, out) for run in members[-MAX_RUNS:]]
-        if len(members) > MAX_RUNS:
-            message = f"Only the last {MAX_RUNS:,} of {len(members):,} runs of {identity['workload']} are shown."
+    series, groups = _series(runs), []
+    for one, follows in zip(series, _switches(series), strict=True):
+        namesakes = [other for other in series if other.workload == one.workload]
+        keys = dict.fromkeys(key for other in namesakes for key in _settings_apart(one.identity, other.identity))
+        entries, newest = [_entry(run, folder, out) for run in one.runs[-MAX_RUNS:]], one.runs[-1]
+        if len(one.runs) > MAX_RUNS:
+            title = workload_title(one.workload, newest.info.config)
+            message = f"Only the last {MAX_RUNS:,} of {len(one.runs):,} runs of {title} are shown."
             warnings.append(RunWarning("left_out", message))
-        settings = {key: identity.get(key) for key in without_restatements(keys)}
-        groups.append(HistoryGroup(members[0].info.name, members[-1].info.config, settings, entries, _changes(entries)))
+        groups.append(
+            HistoryGroup(
+                name=one.workload,
+                config=newest.info.config,
+                settings={key: one.identity.get(key) for key in without_restatements(keys)},
+                runs=entries,
+                changes=significant_changes([entry.metrics for entry in entries]),
+                follows=follows,
+                limits_ms={name: _limits_ms(traffic) for name, traffic in newest.info.classes.items()},
+                target=max(filter(None, (c.attainment for c in newest.info.classes.values())), default=None),
+            )
+        )
     if any(run.info.contract.get("relative") for run in runs):
         message = "Relative rates and limits follow the target's speed, which can hide a change; use absolute ones."
         warnings.append(RunWarning("relative", message))
@@ -128,10 +149,50 @@ def _read_runs(folder: Path) -> tuple[list[_Run], list[RunWarning]]:
     return runs, warnings
 
 
+def _series(runs: list[_Run]) -> list[_Series]:
+    """The one that ran last comes first. A run that lacks what later releases record joins the newest that fits."""
+    series: list[_Series] = []
+    for place, run in enumerate(runs):
+        identity = _identity(run.info)
+        alike = (index for index, one in enumerate(series) if not _differences(identity, one.identity))
+        index = next(alike, None)
+        one = _Series(identity, [], place, place) if index is None else series.pop(index)
+        one.runs.append(run)
+        one.identity, one.last = identity | one.identity, place
+        series.insert(0, one)
+    return series
+
+
+def _switches(series: list[_Series]) -> list[HistorySwitch | None]:
+    """Each follows the most similar that had ended. Those that take turns, as in a nightly matrix, follow none."""
+    switches: list[HistorySwitch | None] = [None] * len(series)
+    free = list(range(len(series)))
+    for index, one in sorted(enumerate(series), key=lambda entry: entry[1].first):
+        ended = [other for other in free if series[other].workload == one.workload and series[other].last < one.first]
+        apart = {other: _settings_apart(series[other].identity, one.identity) for other in ended}
+        if (nearest := min(apart, key=lambda other: len(apart[other]), default=None)) is not None:
+            free.remove(nearest)
+            before = series[nearest].identity
+            settings = {key: Difference(before.get(key), one.identity.get(key)) for key in apart[nearest]}
+            switches[index] = HistorySwitch(nearest, settings)
+    return switches
+
+
+def _settings_apart(a: dict[str, object], b: dict[str, object]) -> list[str]:
+    """Without those that follow from another."""
+    keys = without_restatements(_differences(a, b))
+    for consequence in _CONSEQUENCES:
+        if len(keys) > 1 and consequence in keys:
+            keys.remove(consequence)
+    return keys
+
+
 def _identity(info: files.RunInfo) -> dict[str, object]:
     contract = {key: info.contract.get(key) for key in _IDENTITY}
     contract["urls"] = [re.sub(r"(localhost|127\.0\.0\.1):\d+", r"\1", url) for url in info.config.target.urls or ()]
     contract |= {"workload": info.name, "requests": info.planned_requests}
+    if info.data_digest:
+        contract[DATA_DIGEST] = info.data_digest[:_DIGEST_CHARS]
     relative = info.contract.get("relative")
     for kind, resolved in (("rates", ("arrival_process", "requests")), ("limits", ("slo",))):
         if isinstance(relative, dict) and relative.get(kind):  # as declared: each run resolves them anew
@@ -144,7 +205,9 @@ def _differences(a: dict[str, object], b: dict[str, object]) -> list[str]:
         x, y = a.get(key), b.get(key)
         if key in _APPROXIMATE and isinstance(x, int) and isinstance(y, int):
             return math.isclose(x, y, rel_tol=0.2)
-        was_added_later = (key not in a or key not in b) and re.fullmatch(r"gpus|engine_options\.\w+", key)
+        was_added_later = (key not in a or key not in b) and re.fullmatch(
+            rf"gpus|{DATA_DIGEST}|engine_options\.\w+", key
+        )
         return x == y or bool(was_added_later)
 
     return [key for key in a | b if not are_alike(key)]
@@ -166,39 +229,16 @@ def _entry(run: _Run, source: Path, out: Path) -> HistoryRun:
     metrics["attainment"] = min((value for value in attainments if value is not None), default=None)
     known = {name: value for name, value in metrics.items() if value is not None}
     name = run.path.resolve().name if run.path == source else str(run.path.relative_to(source))
-    return HistoryRun(name, os.path.relpath(run.path, out), run.info.started, run.info.tags, summary.slo.met, known)
-
-
-def _changes(runs: list[HistoryRun]) -> list[HistoryChange]:
-    """By run, and the largest first. Once one metric has placed a change, the others are tested there too."""
-    series = {
-        name: np.array([run.metrics[name] for run in runs])
-        for name in METRICS
-        if all(name in run.metrics for run in runs)
-    }
-    scaled = {name: _scaled(name, values) for name, values in series.items()}
-
-    def above_min_effect(name: str, starts: list[int]) -> Iterator[HistoryChange]:
-        for start, (before, after) in zip(starts, pairwise(levels(series[name], starts)), strict=True):
-            if abs(after - before) > _MIN_EFFECT * before:
-                is_better = (after > before) == METRICS[name].higher_is_better
-                yield HistoryChange(start, name, before, after, "better" if is_better else "worse")
-
-    found = {
-        name: list(above_min_effect(name, change_points(scaled[name], _SIGNIFICANCE / len(series)))) for name in series
-    }
-    starts = sorted({change.run for changes in found.values() for change in changes})
-    changes = [
-        change
-        for name in series
-        for change in found[name] or above_min_effect(name, shifts_among(scaled[name], starts, _SIGNIFICANCE))
+    limits = [
+        LimitValue(traffic_class, key, result.limit_ms, result.value_ms)
+        for traffic_class, group in summary.classes.items()
+        for key, result in group.slo.percentiles.items()
+        if result.value_ms is not None or not result.met
     ]
-    return sorted(changes, key=lambda c: (c.run, -abs(math.log((c.after + 1e-9) / (c.before + 1e-9)))))
+    folder = os.path.relpath(run.path, out)
+    return HistoryRun(name, folder, run.info.started, run.info.tags, summary.slo.met, known, limits)
 
 
-def _scaled(name: str, values: Floats) -> Floats:
-    """To a scale on which noise does not depend on the level."""
-    if METRICS[name].unit == "fraction":
-        return np.arcsin(np.sqrt(values))
-    # The offset keeps a queue time of microseconds, or a goodput of zero, from dominating.
-    return np.log(values + (1.0 if METRICS[name].unit == "ms" else 0.01 * values.max() + 1e-9))
+def _limits_ms(traffic: files.ClassInfo) -> dict[str, float]:
+    limits_s = traffic.limits_s | {limit.name: limit.limit_s for limit in traffic.percentile_limits}
+    return {name: 1e3 * limit_s for name, limit_s in limits_s.items()}
