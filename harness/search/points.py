@@ -10,7 +10,7 @@ from cbench.harness.analysis.statistics import half_width
 from cbench.harness.metrics import HEADLINE_LATENCIES, PERCENTILE_LIMITS, PERCENTILES
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import PointClass, PointMetrics
-from cbench.harness.results.summary import ClassSlo, GroupSummary, SteadyState, Summary
+from cbench.harness.results.summary import ClassSlo, GroupSummary, LimitValue, SteadyState, Summary
 
 
 def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
@@ -102,15 +102,14 @@ def _worst_ratio(summary: Summary) -> float:
 
 
 def _noise(summaries: Sequence[Summary]) -> float:
-    """Half the 95% interval of goodput, or of throughput. Points share their arrivals, so only attainment is noisy."""
-    first = summaries[0]
-    if first.slo.attainment is None:
-        scores = [_tokens_per_s(summary) or 0 for summary in summaries]
-        low, high = first.intervals.get(token_rate(first.config), (None, None))
-        within = 0.0 if low is None or high is None else (high - low) / 2
-    else:
-        scores = [summary.slo.goodput_per_s or 0 for summary in summaries]
-        low, high = first.intervals.get("attainment", (1, 1) if first.follows_curve else (None, None))
-        within = ((high or 1) - (low or 0)) / 2 * scores[0] / (first.slo.attainment or 1)
-    between = half_width(float(np.var(scores, ddof=1)) / len(scores), len(scores) - 1) if len(scores) > 1 else 0
-    return float(max(within / math.sqrt(len(scores)), between))
+    """Half the 95% interval of goodput, or of throughput, from its spread over the repeats."""
+    scores = [(_tokens_per_s(s) if s.slo.attainment is None else s.slo.goodput_per_s) or 0 for s in summaries]
+    return half_width(float(np.var(scores, ddof=1)) / len(scores), len(scores) - 1) if len(scores) > 1 else 0.0
+
+
+def mean_limits(summaries: Sequence[Summary]) -> list[LimitValue]:
+    """A latency that failures reach in any repeat has no mean."""
+    repeats: dict[tuple[str, str, float], list[float | None]] = {}
+    for limit in (limit for summary in summaries for limit in summary.limits):
+        repeats.setdefault((limit.traffic_class, limit.name, limit.limit_ms), []).append(limit.value_ms)
+    return [LimitValue(*key, None if None in values else _mean(values)) for key, values in repeats.items()]

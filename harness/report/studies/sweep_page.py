@@ -1,129 +1,173 @@
 """A sweep's report."""
 
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
-from cbench.harness.formatting import as_flags, dollars, number, per_second, percent, value_range
+from cbench.harness.formatting import capitalize, dollars, listed, number, per_second, percent, pluralize, value_range
 from cbench.harness.report.caveats import study_caveats
-from cbench.harness.report.charts import Axis, Chart, HeatMap, Value
-from cbench.harness.report.configuration import format_value
-from cbench.harness.report.content import Action, Cell, Headline, Overview, Row, Table, sentences
-from cbench.harness.report.labels import limit_label
+from cbench.harness.report.configuration import describe_target, format_value
+from cbench.harness.report.content import Cell, Overview, Row, Table, sentences
+from cbench.harness.report.figures import limit_tiles
+from cbench.harness.report.headlines.sweep import (
+    cheapest_point,
+    is_short_lived,
+    point_name,
+    sweep_headline,
+    swept_options,
+    token_cost,
+)
+from cbench.harness.report.labels import limit_label, workload_title
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.report.studies import throughput_chart
+from cbench.harness.report.studies.sweep_charts import axis_name, has_many_curves, heat_map, sweep_charts
 from cbench.harness.report.studies.throughput_chart import (
-    CONCURRENCY,
-    NamedSweep,
     is_concurrency_sweep,
-    throughput_charts,
 )
-from cbench.harness.results.config import Setting
 from cbench.harness.results.studies import SweepPoint, SweepResult
 
-_LOAD_AXES = {"rate": "offered requests/s", CONCURRENCY: "concurrency"}
-_MAX_NAMED_TIES = 4
+_LENGTHS = ("input_len", "output_len", "prompt_tokens", "output_tokens")
+_MAX_ROWS, _MAX_OPEN_CHARTS = 16, 2  # they keep a page to about three screens
+_MAX_UNWRAPPED_CHARS = 18  # the terminal wraps only its first column
+_CAPACITY_NOTE = (
+    "PASS and FAIL are of each point's own run. Capacity comes from other runs, in which the queue must not grow."
+)
 
 
 def sweep_page(sweep: SweepResult, folder: Path) -> Page:
-    done, simulated = _complete(sweep.points), _complete(sweep.simulated_points)
-    sections = [Section("Across the grid", [*_heat_map(sweep, done), *_curves(sweep, done)])]
-    if simulated:
+    lead, limited, others = sweep_charts(sweep)
+    is_long, price = len(sweep.points) > _MAX_ROWS, sweep.price_per_gpu_hour
+    sections = [
+        Section("Against the limits", limited, folded=len(limited) > _MAX_OPEN_CHARTS or has_many_curves(sweep.done)),
+        Section("More charts", others, folded=True),
+    ]
+    if is_long:
+        table = point_table(sweep, sweep.points, "All points", link_prefix="", price=price)
+        sections.append(Section(table.title, tables=[table], folded=True))
+    if simulated := [point for point in sweep.simulated_points if point.status == "complete"]:
         table = point_table(sweep, sweep.simulated_points, "Simulated points", link_prefix=None)
-        sections.append(Section("The whole grid, simulated", list(_heat_map(sweep, simulated)), [table]))
+        sections.append(Section("The whole grid, simulated", list(heat_map(sweep, simulated)), [table], folded=True))
     sections += [
-        shared.point_details("Each point", [(as_flags(point.settings), point) for point in sweep.points]),
+        shared.point_details("Each point", [(point_name(sweep, point), point) for point in sweep.points]),
         shared.configuration_section(sweep, "the first point"),
     ]
-    lead_charts = list(throughput_charts([NamedSweep("", sweep, sweep.price_per_gpu_hour)]))
-    return Page(_overview(sweep), sections, lead_charts)
+    return Page(_overview(sweep, folder), sections, lead)
 
 
-def _complete(points: list[SweepPoint]) -> list[SweepPoint]:
-    return [point for point in points if point.status == "complete"]
-
-
-def _overview(sweep: SweepResult) -> Overview:
-    verdict, explanation = _verdict(sweep)
-    table = point_table(sweep, sweep.points, "Points", link_prefix="", price=sweep.price_per_gpu_hour)
+def _overview(sweep: SweepResult, folder: Path) -> Overview:
+    shown, leader = _leading_points(sweep), sweep.leader
+    title = "Points" if len(shown) == len(sweep.points) else f"The best {len(shown)} of {len(sweep.points):,} points"
     predictions: list[Row] = []
-    for point in _complete(sweep.points):
+    for point in sweep.done:
         if point.predicted:
-            predictions.append([as_flags(point.settings), "measured", *shared.metric_cells(sweep, point)])
+            predictions.append([point_name(sweep, point), "measured", *shared.metric_cells(sweep, point)])
             predictions.append(["", "simulated", *shared.metric_cells(sweep, point.predicted)])
-    predicted = Table("Predicted beside measured", ["", "", *shared.metric_header(sweep)], predictions)
+    predicted = Table("Predicted beside measured", ["", "", *shared.metric_header(sweep)], predictions, folded=True)
+    table = point_table(sweep, shown, title, link_prefix="", price=sweep.price_per_gpu_hour)
     return Overview(
-        title=(f"{sweep.name}: sweep"),
-        subtitle=(shared.subtitle(sweep)),
-        simulated=(sweep.simulated),
-        tables=([table, predicted] if predictions else [table]),
-        headline=Headline((verdict), ("good" if sweep.best else "bad"), (explanation), Action("")),
-        caveats=(study_caveats(sweep, sweep.points, "point")),
+        title=_title(sweep),
+        subtitle=describe_target(sweep.leader_config.target) if sweep.leader_config else shared.subtitle(sweep),
+        simulated=sweep.simulated,
+        headline=sweep_headline(sweep, folder),
+        tiles=_tiles(sweep, leader) if leader else [],
+        facts=_facts(sweep, leader) if leader else "",
+        tables=[table, predicted] if predictions else [table],
+        caveats=study_caveats(sweep, sweep.points, "point", deciding=[leader] if leader else []),
     )
 
 
-def _goodput(point: SweepPoint) -> str:
-    return f"goodput {per_second(point.goodput_per_s)} at {percent(shared.attainment(point))} attainment"
+def _title(sweep: SweepResult) -> str:
+    """A workload with no name is called by its lengths, which only a run records."""
+    options = swept_options(sweep.points)
+    over = f"over {listed(list(map(axis_name, options)))}" if options else ""
+    varies_lengths = any(name.partition(".")[0] in _LENGTHS for name in options)
+    if sweep.config is None or (sweep.config.workload_title and varies_lengths):
+        return f"Sweep {over}".strip()
+    return f"{workload_title(sweep.name, sweep.config)}: sweep {over}"
 
 
-def _verdict(sweep: SweepResult) -> tuple[str, str]:
-    best, done = sweep.best, _complete(sweep.points)
-    if best:
-        if sweep.ranked_by == "capacity" and best.capacity:
-            result = (
-                f"a {'simulated ' if best.capacity.simulated else ''}capacity of {per_second(best.capacity.rate_per_s)}"
-            )
-        else:
-            result = (
-                _goodput(best) if shared.has_slo(sweep) else f"{number(best.tokens_per_s)} {shared.token_label(sweep)}"
-            )
-        if best.gpu_hours:
-            result += f", on {number(best.gpu_hours)} GPU-hours"
-        by = "" if best.gpu_hours else f" by {sweep.ranked_by}"
-        ties = [as_flags(point.settings) for point in sweep.points if point.tie]
-        more = f"; and {len(ties) - _MAX_NAMED_TIES} more" if len(ties) > _MAX_NAMED_TIES else ""
-        tied = f"Within noise of it: {'; '.join(ties[:_MAX_NAMED_TIES])}{more}." if ties else ""
-        return f"Best{by}: {as_flags(best.settings)}, with {result}.", sweep.reason or tied
-    if not done:
-        return "No point was measured.", next((point.error for point in sweep.points if point.error), "")
-    closest = max(done, key=lambda point: (shared.attainment(point) or 0, point.goodput_per_s or 0))
-    verdict = "No point meets the SLO" + (" without starving a request." if any(p.met for p in done) else ".")
-    advice = "Try a lower load; cbench capacity finds the highest."
-    return verdict, sentences(f"The closest is {as_flags(closest.settings)}, with {_goodput(closest)}.", advice)
+def _leading_points(sweep: SweepResult) -> list[SweepPoint]:
+    """In the grid's order."""
+    named = [sweep.leader, cheapest_point(sweep)]
+
+    def rank(point: SweepPoint) -> tuple[bool, bool, float, bool, float]:
+        return point not in named, not point.tie, -point.capacity_per_s, not point.is_eligible, -point.score
+
+    kept = {point.folder for point in sorted(sweep.points, key=rank)[:_MAX_ROWS]}
+    return [point for point in sweep.points if point.folder in kept]
 
 
-def _standing(point: SweepPoint, best: SweepPoint | None) -> Cell:
+def _tiles(sweep: SweepResult, point: SweepPoint) -> list[tuple[str, Cell]]:
+    tiles = limit_tiles(point.limits)
+    if point.met is None:
+        tiles.append((capitalize(shared.token_label(sweep)), Cell(number(point.tokens_per_s))))
+    else:
+        attainment = f"{percent(shared.attainment(point))} attainment"
+        tiles.append(("Goodput", Cell(per_second(point.goodput_per_s), detail=attainment)))
+    if point.gpu_hours:
+        tiles.append(("GPU-hours", Cell(number(point.gpu_hours))))
+    if cost := token_cost(sweep, point, sweep.price_per_gpu_hour):
+        kind = "output" if shared.generates(sweep) else "prompt"
+        tiles.append(("Cost", Cell(dollars(cost), detail=f"for a million {kind} tokens")))
+    return tiles
+
+
+def _facts(sweep: SweepResult, leader: SweepPoint) -> str:
+    facts = [f"These figures are of {point_name(sweep, leader)}."]
+    if sweep.basis == "capacity" and sweep.ranked_by != "capacity":
+        count = sum(bool(point.capacity) for point in sweep.points)
+        facts.append(f"{count} points have the same goodput within noise, so they were ranked by capacity.")
+    if is_short_lived(leader) and leader.capacity and leader.capacity.failed_at_per_s and not leader.passes_for_now:
+        offered, failed_at = per_second(leader.offered_per_s), per_second(leader.capacity.failed_at_per_s)
+        facts.append(f"Its own run passed at {offered}, but a longer one failed at {failed_at}.")
+    if failed := sum(point.status == "failed" for point in sweep.points):
+        facts.append(f"{pluralize(failed, 'point')} failed to run.")
+    return sentences(*facts)
+
+
+def _standing(point: SweepPoint, best: SweepPoint | None, cheapest: SweepPoint | None) -> Cell:
     if point.status != "complete":
         return Cell(point.status, "bad" if point.error else "plain", point.error or "")
-    if best and point == best:
-        return Cell("★ best", "good")
+    rank = "★ best" if point == best else "≈ tie" if point.tie else "cheapest" if point == cheapest else ""
     if point.met is False:
-        return Cell("FAIL", "bad", limit_label(point.limiting) if point.limiting else point.top_cause or "")
+        why = limit_label(point.limiting) if point.limiting else point.top_cause or ""
+        return Cell(sentences(rank and f"{rank},", "FAIL"), "bad", why)
     if point.met and point.starved:
         return Cell("starves", "bad")
-    return Cell("≈ tie", "good") if point.tie else Cell("PASS" if point.met else "")
+    if is_short_lived(point):
+        return Cell(f"{rank or 'PASS'}, not for long", detail="a longer run would fail")
+    return Cell(rank, "good") if rank else Cell("PASS" if point.met else "")
 
 
 def point_table(
     sweep: SweepResult, points: list[SweepPoint], title: str, *, link_prefix: str | None, price: float | None = None
 ) -> Table:
     """Rows link to their runs' reports, unless `link_prefix` is None."""
-    extra: dict[str, list[Cell | str]] = {}
+    grid = sweep.points if all(point in sweep.points for point in points[:1]) else points
+    values = {name: [format_value(point.settings[name]) for point in points] for name in swept_options(grid)}
+    names = sorted(values, key=lambda name: -max(_MAX_UNWRAPPED_CHARS, *map(len, values[name])))
+    extra, cheapest = _extra_columns(sweep, points, price), cheapest_point(sweep)
+    places, rows = {point.folder: place for place, point in enumerate(grid)}, list[Row]()
+    for index, point in enumerate(points):
+        first, *rest = (values[name][index] for name in names)
+        folder = link_prefix + point.runs[0] if link_prefix is not None and point.runs else None
+        label = first if link_prefix is None else shared.link_cell(first, folder, places[point.folder])
+        cells = [*(column[index] for column in extra.values()), *shared.metric_cells(sweep, point)]
+        rows.append([label, *rest, _standing(point, sweep.best, cheapest), *cells])
+    note = sentences(shared.describe_limits(sweep), _CAPACITY_NOTE if any(point.capacity for point in points) else None)
+    return Table(title, [*map(axis_name, names), "", *extra, *shared.metric_header(sweep)], rows, note)
+
+
+def _extra_columns(sweep: SweepResult, points: list[SweepPoint], price: float | None) -> dict[str, Row]:
+    extra: dict[str, Row] = {}
     if is_concurrency_sweep(sweep) and shared.generates(sweep):
         extra["tokens/s per user"] = [number(throughput_chart.per_user(point)) for point in points]
         if any(map(throughput_chart.per_gpu, points)):
             extra["steady tokens/s per GPU"] = [number(throughput_chart.per_gpu(point)) for point in points]
         else:
             extra["steady tokens/s"] = [number(throughput_chart.total(point)) for point in points]
-    if price and not shared.generates(sweep):
-        gpus = (sweep.config and sweep.config.target.gpus) or 1
-        rates = [point.prompt_tokens_per_s for point in points]
-        extra["$ per 1M prompt tokens"] = [
-            dollars(price * gpus / 3600 / rate * 1e6 if rate else None) for rate in rates
-        ]
-    elif price:
-        extra["$ per 1M output tokens"] = [dollars(throughput_chart.cost_per_million_tokens(p, price)) for p in points]
+    if price:
+        kind = "output" if shared.generates(sweep) else "prompt"
+        extra[f"$ per 1M {kind} tokens"] = [dollars(token_cost(sweep, point, price)) for point in points]
     if any(point.gpu_hours for point in points):
         extra["GPU-hours"] = [number(point.gpu_hours) for point in points]
     if any(point.prefix_hit_rate for point in points):
@@ -133,14 +177,7 @@ def point_table(
     if any(point.capacity for point in points):
         is_simulated = not sweep.simulated and any(point.capacity and point.capacity.simulated for point in points)
         extra["simulated capacity/s" if is_simulated else "capacity/s"] = list(map(_capacity, points))
-    rows: list[Row] = []
-    for index, point in enumerate(points):
-        label = ", ".join(map(format_value, point.settings.values()))
-        folder = link_prefix + point.runs[0] if link_prefix is not None and point.runs else None
-        cells = [*(column[index] for column in extra.values()), *shared.metric_cells(sweep, point)]
-        rows.append([shared.link_cell(label, folder, index), _standing(point, sweep.best), *cells])
-    names = ", ".join(map(_axis_name, points[0].settings)) if points else ""
-    return Table(title, [names, "", *extra, *shared.metric_header(sweep)], rows, shared.describe_limits(sweep))
+    return extra
 
 
 def _capacity(point: SweepPoint) -> Cell:
@@ -149,70 +186,4 @@ def _capacity(point: SweepPoint) -> Cell:
     rate, failed_at = point.capacity.rate_per_s, point.capacity.failed_at_per_s
     if rate is None or failed_at is None:
         return Cell(value_range(rate, failed_at, number))
-    return Cell(number(rate), detail=f"fails at {number(failed_at)}")
-
-
-def _axis_name(name: str) -> str:
-    return name if "." in name else name.replace("_", " ")
-
-
-def _levels(points: list[SweepPoint]) -> dict[str, list[str]]:
-    """The values of each swept option."""
-    return {
-        name: list(dict.fromkeys(format_value(point.settings[name]) for point in points))
-        for name in (points[0].settings if points else ())
-    }
-
-
-def _curves(sweep: SweepResult, points: list[SweepPoint]) -> Iterator[Chart]:
-    """Against the load if that varies, or else against the option with the most values."""
-    levels = _levels(points)
-    if not levels:
-        return
-    along = max(levels, key=lambda name: (name in _LOAD_AXES and len(levels[name]) > 1, len(levels[name])))
-    is_numeric = along in _LOAD_AXES and all(isinstance(point.settings[along], int | float) for point in points)
-
-    def position(value: Setting) -> Value:
-        return float(value) if is_numeric and isinstance(value, int | float) else format_value(value)
-
-    groups: dict[str, list[SweepPoint]] = defaultdict(list)
-    for point in sorted(points, key=lambda point: position(point.settings[along]) or 0) if is_numeric else points:
-        others = {name: value for name, value in point.settings.items() if name != along and len(levels[name]) > 1}
-        groups[as_flags(others)].append(point)
-    curves = [shared.Curve(name, [position(p.settings[along]) for p in group], group) for name, group in groups.items()]
-    if is_numeric:
-        axis = Axis(_LOAD_AXES[along], scale="log")
-    else:
-        axis = Axis(_axis_name(along), "category", categories=levels[along])
-    yield from shared.curve_charts(sweep, curves, axis)
-
-
-def _heat_map(sweep: SweepResult, points: list[SweepPoint]) -> Iterator[Chart]:
-    """Of the two options with the most values. A square shows its best point: one that passes, if any does."""
-    levels = {name: values for name, values in _levels(points).items() if len(values) > 1}
-    if len(levels) < 2:
-        return
-    x, y = sorted(levels, key=lambda name: -len(levels[name]))[:2]
-    has_slo = shared.has_slo(sweep)
-
-    def score(point: SweepPoint) -> float:
-        return (point.goodput_per_s if has_slo else point.tokens_per_s) or 0
-
-    def passes(point: SweepPoint) -> bool:
-        return point.met is not False and not (point.met and point.starved)
-
-    ranked = sorted(points, key=lambda point: (passes(point), point == sweep.best, score(point)))
-    squares = {(format_value(point.settings[x]), format_value(point.settings[y])): point for point in ranked}
-    grid = [[squares.get((column, row)) for column in levels[x]] for row in levels[y]]
-    heat_map = HeatMap(
-        values=[[score(point) if point else None for point in row] for row in grid],
-        labels=[[f"{'' if passes(p) else '✗ '}{number(score(p))}" if p else "" for p in row] for row in grid],
-        notes=[[as_flags(point.settings) if point else "" for point in row] for row in grid],
-    )
-    note = sentences(
-        "✗ misses the SLO." if has_slo else None,
-        "Each square is the best over the other options; hover for its settings." if len(levels) > 2 else None,
-    )
-    axes = (Axis(_axis_name(name), "category", categories=levels[name]) for name in (x, y))
-    title = "Goodput/s" if has_slo else "Output tokens/s"
-    yield Chart(title, next(axes), next(axes), heat_map=heat_map, note=note, wide=True)
+    return Cell(number(rate), detail=f"its search failed at {number(failed_at)}")

@@ -1,7 +1,6 @@
 """Makes `sweep --resume` safe: it checks a digest of every input, and that no other process has the folder."""
 
 import fcntl
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,14 +9,13 @@ from pathlib import Path
 
 from cbench.harness.errors import BadInput
 from cbench.harness.results.studies import SweepResult, read_study
+from cbench.harness.running.digests import digest, file_digest
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.studies.sweep.grid import Axes
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.values import as_text
 from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.workload import Workload
-
-_MAX_HASHED_BYTES = 1 << 24  # of a file in a model's folder; weights are told apart by their size
 
 
 def input_digests(
@@ -29,22 +27,18 @@ def input_digests(
     models = [client.model, settings.get("model"), workloads[0].engine.get("model"), *axes.get("model", [])]
     policies = [str(policy).rpartition(":")[0] for policy in (settings.get("policy"), *axes.get("policy", []))]
     inputs = {
-        "the policy's file": [_file_digest(path) for path in policies if path],
+        "the policy's file": [file_digest(path) for path in policies if path],
         "the workload": [dump_workload(workload) for workload in workloads],
-        "the trace": [_file_digest(path) for path in traces],
+        "the trace": [file_digest(path) for path in traces],
         "the grid": ({name: list(map(as_text, values)) for name, values in axes.items()}, plan),
         "the engine options": {name: value for name, value in sorted(settings.items()) if name != "model"},
-        "the model": [(model, _file_digest(str(model))) for model in models if model],
-        "the cost profile": choice.simulate and (_file_digest(choice.simulate) or choice.simulate),
+        "the model": [(model, file_digest(str(model))) for model in models if model],
+        "the cost profile": choice.simulate and (file_digest(choice.simulate) or choice.simulate),
         "the URL": [url.partition("?")[0] for url in choice.urls],
         "--serve-cmd": choice.serve_cmd,
         "the client options": (replace(client, model=None, workers=None, ray=None), client.extra_body, options),
     }
     return {name: digest(value) for name, value in inputs.items()}
-
-
-def digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
 def read_for_resume(out: Path | None, inputs: dict[str, str]) -> SweepResult:
@@ -77,15 +71,3 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def _file_digest(name: str) -> str | None:
-    """Of a file or a model's folder. None for a name that is neither."""
-    path = Path(name).expanduser()
-    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it accepts a name that is too long
-        files = [(file, file.stat().st_size) for file in sorted(path.iterdir()) if file.is_file()]
-        return digest([size if size > _MAX_HASHED_BYTES else _file_digest(str(file)) for file, size in files])
-    if not os.path.isfile(path):  # noqa: PTH113
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "blake2b").hexdigest()

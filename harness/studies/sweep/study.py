@@ -17,6 +17,7 @@ from cbench.harness.errors import BadInput, CbenchError
 from cbench.harness.formatting import number, percent, pluralize, seconds
 from cbench.harness.metrics import METRICS
 from cbench.harness.options.study import StudyOptions
+from cbench.harness.report.headlines.sweep import describe_best
 from cbench.harness.results import folder as files
 from cbench.harness.results.config import Setting, token_rate
 from cbench.harness.results.folder import RunWarning
@@ -29,6 +30,7 @@ from cbench.harness.results.studies import (
     SweepResult,
 )
 from cbench.harness.results.summary import Summary
+from cbench.harness.running.digests import digest
 from cbench.harness.running.measure import RunResult, RunSpec, measure
 from cbench.harness.running.output import checkpoint_study, link_to_study, write_study
 from cbench.harness.running.probe import (
@@ -42,7 +44,7 @@ from cbench.harness.running.probe import (
 from cbench.harness.running.progress import Progress
 from cbench.harness.running.run_config import run_options
 from cbench.harness.running.workers import measure_all
-from cbench.harness.search.points import limits_ms, point_metrics
+from cbench.harness.search.points import limits_ms, mean_limits, point_metrics
 from cbench.harness.studies.compare.overlay import parse_prices
 from cbench.harness.studies.sweep.capacities import CapacityTask, find_capacities
 from cbench.harness.studies.sweep.grid import (
@@ -54,8 +56,9 @@ from cbench.harness.studies.sweep.grid import (
     split_axes,
     workload_at,
 )
+from cbench.harness.studies.sweep.noise import score_batches
 from cbench.harness.studies.sweep.ranking import choose_best, contenders, ranked
-from cbench.harness.studies.sweep.resume import digest, input_digests, locked, read_for_resume
+from cbench.harness.studies.sweep.resume import input_digests, locked, read_for_resume
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.targets.scaling_options import autoscale_text
 from cbench.harness.values import Assignment, Scalar
@@ -146,7 +149,8 @@ class _Sweep:
         else:
             files.check_unused(self._out)
             self._run_probe()
-            self._folder = files.new_folder(self._out, f"{self._workload.title}-sweep")
+            titles = {workload.title for workload in self._workloads.values()}
+            self._folder = files.new_folder(self._out, f"{titles.pop() if len(titles) == 1 else 'lengths'}-sweep")
         with locked(self._folder):
             self._make_specs()
             for warning in self._warnings:
@@ -210,6 +214,7 @@ class _Sweep:
         folders = [home / f"repeat-{number + 1}" for number in range(repeats)] if repeats > 1 else [home]
         folder = str(home.relative_to(self._folder))
         runs = _PointRuns(grid_point, folders, SweepPoint(settings=self._settings(grid_point), folder=folder))
+        runs.point.server_settings = dict(grid_point.settings) if self._choice.serve_cmd else {}
         for path in filter(Path.exists, folders):
             if (path / files.REPORT).exists() and files.read_info(path).status == "complete":
                 runs.summaries[path] = msgspec.convert(files.read_json(path / files.SUMMARY), Summary)
@@ -242,6 +247,9 @@ class _Sweep:
         point.error = error or point.error
         is_complete = len(runs.summaries) == len(runs.folders)
         point.status = "failed" if point.error else "complete" if is_complete else "pending"
+        point.limits = mean_limits(list(runs.summaries.values()))
+        point.scaled_by = next((summary.scaled_by for summary in runs.summaries.values()), None)
+        point.batches = score_batches(runs.folders) if point.is_eligible else []
         point.runs = [str(path.relative_to(self._folder)) for path in runs.folders if (path / files.REPORT).exists()]
 
     def _run_points(self, points: list[_PointRuns], choice: TargetChoice) -> None:
@@ -335,15 +343,15 @@ class _Sweep:
         points = [runs.point for runs in self._points]
         first = next((summary for runs in self._points for summary in runs.summaries.values()), None)
         ranked_by: RankedBy = self._how.by if self._workload.has_slo else "throughput"
-        best, reason = choose_best(points, ranked_by)
+        best, decided_by = choose_best(points, ranked_by)
         probe = next(iter(self._specs.values())).options.probe or ProbeResult()
-        return SweepResult(
+        result = SweepResult(
             name=self._workload.name,
             status=status,
             simulated=bool(self._measured_choice.simulate),
             ranked_by=ranked_by,
             best=best,
-            reason=reason,
+            decided_by=decided_by,
             points=points,
             simulated_points=[runs.point for runs in self._simulated_points],
             warnings=self._warnings + probe_warnings(probe),
@@ -355,6 +363,12 @@ class _Sweep:
             fingerprint=digest(self._inputs),
             inputs=self._inputs,
         )
+        leader = result.leader
+        configs = (
+            summary.config for runs in self._points if runs.point is leader for summary in runs.summaries.values()
+        )
+        result.reason, result.leader_config = describe_best(result), next(configs, None)
+        return result
 
 
 def _as_number(text: Scalar) -> Setting:

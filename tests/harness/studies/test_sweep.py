@@ -44,7 +44,7 @@ def test_points_that_serve_all_the_load_are_told_apart_by_capacity(cbench, by, m
     found = done.json("sweep")
     assert [point["capacity"]["rate_per_s"] for point in found["points"]] == pytest.approx([100, 200, 200], rel=0.04)
     assert found["best"]["settings"]["max_seqs"] > 1 and sum(point["tie"] for point in found["points"]) == 1
-    assert "highest simulated capacity" in done.out and "Tied" in found["reason"]
+    assert "highest simulated capacity" in done.out and "within noise" in found["reason"]
 
 
 def test_any_workload_key_can_be_swept_from_python(cbench):
@@ -82,7 +82,7 @@ def test_when_no_point_meets_the_slo_there_is_no_best(cbench):
 
 def test_without_an_slo_points_are_ranked_by_throughput(cbench):
     done, found = sweep(cbench, "--max-seqs", "1,8", slo=None)
-    assert found["best"]["settings"] == {"max_seqs": 8} and "ranked by throughput" in done.out
+    assert found["best"]["settings"] == {"max_seqs": 8} and "the highest throughput" in done.out
 
 
 def test_a_bare_token_budget_sweeps_a_ladder_near_saturation(cbench):
@@ -93,7 +93,7 @@ def test_a_bare_token_budget_sweeps_a_ladder_near_saturation(cbench):
         128,
         512,
         2048,
-    ] and "90% of saturation" in done.out
+    ] and any("90% of saturation" in note for note in done.json("sweep")["notes"])
     assert len({(done.folder / point["folder"] / "workload.yaml").read_text() for point in points}) == 1
 
 
@@ -228,3 +228,21 @@ def test_a_tie_on_the_real_engine_is_settled_by_capacity_and_says_how(cbench, fl
     assert [point["capacity"]["simulated"] for point in found["points"]] == [simulated] * 2
     assert f"{'simulated' if simulated else 'measured'} capacity" in found["reason"]
     assert any("--capacity-time" in note for note in found["notes"])
+
+
+@pytest.mark.parametrize("slo", [{"ttft": "5s", "tpot": "100ms"}, None])
+@pytest.mark.parametrize(("flags", "ties"), [(("--tp", "2,4"), 0), (("--token-budget", "4096,8192"), 1)])
+def test_a_closed_loop_ties_only_where_its_rates_are_alike(cbench, slo, flags, ties):
+    lengths = {"dist": "lognormal", "median": 60, "sigma": 0.5}
+    load = {"requests": 300, "arrival": {"concurrency": 64}, "prompt_tokens": 200, "output_tokens": lengths}
+    target = ("--simulate", "h100", "--model", "llama-3.1-8b", "--workers", 1)
+    found = cbench.run(*target, *flags, command="sweep", slo=slo, **load).json("sweep")
+    assert sum(point["tie"] for point in found["points"]) == ties
+
+
+def test_a_higher_rate_that_passes_is_no_tie_and_one_whose_queue_grows_is_not_the_best(cbench):
+    """The server takes 100 a second."""
+    keys = {"requests": 600, "arrival": {"process": "constant", "rate": 1}, "output_tokens": 1, "slo": {"ttft": "5s"}}
+    done, found = sweep(cbench, "--max-seqs", 1, "--rate", "60,80,120", **keys)
+    assert [point["met"] for point in found["points"]] == [True] * 3 and "PASS, not for long" in done.out
+    assert found["best"]["settings"] == {"rate": 80} and not any(point["tie"] for point in found["points"])
