@@ -108,13 +108,21 @@ def _rule_for_prefixes(metrics: RequestMetrics, pool: PoolLog) -> tuple[str | No
             options.append("--router session" if engine.router == "prefix" else "--router prefix")
         reasons.append("Turns went to replicas that did not have their sessions' prefixes.")
     if curve.enough_tokens > engine.cache_tokens or not is_scattered:
-        tokens = max(_OFFLOAD_ROOM * curve.enough_tokens, 2 * engine.cache_tokens) - engine.kv_tokens
-        tokens = float(f"{engine.dp * tokens:.2g}")
-        given_gb = float(str((pool.target.engine_options or {}).get("offload_gb") or 0))
-        size = f"gb {given_gb * tokens / engine.offload_tokens:.0f}" if given_gb and engine.offload_tokens else ""
-        options.append(f"--offload-{size or f'tokens {tokens:.0f}'}")
+        options.append(_room_for(pool, max(_OFFLOAD_ROOM * curve.enough_tokens, 2 * engine.cache_tokens)))
         reasons.append("The KV cache evicted prefixes between turns; a larger cache or host memory would keep them.")
     return " ".join(options) or None, " ".join(reasons)
+
+
+def _room_for(pool: PoolLog, tokens: float) -> str:
+    """On the device if it has the memory to spare, since running requests can use that too."""
+    engine, memory = pool.engine, pool.target.gpu_memory
+    rounded = float(f"{tokens:.2g}")
+    if memory and not pool.name and memory.cache_bytes * (rounded / engine.kv_tokens - 1) <= memory.unused_bytes:
+        return f"--kv-tokens {rounded:.0f}"
+    offloaded = float(f"{engine.dp * (tokens - engine.kv_tokens):.2g}")
+    if engine.offload_tokens and (given_gb := float(str((pool.target.engine_options or {}).get("offload_gb") or 0))):
+        return f"--offload-gb {given_gb * offloaded / engine.offload_tokens:.0f}"
+    return f"--offload-tokens {offloaded:.0f}"
 
 
 def _rule_for_pools(

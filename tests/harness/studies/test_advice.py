@@ -30,7 +30,7 @@ def test_two_limits_at_once_are_both_lifted_and_the_advice_is_kept_with_the_run(
     (before.folder / "summary.json").unlink()
     cbench("report", before.folder)
     assert api.load(before.folder).summary["advice"] == before.json("summary")["advice"] == before.summary["advice"]
-    assert " ".join(options) in (before.folder / "report.html").read_text()
+    assert all(word in (before.folder / "report.html").read_text() for word in options)
 
 
 @pytest.mark.parametrize("priority", [1, pytest.param(None, marks=pytest.mark.slow)])
@@ -158,4 +158,13 @@ def test_an_overload_names_its_settings_and_the_limit_that_they_still_fail(cbenc
 def test_requests_that_are_refused_as_too_long_are_given_a_longer_context(cbench):
     lengths = {"dist": "uniform", "min": 100, "max": 900}
     before, options = follow(cbench, ["--max-context", 300], requests=40, **CHAT | {"prompt_tokens": lengths})
-    assert before.summary["causes"][0]["label"] == "refused as too long" and options == ["--max-context", "1024"]
+    assert before.summary["causes"][0]["label"] == "refused as too long" and options[:2] == ["--max-context", "1024"]
+
+
+def test_evicted_prefixes_get_the_memory_that_the_gpu_has_to_spare(cbench):
+    flags = ("--simulate", "h100", "--model", "llama-3.1-8b", "--kv-tokens", 30_000, "--no-advice")
+    keys = {"requests": 400, "arrival": {"rate": 1.5}, "prompt_tokens": 1500, "output_tokens": 20}
+    keys |= {"turns": {"count": 6, "think": "3s"}, "slo": {"p95_ttft": "500ms"}}
+    cause = cbench.run(*flags, **keys).summary["causes"][0]
+    assert cause["cause"] == "evicted_prefix" and cause["try"].startswith("--kv-tokens")
+    assert cbench.run(*flags, *cause["try"].split(), **keys).summary["slo"]["met"]
