@@ -91,6 +91,7 @@ KINDS = {
         "priorities that may be ignored", "missed", "priorities were sent, which the server heeds only with a flag"
     ),
     "probe_bounded": _Kind("a bounded probe", "never"),
+    "probes_disagree": _Kind("probes that disagree", "always"),
     "prompt_length_drift": _Kind("other prompt lengths", "always", "prompts were not of the requested length"),
     "queue_growing": _Kind("a growing queue", "met", "the queue kept growing"),
     "rate_drift": _Kind(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cbench.harness.errors import BadInput
-from cbench.harness.formatting import seconds
+from cbench.harness.formatting import number, seconds
 from cbench.harness.options.study import StudyOptions
 from cbench.harness.results.folder import RunWarning, check_unused, new_folder
 from cbench.harness.results.studies import CapacityResult, StudyStatus
@@ -30,6 +30,7 @@ _MIN_REQUESTS, _MAX_LENGTHENING = 40, 4  # on a real server
 _MIN_SIMULATED_REQUESTS, _MAX_SIMULATED_REQUESTS, _MAX_SIMULATED_TOKENS = 2000, 150_000, 6_000_000
 _MAX_USERS, _FIRST_USERS = 65_536, 8
 _START_FRACTION = 0.8  # of the saturated rate
+_BEYOND_LUCK = 1.25  # a short probe can pass a little above the capacity
 _USUAL_LEVELS, _LONG_SEARCH_S = 9, 1800.0
 
 
@@ -150,6 +151,13 @@ def _result(search: CapacitySearch, levels: LoadLevels, status: StudyStatus, *, 
         more = "a longer trace" if levels.is_trace else "a longer --duration or more --requests"
         message = f"The probes were too short to bound the capacity beyond sampling noise; it takes {more}."
         warnings.append(RunWarning("not_converged", message))
+    highest_pass = max((tested.level for tested in search.tested if tested.verdict.passed), default=0)
+    if interval.high and highest_pass > _BEYOND_LUCK * interval.high and not search.cache_tips:
+        message = (
+            f"The probes disagree: a load of {number(highest_pass)} passed, and {number(interval.high)} failed. "
+            "The server's speed may vary, so the interval may be too narrow."
+        )
+        warnings.append(RunWarning("probes_disagree", message))
     asked, longest = levels.workload.requests, max((probe.requests or 0 for probe in search.probes), default=0)
     if asked and longest > 1.1 * asked:
         message = f"Probes had up to {longest:,} requests and not the workload's {asked:,}"

@@ -7,6 +7,7 @@ from cbench.harness.results.studies import CapacityProbe
 from cbench.harness.running.run_config import RunOptions
 from cbench.harness.search.capacity_search import CapacitySearch, Level, SearchOptions
 from cbench.harness.search.load_levels import LoadLevels
+from cbench.harness.studies import capacity as study
 from cbench.harness.workload.spec.files import workload_from
 from tests.support.commands import CBENCH, PLAIN, started
 from tests.support.mock_server import Whole, steady
@@ -142,3 +143,18 @@ def test_a_significant_failure_below_a_lucky_pass_reopens_the_search():
     search = Scripted(None, LoadLevels(workload), SearchOptions(100, 1000), RunOptions())
     search.run(6, 1.25)
     assert 9.7 <= search.low.level <= 10 < search.high.level and search.interval.low <= 10 <= search.interval.high
+
+
+def test_a_server_that_slows_down_during_the_search_is_named():
+    class Scripted(CapacitySearch):
+        def test(self, level, *, for_bound=False):
+            has_slowed = for_bound or any(tested.verdict.significant for tested in self.tested)
+            verdict = LoadVerdict(level <= (10 if has_slowed else 20), significant=has_slowed)
+            self.tested.append(Level(level, verdict, CapacityProbe(rate_per_s=level, folder=""), 100))
+            return self.tested[-1]
+
+    levels = LoadLevels(workload_from(PLAIN | {"arrival": CONSTANT, "slo": {"ttft": "1s"}}, "the test"))
+    search = Scripted(None, levels, SearchOptions(100, 1000, precision=0.1), RunOptions())
+    search.run(6, 1.25)
+    result = study._result(search, levels, "complete", simulated=False)
+    assert "probes_disagree" in [warning.code for warning in result.warnings]
