@@ -31,6 +31,7 @@ _TOKENS_PER_REQUEST = 500  # so many output tokens take about as long to simulat
 _MIN_REPLAYS, _MAX_REPLAYS, _MIN_REPLAYED_REQUESTS = 24, 60, 200
 _SEARCH_SHARE = 0.7  # of the replays; the rest are for simplifying the advice and measuring the overload
 _MIN_WHOLE_REPLAYS = 5  # of a run that is too long for the budget
+_CONFIRMING_REPLAYS = 3  # of a whole run, at the load that its part passed and below
 _MIN_FITTED_STEPS = 20
 _MAX_ALTERNATIVES = 2
 _MIN_LOAD = 1 / 32
@@ -123,8 +124,7 @@ def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule,
         )
         warning = f"The queue of the class {result.verdict.traffic_class} then {growth} be sustained."
         return AdviceResult(_ranked(search, best, result), warning)
-    sized_on.allow(closing)
-    passing, failing = _passing_load(sized_on, best)
+    best, passing, failing = _size_overload(sized_on, whole, best, closing)
     overload = round(1 / passing, 2) if passing and failing <= _MAX_BRACKET * passing else None
     error = result.error if result.slo_scale == math.inf else None
     note = _no_settings_note(sized_on, best, passing, failing, error, ran_out=ran_out)
@@ -186,12 +186,28 @@ def _what_fails(result: Evaluation, *, names_class: bool) -> tuple[str, str]:
     return name, f"{limit_label(own[0].name)}{whose} is {milliseconds(own[0].value_ms)}"
 
 
-def _passing_load(search: AdviceSearch, best: Changes) -> tuple[float | None, float]:
-    """Bisects for the fractions of the load at which the best settings pass and fail."""
-    bracket = Bracket(1.0, 2.0, _OVERLOAD_PRECISION, lowest=_MIN_LOAD, high=1.0)
-    while not _is_offline(search.schedule) and (load := bracket.next()) and (found := search.test(best, load)):
-        bracket.add(load, is_below=found.passed)
-    return bracket.low, bracket.high or 1.0
+def _size_overload(
+    part: AdviceSearch, whole: AdviceSearch, best: Changes, replays: int
+) -> tuple[Changes, float | None, float]:
+    """The settings that take the most load, and the fractions of this load at which they pass and fail."""
+
+    def bisect(search: AdviceSearch, stride: float, low: float | None, high: float) -> tuple[float | None, float]:
+        bracket = Bracket(1.0, stride, _OVERLOAD_PRECISION, lowest=_MIN_LOAD, low=low, high=high)
+        while not _is_offline(search.schedule) and (load := bracket.next()) and (found := search.test(best, load)):
+            bracket.add(load, is_below=found.passed)
+        return bracket.low, bracket.high or high
+
+    part.allow(replays)
+    passing, failing = bisect(part, 2.0, None, 1.0)
+    part.allow(replays)
+    # Settings that lose the fewest requests to an overload, such as a small batch, can have a lower capacity.
+    if best and failing < 1 and (own := part.test({}, failing)) and own.passed:
+        best = {}
+        passing, failing = bisect(part, 2.0, failing, 1.0)
+    if passing and part is not whole:  # a part begins with an empty queue, and so takes a little more
+        whole.allow(_CONFIRMING_REPLAYS)
+        passing, failing = bisect(whole, failing / passing, None, failing)
+    return best, passing, failing
 
 
 def _is_offline(schedule: Schedule) -> bool:

@@ -168,3 +168,14 @@ def test_evicted_prefixes_get_the_memory_that_the_gpu_has_to_spare(cbench):
     cause = cbench.run(*flags, **keys).summary["causes"][0]
     assert cause["cause"] == "evicted_prefix" and cause["try"].startswith("--kv-tokens")
     assert cbench.run(*flags, *cause["try"].split(), **keys).summary["slo"]["met"]
+
+
+@pytest.mark.slow
+def test_an_overload_is_sized_with_the_settings_that_take_the_most(cbench):
+    fleet = ("--simulate", "h100", "--model", "llama-3.3-70b", "--quantization", "fp8", "--tp", 2, "--replicas", 4)
+    fleet += ("--runtime", "vllm", "--token-budget", 512, "--input-len", 1000, "--output-len", 150)
+    fleet += ("--requests", 3000, "--slo", "p99_ttft:2s,p95_tpot:50ms")
+    found = cbench.into_folder("run", *fleet, "--rate", 40).summary
+    options, rate = found["advice"][0]["options"] if found["advice"] else [], 40 / found["overload"]
+    assert cbench.into_folder("run", *fleet, *options, "--rate", rate).summary["slo"]["met"]
+    assert not cbench.into_folder("run", *fleet, "--rate", 1.2 * rate, "--no-advice").summary["slo"]["met"]
