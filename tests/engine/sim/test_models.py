@@ -180,6 +180,7 @@ def test_rope_scaling_sets_the_context(keys, context):
         (family("qwen3_5_text", index_topk=2048), "sparse"),
         ({"model_type": "novel", "retention_heads": 8, "hyena_layers": [1, 3]}, "retention_heads, hyena_layers"),
         ({"is_encoder_decoder": True}, "encoder"),
+        ({"model_type": "modernbert", "architectures": ["ModernBertForMaskedLM"]}, "encoder"),
         ({"layer_types": ["full_attention"] * 3}, "only 3 of the layers"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

@@ -41,6 +41,8 @@ def check_unknown_family(keys: Keys) -> list[str]:
     A file with no `model_type` was written by hand, and is taken at its word.
     """
     model_type, unexplained = keys.text("model_type"), _unexplained(keys)
+    if "ForMaskedLM" in str(keys.get(Any, "architectures", default="")):
+        raise OptionError("it is an encoder (architectures in config.json), which generates no tokens")
     sized = [name for name, value in unexplained.items() if not isinstance(value, bool | float)]
     if names := list(filter(_OF_A_LAYER.search, sized)):
         raise OptionError(f"it has a kind of layer that cbench does not know ({', '.join(names)} in config.json)")
