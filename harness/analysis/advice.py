@@ -114,15 +114,17 @@ def _rule_for_prefixes(metrics: RequestMetrics, pool: PoolLog) -> tuple[str | No
 
 
 def _room_for(pool: PoolLog, tokens: float) -> str:
-    """On the device if it has the memory to spare, since running requests can use that too."""
+    """First on the device, where running requests can use it too, and then in host memory."""
     engine, memory = pool.engine, pool.target.gpu_memory
-    rounded = float(f"{tokens:.2g}")
-    if memory and not pool.name and memory.cache_bytes * (rounded / engine.kv_tokens - 1) <= memory.unused_bytes:
-        return f"--kv-tokens {rounded:.0f}"
-    offloaded = float(f"{engine.dp * (tokens - engine.kv_tokens):.2g}")
-    if engine.offload_tokens and (given_gb := float(str((pool.target.engine_options or {}).get("offload_gb") or 0))):
-        return f"--offload-gb {given_gb * offloaded / engine.offload_tokens:.0f}"
-    return f"--offload-tokens {offloaded:.0f}"
+    # Some of the unused memory lies outside the server's share, so only half is taken.
+    growth = 1 + memory.unused_bytes // (2 * memory.cache_bytes) if memory and not pool.name else 1
+    on_device = engine.kv_tokens * min(growth, math.ceil(tokens / engine.kv_tokens))
+    options = [f"--kv-tokens {on_device}"] * (on_device > engine.kv_tokens)
+    offloaded = float(f"{engine.dp * (tokens - on_device):.2g}")
+    given_gb = float(str((pool.target.engine_options or {}).get("offload_gb") or 0))
+    size = f"gb {given_gb * offloaded / engine.offload_tokens:.0f}" if given_gb and engine.offload_tokens else ""
+    options += [f"--offload-{size or f'tokens {offloaded:.0f}'}"] * (offloaded > (engine.offload_tokens or 0))
+    return " ".join(options)
 
 
 def _rule_for_pools(

@@ -72,6 +72,11 @@ class _Series:
     def workload(self) -> str:
         return self.runs[0].info.name
 
+    def may_follow(self, other: "_Series") -> bool:
+        """A simulation does not take the place of a real server, nor the reverse."""
+        is_same_kind = self.identity.get("target") == other.identity.get("target")
+        return is_same_kind and self.workload == other.workload and other.last < self.first
+
 
 def history(folder: Path, out: Path | None = None) -> tuple[Path, HistoryResult]:
     files.check_unused(out)
@@ -168,7 +173,7 @@ def _switches(series: list[_Series]) -> list[HistorySwitch | None]:
     switches: list[HistorySwitch | None] = [None] * len(series)
     free = list(range(len(series)))
     for index, one in sorted(enumerate(series), key=lambda entry: entry[1].first):
-        ended = [other for other in free if series[other].workload == one.workload and series[other].last < one.first]
+        ended = [other for other in free if one.may_follow(series[other])]
         apart = {other: _settings_apart(series[other].identity, one.identity) for other in ended}
         if (nearest := min(apart, key=lambda other: len(apart[other]), default=None)) is not None:
             free.remove(nearest)

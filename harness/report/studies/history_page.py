@@ -112,7 +112,7 @@ def _change_table(found: list[Finding], title: str, most: int) -> Table:
                 what,
             ]
         )
-    note = f"The report lists all {len(found):,}." if len(found) > most else ""
+    note = f"These are {most} of {len(found):,} changes." if len(found) > most else ""
     return Table(title, ["began at", "", "configuration", "what changed"], rows, note, numeric=False)
 
 
@@ -134,7 +134,8 @@ def _group_table(groups: list[HistoryGroup], title: str, most: int) -> Table:
         for run in group.runs[-1:]
     ]
     note = sentences(
-        "Each row shows the newest run.", f"The report lists all {len(groups):,}." if len(groups) > most else None
+        "Each row shows the newest run.",
+        f"These are {most} of {len(groups):,} configurations." if len(groups) > most else None,
     )
     return Table(title, ["configuration", "runs", "SLO", *(METRICS[name].label for name in columns)], rows, note)
 
@@ -236,6 +237,6 @@ def _run_axis(runs: list[HistoryRun]) -> Axis:
     options = [(key, [run.tags.get(key, "")[:_MAX_TAG_CHARS] for run in runs]) for key in runs[-1].tags]
     times = [datetime.fromisoformat(run.started) for run in runs]
     options += [("started", [f"{time:{pattern}}" for time in times]) for pattern in _DATE_FORMATS]
-    named = "started", [f"{time:%b %d %H:%M} {run.name}" for time, run in zip(times, runs, strict=True)]
+    named = "started", [f"{time:%b %d %H:%M} ({run.name})" for time, run in zip(times, runs, strict=True)]
     title, labels = next((option for option in options if len(set(option[1]) - {""}) == len(runs)), named)
     return Axis(title, "category", categories=labels)

@@ -1,9 +1,11 @@
 """A sweep's charts."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
 
-from cbench.harness.formatting import as_flags, number
+from cbench.harness.formatting import as_flags, capitalize, number
 from cbench.harness.report.charts import Axis, Chart, HeatMap, Value
 from cbench.harness.report.configuration import format_value
 from cbench.harness.report.content import sentences
@@ -14,10 +16,14 @@ from cbench.harness.report.studies.throughput_chart import (
     throughput_charts,
 )
 from cbench.harness.results.config import Setting
-from cbench.harness.results.studies import PointMetrics, SweepPoint, SweepResult
+from cbench.harness.results.studies import SweepPoint, SweepResult
 
 _LOAD_AXES = {"rate": "offered requests/s", CONCURRENCY: "concurrency"}
 _WORDS = {"tp": "TP", "dp": "DP", "ep": "EP", "kv": "KV", "len": "length"}
+_OTHER_BASES: dict[str | None, tuple[str, Callable[[Any], float | None]]] = {
+    "gpu_hours": ("GPU-hours", attrgetter("gpu_hours")),
+    "capacity": ("Capacity/s", lambda point: point.capacity_per_s or None),
+}
 _MAX_CURVES = 8  # more cannot be told apart, and their legend outgrows the chart
 
 
@@ -29,29 +35,20 @@ def sweep_charts(sweep: SweepResult) -> tuple[list[Chart], list[Chart], list[Cha
     standard = list(throughput_charts([NamedSweep("", sweep, sweep.price_per_gpu_hour)]))
     squares, metrics = list(heat_map(sweep, sweep.done)), list(shared.curve_charts(sweep, curves, x))
     limited = [chart for chart in metrics if any(line.axis == "y" for line in chart.lines)]
-    if has_many_curves(sweep.done):
+    if len(curves) > _MAX_CURVES:
         lead = squares[0]
     elif standard:
         lead = standard[0]
     elif sweep.best is None:
         lead = shared.by_relevance(metrics, leader.limiting)[0][0]
-    elif sweep.basis == "gpu_hours":
-        lead = Chart("GPU-hours", x, Axis("GPU-hours"), shared.curve_series(curves, lambda point: point.gpu_hours))
-    elif sweep.basis == "capacity":
-        lead = Chart("Capacity", x, Axis("capacity/s"), shared.curve_series(curves, _capacity))
+    elif sweep.basis in _OTHER_BASES:
+        title, value = _OTHER_BASES[sweep.basis]
+        lead = Chart(title, x, Axis(title), shared.curve_series(curves, value))
     else:
         lead = metrics[0]
     lead.wide = True
     others = [chart for chart in (*standard, *squares, *metrics) if chart is not lead and chart not in limited]
     return [lead], [chart for chart in limited if chart is not lead], others
-
-
-def _capacity(point: PointMetrics) -> float | None:
-    return point.capacity_per_s or None if isinstance(point, SweepPoint) else None
-
-
-def has_many_curves(points: list[SweepPoint]) -> bool:
-    return bool(points) and len(_curves(points)[0]) > _MAX_CURVES
 
 
 def axis_name(name: str) -> str:
@@ -95,12 +92,16 @@ def heat_map(sweep: SweepResult, points: list[SweepPoint]) -> Iterator[Chart]:
     x, y = sorted(levels, key=lambda name: -len(levels[name]))[:2]
     has_slo = shared.has_slo(sweep)
 
-    ranked = sorted(points, key=lambda point: (point.is_eligible, point == sweep.best, point.score))
+    basis = sweep.basis if points[0] in sweep.points else None  # a simulated grid has only its scores
+    score = "Goodput/s" if has_slo else capitalize(shared.token_label(sweep))
+    title, value = _OTHER_BASES.get(basis, (score, attrgetter("score")))
+    sign = -1 if basis == "gpu_hours" else 1
+    ranked = sorted(points, key=lambda point: (point.is_eligible, point == sweep.best, sign * (value(point) or 0)))
     squares = {(format_value(point.settings[x]), format_value(point.settings[y])): point for point in ranked}
     grid = [[squares.get((column, row)) for column in levels[x]] for row in levels[y]]
     cells = HeatMap(
-        values=[[point.score if point else None for point in row] for row in grid],
-        labels=[[f"{'' if p.is_eligible else '✗ '}{number(p.score)}" if p else "" for p in row] for row in grid],
+        values=[[value(point) if point else None for point in row] for row in grid],
+        labels=[[f"{'' if p.is_eligible else '✗ '}{number(value(p))}" if p else "" for p in row] for row in grid],
         notes=[[as_flags(point.settings) if point else "" for point in row] for row in grid],
     )
     note = sentences(
@@ -108,5 +109,4 @@ def heat_map(sweep: SweepResult, points: list[SweepPoint]) -> Iterator[Chart]:
         "Each square is the best over the other options; hover for its settings." if len(levels) > 2 else None,
     )
     axes = (Axis(axis_name(name), "category", categories=levels[name]) for name in (x, y))
-    title = "Goodput/s" if has_slo else "Output tokens/s"
     yield Chart(title, next(axes), next(axes), heat_map=cells, note=note, wide=True)

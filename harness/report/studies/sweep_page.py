@@ -19,14 +19,14 @@ from cbench.harness.report.labels import limit_label, workload_title
 from cbench.harness.report.page import Page, Section
 from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.report.studies import throughput_chart
-from cbench.harness.report.studies.sweep_charts import axis_name, has_many_curves, heat_map, sweep_charts
+from cbench.harness.report.studies.sweep_charts import axis_name, heat_map, sweep_charts
 from cbench.harness.report.studies.throughput_chart import (
     is_concurrency_sweep,
 )
 from cbench.harness.results.studies import SweepPoint, SweepResult
 
 _LENGTHS = ("input_len", "output_len", "prompt_tokens", "output_tokens")
-_MAX_ROWS, _MAX_OPEN_CHARTS = 16, 2  # they keep a page to about three screens
+_MAX_ROWS, _MAX_OPEN_CHARTS, _MAX_ROWS_ABOVE_CHARTS = 16, 2, 8  # they keep a page to about three screens
 _MAX_UNWRAPPED_CHARS = 18  # the terminal wraps only its first column
 _CAPACITY_NOTE = (
     "PASS and FAIL are of each point's own run. Capacity comes from other runs, in which the queue must not grow."
@@ -37,7 +37,11 @@ def sweep_page(sweep: SweepResult, folder: Path) -> Page:
     lead, limited, others = sweep_charts(sweep)
     is_long, price = len(sweep.points) > _MAX_ROWS, sweep.price_per_gpu_hour
     sections = [
-        Section("Against the limits", limited, folded=len(limited) > _MAX_OPEN_CHARTS or has_many_curves(sweep.done)),
+        Section(
+            "Against the limits",
+            limited,
+            folded=len(limited) > _MAX_OPEN_CHARTS or len(sweep.points) > _MAX_ROWS_ABOVE_CHARTS,
+        ),
         Section("More charts", others, folded=True),
     ]
     if is_long:

@@ -203,3 +203,13 @@ def test_each_option_has_a_column_and_lengths_do_not_name_the_sweep(cbench):
     done = cbench.into_folder("sweep", "--simulate", cbench.profile(), *flags, "--workers", 1)
     assert "Sweep over max seqs and input length" in done.out and "8 in" not in done.out
     assert any(line.split()[:4] == ["max", "seqs", "input", "length"] for line in done.out.splitlines())
+
+
+def test_a_large_grid_shows_its_best_points_and_a_map_of_what_ranked_them():
+    result = sweep(*((9, capacity(10 + place)) for place in range(100)))
+    for place, point in enumerate(result.points):
+        point.settings = {"max_seqs": place // 10, "token_budget": place % 10}
+    page = sweep_page(result, Path("s"))
+    [table], [chart] = page.overview.tables, page.lead_charts
+    assert len(table.rows) < 20 and table.cells()[-1][2].text == "★ best"
+    assert chart.heat_map and chart.title == "Capacity/s" and all(section.folded for section in page.sections)
