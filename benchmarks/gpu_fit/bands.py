@@ -51,7 +51,7 @@ def within_band(
         for metric in METRICS:
             low, high = getattr(band, metric)
             if band.extrapolated or load:
-                low, high = widen((low, high), getattr(others, metric))
+                low, high = widen((low, high), others.of_any_model(metric))
             inside[metric].append(low <= ratio <= high if (ratio := prediction.ratio(metric)) else None)
     return inside
 

@@ -4,7 +4,6 @@ import math
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import fdtrc
 
 from cbench.harness.arrays import Floats, Ints
 
@@ -27,7 +26,7 @@ def change_points(values: Floats, significance: float) -> list[int]:
             break
         variance = max(fits[changes][0] / degrees, _MIN_NOISE**2)
         f_ratio = max(fits[accepted][0] - fits[changes][0], 0) / added / variance
-        if fdtrc(added, degrees, f_ratio) * math.comb(count - 1, added) < significance:
+        if _f_tail(added, degrees, f_ratio) * math.comb(count - 1, added) < significance:
             accepted = changes
     return fits[accepted][1]
 
@@ -60,10 +59,16 @@ def shifts_among(values: Floats, candidates: list[int], significance: float) -> 
     return [
         start
         for start, (a, b) in zip(candidates, pairwise(segments), strict=True)
-        if fdtrc(1, degrees, (b.mean() - a.mean()) ** 2 / variance / (1 / len(a) + 1 / len(b))) < significance
+        if _f_tail(1, degrees, (b.mean() - a.mean()) ** 2 / variance / (1 / len(a) + 1 / len(b))) < significance
     ]
 
 
 def levels(values: Floats, starts: list[int]) -> list[float]:
     """The median of each segment."""
     return [float(np.median(values[start:end])) for start, end in pairwise([0, *starts, len(values)])]
+
+
+def _f_tail(added: int, degrees: int, ratio: float) -> float:
+    from scipy.special import fdtrc  # every report imports this module, and SciPy is slow to import
+
+    return float(fdtrc(added, degrees, ratio))

@@ -65,6 +65,10 @@ def changed_options(words: Sequence[str], options: Sequence[str], without: Colle
     return [*kept, *options]
 
 
+def example_slo(config: RunConfig) -> list[str]:
+    return ["--slo", "p99_ttft:2s,p95_tpot:50ms" if config.target.generates else "p99_e2e:1s"]
+
+
 def nearby(folder: str) -> Path:
     """An absolute path, as it would be typed here."""
     return Path(folder).relative_to(Path.cwd()) if Path(folder).is_relative_to(Path.cwd()) else Path(folder)

@@ -152,9 +152,10 @@ def _result(search: CapacitySearch, levels: LoadLevels, status: StudyStatus, *, 
         message = f"The probes were too short to bound the capacity beyond sampling noise; it takes {more}."
         warnings.append(RunWarning("not_converged", message))
     highest_pass = max((tested.level for tested in search.tested if tested.verdict.passed), default=0)
-    if interval.high and highest_pass > _BEYOND_LUCK * interval.high and not search.cache_tips:
+    failures = [tested.level for tested in search.tested if tested.verdict.significant and not tested.verdict.passed]
+    if failures and highest_pass > _BEYOND_LUCK * min(failures) and not search.cache_tips:
         message = (
-            f"The probes disagree: a load of {number(highest_pass)} passed, and {number(interval.high)} failed. "
+            f"The probes disagree: a load of {number(highest_pass)} passed, and {number(min(failures))} failed. "
             "The server's speed may vary, so the interval may be too narrow."
         )
         warnings.append(RunWarning("probes_disagree", message))

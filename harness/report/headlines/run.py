@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cbench.harness.formatting import elapsed, milliseconds, number, percent, pluralize, seconds
 from cbench.harness.metrics import LATENCIES, METRICS
-from cbench.harness.report.commands import repeat
+from cbench.harness.report.commands import example_slo, repeat
 from cbench.harness.report.content import Action, Headline, sentences
 from cbench.harness.report.figures import describe_limit, describe_margin
 from cbench.harness.report.headlines.prediction import judge_prediction
@@ -64,8 +64,7 @@ def _without_verdict(summary: Summary, folder: Path) -> Headline:
     tails = {name: summary.latency_ms[name].p95 for name in (("ttft", "tpot") if generates else ("e2e",))}
     figures = " and ".join(f"{LATENCIES[name].label} p95 is {milliseconds(ms)}" for name, ms in tails.items() if ms)
     tokens = f"{number(getattr(summary.throughput, rate))} {METRICS[rate].label}"
-    example = "p99_ttft:2s,p95_tpot:50ms" if generates else "p99_e2e:1s"
-    action = _again("Give it your SLO, such as this one", summary, folder, "--slo", example)
+    action = _again("Give it your SLO, such as this one", summary, folder, *example_slo(summary.config))
     reason = f"{figures}, at {tokens}." if figures else f"It served {tokens}."
     return Headline(f"{succeeded} No SLO was declared.", "plain", reason, action)
 

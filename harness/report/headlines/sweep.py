@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cbench.harness.formatting import as_flags, capitalize, dollars, listed, number, per_second, percent, pluralize
 from cbench.harness.metrics import METRICS
-from cbench.harness.report.commands import cbench, repeat
+from cbench.harness.report.commands import cbench, example_slo, repeat
 from cbench.harness.report.content import Action, Headline, Tone, sentences
 from cbench.harness.report.figures import describe_limit, nearest
 from cbench.harness.report.labels import limit_label
@@ -183,8 +183,7 @@ def _next_step(sweep: SweepResult, point: SweepPoint, folder: Path) -> Action:
     if config is None or config.target_options is None:
         return _see(f"See the run of {name}", point, folder)
     if point.met is None:
-        example = "p99_ttft:2s,p95_tpot:50ms" if config.target.generates else "p99_e2e:1s"
-        return repeat(f"Test {name} against your SLO, such as this one", "run", run, config, ["--slo", example])
+        return repeat(f"Test {name} against your SLO, such as this one", "run", run, config, example_slo(config))
     if point.scaled_by is None or point.gpu_hours:  # a batch or a scaled fleet has no one capacity
         return _see(f"See the run of {name}", point, folder)
     options = ["--search", "concurrency"] * (point.scaled_by == "concurrency")

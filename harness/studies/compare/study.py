@@ -32,10 +32,9 @@ from cbench.harness.results.studies import (
     Regression,
     study_kind,
 )
-from cbench.harness.results.summary import LimitValue, Summary
 from cbench.harness.results.vllm_results import read_vllm_results
 from cbench.harness.running.output import write_study
-from cbench.harness.search.points import point_metrics
+from cbench.harness.search.points import mean_limits, point_metrics
 from cbench.harness.studies.compare.overlay import are_sweeps, overlay
 
 GATED = (
@@ -119,20 +118,10 @@ class _Side:
             config=self.config,
             warnings=list(warnings.values()),
             met=self.point.met,
-            limits=_mean_limits(summaries),
+            limits=mean_limits(summaries),
             requests=summaries[0].requests.scheduled,
             gpu_hours=self.point.gpu_hours or (fmean(fleets) if fleets else None),
         )
-
-
-def _mean_limits(summaries: list[Summary]) -> list[LimitValue]:
-    """A limit that is infinite in one run is so in the mean."""
-    means = []
-    for limit in summaries[0].limits:
-        key = limit.traffic_class, limit.name
-        ratio = fmean(v.ratio for summary in summaries for v in summary.limits if (v.traffic_class, v.name) == key)
-        means.append(LimitValue(*key, limit.limit_ms, ratio * limit.limit_ms if ratio < math.inf else None))
-    return means
 
 
 def _run_paths(name: str) -> Iterator[Path]:

@@ -148,8 +148,7 @@ def test_a_significant_failure_below_a_lucky_pass_reopens_the_search():
 def test_a_server_that_slows_down_during_the_search_is_named():
     class Scripted(CapacitySearch):
         def test(self, level, *, for_bound=False):
-            has_slowed = for_bound or any(tested.verdict.significant for tested in self.tested)
-            verdict = LoadVerdict(level <= (10 if has_slowed else 20), significant=has_slowed)
+            verdict = LoadVerdict(level <= (10 if for_bound or len(self.tested) > 5 else 20), significant=for_bound)
             self.tested.append(Level(level, verdict, CapacityProbe(rate_per_s=level, folder=""), 100))
             return self.tested[-1]
 
