@@ -4,11 +4,9 @@ const PRINT_WIDTH = 680;
 const plots = new Map(); // by element: its function from a width to a figure, and the series that the reader hid
 let isPrinting = false;
 
-async function loadPlotly() {
-  document.head.append(element("script", { text: new TextDecoder().decode(await gunzip(window.packedPlotly)) }));
-}
-
 const seriesOf = (trace) => trace.name ?? trace.meta; // a shade has no entry of its own
+
+const withWholeFlags = (text) => text.split(/(--[a-z][a-z0-9-]{0,39})/).map((part, index) => (index % 2 ? element("span", { className: "flag" }, part) : part));
 
 // The legend is HTML below the plot, so that it never takes the plot's room.
 function drawLegend(plot, data) {
@@ -20,7 +18,7 @@ function drawLegend(plot, data) {
     if (trace.mode?.includes("lines"))
       key.innerHTML = `<svg width="24" height="8"><path d="M0 4H24" stroke="currentColor" stroke-width="2" stroke-dasharray="${DASH_ARRAYS[trace.line.dash]}"/></svg>`;
     if (trace.mode?.includes("markers")) key.append(element("span", {}, SYMBOLS[trace.marker.symbol]));
-    const button = element("button", { type: "button", ariaPressed: String(!hidden.has(trace.name)) }, key, element("span", { className: "legendtext" }, trace.name));
+    const button = element("button", { type: "button", ariaPressed: String(!hidden.has(trace.name)) }, key, element("span", { className: "legendtext" }, ...withWholeFlags(trace.name)));
     button.onclick = () => {
       if (!hidden.delete(trace.name)) hidden.add(trace.name);
       button.ariaPressed = String(!hidden.has(trace.name));
@@ -45,7 +43,6 @@ function drawPlot(plot) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { family: getComputedStyle(document.body).fontFamily, size: 12 },
-    margin: { l: 64, r: 20, t: 20, b: 40 },
     showlegend: false,
     hovermode: "closest",
     dragmode: HAS_TOUCH ? false : "zoom", // Plotly's would keep a finger from scrolling the page
@@ -93,5 +90,5 @@ for (const event of ["beforeprint", "afterprint"])
     isPrinting = event === "beforeprint";
     for (const plot of plots.keys()) drawPlot(plot);
   });
-if (window.packedPlotly) loadPlotly().then(drawCharts);
+if (window.packedPlotly) runPacked(window.packedPlotly).then(drawCharts);
 else document.body.classList.add("no-charts");

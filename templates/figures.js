@@ -6,7 +6,8 @@ const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const DASH_ARRAYS = { solid: "", dash: "6 4", dot: "2 2", dashdot: "6 2 2 2", longdash: "10 4" };
 const SYMBOLS = { circle: "●", square: "■", diamond: "◆", "triangle-up": "▲", cross: "✚", star: "★", x: "✖", "circle-open": "○" };
 const [RED, GREY] = [COLOURS[3], COLOURS[6]];
-const CHARACTER_WIDTH = 7.5; // of a tick's label, in pixels
+const MARGIN = { l: 64, r: 20, t: 20, b: 40 };
+const [CHARACTER_WIDTH, LABEL_HEIGHT] = [7.5, 14]; // in pixels
 const [MAX_WORD, MAX_LABEL_LINES] = [14, 3];
 
 // Breaks a label at its spaces, and cuts a word only if no line can hold it.
@@ -22,7 +23,7 @@ function wrapLabel(label, characters) {
 
 // Labels stay level. Along x, where the longest word is wider than its place, some are left out, though never the last.
 function categoryTicks(categories, axis, width) {
-  const place = axis === "x" ? (width - 84) / categories.length : 0.4 * width;
+  const place = axis === "x" ? (width - MARGIN.l - MARGIN.r) / categories.length : 0.4 * width;
   const longest = Math.min(Math.max(1, ...categories.flatMap((label) => label.split(" ").map((word) => word.length))), MAX_WORD);
   const every = axis === "x" ? Math.ceil(((longest + 1) * CHARACTER_WIDTH) / place) : 1;
   const characters = Math.max(Math.floor((every * place) / CHARACTER_WIDTH) - 1, longest);
@@ -48,6 +49,7 @@ function makeAxis({ title, unit, scale, categories }, values, length = Infinity)
     const ticksuffix = { ms: factor === 1 ? " ms" : " s", time: " s", percent: "%" }[unit] ?? "";
     Object.assign(layout, { type: "linear", ticksuffix, tickprefix: unit === "dollars" ? "$" : "", exponentformat: "none" });
     Object.assign(layout, { separatethousands: true, rangemode: scale === "fit" ? "normal" : "tozero" });
+    if (unit === "number" && max >= 1 && max <= 4 && values.every(Number.isInteger)) layout.dtick = 1; // these are counts
   }
   const place = (value) => (value === null ? null : unit === "category" ? escapeHtml(value) : value * factor);
   const describe = (value) => escapeHtml(`${title ? `${title}: ` : ""}${FORMATS[unit](value)}`);
@@ -90,19 +92,33 @@ function heatMapTrace({ values, labels, notes }, chart) {
 }
 
 // Reference lines and regions span the plot. Their labels are annotations, for which an axis makes room.
-function addReferences(chart, axes, layout) {
+function addReferences(chart, axes, layout, width) {
   const span = (axis, from, to) => {
     const across = axis === "x" ? "y" : "x";
     return { [`${axis}0`]: from, [`${axis}1`]: to, [`${across}ref`]: "paper", [`${across}0`]: 0, [`${across}1`]: 1, layer: "below" };
   };
   const annotate = (label, place) => layout.annotations.push({ text: escapeHtml(label), showarrow: false, font: { size: 11 }, ...place });
   const hasRoomOnTheLeft = (value) => chart.x.unit !== "time" && axes.x.fraction(value) > 0.4;
-  chart.lines.forEach(({ axis, value, label }, index) => {
-    const [at, position] = [axes[axis].place(value), axes[axis].position(value)];
+  for (const { axis, value } of chart.lines) {
+    const at = axes[axis].place(value);
     layout.shapes.push({ type: "line", ...span(axis, at, at), layer: "above", line: { color: GREY, dash: "dot", width: 1.5 } });
-    // Lines may be close together, so each label has its own place along its line.
-    if (axis === "x") annotate(label, { x: position, xanchor: hasRoomOnTheLeft(value) ? "right" : "left", yref: "paper", y: 1, yanchor: "bottom", yshift: -14 * index });
-    else annotate(label, { y: position, yanchor: index % 4 < 2 ? "bottom" : "top", xref: "paper", x: 1 - (index % 2), xanchor: index % 2 ? "left" : "right" });
+  }
+  // A vertical line's label is above the plot, in the first row that has room for it.
+  const [vertical, horizontal] = ["x", "y"].map((axis) => chart.lines.filter((line) => line.axis === axis && line.label));
+  const taken = [];
+  for (const { value, label } of vertical) {
+    const length = (label.length + 1) * CHARACTER_WIDTH;
+    const left = axes.x.fraction(value) * (width - MARGIN.l - MARGIN.r) - (hasRoomOnTheLeft(value) ? length : 0);
+    let row = 0;
+    while (taken.some((other) => other.row === row && other.left < left + length && left < other.left + other.length)) row++;
+    taken.push({ row, left, length });
+    annotate(label, { x: axes.x.position(value), xanchor: hasRoomOnTheLeft(value) ? "right" : "left", yref: "paper", y: 1, yanchor: "bottom", yshift: LABEL_HEIGHT * row });
+  }
+  layout.margin.t += LABEL_HEIGHT * Math.max(0, ...taken.map(({ row }) => row));
+  // Horizontal lines may be close together, so their labels take turns at the ends, and then at the sides.
+  horizontal.forEach(({ value, label }, index) => {
+    const xanchor = (index + (vertical.length > 0)) % 2 ? "left" : "right";
+    annotate(label, { y: axes.y.position(value), yanchor: index % 4 < 2 ? "bottom" : "top", xref: "paper", x: Number(xanchor === "right"), xanchor });
   });
   for (const { low, high, label } of chart.regions) {
     layout.shapes.push({ type: "rect", ...span("x", axes.x.place(low), axes.x.place(high)), fillcolor: "rgba(0,158,115,0.11)", line: { width: 0 } });
@@ -119,10 +135,10 @@ function toFigure(chart, width) {
   ];
   const axes = { x: makeAxis(chart.x, valuesOn("x"), width), y: makeAxis(chart.y, valuesOn("y")) };
   const data = chart.heat_map ? [heatMapTrace(chart.heat_map, chart)] : chart.series.map((series) => seriesTrace(series, axes.x, axes.y));
-  const layout = { xaxis: axes.x.layout, yaxis: axes.y.layout, shapes: [], annotations: [] };
+  const layout = { xaxis: axes.x.layout, yaxis: axes.y.layout, margin: { ...MARGIN }, shapes: [], annotations: [] };
   if (chart.heat_map) layout.xaxis.showgrid = layout.yaxis.showgrid = false;
   for (const axis of ["x", "y"])
     if (chart[axis].categories.length) Object.assign(axes[axis].layout, categoryTicks([...new Set(chart[axis].categories)], axis, width));
-  addReferences(chart, axes, layout);
+  addReferences(chart, axes, layout, width);
   return { data, layout };
 }

@@ -30,9 +30,16 @@ async function gunzip(base64) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).arrayBuffer();
 }
 
+const runPacked = async (base64) => document.head.append(element("script", { text: new TextDecoder().decode(await gunzip(base64)) }));
+
 // The inverse of packing.pack_array.
 const ARRAYS = { uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, float32: Float32Array, float64: Float64Array };
-const unpackArray = async ({ dtype, data }) => new ARRAYS[dtype](await gunzip(data));
+async function unpackArray({ dtype, data }) {
+  const [packed, size] = [new Uint8Array(await gunzip(data)), ARRAYS[dtype].BYTES_PER_ELEMENT];
+  const [bytes, count] = [new Uint8Array(packed.length), packed.length / size];
+  for (let byte = 0; byte < size; byte++) for (let index = 0; index < count; index++) bytes[index * size + byte] = packed[byte * count + index];
+  return new ARRAYS[dtype](bytes.buffer);
+}
 const unpackArrays = async (packed) =>
   Object.fromEntries(await Promise.all(Object.entries(packed).map(async ([name, array]) => [name, await unpackArray(array)])));
 

@@ -1,4 +1,4 @@
-"""Charts as data. templates/charts.js draws them, and labels each axis by its unit."""
+"""Charts as data. templates/figures.js draws them, and labels each axis by its unit."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -8,7 +8,7 @@ from msgspec import Struct
 from cbench.harness.formatting import milliseconds
 from cbench.harness.report.tracks import Track
 
-# Places in the palette of charts.js.
+# Places in the palette of figures.js.
 BLUE, GREEN, RED, GREY = 0, 2, 3, 6
 MAX_LINES = 4
 

@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 from cbench.harness.report.commands import pieces
 
-_FLAG = re.compile(r"(?<![\w-])(--[a-z][a-z0-9-]{0,39})")
+_FLAG = re.compile(r"(?<![\w-])(--[a-z][a-z0-9-]{0,39}(?: \d{1,12})?)")  # with its number
 _FLAG_AND_START_OF_VALUE = re.compile(r"^(--[a-z][a-z0-9-]{0,39}(?:[ =]\S)?)")
 
 

@@ -12,20 +12,12 @@ from msgspec import Struct
 from cbench.harness.report.charts import Chart
 from cbench.harness.report.content import Cell, Overview, Table
 from cbench.harness.report.markup import anchors, command_lines, prose
-from cbench.harness.report.packing import packed_plotly
+from cbench.harness.report.packing import pack_script, packed_plotly
 from cbench.harness.results.folder import write_text
 
 SHARED_SCRIPT = "plotly.packed.js"
-_SCRIPTS = (
-    "page.js",
-    "figures.js",
-    "tracks.js",
-    "limits.js",
-    "requests.js",
-    "request_figures.js",
-    "zoom.js",
-    "charts.js",
-)
+# They are packed, since every run in a study has its own copy.
+_SCRIPTS = ("figures.js", "tracks.js", "limits.js", "requests.js", "request_figures.js", "zoom.js", "charts.js")
 _GLOSSARY = (
     "TTFT is the time from a request's scheduled arrival to its first token, and E2E to its last. ITL is the gap "
     "between streamed tokens, and TPOT is a request's mean time per output token after the first. Attainment is the "
@@ -93,7 +85,8 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"prose": prose, "command_lines": command_lines, "anchors": anchors}
     environment.globals |= {
         "style": Markup(read("report.css")),
-        "script": Markup("\n".join(map(read, _SCRIPTS))),
+        "script": Markup(read("page.js")),
+        "packed_scripts": pack_script("\n".join(map(read, _SCRIPTS)).encode()),
         "packed_plotly": packed_plotly,
         "glossary": _GLOSSARY,
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cbench.harness.analysis.request_metrics import RequestMetrics
-from cbench.harness.arrays import Floats
+from cbench.harness.arrays import Floats, Ints
 from cbench.harness.formatting import milliseconds
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.report.charts import BLUE, MAX_LINES, TIME, Axis, Chart, Line, Region, Series, rounded
@@ -74,10 +74,12 @@ def output_charts(metrics: RequestMetrics, summary: Summary, span: Span) -> Iter
     if not (len(run.events.times) and metrics.timings.generates):
         return
     windows = min(max(int(span.end_s / _TOKEN_WINDOW_S), _MIN_WINDOWS), span.max_rows // 4)
-    track = rate_track(_tokens_by_window(run.events, span.end_s, windows), span, BLUE)
+    tokens, note = _tokens_by_window(run.events, span.end_s, windows), ""
+    if len(thinned := np.flatnonzero(metrics["thinned_max_itl_s"] > 0)):
+        tokens += _spread_out(run.events, thinned, span.end_s, windows)
+        note = "This long run kept only the first and last token of most requests, so the others are spread evenly."
+    track = rate_track(tokens.round(), span, BLUE)
     regions = [Region(steady.start_s, steady.end_s, "steady window")] if steady and not run.info.has_curve else []
-    is_thinned = not np.isnan(metrics["thinned_max_itl_s"]).all()
-    note = "In this long run, most tokens are counted when their request ends." if is_thinned else ""
     yield Chart("Output tokens", TIME, Axis("tokens/s"), tracks=[track], regions=regions, note=note)
 
 
@@ -89,3 +91,17 @@ def _tokens_by_window(events: Events, end_s: float, windows: int) -> Floats:
         bins = (events.times[part] * (windows / end_s) + 1).astype(int).clip(0, windows)
         totals += np.bincount(bins, events.tokens[part], len(totals))
     return totals[1:]  # the first holds those before the start
+
+
+def _spread_out(events: Events, rows: Ints, end_s: float, windows: int) -> Floats:
+    """What each window gains when these requests' last events are spread over the time since their first."""
+    firsts, lasts = events.starts[rows], events.starts[rows + 1] - 1
+    starts, ends = ((events.times[places] * (windows / end_s)).clip(0, windows) for places in (firsts, lasts))
+    rates = events.tokens[lasts] / np.maximum(ends - starts, 1e-9)
+
+    def from_then_on(times: Floats) -> Floats:
+        places = times.astype(int).clip(0, windows - 1)
+        return np.bincount(places, rates, windows).cumsum() - np.bincount(places, rates * (times - places), windows)
+
+    at_the_end = np.bincount(ends.astype(int).clip(0, windows - 1), events.tokens[lasts], windows)
+    return from_then_on(starts) - from_then_on(ends) - at_the_end

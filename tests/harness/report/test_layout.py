@@ -89,11 +89,23 @@ def test_a_fold_opens_from_its_link_from_the_address_and_for_printing(show):
     assert page.evaluate("printed") == [True] * 5 and page.evaluate(is_open) == [False, False, True, False, False]
 
 
+def test_a_chart_that_is_not_over_time_can_be_reset_too(show):
+    page = show(Section("Load", [line_chart()]))
+    plot, span = page.locator(".nsewdrag"), "[...plots.keys()][0].layout.xaxis.range"
+    whole = page.evaluate(span)
+    plot.drag_to(plot, source_position={"x": 50, "y": 50}, target_position={"x": 150, "y": 150}, force=True)
+    page.get_by_role("button", name="Reset zoom").wait_for()
+    assert page.evaluate(span) != whole
+    page.get_by_role("button", name="Reset zoom").click()
+    assert page.evaluate(span) == whole
+
+
 def test_a_phone_has_whole_labels_on_reference_lines_and_names_each_value(show):
     charts = [
         line_chart(Line(axis, at, "TPOT p99 limit 25 ms"), Line(axis, at * 1.01, "TPOT p90 limit 25.2 ms"), scale=scale)
         for axis, at, scale in itertools.product("xy", (0.5, 42, 100, 300), ("from_zero", "log"))
     ]
+    charts.append(line_chart(Line("x", 100, "the capacity"), Line("y", 100, "limit 500 ms")))
     charts.append(line_chart(regions=[Region(1, 2, "expect less"), Region(99, 100, "expect more")]))
     page = show(Section("Lines", charts), width=390)
     assert {assert_legible(chart, ".annotation-text") for chart in page.locator(".chart").all()} == {2}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cbench.harness.report.run import page as run_page
+from cbench.harness.targets import thinning
 
 BURSTS = {
     "requests": 600,
@@ -104,6 +105,16 @@ def test_rates_add_up_to_the_requests_tokens_and_misses(cbench, visit):
     for start, end, share in zip(*drawn(page, "Misses, by arrival"), strict=True):
         good = requests["good"][requests["scheduled_s"].between(start, end)].astype(float)
         assert share == pytest.approx(100 - 100 * good.mean(), abs=0.01, nan_ok=True)
+
+
+def test_a_thinned_run_draws_the_tokens_of_the_whole_one(cbench, visit, monkeypatch):
+    load = BURSTS | {"requests": 100, "output_tokens": 300}
+    whole = drawn(visit(cbench.simulate(**load).folder), "Output tokens")[2]
+    monkeypatch.setattr(thinning, "_MAX_EVENTS", 1000)
+    monkeypatch.setattr(thinning, "_KEPT_EVENTS", 1000)
+    page = visit(cbench.simulate(**load).folder, unfolded=True)
+    assert "spread evenly" in caption(page, "Output tokens")
+    assert drawn(page, "Output tokens")[2] == pytest.approx(whole, abs=0.2 * whole.max())
 
 
 def test_a_server_with_no_step_log_has_its_peak_in_flight_and_its_fullest_replica(cbench, visit, mock):
