@@ -77,8 +77,8 @@ def value_range(low: float | None, high: float | None, format_: Callable[[float]
 
 
 def bounded_range(low: float | None, high: float | None, format_: Callable[[float], str]) -> str:
-    """Empty for an interval with an open end, which says too little to be worth its room."""
-    return "" if low is None or high is None else value_range(low, high, format_)
+    """Empty for an interval with an open end, or with no width to show."""
+    return "" if low is None or high is None or format_(low) == format_(high) else value_range(low, high, format_)
 
 
 def listed(names: Sequence[str]) -> str:

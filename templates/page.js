@@ -62,12 +62,20 @@ function setUpFolds() {
   addEventListener("afterprint", () => openedForPrint.splice(0).forEach((fold) => (fold.open = false)));
 }
 
+// A browser would break a flag at its hyphens. A number stays with its flag too.
+function keepFlagsWhole() {
+  const flag = /(?<![\w-])(--[a-z][a-z0-9-]{0,39}(?: \d{1,12}(?!\S*\w))?)/;
+  for (const parent of document.querySelectorAll("main :not(script, .command *)"))
+    for (const text of [...parent.childNodes].filter((node) => node instanceof Text && flag.test(node.data)))
+      text.replaceWith(...text.data.split(flag).map((part, index) => (index % 2 ? element("span", { className: "flag" }, part) : part)));
+}
+
 function addCopyButton(command) {
   const [text, button] = [command.querySelector("pre"), element("button", { type: "button", ariaLive: "polite" }, "Copy")];
   button.onclick = async () => {
     let isCopied = true;
     try {
-      await navigator.clipboard.writeText(text.textContent);
+      await navigator.clipboard.writeText(command.dataset.command);
     } catch {
       getSelection().selectAllChildren(text); // a page that is served over plain HTTP has no clipboard
       isCopied = document.execCommand("copy");
@@ -113,6 +121,7 @@ function fitTables() {
 }
 
 setUpLinks();
+keepFlagsWhole();
 document.querySelectorAll(".command").forEach(addCopyButton);
 fitTables();
 setUpFolds();

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from cbench.engine.sim.model.deployment import Deployment
 from cbench.harness.analysis.engine_stats import engine_stats
 from cbench.harness.arrays import known
 
-METRICS = ("tpot", "ttft")
+METRICS: tuple[Literal["tpot", "ttft"], ...] = ("tpot", "ttft")
 _MAX_TOKENS = 50e6  # of output. A run keeps the time of each, so a longer one is shortened to fit in memory
 
 

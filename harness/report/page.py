@@ -8,10 +8,12 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cbench.harness.report.charts import Chart
 from cbench.harness.report.content import Cell, Overview, Table
-from cbench.harness.report.markup import anchors, command_lines, prose
+from cbench.harness.report.folding import has_long_commands, open_and_folded
+from cbench.harness.report.markup import anchors, command_lines
 from cbench.harness.report.packing import pack_script, packed_plotly
 from cbench.harness.results.folder import write_text
 
@@ -55,7 +57,17 @@ class Page(Struct, frozen=True):
 
 def render_page(page: Page, path: Path) -> str:
     template = _environment().get_template("report.html")
-    return template.render(page=page, path=f"/{path.resolve().parent.name}/{path.name}")
+    return template.render(page=_folded(page), path=f"/{path.resolve().parent.name}/{path.name}")
+
+
+def _folded(page: Page) -> Page:
+    overview, (tables, folded) = page.overview, open_and_folded(page.overview.tables)
+    sections = [Section(table.title, tables=[table], folded=True) for table in folded]
+    if has_long_commands(overview):
+        sections.insert(0, Section("Commands", commands=overview.commands, folded=True))
+        overview = replace(overview, commands=[])
+    sections = sorted([*sections, *page.sections], key=lambda section: section.folded)
+    return replace(page, overview=replace(overview, tables=tables), sections=sections)
 
 
 def write_shared_script(folder: Path) -> None:
@@ -82,7 +94,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.policies["json.dumps_function"] = lambda value, **_: msgspec.json.encode(value).decode()
-    environment.filters |= {"prose": prose, "command_lines": command_lines, "anchors": anchors}
+    environment.filters |= {"command_lines": command_lines, "anchors": anchors}
     environment.globals |= {
         "style": Markup(read("report.css")),
         "script": Markup(read("page.js")),

@@ -51,6 +51,7 @@ class _StoredSummary(Struct):
     throughput: dict[str, float | None]
     slo: SloResult
     classes: dict[str, _StoredClass]
+    limits: list[LimitValue] = []  # without it, only those on percentiles are known
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,7 @@ def _entry(run: _Run, source: Path, out: Path) -> HistoryRun:
     metrics["attainment"] = min((value for value in attainments if value is not None), default=None)
     known = {name: value for name, value in metrics.items() if value is not None}
     name = run.path.resolve().name if run.path == source else str(run.path.relative_to(source))
-    limits = [
+    limits = summary.limits or [
         LimitValue(traffic_class, key, result.limit_ms, result.value_ms)
         for traffic_class, group in summary.classes.items()
         for key, result in group.slo.percentiles.items()

@@ -13,6 +13,7 @@ from cbench.harness.report.labels import limit_label
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.summary import Summary
 
+_NEAR = 1.5  # a figure that is further from its limit than this factor is no close call
 _TAIL_SAMPLES = 5  # beyond the percentile, in the longer run that is offered
 _SET_BY_A_PLAN = [
     "--simulate",
@@ -29,8 +30,9 @@ def run_headline(summary: Summary, folder: Path) -> Headline:
     headline = judge(summary, folder)
     result, tone, reason, action = headline.result, headline.tone, headline.reason, headline.action
     if summary.slo.too_close_to_call:
-        other = "miss" if summary.slo.met else "meet"
-        result, tone = f"{result} Too close to call: a real server could {other} it.", "plain"
+        other, is_near = "miss" if summary.slo.met else "meet", 1 / _NEAR <= (summary.slo.slo_scale or 0) <= _NEAR
+        doubt = "Too close to call: a real server" if is_near else "Within the simulator's wide error, a real server"
+        result, tone = f"{result} {doubt} could {other} it.", "plain" if is_near or summary.slo.met else tone
     if checked := judge_prediction(summary, folder):
         result, reason = f"{result} {checked.result}", checked.reason
         action = checked.action if checked.action.label else action

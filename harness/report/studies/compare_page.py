@@ -149,13 +149,18 @@ def _verdict_text(change: MetricChange, min_effect: float) -> str:
     return "no verdict" if change.reason else _UNCLEAR[change.evidence]
 
 
+def _low(change: MetricChange) -> float | None:
+    """No metric can fall below zero."""
+    return None if change.low is None else max(change.low, -change.a)
+
+
 def _metric_table(title: str, metrics: dict[str, MetricChange], min_effect: float, note: str = "") -> Table:
     rows: list[Row] = []
     for name, change in metrics.items():
         format_ = UNIT_FORMATS[METRICS[name].unit] if name in METRICS else number
         relative = UNKNOWN if change.change is None else signed_percent(change.change)
         verdict = Cell(_verdict_text(change, min_effect), _TONES.get(change.verdict, "plain"), change.reason or "")
-        interval = bounded_range(change.low, change.high, format_)
+        interval = bounded_range(_low(change), change.high, format_)
         rows.append([metric_label(name), format_(change.a), format_(change.b), relative, verdict, interval])
     return Table(title, ["", "before", "after", "change", "", "interval of the change"], rows, note)
 
@@ -183,7 +188,7 @@ def _change_chart(comparison: Comparison, study: CompareResult) -> Chart:
                     [metric_label(name) for name in shown],
                     style,
                     "markers",
-                    x_low=rounded(None if c.low is None else 100 * c.low / c.a for c in changes),
+                    x_low=rounded(None if (low := _low(c)) is None else 100 * low / c.a for c in changes),
                     x_high=rounded(None if c.high is None else 100 * c.high / c.a for c in changes),
                 )
             )

@@ -5,12 +5,13 @@ from datetime import datetime
 from pathlib import Path
 
 from cbench.harness.analysis.history_findings import Finding, current_groups, findings, leading_finding, lineage
-from cbench.harness.formatting import UNIT_FORMATS, capitalize, milliseconds, percent, pluralize
+from cbench.harness.formatting import UNIT_FORMATS, capitalize, percent, pluralize
 from cbench.harness.metrics import METRICS
 from cbench.harness.report.caveats import caveats_of
 from cbench.harness.report.charts import GREEN, RED, Axis, Chart, Line, Series, limit_lines, rounded
 from cbench.harness.report.configuration import describe_target
 from cbench.harness.report.content import Cell, Overview, Row, Table, Tone, sentences, verdict_cell
+from cbench.harness.report.figures import limit_tiles
 from cbench.harness.report.headlines.history import (
     describe_finding,
     describe_switch,
@@ -28,7 +29,7 @@ from cbench.harness.results.summary import LimitValue
 
 _COLUMNS = ("goodput_per_s", "attainment", "output_tokens_per_s", "ttft_p95_ms", "tpot_p95_ms")
 _EMBEDDINGS_COLUMNS = ("goodput_per_s", "attainment", "prompt_tokens_per_s", "e2e_p95_ms")
-_MAX_CHANGES, _MAX_ROWS, _MAX_CHARTED_GROUPS, _MAX_TILES = 5, 8, 6, 4  # they keep a page to about three screens
+_MAX_CHANGES, _MAX_ROWS, _MAX_CHARTED_GROUPS, _MAX_TILES = 5, 8, 6, 6  # they keep a page to about three screens
 _DATE_FORMATS = ("%b %d", "%b %d %H:%M", "%Y-%m-%d", "%Y-%m-%d %H:%M", "%b %d %H:%M:%S")  # the shortest first
 _MAX_TAG_CHARS = 12
 _KINDS = {"lost": "SLO missed", "regained": "SLO met", "switch": "new settings"}
@@ -76,18 +77,15 @@ def _started(run: HistoryRun) -> datetime:
 
 
 def _tiles(group: HistoryGroup) -> list[tuple[str, Cell]]:
-    run, tiles = group.runs[-1], []
-    for limit in sorted(run.limits, key=lambda limit: -limit.ratio):
-        text = "infinite" if limit.value_ms is None else milliseconds(limit.value_ms)
-        cell = Cell(text, "bad" if limit.ratio > 1 else "good", f"limit {milliseconds(limit.limit_ms)}")
-        tiles.append((limit_name(limit, group), cell))
+    run = group.runs[-1]
+    tiles = limit_tiles(run.limits)
     if group.target and (attainment := run.metrics.get("attainment")) is not None:
         tone: Tone = "good" if run.met or attainment >= group.target else "bad"
         tiles.insert(0, ("Attainment", Cell(percent(attainment), tone, f"target {percent(group.target)}")))
     for name in _columns([group]):
         if name != "attainment" and METRICS[name].label not in dict(tiles):
             tiles.append((capitalize(METRICS[name].label), Cell(_text(run, name) + "/s" * (name == "goodput_per_s"))))
-    return tiles[:_MAX_TILES]
+    return sorted(tiles, key=lambda tile: tile[1].tone != "bad")[:_MAX_TILES]
 
 
 def _text(run: HistoryRun, metric: str) -> str:

@@ -16,7 +16,7 @@ LOAD = {
 
 def chart(page, title):
     """The data from which a chart is drawn."""
-    figure = page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))
+    figure = page.locator("figure", has=page.locator(f".chart[aria-label='{title}']"))
     return figure.evaluate("figure => embeddedJson(figure)")
 
 
@@ -27,7 +27,9 @@ def sweep(cbench, *flags, **keys):
 def test_a_sweep_links_to_its_points_and_has_no_dead_link_when_sent_alone(cbench, visit):
     done = sweep(cbench, "--max-seqs", "2,16", "--token-budget", "64,512", "--rate", "1,12", **LOAD)
     page = visit(done.folder, width=390)
-    assert page.inner_text("#verdict").startswith("Best by goodput") and "--max-seqs 16" in page.inner_text("#verdict")
+    assert page.inner_text("#verdict").startswith("The SLO is met at") and "--max-seqs 16" in page.inner_text(
+        "#verdict"
+    )
 
     # With two sequences, the higher rate has more goodput but only the lower one meets the SLO.
     assert any(point["met"] is False for point in done.json("sweep")["points"])
@@ -79,7 +81,7 @@ def test_a_comparison_leads_with_its_largest_regression_and_links_to_both_runs(c
     done = cbench.into_folder("compare", *runs)
     page, text = visit(done.folder, width=390), (done.folder / "report.html").read_text()
     assert done.json("compare")["comparisons"][0]["regression_details"][0]["message"] in page.inner_text("#verdict")
-    assert "Too few samples" in page.inner_text(".warnings") and "hand-written" in text
+    assert "Too few samples" in page.text_content("#caveats") and "hand-written" in text
     settings = page.get_by_label("What differs").locator("tbody th").all_inner_texts()
     assert sorted(settings) == ["--max-seqs", "--token-budget"]
     page.get_by_label("Runs").locator("a").nth(1).click()
