@@ -1,5 +1,6 @@
 """Renders a report as HTML. A page needs nothing beside it, except that the runs in a study share one script."""
 
+import math
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -10,9 +11,9 @@ from markupsafe import Markup
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cbench.harness.report import folding
 from cbench.harness.report.charts import Chart
 from cbench.harness.report.content import Cell, Overview, Table
-from cbench.harness.report.folding import has_long_commands, open_and_folded
 from cbench.harness.report.markup import anchors, command_lines
 from cbench.harness.report.packing import pack_script, packed_plotly
 from cbench.harness.results.folder import write_text
@@ -61,13 +62,28 @@ def render_page(page: Page, path: Path) -> str:
 
 
 def _folded(page: Page) -> Page:
-    overview, (tables, folded) = page.overview, open_and_folded(page.overview.tables)
-    sections = [Section(table.title, tables=[table], folded=True) for table in folded]
-    if has_long_commands(overview):
+    """The room goes to the tables of the first open section and of the overview, then to commands, then to the rest."""
+    overview, room = page.overview, folding.ROOM - folding.CHART_ROW * len(page.lead_charts[1:]) // 2
+    first = next((section for section in page.sections if section.tables and not section.folded), None)
+    kept = min(_height(first), room // 2) if first else 0
+    tables, hidden = folding.open_and_folded(overview.tables, room - kept)
+    room -= sum(map(folding.table_height, tables))
+    sections = [Section(table.title, tables=[table], folded=True) for table in hidden]
+    if folding.commands_height(overview) > room:
         sections.insert(0, Section("Commands", commands=overview.commands, folded=True))
         overview = replace(overview, commands=[])
-    sections = sorted([*sections, *page.sections], key=lambda section: section.folded)
+    room -= folding.commands_height(overview)
+    for section in filter(None, page.sections):
+        is_open = not section.folded and _height(section) <= room
+        room -= _height(section) * is_open
+        sections.append(replace(section, folded=not is_open))
+    sections.sort(key=lambda section: section.folded)
     return replace(page, overview=replace(overview, tables=tables), sections=sections)
+
+
+def _height(section: Section) -> int:
+    share = sum(1 if chart.wide else 0.25 if chart.small else 0.5 for chart in section.charts)
+    return folding.CHART_ROW * math.ceil(share) + sum(map(folding.table_height, section.tables))
 
 
 def write_shared_script(folder: Path) -> None:

@@ -26,7 +26,7 @@ from cbench.harness.report.studies.throughput_chart import (
 from cbench.harness.results.studies import SweepPoint, SweepResult
 
 _LENGTHS = ("input_len", "output_len", "prompt_tokens", "output_tokens")
-_MAX_ROWS, _MAX_OPEN_CHARTS, _MAX_ROWS_ABOVE_CHARTS = 16, 2, 8  # they keep a page to about three screens
+_MAX_ROWS = 16  # above the fold
 _MAX_UNWRAPPED_CHARS = 18  # the terminal wraps only its first column
 _CAPACITY_NOTE = (
     "PASS and FAIL are of each point's own run. Capacity comes from other runs, in which the queue must not grow."
@@ -37,11 +37,7 @@ def sweep_page(sweep: SweepResult, folder: Path) -> Page:
     lead, limited, others = sweep_charts(sweep)
     is_long, price = len(sweep.points) > _MAX_ROWS, sweep.price_per_gpu_hour
     sections = [
-        Section(
-            "Against the limits",
-            limited,
-            folded=len(limited) > _MAX_OPEN_CHARTS or len(sweep.points) > _MAX_ROWS_ABOVE_CHARTS,
-        ),
+        Section("Against the limits", limited),
         Section("More charts", others, folded=True),
     ]
     if is_long:

@@ -122,7 +122,7 @@ def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule,
         growth = (
             "keeps growing, so this load cannot" if result.verdict.significant else "may grow, so this load may not"
         )
-        warning = f"The queue of the class {result.verdict.traffic_class} then {growth} be sustained."
+        warning = f"With those settings, the queue of the class {result.verdict.traffic_class} {growth} be sustained."
         return AdviceResult(_ranked(search, best, result), warning)
     best, passing, failing = _size_overload(sized_on, whole, best, closing)
     overload = round(1 / passing, 2) if passing and failing <= _MAX_BRACKET * passing else None

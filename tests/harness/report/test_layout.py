@@ -133,3 +133,15 @@ def test_a_notebook_shows_the_same_with_no_script(browser):
     assert page.text_content(".verdict pre") == COMMAND and page.inner_text("#caveats") == "1 caveat: folded."
     assert not page.locator("script, button, i, b").count()
     page.close()
+
+
+def test_a_run_with_every_kind_of_table_is_at_most_three_screens_and_loses_no_row(cbench, visit):
+    slo = {"ttft": "30ms", "tpot": "11ms", "p99_itl": "15ms", "p95_e2e": "300ms"}
+    turns = {"count": 2, "think": "0.1s"}
+    classes = [{"name": f"class-{index}", "slo": slo, "turns": turns, "arrival": {"rate": 1}} for index in range(20)]
+    flags = ("--prefill-replicas", 1, "--replicas", 2, "--max-seqs", 4)
+    done = cbench.simulate(*flags, classes=classes, arrival=None, requests=400, output_tokens=20)
+    page = visit(done.folder)
+    assert done.summary["slo"]["met"] is False and page.evaluate("document.documentElement.scrollHeight") <= 3 * 800
+    assert page.locator("#part-why-requests-missed table").first.is_visible()
+    assert page.locator("table[aria-label='Classes: all 20 rows'] tbody tr").count() == 20

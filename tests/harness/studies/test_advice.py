@@ -124,7 +124,7 @@ def test_advice_that_starves_a_class_with_no_slo_says_so_and_so_does_the_run_tha
     classes = [{"name": "chat", "slo": {"ttft": "3s"}}, {"name": "batch", "priority": 1}]
     keys = {"requests": 600, "arrival": {"rate": 7}, "prompt_tokens": 1000, "output_tokens": 1, "classes": classes}
     before, options = follow(cbench, [], **keys)
-    assert "priority" in options and "class batch then keeps growing" in before.summary["advice_note"]
+    assert "priority" in options and "class batch keeps growing" in before.summary["advice_note"]
     assert before.summary["advice"][0]["limiting"] == "queue_growth"
     assert "of the class batch grew" in cbench.simulate(*options, terms=COSTS, **keys).warnings["queue_growing"]
 
