@@ -6,7 +6,7 @@ const [MIN_RANGE_S, MIN_DRAG_PIXELS] = [0.002, 12];
 const CLOCK_FROM_S = 1800; // in a longer run, times read as hours and minutes
 const CLOCK_STEPS_S = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, 86400];
 
-const plotWidth = (width) => width - TIME_MARGIN.l - TIME_MARGIN.r;
+const plotWidth = (width) => Math.max(width - TIME_MARGIN.l - TIME_MARGIN.r, MIN_DRAG_PIXELS); // a frame can be narrower than the margins
 const roundUp = (value) => [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(value))).find((round) => round >= value);
 
 function timeTicks([from, to], width, asClock) {

@@ -30,7 +30,8 @@ def cost_table(study: PlanResult, best: PlannedFleet, day: DayPlan) -> Table:
         return [name, replicas, number(fleet.gpu_hours), *[dollars(fleet.cost)] * bool(fleet.cost), saving]
 
     counts = [entry.replicas + entry.prefill_replicas for entry in best.schedule]
-    rows = [row("Fixed at the peak", day.fixed, max(counts), max(counts))]
+    fixed = (best.replicas or 0) + ((best.prefill and best.prefill.replicas) or 0)
+    rows = [row("Fixed at the peak", day.fixed, fixed, fixed)]
     if day.timetable:
         rows.append(row("On a timetable", day.timetable, min(counts), max(counts)))
     if scaler := day.autoscaler:

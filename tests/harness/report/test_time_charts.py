@@ -150,3 +150,12 @@ def test_a_finger_zooms_sideways_and_scrolls_downwards(cbench, visit):
     page.get_by_role("button", name="Reset zoom").tap()
     page.wait_for_function("top => scrollY > top + 50", arg=drag(0, -150))
     assert page.evaluate("timeAxis.zoomed") is None
+
+
+def test_a_frame_that_is_narrower_than_a_chart_s_margins_does_not_hang_the_page(cbench, visit):
+    page = visit(cbench.simulate("--kv-tokens", KV_TOKENS, **BURSTS).folder, unfolded=True)
+    for width in (60, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        is_redrawn = "width => document.querySelector('.chart').layout.width < 100 === width < 100"
+        page.wait_for_function(is_redrawn, arg=width)
+    assert len(drawn(page, "KV cache usage", "preemptions")[0])
