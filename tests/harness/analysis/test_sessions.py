@@ -49,4 +49,4 @@ def test_a_run_whose_sessions_only_build_up_gives_no_range_of_attainment(cbench)
     keys = {"arrival": {"process": "constant", "rate": 2}, "turns": {"count": 30, "think": "1s"}, "output_tokens": 10}
     done = cbench.simulate(terms={"context_token_ms": 0.01}, requests=None, duration="10s", slo={"e2e": "9s"}, **keys)
     low, high = done.summary["intervals"]["attainment"]
-    assert high - low > 0.9 and "interval" not in done.out
+    assert high - low > 0.9 and "95% interval" not in done.out

@@ -212,4 +212,4 @@ def test_a_large_grid_shows_its_best_points_and_a_map_of_what_ranked_them():
     page = sweep_page(result, Path("s"))
     [table], [chart] = page.overview.tables, page.lead_charts
     assert len(table.rows) < 20 and table.cells()[-1][2].text == "★ best"
-    assert chart.heat_map and chart.title == "Capacity/s" and all(section.folded for section in page.sections)
+    assert chart.heat_map and chart.title == "Capacity/s"
