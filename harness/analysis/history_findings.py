@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from cbench.harness.analysis.run_changes import differences, size
@@ -92,7 +93,7 @@ def leading_finding(history: HistoryResult) -> Finding | None:
         return max(flips, key=lambda flip: (flip.kind == "lost", _largest(flip)))
     if standing and not any(finding.is_worse for finding in standing):  # good news must not hide what may be bad
         standing += [hint for hint in hints if hint.is_worse]
-    return max(standing or hints or switches, key=_largest, default=None)
+    return max(standing or [*hints, *switches], key=_largest, default=None)
 
 
 def _largest(finding: Finding) -> float:
@@ -130,7 +131,13 @@ def _not_undone(finding: Finding) -> Finding:
     return finding._replace(changes=list(filter(stands, finding.changes)))
 
 
+def is_repeat(run: HistoryRun) -> bool:
+    return PurePath(run.name).name.startswith("repeat-")
+
+
 def _hint(group: HistoryGroup) -> Finding | None:
     oldest, newest = group.runs[0], group.runs[-1]
+    if is_repeat(oldest) and PurePath(oldest.name).parent == PurePath(newest.name).parent:
+        return None  # what differs between the repeats of one command is noise
     changes = differences(oldest.metrics, newest.metrics, len(group.runs) - 1)
     return Finding("hint", group, oldest, newest, changes, {}) if changes and len(group.runs) < _ENOUGH_RUNS else None

@@ -124,6 +124,7 @@ def summarize(metrics: RequestMetrics) -> Summary:
     if summary.slo.met is False:
         found = run_advice(info.advice, summary.causes or [])
         summary.advice, summary.advice_note, summary.overload = found.advice, found.note or None, found.overload
+        summary.out_of_reach = found.out_of_reach
     with_slo = [found for name, found in class_estimates.items() if info.classes[name].has_slo]
     summary.warnings = run_warnings(metrics, summary) + convergence_warnings([estimates, *with_slo], window)
     add_prediction_error(metrics, summary)

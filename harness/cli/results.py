@@ -8,6 +8,7 @@ import typer
 from cbench.harness.cli.terminal import err, show_run, show_study, tell
 from cbench.harness.errors import BadInput
 from cbench.harness.options.workload import parsed
+from cbench.harness.results.folder import run_folders
 from cbench.harness.results.studies import read_study, study_kind
 from cbench.harness.running.output import rebuild_run, write_study_report
 from cbench.harness.studies.compare.overlay import are_sweeps, parse_prices
@@ -87,7 +88,8 @@ def report(
         write_study_report(folder, study)
         show_study(study, folder, caveats=caveats)
     else:
-        show_run(rebuild_run(folder, standalone=True), folder, caveats=caveats)
+        for run in run_folders(folder):
+            show_run(rebuild_run(run, standalone=True), run, caveats=caveats)
 
 
 def export(

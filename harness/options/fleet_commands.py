@@ -35,6 +35,7 @@ class FleetCommands(NamedTuple):
     processes: list[Process]  # the router comes last, and listens where a single replica would
     of_one_replica: str
     notes: list[str]  # on what the commands cannot say
+    naming: str | None = None  # how they call the nodes, if there are several
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,12 @@ class _Place:
 
 def fleet_commands(server: str, machine: Machine, prefix_tokens: float = 0) -> FleetCommands:
     """`prefix_tokens` is the mean length of the prefixes that only one replica has."""
+    naming = None
     notes = list(dict.fromkeys(note for pool in machine.pools for note in serve_command(server, pool)[1]))
     places = _places(machine)
     hosts = list(dict.fromkeys(host for place in places for host in place.hosts))
     if len(hosts) > 1:
-        notes.append(f"The commands call the nodes {hosts[0]} to {hosts[-1]}; put in your own names or addresses.")
+        naming = f"The commands call the nodes {hosts[0]} to {hosts[-1]}; put in your own names or addresses."
     has_router = len(places) > 1 or _routes_to_ranks(machine)
     processes = [process for place in places for process in _replica(server, place, is_alone=not has_router)]
     if has_router and machine.options.router == "session":
@@ -72,8 +74,8 @@ def fleet_commands(server: str, machine: Machine, prefix_tokens: float = 0) -> F
     if has_router:
         processes.append(Process("router", hosts[0], _router(server, machine, places, prefix_tokens)))
     if machine.prefill or len(places[0].hosts) > 1:  # it cannot serve without the other processes
-        return FleetCommands(processes, next(p.command for p in processes if p.role != "prefill"), notes)
-    return FleetCommands(processes, serve_command(server, machine)[0], notes)
+        return FleetCommands(processes, next(p.command for p in processes if p.role != "prefill"), notes, naming)
+    return FleetCommands(processes, serve_command(server, machine)[0], notes, naming)
 
 
 def _routes_to_ranks(machine: Machine) -> bool:

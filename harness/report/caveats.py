@@ -35,7 +35,7 @@ KINDS = {
     ),
     "client_behind": _Kind("a client that fell behind", "missed", "the client fell behind"),
     "client_fault": _Kind("unsent requests", "always", "the client could not send some requests"),
-    "command": _Kind("notes on the commands", "never"),
+    "command": _Kind("notes on the commands", "always"),
     "conversations_flattened": _Kind("flattened conversations", "never", "conversations were sent as single prompts"),
     "doubtful_start": _Kind("a doubtful start", "always", "the real server might not start with these settings"),
     "eager_fallback": _Kind("no fast path", "missed", "the engine's fast path was not available"),
@@ -72,6 +72,7 @@ KINDS = {
     ),
     "no_repeats": _Kind("one run a side", "never"),
     "no_slo": _Kind("no SLO", "never"),
+    "node_names": _Kind("the names of nodes", "never"),
     "not_converged": _Kind(
         "wide intervals", "never", "the run was too short, or too near saturation, to bound its metrics"
     ),

@@ -1,5 +1,6 @@
 """The commands that a report offers, and the places where one may be broken over lines."""
 
+import math
 import re
 import shlex
 from collections.abc import Collection, Sequence
@@ -8,7 +9,9 @@ from pathlib import Path
 from cbench.harness.formatting import listed
 from cbench.harness.report.content import Action
 from cbench.harness.results.config import RunConfig
+from cbench.harness.results.summary import LimitValue
 
+_ROOM = 1.5  # above a latency that was seen once
 _REPEATABLE = ("--set", "--url", "--tenant-weight")
 _WORD = r"""(?:[^\s'"]|'[^']*'|"[^"]*"|['"])+"""
 _PIECE = re.compile(rf"#.*|--{_WORD} (?!--|#){_WORD}|{_WORD}")
@@ -67,6 +70,12 @@ def changed_options(words: Sequence[str], options: Sequence[str], without: Colle
 
 def example_slo(config: RunConfig) -> list[str]:
     return ["--slo", "p99_ttft:2s,p95_tpot:50ms" if config.target.generates else "p99_e2e:1s"]
+
+
+def reachable_slo(limits: Sequence[LimitValue]) -> list[str]:
+    """Of one class. Each limit stays, or is raised above its measured latency."""
+    raised = {v.name: max(v.limit_ms, math.ceil(_ROOM * (v.value_ms or 0))) for v in limits}
+    return ["--slo", ",".join(f"{name}:{limit_ms:g}ms" for name, limit_ms in raised.items())]
 
 
 def nearby(folder: str) -> Path:

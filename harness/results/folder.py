@@ -19,6 +19,7 @@ from cbench.harness.results.records import FleetRecord
 FORMAT_VERSION = 1
 
 INFO, JOURNAL, WORKLOAD, SUMMARY, REPORT = "run.json", "journal.bin", "workload.yaml", "summary.json", "report.html"
+FLEET_RUN, REPLICA_RUN = "fleet", "one-replica"  # the folders of a plan's runs
 AUTOSCALER = "autoscaler.yaml"  # of a plan for a curve
 REQUESTS, STEPS, SAMPLES, HISTOGRAMS = "requests.parquet", "steps.parquet", "server_metrics.parquet", "latency.hlog"
 ENGINE_LOG = "engine.log"
@@ -97,6 +98,7 @@ class AdviceResult(Struct):
     note: str = ""  # how it was tested, or why nothing helps
     overload: float | None = None  # the run's load over the load at which the best settings meet the SLO
     was_tested: bool = True
+    out_of_reach: bool = False  # the SLO is missed even at a small fraction of the load
 
 
 class Prediction(Struct):
@@ -111,6 +113,7 @@ class Prediction(Struct):
     error_band: dict[str, tuple[float, float]]  # of real / simulated, by latency
     is_closed_loop: bool = False  # its rate then follows the server's speed
     model: str | None = None
+    fleet: str | None = None  # the folder of the whole fleet's run, where this is one replica of a plan
     failed_share: float | None = None
     output_tokens: float | None = None  # the mean of the requests that succeeded
 
@@ -194,6 +197,12 @@ def new_folder(out: Path | None, name: str) -> Path:
             f"the folder {out or 'results'} cannot be made: {error.strerror}; choose another --out"
         ) from error
     return folder
+
+
+def run_folders(folder: Path) -> list[Path]:
+    """The runs of `run --repeats`, in order, or else the folder itself."""
+    repeats = [] if (folder / INFO).exists() else [info.parent for info in folder.glob(f"repeat-*/{INFO}")]
+    return sorted(repeats, key=lambda run: (len(run.name), run.name)) or [folder]
 
 
 def slug(name: str) -> str:

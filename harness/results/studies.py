@@ -4,6 +4,7 @@ Every field that a release adds has a default, so that older files still decode.
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -115,6 +116,12 @@ class SweepPoint(PointMetrics, kw_only=True):
         return bool(self.met) and "queue_growing" in self.warnings
 
     @property
+    def is_short_lived(self) -> bool:
+        """It passed its own run, but its queue grew, or the search for its capacity failed at a lower rate."""
+        failed_at = self.capacity.failed_at_per_s if self.capacity else None
+        return self.passes_for_now or bool(self.met and failed_at and failed_at <= (self.offered_per_s or 0))
+
+    @property
     def capacity_per_s(self) -> float:
         return (self.capacity and self.capacity.rate_per_s) or 0.0
 
@@ -166,6 +173,11 @@ class LoadStudy(Study, kw_only=True):
         if self.contract and not self.config:
             self.config = config_from_contract(self.contract)
 
+    @property
+    def measured(self) -> Sequence[PointMetrics]:
+        """Its points or probes that have run."""
+        return []
+
 
 class SweepResult(LoadStudy, kw_only=True):
     kind = "sweep"
@@ -180,6 +192,10 @@ class SweepResult(LoadStudy, kw_only=True):
     inputs: dict[str, str] = {}  # a digest of each input, for --resume
     decided_by: DecidedBy | None = None  # what sets the best apart, where `ranked_by` could not
     leader_config: RunConfig | None = None
+
+    @property
+    def measured(self) -> Sequence[PointMetrics]:
+        return self.done
 
     @property
     def done(self) -> list[SweepPoint]:
@@ -216,6 +232,10 @@ class CapacityResult(LoadStudy, kw_only=True):
     limiting: str | None = None  # the limit that breaks first, such as ttft, p99_ttft or queue_growth
     limiting_class: str | None = None
     probes: list[CapacityProbe]
+
+    @property
+    def measured(self) -> Sequence[PointMetrics]:
+        return self.probes
 
     @property
     def highest_pass(self) -> CapacityProbe | None:
@@ -423,6 +443,7 @@ class PlanResult(LoadStudy, kw_only=True):
     candidates: list[PlanCandidate]
     prediction_error: PredictionError | None = None  # of the best
     title: str | None = None  # what a reader would call the workload
+    is_trace: bool = False  # `load` is then only the mean
     search_options: list[str] | None = None  # the words that repeat this search, with --like and its folder
     runs: int = 0
 

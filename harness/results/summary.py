@@ -290,6 +290,7 @@ class Summary(GroupSummary, kw_only=True):
     advice: list[Advice] = []  # best first
     advice_note: str | None = None
     overload: float | None = None
+    out_of_reach: bool = False  # replays missed the SLO even at a small fraction of the load
     warnings: list[RunWarning] = []
 
     @property

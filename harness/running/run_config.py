@@ -16,6 +16,9 @@ from cbench.harness.options.study import StudyOptions
 from cbench.harness.options.workload import parsed
 from cbench.harness.results.config import Contract, RunConfig, TargetConfig
 from cbench.harness.results.folder import (
+    FLEET_RUN,
+    INFO,
+    REPLICA_RUN,
     SUMMARY,
     ClassInfo,
     PercentileLimit,
@@ -65,6 +68,8 @@ def _read_prediction(folder: Path) -> Prediction:
     except msgspec.ValidationError as error:
         raise BadInput(f"--verify {folder} has an old or damaged summary; run cbench report {folder}") from error
     statistics, band = ("mean", *PERCENTILES), summary.prediction_error
+    fleet = folder.parent / FLEET_RUN
+    is_of_a_fleet = folder.name == REPLICA_RUN and (fleet / INFO).is_file() and _replicas(fleet) > _replicas(folder)
     return Prediction(
         folder=str(folder),
         met=summary.slo.met,
@@ -75,9 +80,14 @@ def _read_prediction(folder: Path) -> Prediction:
         error_band=msgspec.structs.asdict(band) if band else {},
         is_closed_loop=read_info(folder).offered_s is None,
         model=summary.config.target.model,
+        fleet=str(fleet) if is_of_a_fleet else None,
         failed_share=summary.failed_share,
         output_tokens=summary.mean_output_tokens,
     )
+
+
+def _replicas(folder: Path) -> int:
+    return sum(engine.replicas for engine in read_info(folder).config.target.engines.values())
 
 
 def cbench_version() -> str:

@@ -22,6 +22,10 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
     if len(classes) > 1:
         for name, group in classes.items():
             group.latency_ms = _mean_latencies([summary.classes[name] for summary in summaries])
+    latency_ms = _mean_latencies(summaries)
+    for limit in mean_limits(summaries):  # also at the percentiles that only the SLO names
+        percentile, _, latency = limit.name.partition("_")
+        (classes[limit.traffic_class].latency_ms or latency_ms)[latency].setdefault(percentile, limit.value_ms)
     verdicts = [group.met for group in classes.values() if group.met is not None]
     is_scaled = any(engine.is_scaled for engine in first.config.target.engines.values())
     return PointMetrics(
@@ -42,7 +46,7 @@ def point_metrics(summaries: Sequence[Summary]) -> PointMetrics:
         prompt_tokens_per_s=None if first.config.target.generates else mean(_tokens_per_s),
         offered_per_s=mean(lambda summary: summary.client.achieved_rate_per_s),
         steady_state=_mean_steady_state(summaries),
-        latency_ms=_mean_latencies(summaries),
+        latency_ms=latency_ms,
         worst_ratio=mean(_worst_ratio) or 0.0,
         noise=_noise(summaries),
         gpu_hours=mean(lambda summary: summary.fleet.gpu_hours if summary.fleet else None) if is_scaled else None,

@@ -12,6 +12,7 @@ from cbench.harness.report.configuration import configuration_tables
 from cbench.harness.report.run.overview import overview
 from cbench.harness.report.run.tables import cause_tables, count_tables
 from cbench.harness.report.studies.study_pages import study_page
+from cbench.harness.results.folder import run_folders
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import read_study, study_kind
 
@@ -30,10 +31,13 @@ def export_folder(folder: Path, formats: Sequence[str]) -> list[Path]:
         exports.write_markdown(page.overview, [], details, path)
         return [path]
     writers = {"csv": exports.write_csv, "markdown": _write_run_markdown, "perfetto": exports.write_perfetto}
-    metrics, paths = request_metrics(read_run(folder)), {name: folder / _FILES[name] for name in formats or _FILES}
-    for name, path in paths.items():
-        writers[name](metrics, path)
-    return list(paths.values())
+    paths = []
+    for run in run_folders(folder):
+        metrics = request_metrics(read_run(run))
+        for name in formats or _FILES:
+            paths.append(run / _FILES[name])
+            writers[name](metrics, paths[-1])
+    return paths
 
 
 def _write_run_markdown(metrics: RequestMetrics, path: Path) -> None:

@@ -1,5 +1,6 @@
 """The headlines of a capacity search, and of tuning, which ranks settings by their capacity."""
 
+import math
 import shlex
 from pathlib import Path
 
@@ -7,7 +8,9 @@ from cbench.harness.formatting import bounded_range, number, per_second, plurali
 from cbench.harness.report.commands import cbench, repeat
 from cbench.harness.report.content import Action, Headline, sentences
 from cbench.harness.report.labels import limit_label, load_unit
-from cbench.harness.results.studies import CapacityResult, TuneResult
+from cbench.harness.results.studies import Bounds, CapacityResult, TuneResult
+
+_LEAST_SHARE = 0.8  # of the capacity, in the run that checks it
 
 
 def capacity_unit(study: CapacityResult) -> str:
@@ -43,10 +46,16 @@ def capacity_headline(study: CapacityResult, folder: Path) -> Headline:
         )
         action = repeat("Search higher", "capacity", folder / passed.folder, study.config, options)
     else:
-        safe = study.interval.low or passed.load
-        label = f"Check it with a run at {number(safe)} {unit}" + ", the interval's low end" * bool(interval)
+        safe = _with_margin(passed.load, study.interval)
+        safe = math.ceil(safe) if study.search == "concurrency" else safe
+        label = f"Leave a margin, and check it with a run at {number(safe)} {unit}"
         action = repeat(label, "run", folder / passed.folder, study.config, _load_option(study, safe))
     return Headline(result, "good" if study.status == "complete" else "plain", reason, action)
+
+
+def _with_margin(capacity: float, interval: Bounds) -> float:
+    """The interval's low end. Short probes bound the capacity so loosely that this could give up half of it."""
+    return float(f"{max(interval.low or 0, _LEAST_SHARE * capacity):.3g}")
 
 
 def _load_option(study: CapacityResult, load: float) -> list[str]:
@@ -71,7 +80,8 @@ def tune_headline(study: TuneResult, folder: Path) -> Headline:
     else:
         reason = "The defaults meet the SLO at no load."
     action = Action("Start the server with these options", option_text(best.options))
-    if best.run and (safe := best.interval.low or best.rate_per_s):
+    if best.run and best.rate_per_s:
+        safe = _with_margin(best.rate_per_s, best.interval)
         label = f"Check them with a run at {per_second(safe)}"
         action = repeat(label, "run", folder / best.run, study.config, ["--rate", f"{safe:g}"])
     result = f"Best settings: {option_text(best.options)}, with a capacity of {per_second(best.rate_per_s)}."

@@ -36,7 +36,7 @@ def compare_headline(comparison: Comparison, study: CompareResult, folder: Path)
     verdicts = (comparison.sides[0].met, comparison.sides[1].met) if comparison.sides else (None, None)
     changes, differences = significant_changes(comparison), _differences(comparison)
     state = _SLO_STATES.get(verdicts)  # type: ignore[arg-type]
-    why = _report(comparison, f"See where the time of {b}'s requests went", folder)
+    why = _report(comparison, f"See why {b} misses its SLO", folder)
     share = Action("Write this up for a pull request", cbench("export", folder, "--format", "markdown"))
 
     def headline(finding: str, tone: Tone, reason: str, action: Action, *, is_good_news: bool) -> Headline:
@@ -47,8 +47,9 @@ def compare_headline(comparison: Comparison, study: CompareResult, folder: Path)
         details = comparison.regression_details
         largest = details[0].message.rstrip(".") if details else some_of([*map(metric_label, comparison.regressions)])
         others = f", and {pluralize(len(details) - 1, 'more regression')}" if len(details) > 1 else ""
+        action = why if verdicts[1] is False else share  # only a run that missed its SLO has causes
         gained = f" meets the SLO, which {a} missed, but" if comparison.gained_slo else ""
-        return headline(f"{b}{gained} regressed: {largest}{others}", "bad", differences, why, is_good_news=False)
+        return headline(f"{b}{gained} regressed: {largest}{others}", "bad", differences, action, is_good_news=False)
     if comparison.gained_slo:
         cost = f"What it costs: {some_of(changes['worse'])}." if "worse" in changes else "Nothing is worse."
         return Headline(f"{b} meets the SLO, which {a} missed.", "good", cost, share)
@@ -107,6 +108,8 @@ def significant_changes(comparison: Comparison) -> dict[str, list[str]]:
 def _differences(comparison: Comparison) -> str:
     found = comparison.contract_differences
     named = [(label(tuple(key.split("."))), found[key]) for key in without_restatements(found)]
+    if flags := [entry for entry in named if entry[0].startswith("--")]:
+        named = flags + [entry for entry in named if entry not in flags]
     if len(named) == 1:
         name, difference = named[0]
         return f"One setting differs: {name} went from {format_value(difference.a)} to {format_value(difference.b)}."

@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from cbench.harness.analysis.history_findings import Finding, current_groups, leading_finding, lineage
+from cbench.harness.analysis.history_findings import Finding, current_groups, is_repeat, leading_finding, lineage
 from cbench.harness.formatting import UNIT_FORMATS, capitalize, milliseconds, percent, pluralize
 from cbench.harness.metrics import METRICS
 from cbench.harness.report.commands import cbench, repeat
@@ -49,7 +49,8 @@ def history_headline(history: HistoryResult, folder: Path) -> Headline:
         finding = f"there are too few runs to tell whether the performance{whose} got {verdict}"
         return Headline(_result(state, finding, agrees=bool(missing) or not lead.is_worse), tone, reason, action)
     if lead.kind == "switch":  # another configuration is not expected to perform alike
-        return Headline(_result(state, f"the figures{whose} moved {when}", agrees=True), tone, reason, action)
+        finding = f"the figures{whose} got {verdict} {when}"
+        return Headline(_result(state, finding, agrees=lead.is_worse == bool(missing)), tone, reason, action)
     if not missing and (lead.is_worse or all(change.verdict == "better" for change in lead.changes)):
         tone = "bad" if lead.is_worse else "good"
     finding = f"the performance{whose} got {verdict} {when}"
@@ -67,7 +68,13 @@ def _unchanged(history: HistoryResult, folder: Path, state: str, missing: list[H
     else:
         total = pluralize(sum(len(other.runs) for other in history.groups), "run")
         reason = f"No metric moved to a new level in {total}." if has_series else "No configuration has run twice."
-        action = repeat("Add a run", "run", newest, group.config, ["--out", f"{newest}-again"])
+        action = repeat(
+            "Add a run",
+            "run",
+            newest,
+            group.config,
+            ["--out", f"{newest.parent if is_repeat(group.runs[-1]) else newest}-again"],
+        )
     tone: Tone = "bad" if missing else "good" if has_series and state else "plain"
     return Headline(_result(state, finding, agrees=True), tone, reason, action)
 

@@ -1,18 +1,17 @@
 """A plan's headline."""
 
-import math
 from pathlib import Path
 
 from cbench.harness.formatting import capitalize, dollars, elapsed, milliseconds, number, percent, pluralize
-from cbench.harness.report.commands import cbench, changed_options
+from cbench.harness.report.commands import cbench, changed_options, reachable_slo
 from cbench.harness.report.content import Action, Headline, sentences
 from cbench.harness.report.figures import limit_name
 from cbench.harness.report.labels import load_unit
 from cbench.harness.results.studies import FleetDescription, PlanCandidate, PlannedFleet, PlanResult
 from cbench.harness.results.summary import LimitValue
 
+_LARGE_GPU = "b300"
 _MORE_GPUS = 4  # times as many, in the search that is offered
-_ROOM = 1.5  # on the lowest latency that was seen, which is of an idle or a very large fleet
 
 
 def plan_unit(study: PlanResult) -> str:
@@ -34,6 +33,7 @@ def plan_headline(study: PlanResult, folder: Path) -> Headline:
 def _planned(study: PlanResult, best: PlannedFleet) -> Headline:
     price = f"for {dollars(best.cost_per_hour)} an hour" if best.cost_per_hour else f"the fewest {study.device}s"
     load = f"{number(study.load)} {plan_unit(study)}"
+    load = f"the trace, with its peaks and a mean of {load}," if study.is_trace else load
     load = f"the peak of {load}, {elapsed(best.day.peak_at_s)} into the curve," if best.day else load
     result = f"Serve {load} within the SLO on {fleet_text(best)}: {pluralize(best.gpus or 0, study.device)}, {price}."
     checked = f"on all of {best.fresh_seeds} fresh seeds" if best.fresh_seeds else "on the whole trace"
@@ -88,13 +88,11 @@ def _stopped(study: PlanResult, folder: Path) -> Headline:
 
 def _no_plan(study: PlanResult, folder: Path) -> Headline:
     result = f"No deployment serves {number(study.load)} {plan_unit(study)} within the SLO."
-    candidates, given = study.candidates, study.search_options or []
+    candidates = study.candidates
     if all(candidate.outcome == "does_not_fit" for candidate in candidates):
         largest = max(candidates, key=lambda c: c.tp * c.dp)
         reason = f"None can start and take every request. The nearest is {fleet_text(largest)}: {largest.reason}."
-        if "--" in largest.reason or "--quantization" in given:
-            return Headline(result, "bad", reason, Action("Change that, or try another --tp or GPU"))
-        return Headline(result, "bad", reason, _again("Try smaller weights", study, folder, "--quantization", "fp8"))
+        return Headline(result, "bad", reason, _to_fit(study, largest, folder))
     lowest = _lowest_latencies(candidates)
     limits = [limit for limit, _ in lowest]
     out_of_reach = [
@@ -110,11 +108,20 @@ def _no_plan(study: PlanResult, folder: Path) -> Headline:
         label = f"The search allowed {pluralize(study.max_gpus, study.device)}, so allow more"
         action = _again(label, study, folder, "--max-gpus", str(_MORE_GPUS * study.max_gpus))
     elif out_of_reach and len({limit.traffic_class for limit in limits}) == 1:
-        slo = ",".join(f"{limit.name}:{_reachable_ms(limit):g}ms" for limit in limits)
-        action = _again("Try a faster GPU, or plan for limits that are within reach", study, folder, "--slo", slo)
+        action = _again(
+            "Try a faster GPU, or plan for limits that are within reach", study, folder, *reachable_slo(limits)
+        )
     else:
         action = Action("Try a faster GPU or looser limits, or leave --replicas and --tp to the search")
     return Headline(result, "bad", reason, action)
+
+
+def _to_fit(study: PlanResult, largest: PlanCandidate, folder: Path) -> Action:
+    given = study.search_options
+    if given is None or "--" in largest.reason or largest.gpu == _LARGE_GPU:
+        return Action("Change that, or try another --tp, GPU or --quantization")
+    words = changed_options(given, ["--gpu", _LARGE_GPU], without=["--price", "--tp"])
+    return Action("Try --quantization, or a GPU with more memory", cbench("plan", "--like", folder, *words))
 
 
 def _lowest_latencies(candidates: list[PlanCandidate]) -> list[tuple[LimitValue, PlanCandidate]]:
@@ -126,7 +133,3 @@ def _lowest_latencies(candidates: list[PlanCandidate]) -> list[tuple[LimitValue,
             if key not in lowest or limit.ratio < lowest[key][0].ratio:
                 lowest[key] = limit, candidate
     return list(lowest.values())
-
-
-def _reachable_ms(limit: LimitValue) -> float:
-    return max(limit.limit_ms, math.ceil(_ROOM * (limit.value_ms or 0)))

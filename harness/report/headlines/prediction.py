@@ -7,7 +7,7 @@ from cbench.harness.formatting import number
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.report.commands import cbench
 from cbench.harness.report.content import Action, Headline, Tone, sentences
-from cbench.harness.report.run.prediction import has_reasoning, ratio_of, times
+from cbench.harness.report.run.prediction import band_of, has_reasoning, ratio_of, times
 from cbench.harness.results.folder import Prediction
 from cbench.harness.results.summary import Summary
 
@@ -21,7 +21,7 @@ def judge_prediction(summary: Summary, folder: Path) -> Headline | None:
         return None
     ratios = {name: ratio for name in ("tpot", "ttft") if (ratio := _mean_ratio(summary, prediction, name))}
     measured = " and ".join(f"mean {LATENCIES[name].label} is {times(ratio)}" for name, ratio in ratios.items())
-    bands = [(ratio, *prediction.error_band[name]) for name, ratio in ratios.items() if name in prediction.error_band]
+    bands = [(ratio, *band) for name, ratio in ratios.items() if (band := band_of(prediction, name))]
     answer_ratio = _mean_ratio(summary, prediction, "first_answer") or 1.0
 
     def headline(result: str, tone: Tone, more: str | None = None, action: str = "") -> Headline:
@@ -45,12 +45,22 @@ def judge_prediction(summary: Summary, folder: Path) -> Headline | None:
             "the model reasons for longer than the workload's `reasoning` says."
         )
         return headline("The server is within its error band, but answers later.", "plain", more)
-    return headline("The server is within its error band.", "good", alias)
+    within = headline("The server is within its error band.", "good", alias)
+    if not prediction.fleet:
+        return within
+    alone = "Alone, a replica has no router to smooth its arrivals, so the fleet can still meet the SLO."
+    reason = sentences(within.reason, alone if prediction.met is False and not summary.slo.met else None)
+    label = "Start the whole fleet, and check it through its router, with that router's --url"
+    urls = summary.config.target.urls if summary.config.target.kind == "endpoint" else None
+    command = cbench("run", "--url", urls[0] if urls else "http://localhost:8000", "--verify", prediction.fleet)
+    return Headline(within.result, within.tone, reason, Action(label, command))
 
 
 def _calibrate(label: str, summary: Summary, folder: Path) -> Action:
-    urls = summary.config.target.urls if summary.config.target.kind == "endpoint" else None
-    return Action(label, cbench("calibrate", *(["--url", urls[0]] if urls else []), "--out", folder / "profile.json"))
+    target = summary.config.target
+    if target.kind != "endpoint" or not target.urls:
+        return Action("")
+    return Action(label, cbench("calibrate", "--url", target.urls[0], "--out", folder / "profile.json"))
 
 
 def _mean_ratio(summary: Summary, prediction: Prediction, latency: str) -> float | None:

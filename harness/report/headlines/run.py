@@ -5,15 +5,16 @@ from pathlib import Path
 
 from cbench.harness.formatting import elapsed, milliseconds, number, percent, pluralize, seconds
 from cbench.harness.metrics import LATENCIES, METRICS
-from cbench.harness.report.commands import example_slo, repeat
+from cbench.harness.report.commands import example_slo, reachable_slo, repeat
 from cbench.harness.report.content import Action, Headline, sentences
-from cbench.harness.report.figures import describe_limit, describe_margin
+from cbench.harness.report.figures import describe_limit, describe_margin, nearest
 from cbench.harness.report.headlines.prediction import judge_prediction
 from cbench.harness.report.labels import limit_label
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.summary import Summary
 
 _NEAR = 1.5  # a figure that is further from its limit than this factor is no close call
+_MAX_NAMED_LIMITS = 2
 _TAIL_SAMPLES = 5  # beyond the percentile, in the longer run that is offered
 _SET_BY_A_PLAN = [
     "--simulate",
@@ -24,16 +25,17 @@ _SET_BY_A_PLAN = [
 
 
 def run_headline(summary: Summary, folder: Path) -> Headline:
-    if not summary.requests.ok and not summary.requests.cancelled:
-        return _all_failed(summary, folder)
     judge = _without_verdict if summary.slo.met is None else _met if summary.slo.met else _missed
-    headline = judge(summary, folder)
+    headline = (judge if summary.requests.ok or summary.requests.cancelled else _all_failed)(summary, folder)
     result, tone, reason, action = headline.result, headline.tone, headline.reason, headline.action
-    if summary.slo.too_close_to_call:
+    checked = judge_prediction(summary, folder)
+    if checked and checked.tone == "good" and summary.prediction and summary.prediction.met is summary.slo.met is False:
+        result, tone = result.replace("SLO missed", "SLO missed, as predicted", 1), "plain"
+    elif summary.slo.too_close_to_call:
         other, is_near = "miss" if summary.slo.met else "meet", 1 / _NEAR <= (summary.slo.slo_scale or 0) <= _NEAR
         doubt = "Too close to call: a real server" if is_near else "Within the simulator's wide error, a real server"
         result, tone = f"{result} {doubt} could {other} it.", "plain" if is_near or summary.slo.met else tone
-    if checked := judge_prediction(summary, folder):
+    if checked:
         result, reason = f"{result} {checked.result}", checked.reason
         action = checked.action if checked.action.label else action
         tone = "plain" if tone == "good" and checked.tone != "good" else tone
@@ -53,6 +55,8 @@ def _partial(summary: Summary) -> str:
 def _all_failed(summary: Summary, folder: Path) -> Headline:
     first = summary.errors[0] if summary.errors else None
     reason = f"{first.count:,} ended like this: {first.message.rstrip('.')}." if first else "None was sent."
+    if summary.requests.unfinished and not summary.requests.failed:
+        reason = f"It ended with {pluralize(summary.requests.unfinished, 'request')} still unfinished."
     action = _again("Mend that, and run again", summary, folder)
     return Headline("No request succeeded.", "bad", reason, _advice(summary, folder) or action)
 
@@ -129,12 +133,21 @@ def _too_few(summary: Summary) -> tuple[int, int, str] | None:
 
 def _missed(summary: Summary, folder: Path) -> Headline:
     growing = ", and the queue kept growing" if summary.slo.queue_growth else ""
-    result = f"SLO missed{_partial(summary)}: {_measured(summary)}{growing}."
+    result = f"SLO missed{_partial(summary)}: {_failed_percentiles(summary) or _measured(summary)}{growing}."
     top = summary.causes[0] if summary.causes else None
     cause = f"Main cause ({percent(round(top.share, 2))}): {top.label}." if top else next(iter(summary.evidence), None)
     return Headline(
         result, "bad", sentences(_counts(summary), cause), _advice(summary, folder) or _resize(summary, folder)
     )
+
+
+def _failed_percentiles(summary: Summary) -> str:
+    """Where the worst class fails several: the furthest beyond its limit first, since the causes are of them all."""
+    name = summary.slo.worst_class or ""
+    declared = summary.classes[name].slo.percentiles
+    failed = {v.name: v for v in summary.limits if v.traffic_class == name and v.name in declared and v.is_over}
+    named = " and ".join(map(describe_limit, nearest([*failed.values()])[:_MAX_NAMED_LIMITS]))
+    return named + f" in the class {name}" * (len(summary.classes) > 1) if len(failed) > 1 else ""
 
 
 def _counts(summary: Summary) -> str:
@@ -163,6 +176,9 @@ def _advice(summary: Summary, folder: Path) -> Action | None:
 
 
 def _resize(summary: Summary, folder: Path) -> Action:
+    if summary.out_of_reach and len(summary.classes) == 1 and all(limit.value_ms for limit in summary.limits):
+        label = "No load meets these limits here, so try faster hardware, or limits that this run would meet"
+        return _again(label, summary, folder, *reachable_slo(summary.limits))
     plan = _plan("Plan a fleet that takes this load", summary, folder)
     return plan or _capacity("Find the load that meets the SLO", summary, folder)
 

@@ -91,15 +91,9 @@ def _best_result(sweep: SweepResult, best: SweepPoint) -> tuple[str, Tone]:
     result = f"The SLO is met at {count}" + f", and {choice}" * bool(choice)
     if not best.met:
         return f"{result} by capacity, though it misses the SLO at this load.", "plain"
-    if is_short_lived(best):
+    if best.is_short_lived:
         return f"{result}, but a longer run at this load would fail.", "plain"
     return f"{result}.", "good"
-
-
-def is_short_lived(point: SweepPoint) -> bool:
-    """It passed its own run, but its queue grew, or the longer runs that found its capacity failed at a lower rate."""
-    failed_at = point.capacity.failed_at_per_s if point.capacity else None
-    return point.passes_for_now or bool(point.met and failed_at and failed_at <= (point.offered_per_s or 0))
 
 
 def describe_best(sweep: SweepResult) -> str:
@@ -117,7 +111,7 @@ def describe_best(sweep: SweepResult) -> str:
         claim = f"has the highest {'simulated' if best.capacity.simulated else 'measured'} capacity"
         figures = [_capacity(point) for point in (best, *others[:1])]
     else:
-        others = sorted((p for p in others if p.passes_for_now == best.passes_for_now), key=lambda point: -point.score)
+        others = sorted((p for p in others if p.is_short_lived == best.is_short_lived), key=lambda point: -point.score)
         unit = f" {METRICS[token_rate(sweep.config)].label}" if best.met is None else "/s"
         claim = "has the highest " + ("throughput" if best.met is None else "goodput")
         figures = [
@@ -132,7 +126,7 @@ def describe_best(sweep: SweepResult) -> str:
     if others:
         return f"It {claim}, {figures[0]} against {figures[1]} for {point_name(sweep, others[0])}."
     if len(sweep.done) > 1 and basis == "goodput":
-        steady = " with a queue that does not grow" * any(point.passes_for_now for point in sweep.done if point != best)
+        steady = " and would in a longer run" * any(point.is_short_lived for point in sweep.done if point != best)
         return f"It is the only one that passes{steady}, and its goodput is {figures[0]}."
     alone = {"gpu_hours": "It takes {} GPU-hours.", "capacity": "Its capacity is {}."}.get(basis, "It serves {}.")
     return alone.format(figures[0])
@@ -155,7 +149,7 @@ def token_cost(sweep: SweepResult, point: SweepPoint, price: float | None) -> fl
 def cheapest_point(sweep: SweepResult) -> SweepPoint | None:
     """Of those that pass. The best counts as the cheapest where it ties with that."""
     passing = [point for point in sweep.done if point.is_eligible and "would_not_start" not in point.warnings]
-    passing = [point for point in passing if not is_short_lived(point)] or passing
+    passing = [point for point in passing if not point.is_short_lived] or passing
     costs = [(cost, point) for point in passing if (cost := token_cost(sweep, point, sweep.price_per_gpu_hour))]
     cheapest = min(costs, key=lambda entry: entry[0] / (1 + TIE * (entry[1] == sweep.best)), default=None)
     return cheapest[1] if cheapest else None

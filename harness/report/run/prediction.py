@@ -6,6 +6,7 @@ from cbench.harness.report.content import Cell, Row, Table, verdict_cell
 from cbench.harness.results.folder import Prediction
 from cbench.harness.results.summary import Summary
 
+_AS_PREDICTED = 1.05  # a mean that is within this factor of the prediction
 _ROWS = {
     "ttft": ("mean", "p50", "p95", "p99"),
     "first_answer": ("mean", "p95"),
@@ -23,6 +24,12 @@ def times(ratio: float | None) -> str:
     return f"{ratio:,.2f}×" if ratio else UNKNOWN
 
 
+def band_of(prediction: Prediction, latency: str) -> tuple[float, float] | None:
+    """A server that does just what was predicted passes, even where real ones have mostly done better or worse."""
+    band = prediction.error_band.get(latency)
+    return band and (min(band[0], 1 / _AS_PREDICTED), max(band[1], _AS_PREDICTED))
+
+
 def has_reasoning(summary: Summary, prediction: Prediction) -> bool:
     """On either side. A prediction from an earlier release has no first answer."""
     predicted, measured = prediction.latency_ms, summary.latency_ms
@@ -37,7 +44,7 @@ def prediction_tables(summary: Summary) -> list[Table]:
     for name, statistics in _ROWS.items():
         for statistic in statistics if name != "first_answer" or has_reasoning(summary, prediction) else ():
             predicted, measured = prediction.latency_ms[name][statistic], summary.latency_ms[name].at(statistic)
-            band = prediction.error_band.get(name) if statistic == "mean" else None
+            band = band_of(prediction, name) if statistic == "mean" else None
             ratio = ratio_of(measured, predicted)
             is_slower = bool(band and ratio and ratio > band[1])
             cells = [milliseconds(predicted), milliseconds(measured)]

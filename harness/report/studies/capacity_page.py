@@ -16,6 +16,7 @@ from cbench.harness.report.studies import study_tables as shared
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import CapacityProbe, CapacityResult, TunedSettings, TuneResult
 
+_MAX_PROBES = 12  # above the fold
 _AXIS_MARGIN = 1.5  # a mark further than this from the curves would squeeze them
 
 
@@ -31,6 +32,7 @@ def capacity_page(study: CapacityResult, folder: Path) -> Page:
     note = "A probe that stopped early covers only its start, so it is not on the curves. A line marks a near one."
     sections = [
         Section("The other limits", limited),
+        Section("Every probe", tables=[_probe_table(study, judged, judged)] * (len(probes) > _MAX_PROBES), folded=True),
         Section("Against load", others, note=note if any(map(_stopped_early, probes)) else "", folded=True),
         shared.point_details("The whole of the last run at each load", labelled),
         shared.configuration_section(study, "the last probe"),
@@ -61,7 +63,14 @@ def _charts(study: CapacityResult, probes: list[CapacityProbe]) -> list[Chart]:
     for chart in (chart for chart in charts if chart.x == axis):
         chart.lines += [Line("x", probe.load, "PASS" if probe.passed else "FAIL") for probe in stopped]
         if study.interval.low and study.interval.high:
-            chart.regions.append(Region(study.interval.low, study.interval.high, "capacity"))
+            chart.regions.append(Region(study.interval.low, study.interval.high, "95% interval"))
+        if passed := study.highest_pass:
+            chart.lines.append(Line("x", passed.load, "capacity"))
+        line = chart.series[0]
+        if failed := [place for place, probe in enumerate(whole) if not probe.passed]:
+            x, y = [line.x[place] for place in failed], [line.y[place] for place in failed]
+            line.name = "probes"
+            chart.series.append(Series("failed", x, y, RED, "markers", "circle-open", 17))
     return charts
 
 
@@ -76,7 +85,7 @@ def _overview(study: CapacityResult, probes: list[CapacityProbe], folder: Path) 
         headline=capacity_headline(study, folder),
         tiles=_tiles(study, _as_judged(passed)) if passed else [],
         caveats=study_caveats(study, probes, "probe", deciding=[passed] if passed else probes, expected=expected),
-        tables=[_probe_table(study, probes)],
+        tables=[_probe_table(study, probes, _nearest(study, probes))],
     )
 
 
@@ -94,9 +103,17 @@ def _tiles(study: CapacityResult, passed: CapacityProbe) -> list[tuple[str, Cell
     return tiles
 
 
-def _probe_table(study: CapacityResult, probes: list[CapacityProbe]) -> Table:
+def _nearest(study: CapacityResult, probes: list[CapacityProbe]) -> list[CapacityProbe]:
+    """Those that decided the capacity. A probe that was repeated decided nothing."""
+    capacity = study.highest_pass.load if study.highest_pass else 0
+    return sorted(probes, key=lambda probe: (probe.passed is None, abs(probe.load - capacity)))[:_MAX_PROBES]
+
+
+def _probe_table(study: CapacityResult, probes: list[CapacityProbe], shown: list[CapacityProbe]) -> Table:
     rows: list[Row] = []
     for index, probe in enumerate(probes):
+        if all(probe is not other for other in shown):
+            continue
         result = (
             Cell("repeated", detail=probe.reason or "")
             if probe.passed is None
@@ -109,7 +126,8 @@ def _probe_table(study: CapacityResult, probes: list[CapacityProbe]) -> Table:
         probe.limits for probe in probes
     )
     header = [capacity_unit(study), "SLO", *shared.metric_header(study)]
-    return Table("Probes", header, rows, sentences(shared.describe_limits(study), judged, early))
+    title = "Probes" if len(shown) == len(probes) else f"The {len(shown)} probes nearest to the capacity"
+    return Table(title, header, rows, sentences(shared.describe_limits(study), judged, early))
 
 
 def tune_page(study: TuneResult, folder: Path) -> Page:

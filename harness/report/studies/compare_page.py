@@ -26,6 +26,7 @@ from cbench.harness.results.folder import RunWarning
 from cbench.harness.results.studies import ComparedSide, CompareResult, Comparison, MetricChange
 
 _TONES: dict[str, Tone] = {"better": "good", "worse": "bad"}
+_MAX_LINEAR_RATIO, _MIN_RATIO = 5, 0.01  # a logarithmic axis has no zero
 _UNCLEAR = {"no_change": "no change", "too_little_data": "too little data", None: "not significant"}
 
 
@@ -118,7 +119,7 @@ def _regression_table(study: CompareResult) -> Table:
         for regression in comparison.regression_details
     ]
     note = f"Significant, and larger than {percent(study.min_effect)}; the largest first."
-    return Table("Regressions", [], rows, note, numeric=False)
+    return Table("Regressions", ["side", "regression"], rows, note, numeric=False)
 
 
 def _run_table(study: CompareResult) -> Table:
@@ -176,7 +177,15 @@ def _difference_table(comparison: Comparison, study: CompareResult) -> Table:
 
 
 def _change_chart(comparison: Comparison, study: CompareResult) -> Chart:
+    """In percent, unless a change is so large that only a logarithmic axis shows the others beside it."""
     known = {name: change for name, change in comparison.metrics.items() if change.change is not None}
+    is_ratio = any(change.b > _MAX_LINEAR_RATIO * change.a for change in known.values())
+
+    def place(difference: float | None, change: MetricChange) -> float | None:
+        if difference is None:
+            return None
+        return max(1 + difference / change.a, _MIN_RATIO) if is_ratio else 100 * difference / change.a
+
     series = []
     for style, verdict in ((GREEN, "better"), (RED, "worse"), (GREY, "unclear")):
         if shown := {name: change for name, change in known.items() if change.verdict == verdict}:
@@ -184,22 +193,16 @@ def _change_chart(comparison: Comparison, study: CompareResult) -> Chart:
             series.append(
                 Series(
                     "not significant" if verdict == "unclear" else verdict,
-                    rounded(100 * change.difference / change.a for change in changes),
+                    rounded(place(change.difference, change) for change in changes),
                     [metric_label(name) for name in shown],
                     style,
                     "markers",
-                    x_low=rounded(None if (low := _low(c)) is None else 100 * low / c.a for c in changes),
-                    x_high=rounded(None if c.high is None else 100 * c.high / c.a for c in changes),
+                    x_low=rounded(place(_low(change), change) for change in changes),
+                    x_high=rounded(place(change.high, change) for change in changes),
                 )
             )
-    x = Axis(f"change from {side_name(comparison.a, study)}", "percent")
+    first = side_name(comparison.a, study)
+    x = Axis(f"times that of {first}", scale="log") if is_ratio else Axis(f"change from {first}", "percent")
     y = Axis("", "category", categories=[metric_label(name) for name in reversed(known)])
-    return Chart(
-        f"Changes in {side_name(comparison.b, study)}",
-        x,
-        y,
-        series,
-        [Line("x", 0, "")],
-        wide=True,
-        height=80 + 18 * len(known),
-    )
+    title, unchanged = f"Changes in {side_name(comparison.b, study)}", Line("x", float(is_ratio), "")
+    return Chart(title, x, y, series, [unchanged], wide=True, height=80 + 18 * len(known))

@@ -34,7 +34,8 @@ _STYLES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 11)  # green is for the plan
 
 def plan_page(study: PlanResult, folder: Path) -> Page:
     tested = [candidate for candidate in study.candidates if candidate.replicas and candidate.met is not None]
-    charts = list(_charts(study, tested))
+    types = list(dict.fromkeys(c.type_name for c in sorted(tested, key=lambda c: not c.met)))[: len(_STYLES)]
+    charts = list(_charts(study, [candidate for candidate in tested if candidate.type_name in types]))
     note = "The plan has the worst of its confirming runs. The others have the best settings that were tried for them."
     has_more = len(study.candidates) > len(_type_table(study).rows)
     tables = [_candidate_table(study, "Every candidate", study.candidates, note)] if has_more else []
@@ -194,6 +195,7 @@ def _type_table(study: PlanResult) -> Table:
         shown.setdefault(candidate.type_name, candidate)
     note = "Settings were searched only where they could beat the plan, so a loser might do with fewer replicas."
     rows = [candidate for candidate in study.candidates if shown[candidate.type_name] is candidate]
+    rows.sort(key=lambda candidate: not candidate.met)
     left_out = len(rows) - _MAX_TYPES
     rest = f"The report has {pluralize(left_out, 'more type')} under Every candidate." if left_out > 0 else None
     note = sentences(note if study.best else None, rest)

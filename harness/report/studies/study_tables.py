@@ -68,13 +68,20 @@ def tail_latency(point: PointMetrics, latency: str, percentile: str | None = Non
 
 
 def _latency_columns(study: LoadStudy) -> list[tuple[str, str]]:
-    """Each latency at the percentile that the SLO limits, if the points store that one."""
-    limits = {key for limits in study.limits_ms.values() for key in limits}
-    return [
-        (name, percentile)
+    """Those with a limit first, so that a narrow terminal keeps them, and at the percentiles that the SLO limits."""
+    limits = dict.fromkeys(key for limits in study.limits_ms.values() for key in limits)
+    parts = [key.partition("_") for key in limits if key not in LATENCIES]
+    stored = [(name, p) for p, _, name in parts if p in PERCENTILES or _is_stored(study, name, p)]
+    columns = [
+        column
         for name in column_latencies(limits, generates=generates(study))
-        for percentile in [p for p in PERCENTILES if f"{p}_{name}" in limits] or [tail_percentile(name)]
+        for column in [column for column in stored if column[0] == name] or [(name, tail_percentile(name))]
     ]
+    return sorted(columns, key=lambda column: column not in stored and column[0] not in limits)
+
+
+def _is_stored(study: LoadStudy, latency: str, percentile: str) -> bool:
+    return any(tail_latency(point, latency, percentile) for point in study.measured)
 
 
 def metric_header(study: LoadStudy) -> list[str]:

@@ -9,7 +9,6 @@ from cbench.harness.report.content import Cell, Overview, Row, Table, sentences
 from cbench.harness.report.figures import limit_tiles
 from cbench.harness.report.headlines.sweep import (
     cheapest_point,
-    is_short_lived,
     point_name,
     sweep_headline,
     swept_options,
@@ -116,7 +115,7 @@ def _facts(sweep: SweepResult, leader: SweepPoint) -> str:
     if sweep.basis == "capacity" and sweep.ranked_by != "capacity":
         count = sum(bool(point.capacity) for point in sweep.points)
         facts.append(f"{count} points have the same goodput within noise, so they were ranked by capacity.")
-    if is_short_lived(leader) and leader.capacity and leader.capacity.failed_at_per_s and not leader.passes_for_now:
+    if leader.is_short_lived and leader.capacity and leader.capacity.failed_at_per_s and not leader.passes_for_now:
         offered, failed_at = per_second(leader.offered_per_s), per_second(leader.capacity.failed_at_per_s)
         facts.append(f"Its own run passed at {offered}, but a longer one failed at {failed_at}.")
     if failed := sum(point.status == "failed" for point in sweep.points):
@@ -133,7 +132,7 @@ def _standing(point: SweepPoint, best: SweepPoint | None, cheapest: SweepPoint |
         return Cell(sentences(rank and f"{rank},", "FAIL"), "bad", why)
     if point.met and point.starved:
         return Cell("starves", "bad")
-    if is_short_lived(point):
+    if point.is_short_lived:
         return Cell(f"{rank or 'PASS'}, not for long", detail="a longer run would fail")
     return Cell(rank, "good") if rank else Cell("PASS" if point.met else "")
 

@@ -129,7 +129,8 @@ def find_advice(metrics: RequestMetrics, workload: Workload, schedule: Schedule,
     error = result.error if result.slo_scale == math.inf else None
     note = _no_settings_note(sized_on, best, passing, failing, error, ran_out=ran_out)
     helps = (result.attainment or 0) >= (metrics.attainment(metrics.all_rows) or 0) + 0.02
-    return AdviceResult([_advice(search, best, result)] if best and (helps or passing) else [], note, overload)
+    advice = [_advice(search, best, result)] if best and (helps or passing) else []
+    return AdviceResult(advice, note, overload, out_of_reach=not passing and failing <= _MIN_LOAD)
 
 
 def _max_kv_tokens(choice: TargetChoice, workload: Workload, run: Run) -> int:

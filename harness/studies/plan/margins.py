@@ -191,7 +191,7 @@ class Margins:
         return None if worst.result.passed else worst.result.reason
 
     def other_kind(self) -> Search[OtherKind | None]:
-        """Of the types that arithmetic expects to cost least. It has to pass only a short run."""
+        """One that passed a run in the plan's search, or a short one among those that should cost least."""
         has_pools, most = self._fleet.kind.prefill is not None, _MAX_GROWTH * self._fleet.cost
         others = [branch for branch in self.branches if (branch.kind.prefill is None) is has_pools]
         if not others:
@@ -200,7 +200,10 @@ class Margins:
         for rival in rivals:
             rival.counts = [count for count in rival.counts if rival.cost(count) <= most]
         search = PlanSearch(self.simulator, rivals, self._log_as("Aggregated" if has_pools else "Disaggregated"))
-        if found := (yield from search.sketch()):
+        passed = [tested for branch in others for tested in branch.tested.values() if tested.result.passed]
+        passed = [t for t in passed if t.fleet.ranked_cost >= self._fleet.ranked_cost and not t.fleet.doubt]
+        passed += filter(None, [(yield from search.sketch())])
+        if found := min(passed, key=lambda tested: tested.fleet.cost, default=None):
             return OtherKind(_margin_fleet(found.fleet), round(found.fleet.cost / self._fleet.cost - 1, 4), None)
         return OtherKind(None, None, f"none was found that meets the SLO for under {_MAX_GROWTH} times the cost")
 

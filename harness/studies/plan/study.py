@@ -14,7 +14,16 @@ from cbench.harness.formatting import flag, option_words, pluralize
 from cbench.harness.options.fleet_commands import fleet_commands
 from cbench.harness.options.serve_command import PORT
 from cbench.harness.options.study import StudyOptions
-from cbench.harness.results.folder import AUTOSCALER, WORKLOAD, RunWarning, check_unused, new_folder, write_text
+from cbench.harness.results.folder import (
+    AUTOSCALER,
+    FLEET_RUN,
+    REPLICA_RUN,
+    WORKLOAD,
+    RunWarning,
+    check_unused,
+    new_folder,
+    write_text,
+)
 from cbench.harness.results.studies import PlannedFleet, PlanResult
 from cbench.harness.results.summary import Summary
 from cbench.harness.running.measure import save
@@ -30,8 +39,9 @@ from cbench.harness.search.space import Settings, priorities_warning
 from cbench.harness.studies.plan.candidates import describe
 from cbench.harness.studies.plan.day.load import day_of
 from cbench.harness.studies.plan.day.planner import DayPlanner
-from cbench.harness.studies.plan.fleets import Conditions, Fleet, FleetSimulator
+from cbench.harness.studies.plan.fleets import Fleet, FleetSimulator
 from cbench.harness.studies.plan.margins import Margins
+from cbench.harness.studies.plan.one_replica import one_replica
 from cbench.harness.studies.plan.planner import Planner
 from cbench.harness.studies.plan.replica_type import ReplicaType
 from cbench.harness.studies.plan.space import parse_gpus
@@ -43,8 +53,6 @@ from cbench.harness.workload.schedule.build import build_schedule
 from cbench.harness.workload.spec.files import dump_workload
 from cbench.harness.workload.spec.workload import Workload
 
-_FLEET_RUN, _REPLICA_RUN = "fleet", "one-replica"
-_VERIFY_S, _MIN_VERIFY_REQUESTS, _MAX_VERIFY_REQUESTS = 300, 100, 2000
 _RUN_WARNINGS = (
     "extrapolated",
     "assumed_acceptance",
@@ -86,6 +94,7 @@ def plan(options: StudyOptions, how: PlanOptions, progress: Progress) -> tuple[P
         result = PlanResult(
             name=workload.name,
             title=workload.title,
+            is_trace=levels.is_trace,
             search_options=_search_options(options, how),
             status="interrupted",
             simulated=True,
@@ -172,8 +181,8 @@ def _describe_winner(
 
     def alone() -> Search[None]:
         fleet = planner.confirmations[0].fleet
-        share = _one_replica(planner.simulator, fleet)
-        _save_run(fleet.resized(fleet.kind.smallest), share, (yield from evaluate(share)), folder, _REPLICA_RUN)
+        share = one_replica(planner.simulator, fleet)
+        _save_run(fleet.resized(fleet.kind.smallest), share, (yield from evaluate(share)), folder, REPLICA_RUN)
 
     def margins() -> Margins:
         return Margins(planner.simulator.fork(), planner.confirmations, planner.branches, log)
@@ -201,16 +210,17 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
     confirmations, simulator = planner.confirmations, planner.simulator
     kept = next(tested for tested in confirmations if tested.result.metrics)
     fleet, result.candidates = kept.fleet, planner.candidates(is_stopped=False)
-    whole = _save_run(fleet, simulator.trial(fleet, kept.conditions), kept.result, folder, _FLEET_RUN)
+    whole = _save_run(fleet, simulator.trial(fleet, kept.conditions), kept.result, folder, FLEET_RUN)
     machine, chosen = fleet.machine, result.candidates[0]
     commands = fleet_commands(fleet.kind.server, machine, fleet.kind.history_tokens)
-    verify = ["cbench", "run", "--url", f"http://localhost:{PORT}", "--verify", str(folder / _REPLICA_RUN)]
+    verify = ["cbench", "run", "--url", f"http://localhost:{PORT}", "--verify", str(folder / REPLICA_RUN)]
     verify += ["--gpus", str(fleet.kind.gpus(fleet.kind.smallest))] if machine.profile.source.gpu else []
     tokens_per_s = sum(tested.result.output_tokens_per_s for tested in confirmations) / len(confirmations)
     if chosen.cost_per_hour and tokens_per_s:
         chosen.cost_per_million_output_tokens = chosen.cost_per_hour * 1e6 / 3600 / tokens_per_s
     result.config, result.contract, result.prediction_error = whole.config, whole.contract, whole.prediction_error
     result.warn(*(RunWarning("command", note) for note in commands.notes))
+    result.warn(*[RunWarning("node_names", commands.naming)] if commands.naming else [])
     result.warn(*(warning for warning in whole.warnings if warning.code in _RUN_WARNINGS))
     model, context = fleet.kind.model, machine.limits.max_context
     if model and context < (model.default_context or model.max_context) and "max_context" not in planner.given:
@@ -229,20 +239,9 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
         verify_command=shlex.join(verify),
         fresh_seeds=len(confirmations) - 1,
         requests=kept.result.requests,
-        folder=_FLEET_RUN,
+        folder=FLEET_RUN,
     )
     return result.best, whole
-
-
-def _one_replica(simulator: FleetSimulator, fleet: Fleet) -> Trial:
-    """One replica of each pool, with the larger pool's share of the load, for as long as one would wait."""
-    levels, replicas = simulator.levels, max(fleet.size)
-    rate = levels.declared_level * levels.turns / replicas if levels.search == "rate" else 0.0
-    size = round(min(max(rate * _VERIFY_S, _MIN_VERIFY_REQUESTS), _MAX_VERIFY_REQUESTS))
-    trial = simulator.trial(fleet.resized(fleet.kind.smallest), Conditions(load=1 / replicas, keeps_records=True), size)
-    if not levels.is_trace:
-        return trial
-    return replace(trial, workload=trial.workload.model_copy(update={"requests": min(size, levels.declared_size)}))
 
 
 def _save_run(fleet: Fleet, trial: Trial, found: Evaluation, folder: Path, name: str) -> Summary:

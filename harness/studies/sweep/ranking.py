@@ -26,8 +26,8 @@ def _startable(points: Sequence[SweepPoint]) -> Sequence[SweepPoint]:
 
 
 def _sustained(points: list[SweepPoint]) -> list[SweepPoint]:
-    """Likewise a point that met the SLO while its queue grew, since a longer run would miss it."""
-    return [point for point in points if not point.passes_for_now] or points
+    """Likewise a point that would miss the SLO in a longer run."""
+    return [point for point in points if not point.is_short_lived] or points
 
 
 def choose_best(points: Sequence[SweepPoint], by: RankedBy) -> tuple[SweepPoint | None, DecidedBy | None]:

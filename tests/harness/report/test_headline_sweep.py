@@ -107,6 +107,11 @@ CASES = {
         ("--tp 2 is best.", "highest simulated capacity, 20/s against 12/s for --tp 1", "good"),
         "cbench capacity --like s/p2",
     ),
+    "a lower load that lasts": (
+        sweep((9, capacity(7)), (9, capacity(8.5)), (4, {"offered_per_s": 4})),
+        ("--tp 3 is best.", "the only one that passes and would in a longer run", "good"),
+        "cbench capacity --like s/p3",
+    ),
     "a capacity below the load that passed": (
         sweep((9, capacity(7)), (9, capacity(8.5))),
         ("--tp 2 is best, but a longer run at this load would fail.", "8.5/s against 7/s", "plain"),

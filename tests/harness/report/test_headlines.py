@@ -193,13 +193,13 @@ def comparison_of(before, after, direction, *, has_enough):
 # By the verdicts before and after, and the change: the result, and its tone and command with enough and little data.
 COMPARISONS = {
     (True, True, "better"): ("Both meet the SLO, and pr is better on TTFT p95 (-50%).", "good export", "plain run"),
-    (True, True, "worse"): ("Both meet the SLO, but pr regressed: TTFT p95 went", "bad report", "bad report"),
+    (True, True, "worse"): ("Both meet the SLO, but pr regressed: TTFT p95 went", "bad export", "bad export"),
     (True, True, "unclear"): ("Both meet the SLO, ", "plain export", "plain run"),
     (False, False, "better"): ("Both miss the SLO, but pr is better on TTFT p95", "plain report", "plain report"),
     (False, False, "worse"): ("Both miss the SLO, and pr regressed: TTFT p95 went", "bad report", "bad report"),
     (False, False, "unclear"): ("Both miss the SLO, and ", "bad report", "bad report"),
     (None, None, "better"): ("pr is better on TTFT p95 (-50%).", "good export", "plain run"),
-    (None, None, "worse"): ("pr regressed: TTFT p95 went", "bad report", "bad report"),
+    (None, None, "worse"): ("pr regressed: TTFT p95 went", "bad export", "bad export"),
     (None, None, "unclear"): ("", "plain export", "plain run"),
 }
 for direction in ("better", "worse", "unclear"):
@@ -224,9 +224,9 @@ def test_a_comparison_says_first_whether_the_slo_changed(case, has_enough):
     ("low", "high", "interval", "status", "result", "colour", "command"),
     [
         (10, 11, (9, 12), "complete", "Capacity is 10 requests/s (95% interval: 9 to 12).", "good", "run .* --rate 9$"),
-        (10, 11, (None, 12), "complete", "Capacity is 10 requests/s.", "good", "run .* --rate 10$"),
+        (10, 11, (None, 12), "complete", "Capacity is 10 requests/s.", "good", "run .* --rate 8$"),
         (10, None, (9, None), "complete", "Capacity is at least 10 requests/s.", "good", "capacity .* --max-rate 100$"),
-        (10, 20, (None, None), "interrupted", "Capacity is at least 10 requests/s.", "plain", "run .* --rate 10$"),
+        (10, 20, (None, None), "interrupted", "Capacity is at least 10 requests/s.", "plain", "run .* --rate 8$"),
         (None, 11, (None, None), "complete", "No load meets the SLO.", "bad", "report out/11$"),
         (None, 11, (None, None), "failed", "No load had passed when the search ended.", "plain", "report out/11$"),
     ],
@@ -263,7 +263,7 @@ def test_tuning_says_what_it_gained(best, default, result, reason):
     assert headline.result == result and headline.reason.startswith(reason)
     assert headline.tone == ("good" if best else "bad")
     assert headline.action.command == (
-        f"cbench run --like a/1 --simulate h100 --rate {best}" if best else "cbench report a"
+        f"cbench run --like a/1 --simulate h100 --rate {0.8 * best:g}" if best else "cbench report a"
     )
 
 
@@ -295,3 +295,47 @@ def test_where_there_is_no_plan_the_offered_search_finds_one(cbench, flags, slo,
     again = shlex.split(re.search(r"Simulate the fleet again:\n(.*)", planned.out)[1])
     assert lead(cbench.into_folder(*again[1:]))[0].startswith("SLO met: ")
     assert json.loads((planned.folder / "fleet/run.json").read_text())["config"]["target_options"][-1] in again
+
+
+def test_several_limits_that_fail_are_named_with_the_furthest_first(cbench):
+    done = cbench.simulate(**EVEN, requests=30, slo={"p90_tpot": "8ms", "p50_ttft": "2ms"})
+    assert re.match(r"SLO missed: TTFT p50 .* \(limit 2 ms\) and TPOT p90 10 ms \(limit 8 ms\)", lead(done)[0])
+
+
+def test_limits_that_no_load_meets_get_limits_that_this_run_does(cbench):
+    cbench.advises = True
+    done = cbench.simulate(**EVEN, requests=30, slo={"ttft": "1ms", "p90_tpot": "1s"})
+    assert "No load meets these limits" in lead(done)[1] and "p90_tpot:1000ms" in lead(done)[2][-1]
+    assert lead(follow(cbench, done))[0].startswith("SLO met")
+
+
+def test_a_server_that_does_what_was_predicted_passes_whatever_the_band(cbench):
+    predicted = cbench.simulate(terms={"source": {"error_band": BAND | {"ttft": [0.3, 0.9]}}}, **EVEN, requests=30)
+    done = cbench.into_folder("run", "--simulate", cbench.profile(), "--verify", predicted.folder)
+    assert "within its error band" in lead(done)[0]
+
+
+def test_one_replica_is_checked_at_its_share_of_a_trace_s_peak(cbench):
+    """The trace has 5 requests/s, but 28 from 100 s to 130 s. A replica serves 10."""
+    times = [n / 5 for n in range(500)] + [100 + n / 28 for n in range(840)] + [130 + n / 5 for n in range(2000)]
+    gpu = cbench.profile(step_ms=100, source={"error_band": BAND})
+    space = ("--gpu", gpu, "--max-seqs", 1, "--router", "round-robin", "--workers", 1)
+    planned = cbench.run(*space, command="plan", **cbench.trace(*((t, 4, 1) for t in times)), slo={"p90_ttft": "1s"})
+    assert planned.json("plan")["best"]["replicas"] == 3 and "the trace, with its peaks" in lead(planned)[0]
+
+    done = cbench.into_folder("run", "--simulate", gpu, "--max-seqs", 1, "--verify", planned.folder / "one-replica")
+    assert done.summary["client"]["achieved_rate_per_s"] == pytest.approx(28 / 3, rel=0.02)
+    assert "within its error band" in lead(done)[0] and lead(done)[2][-1] == str(planned.folder / "fleet")
+
+
+def test_a_miss_that_was_predicted_says_so(cbench):
+    predicted = cbench.simulate(terms={"source": {"error_band": BAND}}, **EVEN, requests=30, slo={"ttft": "5ms"})
+    done = cbench.into_folder("run", "--simulate", cbench.profile(), "--verify", predicted.folder)
+    assert lead(done)[0].startswith("SLO missed, as predicted: ") and tone(done) == "plain"
+
+
+def test_a_folder_of_repeats_is_reported_and_exported(cbench):
+    folder = cbench.simulate("--repeats", 2).folder
+    assert cbench("report", folder).out.count("Report: ") == 2
+    cbench("export", folder, "--format", "markdown")
+    assert len(list(folder.glob("repeat-*/summary.md"))) == 2
