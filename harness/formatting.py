@@ -27,6 +27,12 @@ def milliseconds(value: float | None) -> str:
     return f"{number(value / 1000)} s" if abs(value) >= 999.5 else f"{number(round(value, 2))} ms"
 
 
+def beside_limit(value_ms: float, limit_ms: float) -> str:
+    """A latency just over its limit gets the digits that show it."""
+    text = milliseconds(value_ms)
+    return f"{value_ms:,.6g} ms" if value_ms > limit_ms and text == milliseconds(limit_ms) else text
+
+
 def seconds(value: float | None) -> str:
     if value is not None and value >= 120:
         return f"{number(value / 3600)} h" if value >= 7200 else f"{number(value / 60)} min"

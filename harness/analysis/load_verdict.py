@@ -13,7 +13,7 @@ from cbench.harness.analysis.request_metrics import RequestMetrics
 from cbench.harness.analysis.statistics import Series, binomial_interval
 from cbench.harness.analysis.steady_state import Growth, Window, growth_window, latency_growth, steady_window
 from cbench.harness.analysis.utilization import TRANSFER, has_standing_queue, utilization
-from cbench.harness.formatting import milliseconds, percent
+from cbench.harness.formatting import beside_limit, milliseconds, percent
 from cbench.harness.metrics import LATENCIES
 
 _CONFIDENCE = 0.97  # a search looks several times, so each look is stricter than 95%
@@ -171,7 +171,7 @@ def _describe_miss(objective: Objective, run: RequestMetrics) -> str:
     whose = f"{objective.traffic_class} " if len(run.run.info.classes) > 1 else ""
     if limit := objective.percentile_limit:
         value_ms = objective.slo_scale * limit.limit_s * 1e3
-        value = milliseconds(value_ms) if math.isfinite(value_ms) else "reached by failures"
+        value = beside_limit(value_ms, limit.limit_s * 1e3) if math.isfinite(value_ms) else "reached by failures"
         label = f"{LATENCIES[limit.latency].label} p{limit.percentile:g}"
         return f"{whose}{label} {value} (limit {milliseconds(limit.limit_s * 1e3)})"
     attainment, target = 1 - float(objective.exceeded.mean()), 1 - objective.error_budget

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cbench.harness.formatting import milliseconds, percent
+from cbench.harness.formatting import beside_limit, milliseconds, percent
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.report.content import Cell
 from cbench.harness.report.labels import limit_label
@@ -17,11 +17,7 @@ def limit_name(limit: LimitValue, limits: Sequence[LimitValue]) -> str:
 
 
 def limit_value(limit: LimitValue) -> str:
-    """A value just over its limit gets the digits that show it."""
-    if limit.value_ms is None:
-        return "infinite"
-    text = milliseconds(limit.value_ms)
-    return f"{limit.value_ms:,.6g} ms" if limit.is_over and text == milliseconds(limit.limit_ms) else text
+    return "infinite" if limit.value_ms is None else beside_limit(limit.value_ms, limit.limit_ms)
 
 
 def describe_limit(limit: LimitValue) -> str:

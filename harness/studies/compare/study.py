@@ -22,6 +22,7 @@ from cbench.harness.analysis.summary import summarize
 from cbench.harness.errors import BadInput
 from cbench.harness.formatting import UNIT_FORMATS, percent, suggestion
 from cbench.harness.metrics import METRICS
+from cbench.harness.report.figures import describe_limit, nearest
 from cbench.harness.results.folder import INFO, REPORT, RunWarning, check_unused, new_folder
 from cbench.harness.results.run import read_run
 from cbench.harness.results.studies import (
@@ -188,10 +189,11 @@ def _lost_its_slo(a: _Side, b: _Side, name: str) -> bool:
 def _slo_regression(a: _Side, b: _Side, name: str, *, has_classes: bool) -> Regression:
     before, after = a.point.classes[name].attainment, b.point.classes[name].attainment or 0
     traffic_class = name if has_classes else None
-    message = (
-        f"The SLO{f' of {name}' if has_classes else ''} went from met to missed: "
-        f"attainment {percent(before)} to {percent(after)}"
-    )
+    figure = f"attainment falling from {percent(before)} to {percent(after)}"
+    declared = {limit.name for limit in b.runs[0].run.info.classes[name].percentile_limits}
+    missed = [v for v in b.description.limits if v.traffic_class == name and v.name in declared and v.is_over]
+    figure = describe_limit(nearest(missed)[0]) if missed else figure
+    message = f"The SLO{f' of {name}' if has_classes else ''} went from met to missed, with {figure}"
     return Regression(_qualified(traffic_class, "slo"), traffic_class, "slo", after / (before or 1) - 1, message)
 
 

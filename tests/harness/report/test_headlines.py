@@ -108,6 +108,9 @@ def test_following_the_advice_meets_the_slo_and_is_no_regression(cbench):
     compared = cbench.into_folder("compare", missed.folder, met.folder, "--check")
     assert lead(compared)[0].startswith(f"{met.folder.name} meets the SLO, which {missed.folder.name} missed.")
 
+    back = cbench.into_folder("compare", met.folder, missed.folder, "--check", code=3)
+    assert "from met to missed, with TTFT p90 " in lead(back)[0]
+
     follow(cbench, compared)
     for text in ((compared.folder / name).read_text() for name in ("summary.md", "report.html")):
         assert "meets the SLO, which" in text
