@@ -177,4 +177,4 @@ def test_a_simulation_loads_no_torch_and_says_what_it_is(cbench):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "cbench", *words], capture_output=True, text=True, check=True
     )
-    assert "torch" not in done.stderr and "(simulated)" in done.stdout and "Uncalibrated" in done.stdout
+    assert "torch" not in done.stderr and "(simulated)" in done.stdout and "uncalibrated" in done.stdout

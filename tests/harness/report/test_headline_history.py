@@ -93,11 +93,11 @@ def test_the_headline_of_one_configuration(values, has_slo, result, tone, comman
             [SLOW],
             [FAST],
             SWITCH,
-            "still met, and the figures of a got better when --max-seqs",
+            "still met, but the figures of a got worse when --max-seqs",
             "plain",
             "compare b0 a0",
         ),
-        ([FAR], [MISSING], SWITCH, "still missed, but the figures of a got better when", "bad", "compare b0 a0"),
+        ([FAR], [MISSING], SWITCH, "still missed, and the figures of a got worse when", "bad", "compare b0 a0"),
         ([FAST], steps(FAST, FAR), SWITCH, "met with newer settings, but that of b went from", "bad", "compare b3 b4"),
         ([FAST] * 9, steps(FAST, FAR), SWITCH, "from missed to met when --max-seqs", "good", "compare b7 a0"),
         ([FAR], steps(FAST, FAR), SWITCH, "The SLO of b went from met to missed at run b4", "bad", "compare b3 b4"),
@@ -138,6 +138,6 @@ def test_the_offered_command_runs(cbench, runs):
 
 
 def test_noise_between_repeats_is_no_news_and_a_new_run_goes_beside_their_folder():
-    repeats = group("b/repeat-", [FAST, FAST, 1.1 * FAST])
+    repeats = group([FAST, FAST, 1.1 * FAST], "b/repeat-")
     headline = history_headline(history(repeats), Path("out"))
     assert "nothing changed significantly" in headline.result and headline.action.command.endswith("--out b-again")

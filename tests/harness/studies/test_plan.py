@@ -11,7 +11,7 @@ from cbench.engine.core.config import EngineOptions
 from cbench.engine.sim.machine import find_machine
 from cbench.harness.options.serve_command import serve_command
 from cbench.harness.search.evaluator import Evaluator, Trial, evaluate
-from cbench.harness.studies.plan import fleets, margins, study
+from cbench.harness.studies.plan import fleets, margins, one_replica
 from cbench.harness.targets.choice import TargetChoice
 from cbench.harness.workload.spec.files import workload_from
 
@@ -25,7 +25,7 @@ BAND |= {"prompt_tokens": [1, 8], "output_tokens": [1, 8]}
 def short_runs(monkeypatch):
     monkeypatch.setattr(fleets, "_MIN_REQUESTS", 400)
     monkeypatch.setattr(fleets, "_IDLE_REQUESTS", 50)
-    monkeypatch.setattr(study, "_MAX_VERIFY_REQUESTS", 100)
+    monkeypatch.setattr(one_replica, "_MAX_VERIFY_REQUESTS", 100)
     monkeypatch.setattr(fleets, "_MIN_TAIL_SAMPLES", 4)
 
 
