@@ -29,7 +29,7 @@ KINDS = {
     "busy_machine": _Kind("a busy machine", "missed", "other processes used the CPU"),
     "cache_can_tip": _Kind("a cache that can tip", "always"),
     "capacity_time": _Kind("capacities from short runs", "never"),
-    "cheaper_but_doubtful": _Kind("a cheaper fleet that might not start", "never"),
+    "cheaper_but_doubtful": _Kind("a cheaper fleet that might not start", "always"),
     "checkpoint_ignored": _Kind(
         "parts of the checkpoint ignored", "always", "the simulation ignores part of what the checkpoint says"
     ),

@@ -95,7 +95,7 @@ def test_a_plan_gives_its_answer_in_a_sentence_and_says_why_each_loser_lost(cben
     load = {"arrival": {"process": "constant", "rate": 35}, "prompt_tokens": 4, "output_tokens": 1}
     space = ("--price", "slow.json=1,fast.json=2.5", "--max-seqs", 1, "--router", "round-robin", "--workers", 1)
     done = cbench.run(*space, command="plan", **load, slo={"p90_ttft": "500ms"})
-    page = visit(done.folder, width=390)
+    page = visit(done.folder, width=390, unfolded=True)
     assert re.match(r"Serve 35 requests/s .* 4 replicas of slow.json.*\$4(.00)? an hour", page.inner_text("#verdict"))
     star = chart(page, "Cost against latency")["series"][-1]
     assert (star["name"], star["x"]) == ("the plan", [4]) and star["y"][0] < 1

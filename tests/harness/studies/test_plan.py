@@ -70,9 +70,9 @@ def test_a_plan_says_that_it_cut_the_context_and_its_printed_options_simulate_it
     keys = {"arrival": {"rate": 0.2}, "prompt_tokens": 500, "output_tokens": 20, "slo": {"p95_ttft": "3s"}}
     done, found = plan(cbench, "--gpu", "l4", "--model", "llama-3.1-8b", "--tp", 1, **keys)
     [warning] = [warning for warning in found["warnings"] if warning["code"] == "short_context"]
-    [printed] = [shlex.split(line) for line in done.out.splitlines() if line.lstrip().startswith("--simulate")]
+    [printed] = [shlex.split(line) for line in done.out.splitlines() if line.lstrip().startswith("cbench run --like")]
     assert f"to {int(printed[printed.index('--max-context') + 1]):,} tokens" in warning["message"]
-    assert cbench.run(*printed, **LOAD | keys).summary["slo"]["met"]
+    assert cbench.into_folder(*printed[1:]).summary["slo"]["met"]
 
 
 def test_the_plan_is_the_cheapest_of_an_enumerated_space_and_needs_another_budget(cbench):
