@@ -6,8 +6,6 @@ let isPrinting = false;
 
 const seriesOf = (trace) => trace.name ?? trace.meta; // a shade has no entry of its own
 
-const withWholeFlags = (text) => text.split(/(--[a-z][a-z0-9-]{0,39})/).map((part, index) => (index % 2 ? element("span", { className: "flag" }, part) : part));
-
 // The legend is HTML below the plot, so that it never takes the plot's room.
 function drawLegend(plot, data) {
   const named = data.filter((trace) => trace.name);

@@ -63,11 +63,12 @@ function setUpFolds() {
 }
 
 // A browser would break a flag at its hyphens. A number stays with its flag too.
+const FLAG = /(?<![\w-])(--[a-z][a-z0-9-]{0,39}(?: \d{1,12}(?!\S*\w))?)/;
+const withWholeFlags = (text) => text.split(FLAG).map((part, index) => (index % 2 ? element("span", { className: "flag" }, part) : part));
+
 function keepFlagsWhole() {
-  const flag = /(?<![\w-])(--[a-z][a-z0-9-]{0,39}(?: \d{1,12}(?!\S*\w))?)/;
   for (const parent of document.querySelectorAll("main :not(script, .command *)"))
-    for (const text of [...parent.childNodes].filter((node) => node instanceof Text && flag.test(node.data)))
-      text.replaceWith(...text.data.split(flag).map((part, index) => (index % 2 ? element("span", { className: "flag" }, part) : part)));
+    for (const text of [...parent.childNodes].filter((node) => node instanceof Text && FLAG.test(node.data))) text.replaceWith(...withWholeFlags(text.data));
 }
 
 function addCopyButton(command) {

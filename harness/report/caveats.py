@@ -20,6 +20,10 @@ class _Kind(NamedTuple):
     doubts: Literal["always", "met", "missed", "never"]
     clause: str = ""  # for a study, which stores only the codes of its runs' warnings
 
+    def casts_doubt(self, met: bool | None) -> bool:
+        """`met` is None where the result is a figure and not a verdict, and so can be wrong in either direction."""
+        return {"always": True, "met": met is not False, "missed": met is not True, "never": False}[self.doubts]
+
 
 KINDS = {
     "assumed_acceptance": _Kind("an assumed acceptance rate", "always", "the acceptance rate of drafts is assumed"),
@@ -140,9 +144,7 @@ def _kind(code: str) -> _Kind:
 
 
 def caveats_of(warnings: Iterable[RunWarning], met: bool | None = None) -> list[Caveat]:
-    """`met` is None where the result is a figure and not a verdict, and so can be wrong in either direction."""
-    beside = ("always", *["met"] * (met is not False), *["missed"] * (met is not True))
-    return [Caveat(w.message, _kind(w.code).brief, _kind(w.code).doubts in beside) for w in warnings]
+    return [Caveat(w.message, _kind(w.code).brief, _kind(w.code).casts_doubt(met)) for w in warnings]
 
 
 def band_caveats(error: PredictionError | None, target: TargetConfig) -> list[Caveat]:
@@ -176,8 +178,7 @@ def study_caveats(
         message = (
             f"In {count} of {pluralize(len(points), noun)}, {kind.clause or f'the report has the warning {code}'}."
         )
-        verdicts = [point.met for point in deciding if code in point.warnings]
-        is_beside = any(caveats_of([RunWarning(code, "")], met)[0].changes_verdict for met in verdicts)
+        is_beside = any(kind.casts_doubt(point.met) for point in deciding if code in point.warnings)
         caveats.append(Caveat(message, kind.brief, is_beside))
     if study.config and (band := study.config.target.error_band):
         error = prediction_error(band, is_extrapolated="extrapolated" in counts or bool(band.extrapolated))

@@ -313,6 +313,11 @@ class FleetDescription(PoolDescription, kw_only=True):
         return fleet_name(self.label, prefill_label, self.replicas, prefills)
 
     @property
+    def target_options(self) -> list[str]:
+        """The words that simulate it."""
+        return ["--simulate", self.gpu, "--tp", str(self.tp), "--replicas", str(self.replicas), *self.options]
+
+    @property
     def type_name(self) -> str:
         return fleet_name(self.label, self.prefill.label if self.prefill else None)
 
@@ -530,7 +535,7 @@ class HistoryRun(Struct):
     tags: dict[str, str]
     met: bool | None
     metrics: dict[str, float]  # attainment is that of the worst class
-    limits: list[LimitValue] = []  # those on percentiles
+    limits: list[LimitValue] = []  # of a run from an earlier release, only those on percentiles
 
 
 class HistoryChange(Struct):

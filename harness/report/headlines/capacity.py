@@ -54,7 +54,7 @@ def capacity_headline(study: CapacityResult, folder: Path) -> Headline:
 
 
 def _with_margin(capacity: float, interval: Bounds) -> float:
-    """The interval's low end. Short probes bound the capacity so loosely that this could give up half of it."""
+    """The interval's low end, unless short probes have left that far below the capacity."""
     return float(f"{max(interval.low or 0, _LEAST_SHARE * capacity):.3g}")
 
 
@@ -68,7 +68,7 @@ def option_text(options: list[str]) -> str:
 
 def tune_headline(study: TuneResult, folder: Path) -> Headline:
     best, baseline = study.best, study.baseline
-    tried = f"{pluralize(len(study.candidates), 'candidate')}"
+    tried = pluralize(len(study.candidates), "candidate")
     if best is None:
         search = folder / ((baseline and baseline.folder) or "best")
         action = Action("See why the default settings fail", cbench("report", search))

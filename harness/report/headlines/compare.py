@@ -36,8 +36,8 @@ def compare_headline(comparison: Comparison, study: CompareResult, folder: Path)
     verdicts = (comparison.sides[0].met, comparison.sides[1].met) if comparison.sides else (None, None)
     changes, differences = significant_changes(comparison), _differences(comparison)
     state = _SLO_STATES.get(verdicts)  # type: ignore[arg-type]
-    why = _report(comparison, f"See why {b} misses its SLO", folder)
     share = Action("Write this up for a pull request", cbench("export", folder, "--format", "markdown"))
+    why = _report(comparison, f"See why {b} misses its SLO") or share
 
     def headline(finding: str, tone: Tone, reason: str, action: Action, *, is_good_news: bool) -> Headline:
         joint = "and" if is_good_news == verdicts[1] else "but"
@@ -108,19 +108,18 @@ def significant_changes(comparison: Comparison) -> dict[str, list[str]]:
 def _differences(comparison: Comparison) -> str:
     found = comparison.contract_differences
     named = [(label(tuple(key.split("."))), found[key]) for key in without_restatements(found)]
-    if flags := [entry for entry in named if entry[0].startswith("--")]:
-        named = flags + [entry for entry in named if entry not in flags]
+    named.sort(key=lambda entry: not entry[0].startswith("--"))  # the others often follow from a flag
     if len(named) == 1:
         name, difference = named[0]
         return f"One setting differs: {name} went from {format_value(difference.a)} to {format_value(difference.b)}."
     return f"They differ in {some_of([name for name, _ in named])}." if named else "No recorded setting differs."
 
 
-def _report(comparison: Comparison, text: str, folder: Path) -> Action:
+def _report(comparison: Comparison, text: str) -> Action | None:
     """A vLLM result is a file, with no report of its own."""
     side = comparison.sides[1] if comparison.sides else None
     if side is None or side.config.target.kind == "vllm bench serve":
-        return Action("Write this up for a pull request", cbench("export", folder, "--format", "markdown"))
+        return None
     return Action(text, cbench("report", nearby(side.folders[0])))
 
 

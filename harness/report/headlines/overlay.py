@@ -7,6 +7,7 @@ from cbench.harness.report.commands import cbench
 from cbench.harness.report.content import Action, Headline, sentences
 from cbench.harness.report.frontier import common_speed, frontiers, knows_gpus
 from cbench.harness.report.headlines.compare import side_name
+from cbench.harness.report.studies.throughput_chart import cost_per_million
 from cbench.harness.results.studies import CompareResult
 
 
@@ -45,7 +46,7 @@ def overlay_headline(study: CompareResult, folder: Path) -> Headline:
     reason = f"The first serves {number(reached[0] / reached[1])}× as much as the second." if len(reached) > 1 else None
     if reached and all(prices) and knows_gpus(study.sweeps):
         priced = zip(rates.items(), prices, strict=True)
-        costs = sorted(((price or 0) / 3600 / rate * 1e6, name) for (name, rate), price in priced if rate)
+        costs = sorted((cost, name) for (name, rate), price in priced if (cost := cost_per_million(price, rate)))
         reason = f"A million output tokens cost {', '.join(f'{dollars(cost)} on {name}' for cost, name in costs)}."
     fastest = min((max(found.points)[0] for found in frontiers(study.sweeps) if found.points), default=speed)
     words = [side.name for side in study.sweeps] + ["--price", ",".join(f"{p or 0:g}" for p in prices)] * all(prices)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path, PurePath
 
-from cbench.harness.formatting import number
+from cbench.harness.formatting import capitalize, number
 from cbench.harness.metrics import LATENCIES
 from cbench.harness.report.commands import cbench
 from cbench.harness.report.content import Action, Headline, Tone, sentences
@@ -29,7 +29,7 @@ def judge_prediction(summary: Summary, folder: Path) -> Headline | None:
         return Headline(result, tone, reason, _calibrate(action, summary, folder) if action else Action(""))
 
     if why := _other_work(summary, prediction) or (None if ratios else "no response has a latency"):
-        return Headline("It does not test the prediction.", "plain", f"{why[0].upper()}{why[1:]}.", Action(""))
+        return Headline("It does not test the prediction.", "plain", f"{capitalize(why)}.", Action(""))
     alias = _alias(summary.config.target.model, prediction.model)
     if not bands:
         return headline("The prediction had no error band.", "good", alias)

@@ -9,6 +9,7 @@ from cbench.harness.report.commands import cbench, example_slo, repeat
 from cbench.harness.report.content import Action, Headline, Tone, sentences
 from cbench.harness.report.figures import describe_limit, nearest
 from cbench.harness.report.labels import limit_label
+from cbench.harness.report.studies.throughput_chart import cost_per_million, per_gpu
 from cbench.harness.results.config import token_rate
 from cbench.harness.results.studies import TIE, SweepPoint, SweepResult
 
@@ -140,10 +141,8 @@ def _capacity(point: SweepPoint) -> str:
 def token_cost(sweep: SweepResult, point: SweepPoint, price: float | None) -> float | None:
     """Dollars for a million output tokens, or for a million prompt tokens of embeddings."""
     if sweep.config and not sweep.config.target.generates:
-        rate: float | None = (point.prompt_tokens_per_s or 0) / (sweep.config.target.gpus or 1)
-    else:
-        rate = point.steady_state.output_tokens_per_s_per_gpu if point.steady_state else None
-    return price / 3600 / rate * 1e6 if price and rate else None
+        return cost_per_million(price, (point.prompt_tokens_per_s or 0) / (sweep.config.target.gpus or 1))
+    return cost_per_million(price, per_gpu(point))
 
 
 def cheapest_point(sweep: SweepResult) -> SweepPoint | None:

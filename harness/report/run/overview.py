@@ -70,8 +70,7 @@ def overview(summary: Summary, folder: Path, part: str = "") -> Overview:
 def _about_the_advice(summary: Summary) -> str:
     if summary.slo.met is not False:
         return ""
-    has_options = bool(summary.advice or summary.advice_note)
-    return summary.advice_note or ("" if has_options or not summary.causes else summary.causes[0].advice)
+    return summary.advice_note or ("" if summary.advice or not summary.causes else summary.causes[0].advice)
 
 
 def _limit_at(slo: ClassSlo, latency: str, statistic: str) -> float | None:

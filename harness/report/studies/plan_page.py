@@ -165,8 +165,7 @@ def _commands(best: PlannedFleet, folder: Path) -> list[tuple[str, str]]:
     else:
         part = "one replica of each pool, behind a router that lists only those two" if best.prefill else "one replica"
         commands = [whole, (f"Check the prediction on {part}", best.verify_command)]
-    again = ["--simulate", best.gpu, "--tp", str(best.tp), "--replicas", str(best.replicas), *best.options]
-    commands.append(("Simulate the fleet again", cbench("run", "--like", folder / best.folder, *again)))
+    commands.append(("Simulate the fleet again", cbench("run", "--like", folder / best.folder, *best.target_options)))
     for case, margin in (("at the slow end", best.slow_end), ("with a spare", best.replica_lost)):
         if margin and (fleet := margin.cheapest) and fleet.command != best.command and not fleet.prefill:
             commands.append((f"One replica of the cheapest fleet {case}, on {fleet.label}", fleet.command))

@@ -146,9 +146,13 @@ def curve_charts(study: LoadStudy, curves: Sequence[Curve], x: Axis) -> Iterator
     yield Chart("Throughput against latency", *axes, frontier, note="Lower and further right is better.")
 
 
+def has_limit(chart: Chart) -> bool:
+    return any(line.axis == "y" for line in chart.lines)
+
+
 def by_relevance(charts: list[Chart], limiting: str | None) -> tuple[list[Chart], list[Chart], list[Chart]]:
     """Of `curve_charts`: the one for the limit that decides, those of the other limits, and those with no limit."""
-    limited = [chart for chart in charts if any(line.axis == "y" for line in chart.lines)]
+    limited = list(filter(has_limit, charts))
     name = limit_label(limiting or "").removesuffix(f" {(limiting or '').partition('_')[0]}")
     deciding = [chart for chart in limited if chart.title.startswith(f"{name} ")]
     lead = (deciding or limited or charts)[:1]

@@ -34,7 +34,7 @@ def sweep_charts(sweep: SweepResult) -> tuple[list[Chart], list[Chart], list[Cha
     curves, x = _curves(sweep.done)
     standard = list(throughput_charts([NamedSweep("", sweep, sweep.price_per_gpu_hour)]))
     squares, metrics = list(heat_map(sweep, sweep.done)), list(shared.curve_charts(sweep, curves, x))
-    limited = [chart for chart in metrics if any(line.axis == "y" for line in chart.lines)]
+    limited = list(filter(shared.has_limit, metrics))
     if len(curves) > _MAX_CURVES:
         lead = squares[0]
     elif standard:

@@ -31,10 +31,11 @@ def per_gpu(point: SweepPoint) -> float | None:
     return point.steady_state.output_tokens_per_s_per_gpu if point.steady_state else None
 
 
-def cost_per_million_tokens(point: SweepPoint, price_per_gpu_hour: float | None) -> float | None:
-    """Of output tokens, which also pay for their prompts."""
-    rate = per_gpu(point)
-    return price_per_gpu_hour / 3600 / rate * 1e6 if price_per_gpu_hour and rate else None
+def cost_per_million(price_per_gpu_hour: float | None, tokens_per_s_per_gpu: float | None) -> float | None:
+    """Where the tokens are outputs, they also pay for their prompts."""
+    if not (price_per_gpu_hour and tokens_per_s_per_gpu):
+        return None
+    return price_per_gpu_hour / 3600 / tokens_per_s_per_gpu * 1e6
 
 
 def throughput_charts(sweeps: Sequence[NamedSweep]) -> Iterator[Chart]:
@@ -77,7 +78,9 @@ def throughput_charts(sweeps: Sequence[NamedSweep]) -> Iterator[Chart]:
     )
     y_title = "output tokens/s per GPU" if knows_gpus else "output tokens/s"
     yield chart("Throughput against interactivity", Axis(y_title), rates, note)
-    costs = {name: [cost_per_million_tokens(*pair) for pair in curve] for name, curve in curves.items()}
+    costs = {
+        name: [cost_per_million(price, per_gpu(point)) for point, price in curve] for name, curve in curves.items()
+    }
     if any(map(any, costs.values())):
         y = Axis("cost of a million output tokens", "dollars", "log")
         yield chart("Cost against interactivity", y, costs, "The GPUs' whole price, over output tokens alone.")

@@ -247,8 +247,7 @@ def _add_winner(result: PlanResult, planner: Planner, folder: Path) -> tuple[Pla
 def _save_run(fleet: Fleet, trial: Trial, found: Evaluation, folder: Path, name: str) -> Summary:
     assert found.metrics
     described = describe(fleet.kind, fleet.size, fleet.effective_settings)
-    layout = ["--simulate", described.gpu, "--tp", str(described.tp), "--replicas", str(described.replicas)]
-    found.metrics.run.info.config.target_options = [*layout, *described.options]
+    found.metrics.run.info.config.target_options = described.target_options
     found.metrics.run.info.study = link_to_study(folder, "plan", folder / name, fleet.label)
     return save(replace(trial, out=folder / name).spec(), found.metrics)
 
