@@ -52,14 +52,18 @@ def overview(summary: Summary, folder: Path, part: str = "") -> Overview:
         _session_table(summary),
         *pool_tables(summary),
     ]
-    # The headline tells these.
-    told = ("queue_growing", "too_close_to_call", *["failures"] * (not summary.requests.ok))
-    warnings = [warning for warning in summary.warnings if warning.code not in told]
+    headline = run_headline(summary, folder)
+    is_told = {
+        "queue_growing": "the queue kept growing" in headline.result,
+        "too_close_to_call": "a real server could" in headline.result,
+        "failures": not summary.requests.ok,
+    }
+    warnings = [warning for warning in summary.warnings if not is_told.get(warning.code)]
     return Overview(
         title=": ".join(filter(None, [workload_title(summary.name, summary.config), part])),
         subtitle=" · ".join(filter(None, facts)),
         simulated=summary.config.target.simulated,
-        headline=run_headline(summary, folder),
+        headline=headline,
         tiles=tiles(summary),
         facts=_about_the_advice(summary),
         caveats=caveats_of(warnings, summary.slo.met) + band_caveats(summary.prediction_error, summary.config.target),

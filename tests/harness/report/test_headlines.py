@@ -342,3 +342,8 @@ def test_a_folder_of_repeats_is_reported_and_exported(cbench):
     assert cbench("report", folder).out.count("Report: ") == 2
     cbench("export", folder, "--format", "markdown")
     assert len(list(folder.glob("repeat-*/summary.md"))) == 2
+
+
+def test_a_growing_queue_is_told_also_where_there_is_no_slo(cbench):
+    done = cbench.simulate("--max-seqs", 1, **EVEN | {"arrival": {"process": "constant", "rate": 25}}, requests=200)
+    assert f"\n! {done.warnings['queue_growing']}" in done.out
